@@ -1,0 +1,1 @@
+"""Measurements of speed and memory, and the models that they use."""

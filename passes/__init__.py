@@ -1,0 +1,1 @@
+"""Graph in, graph or facts out. Nothing here needs Ray or IREE."""

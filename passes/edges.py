@@ -1,0 +1,66 @@
+"""What a node reads. A value that a body captures from an outer scope is an operand like any other."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+_BODY_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    """The graphs in a node's attributes, ordered by attribute name."""
+    held = [a for a in node.attributes.values() if a.type in _BODY_TYPES and not a.is_ref()]
+    return [
+        graph
+        for attribute in sorted(held, key=lambda a: a.name)
+        for graph in ([attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value)
+    ]
+
+
+def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
+    """Every node in a node's bodies, at any depth."""
+    for body in bodies(node):
+        for inner in body:
+            yield inner
+            yield from nested_nodes(inner)
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, skipped ones left out, then its captured values."""
+    return [value for value in node.inputs if value is not None] + captures(node)
+
+
+def captures(node: ir.Node) -> list[ir.Value]:
+    """The outer values that a node's bodies read, each once, whatever the order of the bodies' nodes."""
+    found: dict[ir.Value, None] = {}
+    for body in bodies(node):
+        inner_nodes = canonical_order(body)
+        own = {*body.inputs, *body.initializers.values(), *(v for n in inner_nodes for v in n.outputs)}
+        read = [value for inner in inner_nodes for value in operands(inner)] + list(body.outputs)
+        found.update((value, None) for value in read if value not in own)
+    return list(found)
+
+
+def canonical_order(graph: ir.Graph) -> list[ir.Node]:
+    """The live nodes of an acyclic graph, producers first, in an order blind to names and file order."""
+    return post_order(list(graph.outputs), set(graph))
+
+
+def post_order(roots: list[ir.Value], within: set[ir.Node]) -> list[ir.Node]:
+    """The nodes of `within` that `roots` depend on, depth first in operand order, producers first."""
+    order: list[ir.Node] = []
+    seen: set[ir.Node] = set()
+    stack: list[tuple[ir.Node | None, Iterator[ir.Value]]] = [(None, iter(roots))]
+    while stack:
+        node, pending = stack[-1]
+        for value in pending:
+            producer = value.producer()
+            if producer is not None and producer in within and producer not in seen:
+                seen.add(producer)
+                stack.append((producer, iter(operands(producer))))
+                break
+        else:
+            stack.pop()
+            if node is not None:
+                order.append(node)
+    return order
