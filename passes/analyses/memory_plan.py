@@ -1,0 +1,71 @@
+"""Run the three capped analyses, and gather their answers into a plan."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+from passes.analyses.budget import Allowances, Budget, Spending
+from passes.analyses.buffer_assignment import Buffer, assign_offsets
+from passes.analyses.dataflow import Dataflow, Step
+from passes.analyses.memory_scheduling import is_proven_minimal, schedule
+from passes.analyses.reachability import Reachability
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    order: tuple[int, ...]
+    """Positions in the given steps, in the order to run them."""
+    peak_bytes: int
+    """The most bytes live at once in `order`, scratch included. Exact at any budget."""
+    arena_bytes: int
+    """The size of an arena that holds every tensor at its offset, and all scratch. At least the peak."""
+    offsets: Mapping[str, int]
+    live_at_peak: tuple[str, ...]
+    """Largest first."""
+    spending: tuple[Spending, ...]
+    peak_is_minimal: bool
+    """True if it is proven that no order has a lower peak."""
+
+
+def plan_memory(
+    steps: Sequence[Step],
+    sizes: Mapping[str, int],
+    outputs: Collection[str],
+    allowances: Allowances,
+    timed: Callable[[str], AbstractContextManager[object]] = nullcontext,
+) -> MemoryPlan:
+    """Order `steps`, which must come in a valid order, for a low peak, and lay their tensors out.
+
+    A tensor absent from `sizes` takes no room. One that no step writes is live from the start, and
+    `outputs` stay live to the end. `timed(name)` is entered around each analysis.
+    """
+    spending = []
+
+    @contextmanager
+    def analysis(name: str) -> Iterator[Budget]:
+        budget = allowances.budget(name, len(steps))
+        with timed(name):
+            yield budget
+        spending.append(Spending(name, budget.allowance, budget.spent, capped=not budget.can_continue()))
+
+    with analysis("reachability") as budget:
+        flow = Dataflow(steps, sizes, outputs)
+        reachability = Reachability(flow, budget)
+    with analysis("memory_scheduling") as budget:
+        liveness = schedule(flow, reachability, budget)
+        peak_is_minimal = is_proven_minimal(flow, liveness, reachability)
+    with analysis("buffer_assignment") as budget:
+        buffers = list(map(Buffer, (tensor.size for tensor in flow.tensors), liveness.first, liveness.last))
+        buffers += [Buffer(flow.scratch[s], t, t) for t, s in enumerate(liveness.order) if flow.scratch[s]]
+        offsets = assign_offsets(buffers, budget)
+
+    at_peak = sorted((flow.tensors[t] for t in liveness.live_at_peak()), key=lambda tensor: -tensor.size)
+    return MemoryPlan(
+        order=liveness.order,
+        peak_bytes=liveness.peak_bytes,
+        arena_bytes=max((offsets[index] + buffer.size for index, buffer in enumerate(buffers)), default=0),
+        offsets={tensor.name: offsets[index] for index, tensor in enumerate(flow.tensors)},
+        live_at_peak=tuple(tensor.name for tensor in at_peak if tensor.size),
+        spending=tuple(spending),
+        peak_is_minimal=peak_is_minimal,
+    )
