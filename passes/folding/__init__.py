@@ -1,0 +1,5 @@
+"""Rewrites that use the shape analysis. See docs/shapes.md."""
+
+from passes.folding.fold import fold_shapes
+
+__all__ = ["fold_shapes"]

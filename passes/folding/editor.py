@@ -1,0 +1,57 @@
+"""Adding nodes and constants to a model, under names that nothing else has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from passes.shapes.naming import NamePool
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self.main = model.graph
+        self.opset = model.opset_imports.get("", 1)
+        graphs = [model.graph, *model.graph.subgraphs()]
+        values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
+        values += [value for graph in graphs for node in graph for value in node.outputs]
+        self.names = NamePool(value.name for value in values if value.name)
+        self.node_names = NamePool(node.name for graph in graphs for node in graph if node.name)
+        self._integers: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
+
+    def add(self, before: ir.Node, op: str, inputs: Sequence[ir.Value], **attributes: Any) -> ir.Value:
+        """Puts a new node just ahead of `before`."""
+        output = ir.Value(name=self.names.take(f"folded_{op}"))
+        settings = ir.convenience.convert_attributes(attributes) if attributes else ()
+        name = self.node_names.take(f"folded_{op}")
+        before.prepend(ir.Node("", op, inputs, settings, outputs=[output], name=name))
+        return output
+
+    def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
+        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        self.main.initializers[name] = value
+        return value
+
+    def constant(self, before: ir.Node, array: NDArray[Any]) -> ir.Value:
+        """An initializer, or within a body a Constant node, so that the body captures nothing new."""
+        if before.graph is not self.main:
+            return self.add(before, "Constant", [], value=ir.Tensor(array))
+        key = (array.dtype.char, array.shape, array.tobytes())
+        if (value := self._integers.get(key)) is None:
+            name = self.names.take("folded_constant")
+            value = self.initializer(name, ir.Tensor(array, name=name))
+            # Floats are not shared: two that happen to be equal in one layer would set it apart.
+            if array.dtype.kind != "f":
+                self._integers[key] = value
+        return value
+
+    def integers(self, before: ir.Node, numbers: Sequence[int]) -> ir.Value:
+        return self.constant(before, np.array(numbers, np.int64))
+
+
+def detach(node: ir.Node) -> None:
+    """Makes a node that is about to be removed no longer a user of anything."""
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)

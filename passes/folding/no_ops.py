@@ -1,0 +1,51 @@
+"""Recognising nodes that only pass an operand on."""
+
+import onnx_ir as ir
+
+from passes.shapes import ShapeAnalysis
+from passes.shapes.control_flow import known_condition
+
+# These keep the order of elements, so with the same shape they change nothing.
+_ORDER_KEEPING = frozenset({"Reshape", "Expand", "Flatten", "Squeeze", "Tile"})
+
+
+def passed_on(node: ir.Node, analysis: ShapeAnalysis, opset: int) -> ir.Value | None:
+    """The operand that the node's first output equals, if the node computes nothing else that is used."""
+    op = node.op_type
+    if node.domain or not node.inputs or (data := node.inputs[0]) is None:
+        return None
+    if op == "Identity" or (op == "Concat" and len(node.inputs) == 1):
+        return data
+    if op in ("Cast", "CastLike"):
+        dtype = analysis.info(data).dtype
+        return data if dtype is not None and dtype == analysis.info(node.outputs[0]).dtype else None
+    if op == "Dropout":
+        mode = node.inputs[2] if len(node.inputs) > 2 else None
+        inference = opset >= 7 and (mode is None or known_condition(analysis.info(mode)) is False)
+        mask_used = any(mask.uses() or mask.is_graph_output() for mask in node.outputs[1:])
+        return data if inference and not mask_used else None
+    if op == "Transpose":
+        order = list(node.attributes.get_ints("perm") or ())
+        return data if order and order == sorted(order) else None
+    if op in _ORDER_KEEPING or (op == "Slice" and _goes_forward(node, analysis)):
+        shape = analysis.info(data).shape
+        return data if shape is not None and shape == analysis.info(node.outputs[0]).shape else None
+    return None
+
+
+def _goes_forward(node: ir.Node, analysis: ShapeAnalysis) -> bool:
+    if len(node.inputs) < 5 or node.inputs[4] is None:
+        return True
+    steps = analysis.info(node.inputs[4]).integers()
+    return steps is not None and all((step.constant or 0) > 0 for step in steps)
+
+
+def drop_empty_operands(concat: ir.Node, analysis: ShapeAnalysis) -> None:
+    axis = concat.attributes.get_int("axis") or 0
+    operands = [value for value in concat.inputs if value is not None]
+    kept = [v for v in operands if not (shape := analysis.info(v).shape) or shape[axis].constant != 0]
+    if len(kept) < len(operands):
+        kept = kept or operands[:1]
+        for index, value in enumerate(kept):
+            concat.replace_input_with(index, value)
+        concat.resize_inputs(len(kept))

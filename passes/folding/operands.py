@@ -1,0 +1,168 @@
+"""Giving each node its own copy of the shape arithmetic that it needs, in a normal form.
+
+Exporters compute a size once and share it, so the first layer holds nodes that the others lack, and
+sizes cross every cut. After this, a size is read from a tensor that the node has anyway.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import onnx_ir as ir
+
+from passes.folding.editor import Editor
+from passes.shapes import Expr, ShapeAnalysis, Symbol
+from passes.shapes.expr import Atom, Term, product
+from passes.shapes.info import DT, Info
+from passes.shapes.naming import canonical_symbols
+
+Place = tuple[ir.Value, int]  # a tensor and one of its axes
+
+
+def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:
+    """Gives a Reshape a constant target, if one is right for all sizes, 0 included."""
+    if len(node.inputs) != 2 or node.inputs[0] is None or node.inputs[1] is None:
+        return
+    data, shape = analysis.info(node.inputs[0]).shape or (), analysis.info(node.outputs[0]).shape
+    if shape is None:
+        return
+    sizes = [dim.constant for dim in shape]
+    literal_zero = 0 in sizes
+    if literal_zero and (None in sizes or editor.opset < 14):
+        return
+    if sizes.count(None) == 1 and data[: len(shape)][sizes.index(None) :][:1] != (shape[sizes.index(None)],):
+        target = [-1 if size is None else size for size in sizes]
+    elif all(dim.constant is not None or data[axis : axis + 1] == (dim,) for axis, dim in enumerate(shape)):
+        target = [size or 0 for size in sizes]
+    else:
+        return
+    current = node.inputs[1]
+    if current.producer() is not None or analysis.info(current).integers() != tuple(map(Expr.of, target)):
+        node.replace_input_with(1, editor.integers(node, target))
+    node.attributes.pop("allowzero", None)
+    if literal_zero:
+        node.attributes.add(ir.AttrInt64("allowzero", 1))
+
+
+def rebuild_operands(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:
+    """Replaces each operand that is an expression of unbound dims."""
+    infos = [(index, analysis.info(value)) for index, value in enumerate(node.inputs) if value is not None]
+    symbolic = [(index, info) for index, info in infos if info.elements and is_symbolic(info)]
+    if not symbolic or editor.opset < 12:  # the first with integer Min and Max
+        if not symbolic or editor.opset < 7 or any(_has_operations(info) for _, info in symbolic):
+            return
+    places: dict[Expr, Place] = {}
+    for index, info in infos:
+        for axis, dim in enumerate(info.shape or ()):
+            if dim.constant is None and (value := node.inputs[index]) is not None:
+                places.setdefault(dim, (value, axis))
+    wanted = [element for _, info in symbolic for element in info.integers() or ()]
+    # Terms are ordered by name, so the names must not be the model's.
+    renamed = canonical_symbols([*places, *wanted])
+    builder = _Builder(node, editor, {dim.substitute(renamed): place for dim, place in places.items()})
+    for index, info in symbolic:
+        elements = [element.substitute(renamed) for element in info.integers() or ()]
+        if all(builder.can_build(element) for element in elements):
+            node.replace_input_with(index, builder.tensor(elements, info))
+
+
+def is_symbolic(info: Info) -> bool:
+    return any(element.constant is None for element in info.integers() or ())
+
+
+def _has_operations(info: Info) -> bool:
+    atoms = (atom for element in info.integers() or () for monomial, _ in element.terms for atom in monomial)
+    return not all(isinstance(atom, Symbol) for atom in atoms)
+
+
+class _Builder:
+    """Emits expressions, as int64 tensors of one element, just ahead of one node."""
+
+    def __init__(self, node: ir.Node, editor: Editor, places: dict[Expr, Place]) -> None:
+        self._node = node
+        self._editor = editor
+        self._places = places
+        self._built: dict[Expr, ir.Value] = {}
+        self._shapes: dict[ir.Value, ir.Value] = {}
+
+    def can_build(self, expr: Expr) -> bool:
+        if expr.constant is not None or expr in self._places:
+            return True
+        return all(
+            Expr.of(atom) in self._places
+            or (self._is_readable(atom) if isinstance(atom, Symbol) else all(map(self.can_build, atom.args)))
+            for monomial, _ in expr.terms
+            for atom in monomial
+        )
+
+    def tensor(self, elements: Sequence[Expr], like: Info) -> ir.Value:
+        parts: list[ir.Value] = []
+        numbers: list[int] = []
+        for element in elements:
+            if element.constant is not None:
+                numbers.append(element.constant)
+                continue
+            if numbers:
+                parts.append(self._numbers(*numbers))
+                numbers = []
+            parts.append(self._expr(element))
+        if numbers:
+            parts.append(self._numbers(*numbers))
+        value = parts[0] if len(parts) == 1 else self._op("Concat", *parts, axis=0)
+        shape = like.static_shape() or ()
+        if not shape:
+            value = self._op("Squeeze", value)
+        elif len(shape) > 1:
+            value = self._op("Reshape", value, self._numbers(*shape))
+        return value if like.dtype == DT.INT64 else self._op("Cast", value, to=int(like.dtype or 0))
+
+    def _is_readable(self, symbol: Symbol) -> bool:
+        source = symbol.source
+        if source is None or symbol.kind != "shape":
+            return False
+        return source.graph is self._editor.main or source.graph is self._node.graph
+
+    def _op(self, op: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
+        return self._editor.add(self._node, op, inputs, **attributes)
+
+    def _numbers(self, *numbers: int) -> ir.Value:
+        return self._editor.integers(self._node, numbers)
+
+    def _expr(self, expr: Expr) -> ir.Value:
+        if expr not in self._built:
+            if expr.constant is not None:
+                value = self._numbers(expr.constant)
+            elif expr in self._places:
+                value = self._dim(*self._places[expr])
+            elif (atom := expr.atom()) is not None:
+                value = self._atom(atom)
+            else:
+                value = reduce(lambda a, b: self._op("Add", a, b), map(self._term, expr.terms))
+            self._built[expr] = value
+        return self._built[expr]
+
+    def _term(self, term: Term) -> ir.Value:
+        monomial, factor = term
+        whole = product(map(Expr.of, monomial))
+        factors = [whole] if whole in self._places else [Expr.of(atom) for atom in monomial]
+        if factor != 1 or not monomial:
+            factors.append(Expr.of(factor))
+        return reduce(lambda a, b: self._op("Mul", a, b), map(self._expr, factors))
+
+    def _atom(self, atom: Atom) -> ir.Value:
+        if isinstance(atom, Symbol):
+            assert atom.source is not None
+            return self._dim(atom.source, atom.index)
+        args = [self._expr(arg) for arg in atom.args]
+        if atom.op != "//":
+            return self._op(atom.op.title(), *args)
+        top, bottom = args
+        if not all(arg.is_known_nonnegative() for arg in atom.args):  # Div rounds toward zero
+            top = self._op("Sub", top, self._op("Mod", top, bottom))
+        return self._op("Div", top, bottom)
+
+    def _dim(self, tensor: ir.Value, axis: int) -> ir.Value:
+        if self._editor.opset >= 15:
+            return self._op("Shape", tensor, start=axis, end=axis + 1)
+        if tensor not in self._shapes:
+            self._shapes[tensor] = self._op("Shape", tensor)
+        return self._op("Gather", self._shapes[tensor], self._numbers(axis))

@@ -1,0 +1,69 @@
+"""The questions that can be asked about a value."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from passes.shapes.answers import Facts, Unknown
+from passes.shapes.expr import Expr
+from passes.shapes.inference import Inference
+from passes.shapes.info import Info
+from passes.shapes.naming import canonical_symbols
+from passes.shapes.symbols import SymbolTable
+
+
+class ShapeAnalysis:
+    """Lazy, cached answers that hold in every run that succeeds. `given` overrides declared input types.
+
+    A question raises ShapeError if it depends on a node that always runs and whose operands cannot fit.
+    """
+
+    def __init__(self, model: ir.Model, given: Mapping[ir.Value, Facts] | None = None) -> None:
+        self._model = model
+        self._given = dict(given or {})
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every answer. Needed when a node or an input has changed, not when nodes were added."""
+        graph = self._model.graph
+        self._inference = Inference(self._model, SymbolTable(graph, self._given), graph)
+
+    def dtype(self, value: ir.Value) -> ir.DataType | Unknown:
+        info = self._inference.info(value)
+        return Unknown(info.reason or "its type is unknown") if info.dtype is None else info.dtype
+
+    def shape(self, value: ir.Value) -> tuple[Expr, ...] | Unknown:
+        """Unknown only if the rank is: a dim that no rule gives is a fresh symbol."""
+        info = self._inference.info(value)
+        return Unknown(info.reason or "its rank is unknown") if info.shape is None else info.shape
+
+    def value(self, value: ir.Value) -> tuple[Expr, ...] | Unknown:
+        """The flattened contents of a small int64, int32 or bool tensor."""
+        integers = self._inference.info(value).integers()
+        return Unknown("not a small integer tensor computed from sizes") if integers is None else integers
+
+    def facts(self, values: Sequence[ir.Value]) -> list[Facts | Unknown]:
+        """What is known of `values`, over symbols s0, s1, ... that are blind to the model's names."""
+        infos = [self._inference.info(value) for value in values]
+        contents = [None if info.from_weight else info.integers() for info in infos]
+        exprs = [
+            e for i, known in zip(infos, contents, strict=True) for e in (*(i.shape or ()), *(known or ()))
+        ]
+        renamed = canonical_symbols(exprs)
+        text = {expr: str(expr.substitute(renamed)) for expr in set(exprs)}
+        answers: list[Facts | Unknown] = []
+        for info, known in zip(infos, contents, strict=True):
+            if info.dtype is None or info.shape is None:
+                answers.append(Unknown(info.reason or "its type is unknown"))
+            else:
+                printed = None if known is None else tuple(text[element] for element in known)
+                answers.append(Facts(int(info.dtype), tuple(text[dim] for dim in info.shape), printed))
+        return answers
+
+    def info(self, value: ir.Value) -> Info:
+        """The whole record, floats and partly known contents included. For the passes of this package."""
+        return self._inference.info(value)
+
+    def has_data_dependent_sizes(self) -> bool:
+        """Whether any answer so far needed a symbol that is no input's dim."""
+        return self._inference.symbols.data_dependent > 0

@@ -1,0 +1,21 @@
+"""Writing the analysis's answers on a graph, for tools that read value_info."""
+
+import onnx_ir as ir
+
+from passes.shapes.analysis import ShapeAnalysis
+from passes.shapes.answers import Unknown
+
+
+def annotate(model: ir.Model, analysis: ShapeAnalysis) -> None:
+    """Sets the dtype and shape of every tensor, bodies included. A dim's name is its printed expression."""
+    graphs = [model.graph, *model.graph.subgraphs()]
+    values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
+    values += [value for graph in graphs for node in graph for value in node.outputs if value.name]
+    for value, dtype, shape in [(v, analysis.dtype(v), analysis.shape(v)) for v in values]:
+        if isinstance(dtype, Unknown):
+            continue
+        value.type = ir.TensorType(dtype)
+        if isinstance(shape, Unknown):
+            value.shape = None
+        else:
+            value.shape = ir.Shape([str(dim) if dim.constant is None else dim.constant for dim in shape])

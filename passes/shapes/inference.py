@@ -1,0 +1,249 @@
+"""The engine: runs rules on demand, producers first, and remembers the answers."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from math import prod
+
+import onnx_ir as ir
+
+from passes.edges import bodies, captures
+from passes.shapes import builtin, control_flow
+from passes.shapes.answers import ShapeError
+from passes.shapes.call import Call, MisfitError, UndecidedError, describe
+from passes.shapes.expr import Expr
+from passes.shapes.info import (
+    FLOATS,
+    MAX_ELEMENTS,
+    Element,
+    Info,
+    Result,
+    attribute_tensor,
+    describe_tensor,
+)
+from passes.shapes.rules import RULES
+from passes.shapes.symbols import SymbolTable
+
+MAX_COMPLEXITY = 96  # a longer expression becomes a fresh symbol, which keeps the cost of a node bounded
+_INT64_LIMIT = 2**63
+_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+class Inference:
+    """The answers for the main graph and its bodies, or for one call of a function."""
+
+    def __init__(self, model: ir.Model, symbols: SymbolTable, graph: ir.Graph) -> None:
+        self.model = model
+        self.symbols = symbols
+        self.infos: dict[ir.Value, Info] = {}
+        self._graph = graph
+        self._opsets = {**model.opset_imports, **graph.opset_imports}
+        self._arguments: Mapping[str, ir.Attr] = {}
+        self._callers: tuple[ir.Function, ...] = ()
+        self._always_runs = True
+        self._interned: dict[Hashable, Info] = {}
+        self._memo: dict[Hashable, list[Info]] = {}
+        self._owners: dict[ir.Graph | None, ir.Node] = {}
+
+    def info(self, value: ir.Value) -> Info:
+        if (known := self.infos.get(value)) is not None:
+            return known
+        if (node := value.producer()) is None:
+            return self._leaf(value)
+        stack = [(node, self._reads(node))]
+        active = {node}
+        while stack:
+            node, pending = stack[-1]
+            for operand in pending:
+                if operand is None or operand in self.infos:
+                    continue
+                if (producer := operand.producer()) is None:
+                    self._leaf(operand)
+                    continue
+                if producer in active:
+                    path = [entry[0] for entry in stack]
+                    cycle = reversed([*path[path.index(producer) :], producer])
+                    raise ShapeError("the graph has a cycle: " + " -> ".join(map(describe, cycle)))
+                active.add(producer)
+                stack.append((producer, self._reads(producer)))
+                break
+            else:
+                stack.pop()
+                active.remove(node)
+                self.infos.update(zip(node.outputs, self._infer(node), strict=True))
+        return self.infos[value]
+
+    def settle(
+        self, value: ir.Value, result: Result, sizes: frozenset[Expr] = frozenset(), from_weight: bool = False
+    ) -> Info:
+        """Turns a rule's result into an Info, with a fresh symbol for each dim that it left open."""
+        shape = None
+        if result.shape is not None:
+            shape = tuple(
+                self.symbols.fresh(value, "shape", axis) if dim is None or _too_long(dim) else Expr.of(dim)
+                for axis, dim in enumerate(result.shape)
+            )
+        elements = _followed(result.elements, shape)
+        if elements is None:
+            sizes, from_weight = frozenset(), False
+        # 0.0 equals -0.0, but they print differently.
+        contents = repr(elements) if elements and result.dtype in FLOATS else elements
+        key = (result.dtype, shape, contents, result.reason, result.container, sizes, from_weight)
+        if (info := self._interned.get(key)) is None:
+            info = Info(result.dtype, shape, elements, result.reason, result.container, sizes, from_weight)
+            self._interned[key] = info
+        return info
+
+    def _reads(self, node: ir.Node) -> Iterator[ir.Value | None]:
+        if node.op_type in control_flow.RULES:
+            return iter([*node.inputs, *captures(node)])
+        return iter(node.inputs)
+
+    def _leaf(self, value: ir.Value) -> Info:
+        # Before IR version 4, every initializer had to be listed as an input, and none could be overridden.
+        if value.const_value is not None and (not value.is_graph_input() or self.model.ir_version < 4):
+            info = self._constant(value, value.const_value)
+        elif value.graph is self.model.graph:
+            info = self.settle(value, self.symbols.describe_input(value))
+        else:
+            if value.graph not in self._owners:
+                self._owners = {body: node for node in self._graph.all_nodes() for body in bodies(node)}
+            owner = self._owners.get(value.graph)
+            if owner is not None and owner.outputs:
+                self.info(owner.outputs[0])  # which seeds the body's inputs
+            dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+            reason = f'nothing is known of what feeds "{value.name}"'
+            info = self.infos.get(value) or self.settle(value, Result(dtype, None, reason=reason))
+        self.infos[value] = info
+        return info
+
+    def _constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> Info:
+        result = describe_tensor(tensor)
+        return self.settle(value, result, from_weight=result.dtype in FLOATS and bool(result.shape))
+
+    def _infer(self, node: ir.Node) -> list[Info]:
+        attributes = self._attributes(node)
+        if node.op_type == "Constant" and not node.domain:
+            for name, attribute in attributes.items():
+                if (tensor := attribute_tensor(name, attribute)) is not None:
+                    return [self._constant(value, tensor) for value in node.outputs]
+        inputs = tuple([None if value is None else self.infos[value] for value in node.inputs])
+        settings = tuple([(name, _fingerprint(attribute)) for name, attribute in attributes.items()])
+        key = (node.op_type, node.domain, node.overload, len(node.outputs), settings, inputs)
+        if (infos := self._memo.get(key)) is not None:
+            return infos
+
+        call = Call(node, self._opsets.get(node.domain, 1), attributes, inputs, self.symbols)
+        try:
+            results = self._apply(call)
+            for result in results:
+                if any(d is not None and (Expr.of(d).constant or 0) < 0 for d in result.shape or ()):
+                    raise MisfitError(f"the result would be {_show(result.shape)}")
+        except MisfitError as error:
+            shapes = ", ".join(_show(info.shape) for info in inputs[:8] if info is not None)
+            message = f"{describe(node)}: {error} (operands: {shapes})"
+            if self._always_runs and node.graph is self._graph:
+                raise ShapeError(message) from None
+            call.reusable = False
+            results = builtin.infer_dtypes(call, message)
+        if len(results) < len(node.outputs):
+            results = results + builtin.declared(call, f"no rule covers {describe(node)}")[len(results) :]
+
+        sizes, from_weight = _provenance(call) if any(r.elements for r in results) else (frozenset(), False)
+        infos = [self.settle(v, r, sizes, from_weight) for v, r in zip(node.outputs, results, strict=False)]
+        if call.reusable and all(map(_is_complete, results)):
+            self._memo[key] = infos
+        return infos
+
+    def _apply(self, call: Call) -> list[Result]:
+        node = call.node
+        if (function := self.model.functions.get(node.op_identifier())) is not None:
+            return self._call_function(call, function)
+        if not node.domain and node.op_type in control_flow.RULES:
+            call.reusable = False
+            return control_flow.RULES[node.op_type](call, self)
+        rule = RULES.get((node.domain, node.op_type))
+        if rule is None or call.opset < rule.since:
+            return builtin.infer(call, f"no rule gives the rank of {describe(node)}")
+        try:
+            results = rule.apply(call)
+        except UndecidedError as undecided:
+            return builtin.infer(call, str(undecided))
+        return [results] if isinstance(results, Result) else results
+
+    def _attributes(self, node: ir.Node) -> Mapping[str, ir.Attr]:
+        """With references to the enclosing function's attributes resolved."""
+        if not node.attributes:
+            return {}
+        resolved = {}
+        for name, attribute in node.attributes.data.items():
+            if attribute.ref_attr_name is None:
+                resolved[name] = attribute
+            elif attribute.ref_attr_name in self._arguments:
+                resolved[name] = self._arguments[attribute.ref_attr_name]
+        return resolved
+
+    def _call_function(self, call: Call, function: ir.Function) -> list[Result]:
+        if function in self._callers:
+            return builtin.declared(call, f'function "{function.name}" calls itself')
+        inner = Inference(self.model, self.symbols.for_call(), function.graph)
+        defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
+        inner._arguments = {**defaults, **call.attributes}
+        inner._callers = (*self._callers, function)
+        inner._always_runs = self._always_runs and call.node.graph is self._graph
+        inner._interned = self._interned
+        if inner._opsets == self._opsets:
+            inner._memo = self._memo
+        passed = [*call.inputs, *[None] * len(function.inputs)]
+        inner.infos.update(zip(function.inputs, passed, strict=False))  # type: ignore[arg-type]
+        try:
+            outputs = [inner.info(value) for value in function.outputs[: len(call.node.outputs)]]
+        except ShapeError as error:
+            raise ShapeError(f"in {describe(call.node)}: {error}") from None
+        results = [control_flow.seen_from_outside(info, [function.graph]) for info in outputs]
+        if any(info is not None and info.from_weight for info in outputs):
+            results = [result._replace(elements=None) for result in results]
+        return results
+
+
+def _fingerprint(attribute: ir.Attr) -> Hashable:
+    value = attribute.value
+    if isinstance(value, int | float | str):
+        return value
+    if attribute.type == ir.AttributeType.TENSOR and value.size == 1 and value.dtype != ir.DataType.STRING:
+        return (value.dtype, value.tobytes())
+    if attribute.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS, ir.AttributeType.STRINGS):
+        return tuple(value)
+    return attribute
+
+
+def _provenance(call: Call) -> tuple[frozenset[Expr], bool]:
+    """The dims that a node's computed elements come from, and whether they come from a weight."""
+    if call.op in ("Shape", "Size"):
+        return frozenset(d for d in call.input(0).shape or () if not d.is_known_nonnegative()), False
+    operands = [info for info in call.inputs[: 1 if call.op == "CastLike" else None] if info is not None]
+    sizes = frozenset(size for info in operands for size in info.sizes)
+    return sizes if len(sizes) <= 8 else frozenset(), any(info.from_weight for info in operands)
+
+
+def _too_long(item: object) -> bool:
+    if not isinstance(item, Expr):
+        return False
+    if item.constant is not None:
+        return not -_INT64_LIMIT <= item.constant < _INT64_LIMIT
+    return item.complexity() > MAX_COMPLEXITY or any(abs(f) >= _INT64_LIMIT for _, f in item.terms)
+
+
+def _followed(items: Sequence[Element] | None, shape: tuple[Expr, ...] | None) -> tuple[Element, ...] | None:
+    if items is None or shape is None or len(items) > MAX_ELEMENTS:
+        return None
+    if any(dim.constant is None for dim in shape) or prod(dim.constant or 0 for dim in shape) != len(items):
+        return None
+    kept = tuple(None if _too_long(item) else item for item in items)
+    return None if kept and all(item is None for item in kept) else kept
+
+
+def _is_complete(result: Result) -> bool:
+    return result.shape is not None and not any(dim is None or _too_long(dim) for dim in result.shape)
+
+
+def _show(shape: Sequence[object] | None) -> str:
+    return "unknown" if shape is None else f"[{', '.join('?' if d is None else str(d) for d in shape)}]"

@@ -1,0 +1,113 @@
+"""All that the analysis holds about one value, and how it reads that from a constant."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from passes.shapes.expr import Expr
+
+MAX_ELEMENTS = 64  # contents are followed only in tensors this small
+MAX_FLOAT_CONSTANT = 8  # enough for Resize's scales
+
+DT = ir.DataType
+INTEGERS = frozenset({DT.INT64, DT.INT32, DT.BOOL})  # narrower ones hold quantised weights, never sizes
+FLOATS = frozenset({DT.FLOAT, DT.DOUBLE, DT.FLOAT16})
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A float computed from sizes: top / bottom. If not `exact`, it is only near enough to round."""
+
+    top: Expr
+    bottom: int = 1
+    exact: bool = True
+
+
+Element = Expr | float | Ratio | None  # an Expr in integer tensors, the next two in float ones
+
+
+class Result(NamedTuple):
+    """What a rule says of one output. A dim of None becomes a fresh symbol; a shape of None has no rank."""
+
+    dtype: ir.DataType | None
+    shape: Sequence[Expr | int | None] | None
+    elements: Sequence[Element] | None = None
+    reason: str = ""
+    container: bytes | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Info:
+    """Interned, so that equal operands are the same object and a repeated layer's rules are looked up."""
+
+    dtype: ir.DataType | None
+    shape: tuple[Expr, ...] | None
+    elements: tuple[Element, ...] | None = None
+    reason: str = ""  # why the dtype or the rank is missing
+    container: bytes | None = None  # the TypeProto of a sequence, map or optional
+    sizes: frozenset[Expr] = frozenset()  # dims that the elements came from: >= 0, whatever their form
+    from_weight: bool = False
+
+    def integers(self) -> tuple[Expr, ...] | None:
+        """The elements, if all of them are known integers."""
+        if self.elements is None or self.dtype not in INTEGERS:
+            return None
+        known = tuple(element for element in self.elements if isinstance(element, Expr))
+        return known if len(known) == len(self.elements) else None
+
+    def static_shape(self) -> tuple[int, ...] | None:
+        if self.shape is None:
+            return None
+        dims = tuple(dim.constant for dim in self.shape if dim.constant is not None)
+        return dims if len(dims) == len(self.shape) else None
+
+    def array(self) -> NDArray[Any] | None:
+        """The contents, if every element is a number."""
+        shape = self.static_shape()
+        if self.elements is None or self.dtype is None or shape is None:
+            return None
+        numbers = [e.constant if isinstance(e, Expr) else e for e in self.elements]
+        if not all(isinstance(number, int | float) for number in numbers):
+            return None
+        return np.array(numbers, self.dtype.numpy()).reshape(shape)
+
+    def as_result(self) -> Result:
+        return Result(self.dtype, self.shape, self.elements, self.reason, self.container)
+
+
+def describe_tensor(tensor: ir.TensorProtocol) -> Result:
+    """Reads the contents only if they are small enough to follow."""
+    dtype, size = tensor.dtype, tensor.size
+    elements: list[Element] | None = None
+    if dtype in INTEGERS and size <= MAX_ELEMENTS:
+        elements = [Expr.of(int(number)) for number in tensor.numpy().ravel().tolist()] if size else []
+    elif dtype in FLOATS and size <= MAX_FLOAT_CONSTANT:
+        elements = tensor.numpy().ravel().tolist() if size else []
+    return Result(dtype, tensor.shape.numpy(), elements)
+
+
+_LITERAL_TYPES = {"value_int": DT.INT64, "value_float": DT.FLOAT, "value_string": DT.STRING}
+
+
+def attribute_tensor(name: str, attribute: ir.Attr) -> ir.TensorProtocol | None:
+    """The tensor that a Constant's attribute stands for, unless it is sparse."""
+    if name == "value":
+        return attribute.as_tensor()
+    dtype = _LITERAL_TYPES.get(name.removesuffix("s"))
+    return None if dtype is None else ir.tensor(attribute.value, dtype=dtype)
+
+
+def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor behind an initializer that no input overrides, or behind a Constant."""
+    node = value.producer()
+    if node is None:
+        return None if value.is_graph_input() else value.const_value
+    if node.op_type == "Constant" and not node.domain:
+        for name, attribute in node.attributes.items():
+            if not attribute.is_ref():
+                return attribute_tensor(name, attribute)
+    return None
