@@ -1,0 +1,121 @@
+"""The cache as a build sees it: it may miss, but it never fails and never gives a wrong entry."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+
+from farm.cache import upkeep
+from farm.cache.entry import Entry, Unusable, decode, encode
+from farm.cache.key import Key
+from farm.cache.location import chosen_location, open_store, without_credentials
+from farm.cache.store import entry_name
+from farm.errors import FarmError, UsageError
+
+
+class Cache:
+    """Safe to share between threads, processes and machines."""
+
+    def __init__(
+        self, location: str | Path | None, *, read_only: bool = False, warn: Callable[[str], None]
+    ) -> None:
+        """`location` is a folder or an fsspec URL. None means $FARM_CACHE, or else the user's own."""
+        self._secret_location = chosen_location(location)
+        self.location = without_credentials(self._secret_location, self._secret_location)
+        """Fit to be shown."""
+        self.read_only = read_only
+        self._store = open_store(self._secret_location)
+        self._warn = warn
+        self._lock = threading.Lock()
+        self._can_read = True
+        self._can_write = not read_only
+        self._has_warned = False
+
+    def get(self, key: Key) -> bytes | None:
+        entry = self._entry(key)
+        if not isinstance(entry, Entry):
+            return None
+        if not self.read_only:
+            self._store.touch(entry_name(key.digest))
+        return entry.payload
+
+    def put(self, key: Key, payload: bytes) -> None:
+        """Leaves a sound entry as it is, and replaces a damaged one."""
+        if not self._can_write or self._entry(key) not in (None, Unusable.DAMAGED) or not self._can_write:
+            return
+        try:
+            self._store.write(entry_name(key.digest), encode(key, payload))
+        except OSError as error:
+            self._can_write = False
+            self._can_read &= not isinstance(error, TimeoutError)
+            self._warn_once(f"cannot write to {self._failure(error)}; what is compiled now is not kept")
+
+    def is_empty(self) -> bool:
+        """True only if every `get` would miss. A store that may be read but not listed is not empty."""
+        if not self._can_read:
+            return True
+        try:
+            return self._store.is_empty()
+        except TimeoutError as error:
+            self._stop_using(error)
+        except OSError:
+            self.get(Key("absent", {}))
+        return not self._can_read
+
+    def stats(self) -> upkeep.Stats:
+        with self._failing_loudly():
+            return upkeep.measure(self._store)
+
+    def prune(
+        self, max_bytes: int | None = None, older_than: timedelta | float | None = None
+    ) -> upkeep.Pruned:
+        """Removes the entries unused for `older_than` (a number is seconds), then the least recently used."""
+        self._require_writable()
+        seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        if (max_bytes or 0) < 0 or (seconds or 0) < 0:
+            raise UsageError("the size and the age to prune to cannot be negative")
+        with self._failing_loudly():
+            return upkeep.prune(self._store, max_bytes, seconds)
+
+    def verify(self, repair: bool = False) -> upkeep.Verified:
+        """Reads every entry. With `repair`, removes the damaged ones."""
+        if repair:
+            self._require_writable()
+        with self._failing_loudly():
+            return upkeep.verify(self._store, repair)
+
+    def _entry(self, key: Key) -> Entry | Unusable | None:
+        if not self._can_read:
+            return None
+        try:
+            stored = self._store.read(entry_name(key.digest))
+        except OSError as error:
+            self._stop_using(error)
+            return None
+        return None if stored is None else decode(stored, key.digest)
+
+    def _stop_using(self, error: OSError) -> None:
+        self._can_read = self._can_write = False
+        self._warn_once(f"cannot read {self._failure(error)}; going on without it")
+
+    def _warn_once(self, message: str) -> None:
+        with self._lock:
+            is_first, self._has_warned = not self._has_warned, True
+        if is_first:
+            self._warn(message)
+
+    def _require_writable(self) -> None:
+        if self.read_only:
+            raise UsageError(f"the cache at {self.location} was opened read-only")
+
+    @contextlib.contextmanager
+    def _failing_loudly(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FarmError(f"cannot use {self._failure(error)}") from None
+
+    def _failure(self, error: OSError) -> str:
+        cause = without_credentials(error.strerror or str(error), self._secret_location)
+        return f"the cache at {self.location}: {cause}"

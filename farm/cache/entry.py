@@ -1,0 +1,58 @@
+"""The bytes of one entry: msgpack of [magic, format, checksum, body].
+
+The body is msgpack of [kind, ingredients, compressed payload], and the checksum is the SHA-256 of the format
+and the body. Every later format must keep this envelope, so that a reader can tell "newer" from "damaged".
+"""
+
+import hashlib
+import zlib
+from dataclasses import dataclass
+from enum import Enum
+
+import msgpack
+
+from farm.cache.key import Key
+
+FORMAT = 1
+_MAGIC = "compile-farm"
+
+
+class Unusable(Enum):
+    DAMAGED = "damaged"
+    NEWER = "written by a newer release"
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: Key
+    payload: bytes
+
+
+def encode(key: Key, payload: bytes) -> bytes:
+    return seal(FORMAT, msgpack.packb([key.kind, key.ingredients, zlib.compress(payload, level=1)]))
+
+
+def seal(format_: int, body: bytes) -> bytes:
+    sealed: bytes = msgpack.packb([_MAGIC, format_, _checksum(format_, body), body])
+    return sealed
+
+
+def decode(stored: bytes, digest: str) -> Entry | Unusable:
+    """An entry that is sound, but stored under another's `digest`, counts as damaged."""
+    try:
+        magic, format_, checksum, body = msgpack.unpackb(stored)
+        if magic != _MAGIC or checksum != _checksum(format_, body):
+            return Unusable.DAMAGED
+        if format_ > FORMAT:
+            return Unusable.NEWER
+        kind, ingredients, compressed = msgpack.unpackb(body)
+        key = Key(kind, dict(ingredients))
+        return Entry(key, zlib.decompress(compressed)) if key.digest == digest else Unusable.DAMAGED
+    except (ValueError, TypeError, zlib.error, msgpack.UnpackException):
+        return Unusable.DAMAGED
+
+
+def _checksum(format_: int, body: bytes) -> bytes:
+    checksum = hashlib.sha256(msgpack.packb(format_))
+    checksum.update(body)
+    return checksum.digest()

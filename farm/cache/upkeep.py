@@ -1,0 +1,85 @@
+"""Measuring, pruning and checking a store. A build beside these sees at worst a miss."""
+
+import time
+from dataclasses import dataclass
+
+from farm.cache.entry import Unusable, decode
+from farm.cache.store import Store
+
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Stats:
+    entries: int
+    total_bytes: int
+    least_recent_use: float | None
+    """Seconds since the epoch, as is `most_recent_use`. None in an empty cache."""
+    most_recent_use: float | None
+
+
+@dataclass(frozen=True)
+class Pruned:
+    removed: int
+    freed_bytes: int
+    kept: int
+    kept_bytes: int
+    temporary_files_removed: int
+
+
+@dataclass(frozen=True)
+class Verified:
+    sound: int
+    newer: int
+    """Entries of a later release, which are left alone."""
+    damaged: tuple[str, ...]
+    """File names, from the cache's root."""
+    removed: int
+
+
+def measure(store: Store) -> Stats:
+    entries = [file for file in store.files() if not file.is_temporary]
+    uses = [entry.last_used for entry in entries]
+    total_bytes = sum(entry.size for entry in entries)
+    return Stats(len(entries), total_bytes, min(uses, default=None), max(uses, default=None))
+
+
+def prune(store: Store, max_bytes: int | None, older_than_seconds: float | None) -> Pruned:
+    now = time.time()
+    files = sorted(store.files(), key=lambda file: file.last_used)
+    abandoned = [
+        file for file in files if file.is_temporary and now - file.last_used > _ABANDONED_AFTER_SECONDS
+    ]
+    for file in abandoned:
+        store.remove(file.name)
+
+    entries = [file for file in files if not file.is_temporary]
+    total_bytes = kept_bytes = sum(entry.size for entry in entries)
+    removed = 0
+    for entry in entries:
+        too_old = older_than_seconds is not None and now - entry.last_used > older_than_seconds
+        too_full = max_bytes is not None and kept_bytes > max_bytes
+        if not (too_old or too_full):
+            break
+        store.remove(entry.name)
+        removed += 1
+        kept_bytes -= entry.size
+    return Pruned(removed, total_bytes - kept_bytes, len(entries) - removed, kept_bytes, len(abandoned))
+
+
+def verify(store: Store, repair: bool) -> Verified:
+    sound = newer = 0
+    damaged = []
+    for file in store.files():
+        if file.is_temporary or (stored := store.read(file.name)) is None:
+            continue
+        match decode(stored, file.digest):
+            case Unusable.DAMAGED:
+                damaged.append(file.name)
+                if repair:
+                    store.remove(file.name)
+            case Unusable.NEWER:
+                newer += 1
+            case _:
+                sound += 1
+    return Verified(sound, newer, tuple(sorted(damaged)), len(damaged) if repair else 0)

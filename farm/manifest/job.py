@@ -1,0 +1,61 @@
+"""A job, with every default applied and every name looked up."""
+
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from farm.manifest.limits import MAX_NAME_BYTES
+from farm.options import Options
+from workers.target import Target
+
+_WRITTEN_BY_THE_BUILD = ("report.json", "report.html", "trace.json", "reproducers", "ir")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    """Safe as the name of a folder."""
+    model: str
+    """An absolute path, or hf://owner/repo/file."""
+    bindings: tuple[Mapping[str, int], ...]
+    """One for each combination of dims. A dim that is absent stays dynamic."""
+    input_shapes: Mapping[str, tuple[int | str, ...]]
+    """New dims, as sizes or names, by the name of an input."""
+    targets: tuple[Target, ...]
+    options: Options
+    inputs: tuple[Path, ...]
+    """Sample inputs, as .npz files."""
+    place: str = field(default="", compare=False, repr=False)
+    places_of_dims: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    def where(self, dim_name: str | None = None) -> str:
+        """Where the user wrote this dim or `shapes` entry, or else the job: "jobs.yaml:4" or "--dim"."""
+        return self.place if dim_name is None else self.places_of_dims.get(dim_name, self.place)
+
+
+@dataclass(frozen=True)
+class Batch:
+    jobs: tuple[Job, ...]
+    from_manifest: bool
+
+
+def folder_identity(name: str) -> str:
+    """Equal for two names that are one folder on a file system that ignores letter case."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def why_unfit_for_folder(name: str) -> str | None:
+    if not name.strip():
+        return "is empty"
+    if "/" in name or "\\" in name:
+        return "holds a slash"
+    if name.startswith("."):
+        return "starts with a dot"
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        return "holds a character that cannot be printed"
+    if len(name.encode()) > MAX_NAME_BYTES:
+        return f"is longer than {MAX_NAME_BYTES} bytes"
+    if folder_identity(name) in _WRITTEN_BY_THE_BUILD:
+        return "is taken by the build's own output"
+    return None

@@ -1,0 +1,183 @@
+"""Lays a job's settings over the defaults, and the command line's over both."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from farm.errors import UsageError, did_you_mean
+from farm.manifest.job import Job
+from farm.manifest.limits import MAX_VARIANTS, MAX_VARIANTS_PER_JOB
+from farm.manifest.places import Located, Problems
+from farm.manifest.sections import Settings
+from farm.options import Options
+from farm.targets import resolve_target
+from workers.target import Target
+
+_HUB = "hf://"
+
+
+@dataclass(frozen=True)
+class Layer:
+    settings: Settings
+    place: Located
+    folder: Path
+    """What its relative paths start from."""
+
+    def path(self, written: str) -> Path:
+        # Links are not followed: a model's external data lies beside the link.
+        return Path(os.path.normpath(self.folder / os.path.expanduser(written)))  # noqa: PTH111
+
+
+def topmost(layers: Sequence[Layer], key: str) -> Layer:
+    """The last layer that sets `key`. If none does, any has its default."""
+    return next((layer for layer in reversed(layers) if key in layer.settings.model_fields_set), layers[0])
+
+
+def stem_of(model: str) -> str:
+    return PurePosixPath(model).stem
+
+
+class JobMaker:
+    """Makes the jobs of one batch. What is wrong goes to `problems`, and then the job is of no use."""
+
+    def __init__(self, custom_targets: Mapping[str, Sequence[str]], problems: Problems) -> None:
+        self._custom_targets = custom_targets
+        self._problems = problems
+        self._resolved: dict[str, Target | UsageError] = {}
+        self._variants = 0
+
+    def make(self, name: str, place: Located, layers: Sequence[Layer]) -> Job:
+        """`layers` run from the weakest to the strongest."""
+        targets = self.targets(topmost(layers, "targets"))
+        shapes = {key: tuple(dims) for layer in layers for key, dims in layer.settings.shapes.items()}
+        return Job(
+            name=name,
+            model=self._model(topmost(layers, "model")),
+            bindings=self._bindings(name, place, layers, len(targets)),
+            input_shapes=shapes,
+            targets=targets,
+            options=_options(layers),
+            inputs=self._inputs(topmost(layers, "inputs")),
+            place=str(place),
+            places_of_dims=_places_of_dims(layers),
+        )
+
+    def targets(self, layer: Layer) -> tuple[Target, ...]:
+        by_name: dict[str, Target] = {}
+        for index, name in enumerate(layer.settings.targets):
+            if name not in self._resolved:
+                try:
+                    self._resolved[name] = resolve_target(name, self._custom_targets)
+                except UsageError as error:
+                    self._resolved[name] = error
+            if isinstance(target := self._resolved[name], Target):
+                by_name[target.name] = target
+            else:
+                self._problems.add(layer.place.at("targets", index), str(target))
+        return tuple(by_name.values())
+
+    def _model(self, layer: Layer) -> str:
+        model, place = layer.settings.model, layer.place.at("model")
+        if "://" not in model:
+            return model and str(self._existing(layer.path(model), place, "model"))
+        parts = model.removeprefix(_HUB).split("/")
+        if not model.startswith(_HUB) or len(parts) < 3 or {"", ".", ".."} & set(parts):
+            self._problems.add(place, f'model "{model}" should be a path, or hf://owner/repo/file')
+        return model
+
+    def _inputs(self, layer: Layer) -> tuple[Path, ...]:
+        return tuple(
+            self._existing(layer.path(written), layer.place.at("inputs", index), "inputs")
+            for index, written in enumerate(layer.settings.inputs)
+        )
+
+    def _existing(self, path: Path, place: Located, role: str) -> Path:
+        if cause := why_no_file(path):
+            self._problems.add(place, f"{role} {cause}")
+        return path
+
+    def _bindings(
+        self, name: str, place: Located, layers: Sequence[Layer], targets: int
+    ) -> tuple[Mapping[str, int], ...]:
+        *written, command_line = layers
+        shared = {dim: sizes for layer in written for dim, sizes in layer.settings.dims.items()}
+        combinations = [
+            {
+                dim: dict.fromkeys(sizes)
+                for dim, sizes in (shared | exact | command_line.settings.dims).items()
+            }
+            for exact in topmost(layers, "variants").settings.variants
+        ]
+        count = targets * sum(math.prod(map(len, dims.values())) for dims in combinations)
+        if count > MAX_VARIANTS_PER_JOB:
+            self._problems.add(place, f'job "{name}" has more than {MAX_VARIANTS_PER_JOB:,} variants')
+        if not 0 < count <= MAX_VARIANTS_PER_JOB:
+            return ()
+        self._variants += count
+        if self._variants > MAX_VARIANTS:
+            self._problems.add(place, f"the jobs up to here have more than {MAX_VARIANTS:,} variants")
+            self._problems.raise_any()
+        return _distinct(
+            {dim: size for dim, size in zip(dims, sizes, strict=True) if size is not None}
+            for dims in combinations
+            for sizes in itertools.product(*dims.values())
+        )
+
+
+def why_no_file(path: Path) -> str | None:
+    try:
+        if path.is_file():
+            return None
+        if path.exists():
+            return f'"{path}" is not a file'
+        siblings = [each.name for each in itertools.islice(path.parent.glob("*"), 1000)]
+    except (OSError, ValueError) as error:
+        return f'"{path}" cannot be read: {getattr(error, "strerror", error)}'
+    nearest = did_you_mean(path.name, siblings)
+    return f'"{path}" does not exist{nearest if nearest.endswith("?") else ""}'
+
+
+def _distinct(bindings: Iterable[dict[str, int]]) -> tuple[Mapping[str, int], ...]:
+    return tuple({frozenset(binding.items()): binding for binding in bindings}.values())
+
+
+def _options(layers: Sequence[Layer]) -> Options:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        given = layer.settings.options
+        for name in given.model_fields_set if given else ():
+            value = getattr(given, name)
+            if isinstance(value, dict):
+                value = merged.get(name, {}) | value
+            elif value and _is_path(name, value):
+                value = str(layer.path(value))
+            merged[name] = value
+    return Options(**merged)
+
+
+def _is_path(option: str, value: Any) -> bool:
+    return option in ("record_core", "dump_ir_dir") or (
+        option == "compiler" and bool(re.search("[/~]", value))
+    )
+
+
+def _places_of_dims(layers: Sequence[Layer]) -> dict[str, str]:
+    *written, command_line = layers
+    places: dict[str, Located] = {}
+    for layer in written:
+        for input_name, dims in layer.settings.shapes.items():
+            names = [input_name, *(dim for dim in dims if isinstance(dim, str))]
+            places |= dict.fromkeys(names, layer.place.at("shapes", input_name))
+    for layer in written:
+        places |= {dim: layer.place.at("dims", dim) for dim in layer.settings.dims}
+    layer = topmost(layers, "variants")
+    for index, exact in reversed(list(enumerate(layer.settings.variants))):
+        places |= {dim: layer.place.at("variants", index, dim) for dim in exact}
+    return {dim: str(place) for dim, place in places.items()} | dict.fromkeys(
+        command_line.settings.dims, "--dim"
+    )

@@ -1,0 +1,174 @@
+"""Reads the jobs of a build, and finds all that is wrong with them before any work starts."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.errors import UsageError, did_you_mean
+from farm.manifest.job import Batch, folder_identity, why_unfit_for_folder
+from farm.manifest.layers import JobMaker, Layer, stem_of, topmost, why_no_file
+from farm.manifest.limits import MAX_BYTES, MAX_JOBS
+from farm.manifest.places import Located, Problems
+from farm.manifest.sections import FORMAT, JobSection, Manifest, Settings, is_ignored_key, listed
+from farm.manifest.validate import validated
+from farm.targets import canonical_name
+
+_MANIFEST_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A job before the command line is applied."""
+
+    name: str
+    place: Located
+    layers: tuple[Layer, ...]
+
+
+def read_jobs(
+    source: str | Path,
+    *,
+    dims: Mapping[str, int | Sequence[int]] = {},
+    targets: Sequence[str] = (),
+    options: Mapping[str, object] = {},
+    only: Sequence[str] = (),
+) -> Batch:
+    """`source` is a manifest or one model. `dims`, `targets` and `options` override those of every job.
+
+    `only` chooses jobs by name or glob pattern. Raises one UsageError, with a line for each problem.
+    """
+    source = os.fspath(source)
+    problems = Problems()
+    from_manifest = source.lower().endswith(_MANIFEST_SUFFIXES) and "://" not in source
+    drafts, custom_targets = (
+        _read_manifest(source, problems) if from_manifest else ([_lone_model(source)], {})
+    )
+    _check_names(drafts, problems)
+
+    maker = JobMaker(custom_targets, problems)
+    flags = _flag_layers(dims, targets, options, problems)
+    for layer in (layer for draft in drafts for layer in draft.layers):
+        if "targets" in layer.settings.model_fields_set:
+            maker.targets(layer)  # A mistyped one is refused even where another overrides it.
+    chosen = _chosen(drafts, listed(only), problems)
+    jobs = tuple(maker.make(draft.name, draft.place, (*draft.layers, *flags)) for draft in chosen)
+    problems.raise_any()
+    return Batch(jobs, from_manifest)
+
+
+def _flag_layers(dims: object, targets: Sequence[str], options: object, problems: Problems) -> list[Layer]:
+    """The dims come last, since they override a job's `variants` too."""
+    places = [
+        Located({"options": options}, "--set"),
+        Located({"targets": targets or None}, "--target"),
+        Located({"dims": dims}, "--dim"),
+    ]
+    return [Layer(validated(Settings, place, problems), place, Path.cwd()) for place in places]
+
+
+def _lone_model(model: str) -> _Draft:
+    if not model:
+        raise UsageError("name a manifest or a model")
+    nowhere = Located(None, "")
+    return _Draft(stem_of(model), nowhere, (Layer(Settings(model=model), nowhere, Path.cwd()),))
+
+
+def _read_manifest(source: str, problems: Problems) -> tuple[list[_Draft], Mapping[str, Sequence[str]]]:
+    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
+    root = _parse(path, source, problems)
+    apart = frozenset({"format", "jobs", "defaults", *filter(is_ignored_key, root.value)})
+    manifest = validated(Manifest, root, problems, skip=apart)
+    _check_custom_names(root.at("custom_targets"), manifest, problems)
+
+    folder = path.parent.resolve()
+    shared = (
+        Layer(Settings(options=manifest.options), root, folder),
+        Layer(validated(Settings, root.at("defaults"), problems), root.at("defaults"), folder),
+    )
+    drafts = []
+    for place in _job_places(root, problems):
+        section = validated(JobSection, place, problems)
+        layers = (*shared, Layer(section, place, folder))
+        model = topmost(layers, "model").settings.model
+        written = [layer.place.at("model").value for layer in layers[1:]]
+        if (not model and not any(written)) or written[-1] == "":
+            problems.add(place, 'this job needs a "model"')
+        if "name" in section.model_fields_set:
+            drafts.append(_Draft(section.name, place, layers))
+        elif model:
+            drafts.append(_Draft(stem_of(model), place, layers))
+    return drafts, manifest.custom_targets
+
+
+def _parse(path: Path, source: str, problems: Problems) -> Located:
+    from farm.manifest.document import parse_document
+
+    if cause := why_no_file(path):
+        raise UsageError(f"manifest {cause}")
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{source}: {error.strerror}") from error
+    if len(text) > MAX_BYTES:
+        raise UsageError(f"{source}: a manifest may have at most {MAX_BYTES // 2**20} MiB")
+
+    root = parse_document(text, source, problems)
+    if not isinstance(root.value, dict):
+        raise UsageError(f'{root}: a manifest is a mapping, with its list of jobs under "jobs"')
+    if (format_ := root.at("format")).value not in (None, str(FORMAT)):
+        raise UsageError(f"{format_}: this release reads only manifests of format {FORMAT}")
+    return root
+
+
+def _job_places(root: Located, problems: Problems) -> list[Located]:
+    jobs = root.at("jobs")
+    if not jobs.value:
+        problems.add(jobs, 'no jobs; list them under "jobs"')
+        return []
+    count = len(listed(jobs.value))
+    if count > MAX_JOBS:
+        raise UsageError(f"{jobs}: more than {MAX_JOBS:,} jobs")
+    return [jobs.at(index) for index in range(count)]
+
+
+def _check_custom_names(place: Located, manifest: Manifest, problems: Problems) -> None:
+    seen = set()
+    for name in manifest.custom_targets:
+        if not re.fullmatch(r"\w[\w.+-]{0,63}", name):
+            problems.add(
+                place.at(name), f'a target\'s name has up to 64 letters, digits and "._+-", unlike "{name}"'
+            )
+        elif canonical_name(name) or name.lower() in seen:
+            problems.add(place.at(name), f'there is already a target "{name}"; choose another name')
+        seen.add(name.lower())
+
+
+def _check_names(drafts: Sequence[_Draft], problems: Problems) -> None:
+    first: dict[str, _Draft] = {}
+    for draft in drafts:
+        place = draft.place.at("name")
+        if cause := why_unfit_for_folder(draft.name):
+            advice = (
+                'choose another "name"' if place.line else "rename the file, or name the job in a manifest"
+            )
+            problems.add(place, f'job name "{draft.name}" {cause}, so it cannot name a bundle; {advice}')
+        elif (other := first.setdefault(folder_identity(draft.name), draft)) is not draft:
+            line = other.place.at("name").line
+            problems.add(place, f'duplicate job name "{draft.name}": line {line} has "{other.name}"')
+
+
+def _chosen(drafts: list[_Draft], patterns: Sequence[str], problems: Problems) -> list[_Draft]:
+    if not patterns:
+        return drafts
+    names = {draft.name for draft in drafts}
+    chosen: set[str] = set()
+    for pattern in patterns:
+        matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not matches:
+            problems.add(Located(pattern, ""), f'no job "{pattern}"{did_you_mean(pattern, names)}')
+        chosen.update(matches)
+    return [draft for draft in drafts if draft.name in chosen]

@@ -1,0 +1,138 @@
+"""The keys of a manifest and their types."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+
+from farm.options import Options
+
+FORMAT = 1
+DYNAMIC = "dynamic"
+_MAX_SIZE = 2**63 - 1
+
+
+def listed(value: Any) -> Any:
+    """One value may stand for a list of it."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+
+
+def is_list_option(name: str) -> bool:
+    """True of a dict of lists too."""
+    field = Options.model_fields.get(name)
+    return field is not None and tuple in map(get_origin, (field.annotation, *get_args(field.annotation)))
+
+
+def _size(value: Any) -> int | None:
+    text = str(value).strip() if not isinstance(value, Mapping | list) else ""
+    if value is None or text.lower() == DYNAMIC:
+        return None
+    if not re.fullmatch("[0-9]{1,19}", text) or int(text) > _MAX_SIZE:
+        raise ValueError(f'should be a whole number from 0 up, or "{DYNAMIC}"')
+    return int(text)
+
+
+def _size_or_name(value: Any) -> int | str:
+    if isinstance(value, str) and value.isidentifier() and value.lower() != DYNAMIC:
+        return value
+    if not isinstance(value, str | int) or not re.fullmatch("[0-9]{1,18}", str(value)):
+        raise ValueError('should be a whole number from 0 up, or a name for the dim such as "batch"')
+    return int(value)
+
+
+def _with_lists(options: Any) -> Any:
+    if not isinstance(options, Mapping):
+        return options
+
+    def as_list(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: listed(each) for key, each in value.items()}
+        return [] if value is None else listed(value)
+
+    return {name: as_list(value) if is_list_option(name) else value for name, value in options.items()}
+
+
+T = TypeVar("T")
+OneOrMore = Annotated[list[T], Field(min_length=1), BeforeValidator(listed)]
+_WHOLE = {"type": "integer", "minimum": 0}
+Size = Annotated[
+    int | None, PlainValidator(_size), WithJsonSchema({"anyOf": [_WHOLE, {"enum": [DYNAMIC, None]}]})
+]
+SizeOrName = Annotated[
+    int | str, PlainValidator(_size_or_name), WithJsonSchema({"anyOf": [_WHOLE, {"type": "string"}]})
+]
+Dims = dict[str, OneOrMore[Size]]
+LenientOptions = Annotated[Options, BeforeValidator(_with_lists)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Settings(Section):
+    """What a job may say, and `defaults` may say for all."""
+
+    model: str = Field(
+        default="", description="An ONNX file, relative to the manifest, or hf://owner/repo/file."
+    )
+    dims: Dims = Field(default={}, description="Sizes by dim name. Lists multiply into variants.")
+    variants: OneOrMore[Dims] = Field(
+        default=[{}], description="Exact combinations of dims, each laid over `dims`."
+    )
+    shapes: dict[str, Annotated[list[SizeOrName], BeforeValidator(listed)]] = Field(
+        default={}, description="New dims, as sizes or names, by input name."
+    )
+    targets: OneOrMore[str] = Field(
+        default=["host"], description="Names from `farm targets` or `custom_targets`."
+    )
+    options: LenientOptions | None = None
+    inputs: Annotated[list[str], BeforeValidator(listed)] = Field(
+        default=[], description="Sample inputs, as .npz files."
+    )
+
+
+class JobSection(Settings):
+    """One model, with the dims and targets to build it for."""
+
+    name: str = Field(default="", description="The bundle's folder. Unset, the stem of the model's file.")
+
+
+class Manifest(Section):
+    """The jobs of a compile-farm build."""
+
+    format: Literal[1] = Field(default=1, description="The version of this format.")
+    jobs: OneOrMore[JobSection] = []
+    defaults: Settings | None = None
+    options: LenientOptions | None = None
+    custom_targets: dict[str, OneOrMore[str]] = Field(
+        default={}, description="IREE's flags, by a name of your own."
+    )
+
+
+def is_ignored_key(key: str) -> bool:
+    """At the top level: an editor's pointer to the schema, or a place to keep anchors."""
+    return key == "$schema" or key.startswith("x-")
+
+
+def manifest_schema() -> dict[str, Any]:
+    """A JSON Schema for editors."""
+    schema: dict[str, Any] = _allowing_single_values(Manifest.model_json_schema())
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **schema,
+        "required": ["jobs"],
+        "patternProperties": {r"^(x-|\$schema$)": {}},
+    }
+
+
+def _allowing_single_values(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_allowing_single_values(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: _allowing_single_values(value) for key, value in schema.items()}
+    if schema.get("type") != "array":
+        return schema
+    notes = {key: schema.pop(key) for key in ("title", "description", "default") if key in schema}
+    return {**notes, "anyOf": [schema, schema["items"]]}

@@ -1,0 +1,130 @@
+"""Turns a short name, or a user's own IREE flags, into a Target."""
+
+from collections.abc import Mapping, Sequence
+
+from farm.errors import UsageError, did_you_mean
+from farm.targets.catalogue import CPUS, GPUS, canonical_name, known_targets
+from workers import machine
+from workers.cpu_features import without_harmless
+from workers.probe import ProbeError, describe_device
+from workers.target import Target
+
+_TRIPLE = "--iree-llvmcpu-target-triple"
+_CPU = "--iree-llvmcpu-target-cpu"
+_FEATURES = "--iree-llvmcpu-target-cpu-features"
+_CHIP_FLAGS = {"cuda": "--iree-cuda-target", "hip": "--iree-rocm-target", "vulkan": "--iree-vulkan-target"}
+_PORTABLE_VULKAN = "vp_android_baseline_2022"
+
+
+def resolve_target(name: str, custom: Mapping[str, Sequence[str]] = {}) -> Target:
+    """`custom` holds the user's own targets: IREE flags by name. The result has the listed name."""
+    try:
+        for own_name, flags in custom.items():
+            if own_name.lower() == name.lower():
+                return _custom_target(own_name, flags)
+        listed = canonical_name(name)
+        if listed is None:
+            raise UsageError(f'unknown target "{name}"{_suggestion(name, custom)}')
+        if listed == "host":
+            return _host_target()
+        if listed in GPUS:
+            return _gpu_target(listed)
+        architecture = next(architecture for architecture, named in CPUS.items() if listed in named)
+        return _cpu_target(listed, architecture, "generic" if listed == "aarch64" else listed)
+    except ProbeError as error:
+        raise UsageError(f'target "{name}": {error}') from error
+
+
+def baseline_target() -> Target:
+    """The most portable CPU of this machine's architecture."""
+    return resolve_target(canonical_name(machine.host_architecture()) or "host")
+
+
+def _suggestion(name: str, custom: Mapping[str, Sequence[str]]) -> str:
+    if chips := [listed for listed in GPUS if listed.startswith(f"{name.lower().replace('rocm', 'hip')}-")]:
+        return f"; name the architecture too: {', '.join(chips)}"
+    prefix = "cuda-" if name.lower().startswith("sm") else "hip-" if name.lower().startswith("gfx") else ""
+    nearest = did_you_mean(prefix + name, [*custom, *(listed for listed, _ in known_targets())])
+    return nearest if nearest.endswith("?") else "; `farm targets` lists them"
+
+
+def _gpu_target(name: str) -> Target:
+    driver, _, chip = name.partition("-")
+    flags = (f"--iree-hal-target-device={driver}", f"{_CHIP_FLAGS[driver]}={chip or _PORTABLE_VULKAN}")
+    return Target(name=name, driver=driver, flags=flags)
+
+
+def _cpu_target(name: str, architecture: str, cpu: str, *more_flags: str) -> Target:
+    triple = f"{_TRIPLE}={architecture}-unknown-linux-gnu"
+    return _described(name, (*machine.CPU_DEVICE_FLAGS, triple, f"{_CPU}={cpu}", *more_flags))
+
+
+def _described(name: str, flags: tuple[str, ...], *, trial: bool = False) -> Target:
+    device = describe_device(flags, trial=trial)
+    return Target(
+        name=name,
+        driver="local-task",
+        flags=flags,
+        architecture=machine.architecture_named(device.architecture),
+        cpu=device.cpu,
+        features=device.features,
+    )
+
+
+def _host_target() -> Target:
+    """The CPU's model, and only the differences from it that can change the code.
+
+    So two machines of one model share their keys, whatever system features a hypervisor hides from one.
+    """
+    cpu = machine.host_cpu()
+    model = _cpu_target("host", cpu.architecture, cpu.name)
+    usual = without_harmless(cpu.architecture, model.features)
+    usable = without_harmless(cpu.architecture, cpu.features)
+    # A loader with no compiler to ask would refuse code that needs what the kernel does not report.
+    if (confirmed := machine.confirmed_features()) is not None:
+        usable &= confirmed
+    # Removals come last: adding a feature also adds those that it builds on.
+    changes = [f"+{added}" for added in sorted(usable - usual)] + [
+        f"-{gone}" for gone in sorted(usual - usable)
+    ]
+    if not changes:
+        return model
+    return _cpu_target("host", cpu.architecture, cpu.name, f"{_FEATURES}={','.join(changes)}")
+
+
+def _custom_target(name: str, flags: Sequence[str]) -> Target:
+    for flag in flags:
+        # A flag file's content would be in no key, and on no worker.
+        if not flag.startswith("--iree-"):
+            raise UsageError(f'target "{name}": write each flag as --iree-NAME=VALUE, not "{flag}"')
+    values = _by_flag(flags)
+    if "host" in (values.get(_CPU), values.get(_FEATURES)):
+        flags = _with_host_resolved(name, flags)
+
+    device = describe_device(flags)
+    if device.kind in _CHIP_FLAGS:
+        describe_device(flags, trial=True)
+        return Target(name=name, driver=device.kind, flags=tuple(flags))
+    if device.backend != "llvm-cpu":
+        raise UsageError(
+            f'target "{name}": the back end must be llvm-cpu, CUDA, HIP or Vulkan, not {device.backend}'
+        )
+    if _TRIPLE not in _by_flag(flags):
+        # Left out, it would be that of whichever worker compiles.
+        flags = [*flags, f"{_TRIPLE}={machine.host_architecture()}-unknown-linux-gnu"]
+    return _described(name, tuple(flags), trial=True)
+
+
+def _with_host_resolved(name: str, flags: Sequence[str]) -> list[str]:
+    given, host = _by_flag(flags), _host_target()
+    architecture = machine.architecture_named(given.get(_TRIPLE, host.architecture).partition("-")[0])
+    if architecture != host.architecture or given.get(_CPU, "host") != "host":
+        raise UsageError(f'target "{name}": "host" cannot be combined with another CPU or architecture')
+    features = [_by_flag(host.flags).get(_FEATURES, ""), *given.get(_FEATURES, "").split(",")]
+    listed = ",".join(entry for entry in features if entry not in ("", "host"))
+    others = [flag for flag in flags if flag.partition("=")[0] not in (_CPU, _FEATURES)]
+    return [*others, f"{_CPU}={host.cpu}", *([f"{_FEATURES}={listed}"] if listed else [])]
+
+
+def _by_flag(flags: Sequence[str]) -> dict[str, str]:
+    return {name: value for name, _, value in (flag.partition("=") for flag in flags)}

@@ -1,0 +1,113 @@
+"""Asks IREE's compiler what a set of target flags means, and remembers the answer on disk."""
+
+import contextlib
+import hashlib
+import importlib.machinery
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from workers.records import Record
+
+_FORMAT = 1
+_PROGRAM = """
+func.func @double(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = arith.addf %x, %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+"""
+_TIME_LIMIT_SECONDS = 120
+
+
+class ProbeError(Exception):
+    """The compiler is missing, or refuses the flags."""
+
+
+class Device(Record):
+    """The one device that some flags choose, in the compiler's words."""
+
+    kind: str
+    """local, cuda, hip, vulkan and so on."""
+    backend: str
+    architecture: str
+    cpu: str
+    features: tuple[str, ...]
+
+
+def describe_device(flags: Sequence[str], *, machine: str = "", trial: bool = False) -> Device:
+    """`machine` identifies this machine where the flags mean something else on another one.
+
+    With `trial`, a small program is compiled too: a GPU's name is looked up only when code is generated.
+    """
+    compiler = _compiler_package()
+    identity = repr((_FORMAT, (compiler / "version.py").read_text(), tuple(flags), machine, trial))
+    memo = user_cache_folder() / "devices" / f"{hashlib.sha256(identity.encode()).hexdigest()}.json"
+    with contextlib.suppress(OSError, ValidationError):
+        return Device.model_validate_json(memo.read_bytes())
+
+    device = _parse(_compile(compiler, [*flags, "--compile-to=preprocessing"]))
+    if trial:
+        _compile(compiler, flags)
+    # A torn file is no JSON and is asked for again, so writing needs no lock.
+    with contextlib.suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(device.model_dump_json())
+    return device
+
+
+def user_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "compile-farm"
+
+
+def _compiler_package() -> Path:
+    """Found without importing it, which takes longer than a whole cached build."""
+    namespace = importlib.machinery.PathFinder.find_spec("iree")
+    for folder in (namespace and namespace.submodule_search_locations) or ():
+        if (Path(folder) / "compiler" / "version.py").is_file():
+            return Path(folder) / "compiler"
+    raise ProbeError("iree-base-compiler is not installed")
+
+
+def _compile(compiler: Path, flags: Sequence[str]) -> str:
+    import subprocess
+
+    command = [str(compiler / "_mlir_libs" / "iree-compile"), "-", *flags]
+    try:
+        run = subprocess.run(
+            command, input=_PROGRAM.encode(), capture_output=True, timeout=_TIME_LIMIT_SECONDS
+        )
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise ProbeError(f"iree-compile did not run: {error}") from error
+    complaints = run.stderr.decode(errors="replace").splitlines()
+    # LLVM only warns about an unknown CPU or feature, and then compiles for something else.
+    if ignored := [line for line in complaints if "is not a recognized" in line]:
+        raise ProbeError(f"iree-compile says: {ignored[0].partition(' (ignoring')[0]}")
+    if run.returncode:
+        errors = [line.partition("error: ")[2] for line in complaints if "error: " in line]
+        cause = next(iter(errors or complaints), f"exit status {run.returncode}")
+        raise ProbeError(f"iree-compile says: {cause.removeprefix('iree-compile: ').partition('  Try:')[0]}")
+    return run.stdout.decode(errors="replace")
+
+
+def _parse(module: str) -> Device:
+    kinds = re.findall(r'#hal\.device\.target<"([^"]+)"', module)
+    backends = re.findall(r'#hal\.executable\.target<"([^"]+)"', module)
+    if len(kinds) != 1 or len(backends) != 1:
+        raise ProbeError("the flags must choose exactly one device and one back end")
+
+    def attribute(name: str) -> str:
+        found = re.search(rf'\b{name} = "([^"]*)"', module)
+        return found[1] if found else ""
+
+    # A feature may be named several times, and the last mention holds.
+    enabled = {entry[1:]: entry[0] == "+" for entry in attribute("cpu_features").split(",") if entry}
+    return Device(
+        kind=kinds[0],
+        backend=backends[0],
+        architecture=attribute("target_triple").partition("-")[0],
+        cpu=attribute("cpu"),
+        features=tuple(sorted(feature for feature, on in enabled.items() if on)),
+    )
