@@ -7,9 +7,15 @@ import onnx_ir as ir
 _BODY_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
+class GraphError(ValueError):
+    """The model is no valid graph: it has a cycle, or a function that calls itself."""
+
+
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """The graphs in a node's attributes, ordered by attribute name."""
     held = [a for a in node.attributes.values() if a.type in _BODY_TYPES and not a.is_ref()]
+    if not held:
+        return []
     return [
         graph
         for attribute in sorted(held, key=lambda a: a.name)
@@ -64,3 +70,22 @@ def post_order(roots: list[ir.Value], within: set[ir.Node]) -> list[ir.Node]:
             if node is not None:
                 order.append(node)
     return order
+
+
+def constant_of(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor behind an initializer or a Constant node. A graph input's default is no constant."""
+    producer = value.producer()
+    if producer is None:
+        return None if value.is_graph_input() else value.const_value
+    if not is_constant(producer):
+        return None
+    return ir.convenience.get_const_tensor(value)
+
+
+def is_constant(node: ir.Node) -> bool:
+    """Whether a node is a Constant that holds its own value, rather than a function's attribute."""
+    return (
+        node.op_type == "Constant"
+        and node.domain == ""
+        and not any(attribute.is_ref() for attribute in node.attributes.values())
+    )

@@ -1,0 +1,76 @@
+"""The cost model: rough seconds of compile time, from the graph alone.
+
+It only has to tell a block that is worth a compile of its own from one that is not.
+"""
+
+import math
+
+import onnx_ir as ir
+
+from passes.edges import nested_nodes
+
+COMPILE_START = 0.5
+"""What a compile costs before any work."""
+
+USE = 0.03
+"""What each use of a shard costs, in planning and in the link."""
+
+CONTRACTION = 0.1
+SHAPE_ARITHMETIC = 0.002
+_ELEMENTWISE = 0.01
+
+CONTRACTIONS = frozenset(
+    {
+        *("Conv", "ConvInteger", "ConvTranspose", "DeformConv", "FusedConv", "QLinearConv", "Einsum"),
+        *("Gemm", "FusedGemm", "QGemm", "MatMul", "MatMulInteger", "QLinearMatMul", "FusedMatMul"),
+        *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
+    }
+)
+_COSTS = {
+    **dict.fromkeys(CONTRACTIONS, CONTRACTION),
+    **dict.fromkeys(("Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention"), 0.3),
+    **dict.fromkeys(("GRU", "LSTM", "RNN", "MoE", "QMoE"), 0.3),
+    **dict.fromkeys(("Softmax", "LayerNormalization", "RMSNormalization", "GroupNormalization"), 0.03),
+    **dict.fromkeys(("SimplifiedLayerNormalization", "SkipLayerNormalization"), 0.03),
+    **dict.fromkeys(("Constant", "Identity"), 0.0),
+}
+
+
+def node_costs(model: ir.Model, nodes: list[ir.Node]) -> list[float]:
+    """Each node's cost, with that of its bodies and of the function that it calls."""
+    of_function: dict[ir.OperatorIdentifier, float] = {}
+
+    def own(node: ir.Node) -> float:
+        if model.functions and (identifier := node.op_identifier()) in model.functions:
+            if identifier not in of_function:
+                of_function[identifier] = math.fsum(map(total, model.functions[identifier]))
+            return of_function[identifier]
+        return _COSTS.get(node.op_type, _ELEMENTWISE)
+
+    def total(node: ir.Node) -> float:
+        return own(node) + math.fsum(map(own, nested_nodes(node))) if node.attributes else own(node)
+
+    return [total(node) for node in nodes]
+
+
+def blocks_per_cluster(block: float, count: int) -> int:
+    """How many of `count` equal blocks in a row to compile as one.
+
+    One, if a block outweighs the start of a compile. Otherwise the k that about minimises
+    `k * block + count / k * USE`, as a power of two so that a few more blocks seldom change it.
+    """
+    if block >= COMPILE_START:
+        return 1
+    best = max(2 * COMPILE_START / block, math.sqrt(count * USE / block))
+    return 1 << math.ceil(math.log2(best))
+
+
+def is_worth_cutting(block: float, count: int, whole_graph: float) -> bool:
+    """Whether to make `count` equal blocks clusters of their own, which adds up to two compiles.
+
+    A block that makes up much of its graph is cut even where that only breaks even: a model of two layers
+    then shares its cache entries with the same model of twenty.
+    """
+    if count < 2 or block < COMPILE_START:
+        return False
+    return (count - 1) * block >= 2 * COMPILE_START or 4 * count * block >= whole_graph

@@ -1,0 +1,154 @@
+"""The main graph as lists of integers, in the one order that every later step works along."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from passes.clustering import costs
+from passes.edges import constant_of, is_constant
+from passes.shards.positions import DECIDING, FILLING, MEASURING, SHAPE_ARITHMETIC, op_name
+
+NONE = -1
+
+# What a compiler fuses into the kernel before it: a bias, a scale, an activation.
+_FUSIBLE = frozenset(
+    {
+        *("Add", "Sub", "Mul", "Div", "Cast", "BatchNormalization", "QuantizeLinear", "Clip", "Relu", "Elu"),
+        *("Selu", "Celu", "Gelu", "Erf", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Mish"),
+        *("Sigmoid", "Softplus", "Swish", "Tanh", "BiasGelu", "FastGelu", "QuickGelu"),
+    }
+)
+_LONGEST_FUSED_TAIL = 8
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """Node i is `nodes[i]`. Producers come first.
+
+    The order is depth first from the outputs, deepest operand first. So the main path of a network comes
+    in sequence, each side branch stands just before its first reader, and a repeated block is a repeated
+    stretch. Constant nodes count as initializers and are not listed, unless one is a graph output.
+    """
+
+    nodes: list[ir.Node]
+    reads: list[list[ir.Value]]
+    sources: list[list[int]]  # for each of `reads`, its producer or NONE
+    readers: list[list[int]]  # distinct, ascending
+    leaders: list[int]  # for a weight's preparation or private shape arithmetic, the node it serves
+    glue: list[tuple[int, int]]  # edges that cost run time if cut
+    costs: list[float]
+
+
+def dataflow_of(model: ir.Model, live: dict[ir.Node, list[ir.Value]]) -> Dataflow:
+    nodes = [node for node in live if not is_constant(node) or node.outputs[0].is_graph_output()]
+    reads = [live[node] for node in nodes]
+    sources = _sources(nodes, reads)
+    leaders = _leaders(nodes, reads, sources)
+    index: dict[ir.Node | None, int] = {node: i for i, node in enumerate(nodes)}
+    roots = [index[value.producer()] for value in model.graph.outputs if value.producer() in index]
+    order = _deepest_first(roots, sources, leaders)
+
+    renumbered = [NONE] * (len(order) + 1)  # The spare last entry maps NONE to itself.
+    for new, old in enumerate(order):
+        renumbered[old] = new
+    nodes, reads = [nodes[i] for i in order], [reads[i] for i in order]
+    sources = [[renumbered[source] for source in sources[i]] for i in order]
+    leaders = [renumbered[leaders[i]] for i in order]
+    readers = _readers(sources)
+    seconds = [
+        cost if leader == NONE else min(cost, costs.SHAPE_ARITHMETIC)
+        for cost, leader in zip(costs.node_costs(model, nodes), leaders, strict=True)
+    ]
+    return Dataflow(nodes, reads, sources, readers, leaders, _glue(nodes, sources, readers, leaders), seconds)
+
+
+def _sources(nodes: list[ir.Node], reads: list[list[ir.Value]]) -> list[list[int]]:
+    index: dict[ir.Node | None, int] = {node: i for i, node in enumerate(nodes)}
+    return [[index.get(value.producer(), NONE) for value in values] for values in reads]
+
+
+def _readers(sources: list[list[int]]) -> list[list[int]]:
+    readers: list[list[int]] = [[] for _ in sources]
+    for reader, produced_by in enumerate(sources):
+        for source in produced_by:
+            if source != NONE and (not readers[source] or readers[source][-1] != reader):
+                readers[source].append(reader)
+    return readers
+
+
+def _leaders(nodes: list[ir.Node], reads: list[list[ir.Value]], sources: list[list[int]]) -> list[int]:
+    """A node follows another if it serves that one alone, and is made of constants or computes its shape."""
+    of_constants: set[int] = set()
+    of_shapes: set[int] = set()
+    for i, node in enumerate(nodes):
+        if node.op_type in MEASURING:
+            of_shapes.add(i)
+        elif all(
+            constant_of(value) is not None
+            if source == NONE
+            else source in of_constants or source in of_shapes
+            for value, source in zip(reads[i], sources[i], strict=True)
+        ):
+            if of_shapes.isdisjoint(sources[i]):
+                of_constants.add(i)
+            elif node.op_type in SHAPE_ARITHMETIC and node.op_type not in FILLING:
+                of_shapes.add(i)
+
+    leaders = [NONE] * len(nodes)
+    served: dict[int, set[int]] = {i: set() for i in of_constants | of_shapes}
+    for i in reversed(range(len(nodes))):
+        if len(served.get(i, ())) == 1:
+            (leaders[i],) = served[i]
+        for value, source in zip(reads[i], sources[i], strict=True):
+            if source in served:
+                is_data = source in of_shapes and leaders[i] == NONE and not _decides(nodes[i], value)
+                served[source].add(NONE if is_data else i if leaders[i] == NONE else leaders[i])
+    return leaders
+
+
+def _decides(node: ir.Node, value: ir.Value) -> bool:
+    return any(node.inputs[i] is value for i in DECIDING.get(op_name(node), ()) if i < len(node.inputs))
+
+
+def _deepest_first(roots: list[int], sources: list[list[int]], leaders: list[int]) -> list[int]:
+    depth = [0] * (len(sources) + 1)
+    for i, produced_by in enumerate(sources):
+        depth[i] = max([depth[source] for source in produced_by], default=0) + (leaders[i] == NONE)
+    urgency = [-d if leader == NONE else 0 for d, leader in zip(depth, [*leaders, NONE], strict=True)]
+    order = []
+    seen = [False] * len(sources) + [True]
+    path = [NONE]
+    stack = [iter(sorted(roots, key=urgency.__getitem__))]
+    while stack:
+        for source in stack[-1]:
+            if not seen[source]:
+                seen[source] = True
+                path.append(source)
+                stack.append(iter(sorted(sources[source], key=urgency.__getitem__)))
+                break
+        else:
+            stack.pop()
+            order.append(path.pop())
+    return order[:-1]
+
+
+def _glue(
+    nodes: list[ir.Node], sources: list[list[int]], readers: list[list[int]], leaders: list[int]
+) -> list[tuple[int, int]]:
+    glue = [(i, leader) for i, leader in enumerate(leaders) if leader != NONE]
+    since_kernel: dict[int, int] = {}
+    for i, node in enumerate(nodes):
+        if node.op_type in costs.CONTRACTIONS:
+            since_kernel[i] = 0
+        elif node.op_type in _FUSIBLE:
+            for source in sources[i]:
+                # A value that something else reads is stored anyway, unless all are parts of one activation.
+                if since_kernel.get(source, _LONGEST_FUSED_TAIL) < _LONGEST_FUSED_TAIL and all(
+                    nodes[reader].op_type in _FUSIBLE and reader - source <= _LONGEST_FUSED_TAIL
+                    for reader in readers[source]
+                ):
+                    since_kernel[i] = since_kernel[source] + 1
+                    glue.append((source, i))
+        if node.op_type in ("DequantizeLinear", "DynamicQuantizeLinear") and len(readers[i]) == 1:
+            glue.append((i, readers[i][0]))
+    return glue

@@ -1,0 +1,118 @@
+"""Grows clusters along edges, keeps those that are worth a compile, and packs independent ones together."""
+
+from typing import NamedTuple
+
+from passes.clustering.candidates import Standing
+from passes.clustering.contraction import Contraction
+from passes.clustering.dataflow import NONE, Dataflow
+from passes.edges import bodies
+from passes.shards.positions import MEASURING
+
+# A merge that one round refuses can become possible once the clusters on the other path have merged.
+_ROUNDS = 3
+
+
+class Grown(NamedTuple):
+    """Nodes, producers first. They are to be compiled unless there is a `refusal`."""
+
+    nodes: list[int]
+    scope: str | None
+    refusal: str | None
+
+
+def is_counted(flow: Dataflow, node: int) -> bool:
+    return flow.nodes[node].op_type not in ("Constant", "Identity")
+
+
+def grow(flow: Dataflow, standings: list[Standing], units: list[list[int]], smallest: int) -> list[Grown]:
+    """Clusters the candidates among `units`, which are in a topological order.
+
+    A unit is one node, or a repeated block. A block is closed: it takes in nothing and is not returned.
+    """
+    is_open = [len(unit) == 1 and standings[unit[0]].refusal is None for unit in units]
+    scopes = [standings[unit[0]].scope for unit in units]
+    if all(is_open) and len(set(scopes)) == 1:
+        nodes = [node for (node,) in units]
+        return [Grown(nodes, scopes[0], _refusal(flow, standings, nodes, smallest))]
+
+    unit_of = {node: i for i, unit in enumerate(units) for node in unit}
+    edges = [
+        (i, unit_of[reader])
+        for i, unit in enumerate(units)
+        for node in unit
+        for reader in flow.readers[node]
+        if unit_of.get(reader, i) != i
+    ]
+    graph = Contraction(len(units), edges)
+    open_edges = [(source, target) for source, target in edges if is_open[source] and is_open[target]]
+    _contract(graph, scopes, _by_priority(flow, units, open_edges))
+
+    members: dict[int, list[int]] = {}
+    for i in range(len(units)):
+        if is_open[i]:
+            members.setdefault(graph.find(i), []).append(i)
+    refusals = {
+        cluster: _refusal(flow, standings, [units[i][0] for i in held], smallest)
+        for cluster, held in members.items()
+    }
+    # Clusters at one depth have no path between them, and one compile costs less than several.
+    packed: dict[tuple[int, str | None, str | None], list[int]] = {}
+    depth: dict[int, int] = {}
+    for cluster in graph.in_order():
+        depth[cluster] = 1 + max((depth[each] for each in graph.predecessors[cluster]), default=0)
+        if cluster in members:
+            packed.setdefault((depth[cluster], scopes[cluster], refusals[cluster]), []).extend(
+                members[cluster]
+            )
+    return [
+        Grown([units[i][0] for i in sorted(held)], scope, refusal)
+        for (_, scope, refusal), held in packed.items()
+    ]
+
+
+def _by_priority(
+    flow: Dataflow, units: list[list[int]], edges: list[tuple[int, int]]
+) -> list[tuple[int, int]]:
+    """Followers with their leaders, then edges into Shape and Size, then the rest; consumers first."""
+
+    def priority(edge: tuple[int, int]) -> tuple[int, int, int]:
+        (source,), (target,) = units[edge[0]], units[edge[1]]
+        is_measured = flow.nodes[target].op_type in MEASURING and flow.leaders[target] == NONE
+        return 0 if flow.leaders[source] != NONE else 1 if is_measured else 2, -edge[0], edge[1]
+
+    return sorted(edges, key=priority)
+
+
+def _contract(graph: Contraction, scopes: list[str | None], edges: list[tuple[int, int]]) -> None:
+    for _ in range(_ROUNDS):
+        refused: dict[tuple[int, int], None] = {}
+        for edge in edges:
+            source, target = graph.find(edge[0]), graph.find(edge[1])
+            if source == target or (source, target) in refused:
+                continue
+            scope = scopes[source] or scopes[target]
+            if scopes[target] not in (None, scope):
+                continue
+            if (merged := graph.contract(source, target)) is None:
+                refused[source, target] = None
+            else:
+                scopes[merged] = scope
+        if len(refused) == len(edges):
+            return
+        edges = list(refused)
+
+
+def _refusal(flow: Dataflow, standings: list[Standing], nodes: list[int], smallest: int) -> str | None:
+    """Why a cluster is not worth compiling, if it is not."""
+    size = sum(is_counted(flow, node) for node in nodes)
+    if size >= max(smallest, 1) or any(standings[node].forced or bodies(flow.nodes[node]) for node in nodes):
+        return None
+    around = {each for node in nodes for each in (*flow.sources[node], *flow.readers[node])}
+    around -= {NONE, *nodes}
+    if any(standings[each].refusal is None for each in around):
+        return None
+    if size == 0:
+        return "it computes nothing, and has no compiled neighbour"
+    if around:
+        return f"its cluster is below min_cluster_size ({smallest}), and has no compiled neighbour"
+    return None

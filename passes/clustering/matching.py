@@ -1,0 +1,69 @@
+"""Finds a stretch of the node order again elsewhere, by following edges rather than the order.
+
+So a first layer matches although the mask and the rotary tables are computed in its midst.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from passes.clustering.dataflow import NONE, Dataflow
+from passes.edges import constant_of
+from passes.shapes import Facts, ShapeAnalysis
+
+
+class Match(NamedTuple):
+    """`nodes[i]` plays the part of the template's node i. Equal boundaries promise equal shards."""
+
+    nodes: list[int]
+    boundary: Hashable
+
+
+class Template:
+    """The nodes from `first` to `root`. It can match only if all of them lead to the root."""
+
+    def __init__(self, flow: Dataflow, labels: list[int], shapes: ShapeAnalysis, first: int, root: int):
+        self._flow, self._labels, self._shapes = flow, labels, shapes
+        self._wanted = labels[first : root + 1]
+        self._inner_edges: list[tuple[int, int, int]] = []
+        self._inputs: list[tuple[int, int]] = []
+        for node in range(root, first - 1, -1):
+            for slot, source in enumerate(flow.sources[node]):
+                if source >= first:
+                    self._inner_edges.append((node - first, slot, source - first))
+                elif source != NONE or constant_of(flow.reads[node][slot]) is None:
+                    self._inputs.append((node - first, slot))
+        self.root = root
+        self.size = len(self._wanted)
+        self.is_connected = len({source for _, _, source in self._inner_edges}) == self.size - 1
+        self.steps = self.size
+        """The work done so far, in nodes visited."""
+
+    def match(self, root: int) -> Match | None:
+        nodes = self._follow_edges(root)
+        if nodes is None:
+            return None
+        flow, inside = self._flow, set(nodes)
+        if len(inside) < self.size or any(flow.sources[nodes[i]][slot] in inside for i, slot in self._inputs):
+            return None
+        exported = []
+        for i, node in enumerate(nodes[:-1]):
+            if not inside.issuperset(flow.readers[node]):
+                # An early reader may lead back into the block, which could then not run as one piece.
+                if any(reader < root and reader not in inside for reader in flow.readers[node]):
+                    return None
+                exported.append(i)
+        read = [flow.reads[nodes[i]][slot] for i, slot in self._inputs]
+        inputs = {value: i for i, value in enumerate(dict.fromkeys(read))}
+        facts = tuple(each if isinstance(each, Facts) else None for each in self._shapes.facts(list(inputs)))
+        return Match(nodes, (tuple(exported), tuple(inputs[value] for value in read), facts))
+
+    def _follow_edges(self, root: int) -> list[int] | None:
+        sources, labels, wanted = self._flow.sources, self._labels, self._wanted
+        found = {self.size - 1: root}
+        for reader, slot, part in self._inner_edges:
+            source = sources[found[reader]][slot]
+            if source == NONE or labels[source] != wanted[part] or found.setdefault(part, source) != source:
+                self.steps += len(found)
+                return None
+        self.steps += self.size
+        return [found[part] for part in range(self.size)]

@@ -1,0 +1,88 @@
+"""Finds the repeated blocks of a graph, by structure alone."""
+
+from collections.abc import Hashable
+
+from passes.clustering import costs
+from passes.clustering.candidates import Standing
+from passes.clustering.dataflow import NONE, Dataflow
+from passes.clustering.families import Family, FamilySearch
+from passes.clustering.periods import labels_of
+from passes.shapes import ShapeAnalysis
+
+
+class Repeats:
+    """Disjoint families, chosen by the compile time that they save.
+
+    `turn[i]` is node i's place in a valid order in which each block runs as one, at its root. Keeping that
+    order valid is what rules out a cycle among the blocks.
+    """
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.families: list[list[list[int]]] = []
+        self.turn = list(range(len(flow.nodes)))
+        self._flow = flow
+        self._labels: list[int] = []
+        self._claimed: set[int] = set()
+        self._followers: dict[int, list[int]] = {}
+
+    def find(self, standings: list[Standing], shapes: ShapeAnalysis, largest: int) -> None:
+        self._labels = labels_of(self._flow, standings)
+        for node, leader in enumerate(self._flow.leaders):
+            if leader != NONE:
+                self._followers.setdefault(leader, []).append(node)
+        whole = sum(self._flow.costs)
+        found = FamilySearch(self._flow, self._labels, shapes, largest).families()
+        for family in sorted(found, key=_loss):
+            blocks = [block for block in family.blocks if self._is_free(block)]
+            if costs.is_worth_cutting(family.block_cost, len(blocks), whole):
+                for block in blocks:
+                    self._claim(block, block[-1])
+                self._add_tails(blocks)
+                self.families.append(blocks)
+
+    def _is_free(self, block: list[int]) -> bool:
+        inside, root = set(block), block[-1]
+        return inside.isdisjoint(self._claimed) and all(
+            reader in inside or self.turn[reader] > root
+            for node in block
+            for reader in self._flow.readers[node]
+        )
+
+    def _claim(self, nodes: list[int], root: int) -> None:
+        self._claimed.update(nodes)
+        for node in nodes:
+            self.turn[node] = root
+
+    def _add_tails(self, blocks: list[list[int]]) -> None:
+        """Adds what hangs off every block alike without leading to its root, as a KV cache's update may."""
+        root_part = len(blocks[0]) - 1
+        parts = [{node: part for part, node in enumerate(block)} for block in blocks]
+        for part, _ in enumerate(blocks[0]):  # Tails are appended, and so get their own turn.
+            if part == root_part or self._claimed.issuperset(self._flow.readers[blocks[0][part]]):
+                continue
+            offers = [self._tails(block[part], known) for block, known in zip(blocks, parts, strict=True)]
+            for form in offers[0]:
+                tails = [offer[form] for offer in offers if form in offer]
+                if len({tail[-1] for tail in tails}) == len(blocks):
+                    for block, known, tail in zip(blocks, parts, tails, strict=True):
+                        self._claim(tail, block[root_part])
+                        known.update((node, len(block) + i) for i, node in enumerate(tail))
+                        block += tail
+
+    def _tails(self, node: int, parts: dict[int, int]) -> dict[Hashable, list[int]]:
+        """The free readers of a block's node that could run with the block, each after its followers."""
+        flow, root = self._flow, self.turn[node]
+        tails: dict[Hashable, list[int]] = {}
+        for reader in flow.readers[node]:
+            tail = [*self._followers.get(reader, ()), reader]
+            if flow.leaders[reader] != NONE or not self._claimed.isdisjoint(tail):
+                continue
+            outer = {source for each in tail for source in flow.sources[each]}.difference(tail, [NONE])
+            if all(self.turn[source] <= root for source in outer):
+                form = [(self._labels[each], *(parts.get(s) for s in flow.sources[each])) for each in tail]
+                tails.setdefault(tuple(form), tail)
+        return tails
+
+
+def _loss(family: Family) -> float:
+    return round((1 - len(family.blocks)) * family.block_cost, 6)

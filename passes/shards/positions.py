@@ -1,0 +1,96 @@
+"""What each operand position means for the generated code. Ops are named as `op_name` does."""
+
+import onnx_ir as ir
+
+
+def op_name(node: ir.Node) -> str:
+    """`Add` for a standard op, `com.microsoft::Attention` for any other."""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+
+# Operands that set a shape, an axis, a mode or an exponent. An op's older opsets take the same
+# things as attributes, or at positions that are listed too.
+DECIDING: dict[str, tuple[int, ...]] = {
+    **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS},
+    "AffineGrid": (1,),
+    "BlackmanWindow": (0,),
+    "CenterCropPad": (1,),
+    "Col2Im": (1, 2),
+    "ConstantOfShape": (0,),
+    "CumProd": (1,),
+    "CumSum": (1,),
+    "DFT": (1, 2),
+    "Dropout": (1, 2),
+    "Expand": (1,),
+    "HammingWindow": (0,),
+    "HannWindow": (0,),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
+    "NonMaxSuppression": (2, 3, 4),
+    "OneHot": (1, 2),
+    "Pad": (1, 2, 3),
+    "Pow": (1,),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (1, 2, 3),
+    "STFT": (1, 3),
+    "Slice": (1, 2, 3, 4),
+    "Split": (1,),
+    "SplitToSequence": (1,),
+    "Squeeze": (1,),
+    "Tile": (1, 2),
+    "TopK": (1,),
+    "Trilu": (1,),
+    "Unsqueeze": (1,),
+    "Upsample": (1,),
+    "com.microsoft::ExpandDims": (1,),
+    "com.microsoft::Pad": (1, 2),
+    "com.microsoft::Range": (0, 1, 2),
+    "com.microsoft::Trilu": (1,),
+}
+
+# Ops that read only their operand's shape.
+MEASURING = frozenset({"Shape", "Size"})
+
+# Ops with which exporters compute shapes from other shapes.
+SHAPE_ARITHMETIC = frozenset(
+    {
+        *("Abs", "Add", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Reciprocal"),
+        *("Round", "Sign", "Sqrt", "Sub", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
+        *("And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Not", "Or", "Where"),
+        *("Cast", "CastLike", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
+        *("Squeeze", "Transpose", "Unsqueeze", "ScatterElements", "ScatterND"),
+    }
+)
+
+# Ops that turn a shape into a tensor of that size.
+FILLING = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
+
+_QUANTISED_OPS = frozenset(
+    {
+        *("ConvInteger", "DequantizeLinear", "MatMulInteger", "QuantizeLinear", "QAttention", "QGemm"),
+        *("DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "GatherBlockQuantized", "MatMulIntegerToFloat"),
+        *("MatMulNBits", "MulInteger", "QEmbedLayerNormalization", "QMoE"),
+    }
+)
+
+
+def is_quantised(op: str) -> bool:
+    """Whether an op's scalar operands are scales and zero points."""
+    op_type = op.rpartition("::")[2]
+    return op_type in _QUANTISED_OPS or op_type.startswith(("QLinear", "QOrdered"))
+
+
+def awaits_scale(value: ir.Value) -> bool:
+    """Whether what multiplies this value is a scale: it is an activation's scale, or an integer product."""
+    producer = value.producer()
+    if producer is not None and producer.op_type == "Cast" and producer.inputs[0] is not None:
+        value = producer.inputs[0]
+        producer = value.producer()
+    if producer is None:
+        return False
+    if producer.op_type == "DynamicQuantizeLinear":
+        return value.index() == 1
+    return producer.op_type in ("MatMulInteger", "ConvInteger")
