@@ -1,0 +1,1 @@
+"""Compares a compiled shard with onnxruntime, on generated inputs and weights."""

@@ -1,0 +1,149 @@
+"""Runs a shard's code and onnxruntime side by side, in a child process, and gives the verdict."""
+
+import functools
+import mmap
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from passes.shapes import ShapeAnalysis, Unknown
+from passes.shards import Shard
+from workers.check.compare import TOLERANCES, Array, difference, is_float
+from workers.check.rounding import with_random_rounding
+from workers.check.trials import Trial, Trials
+from workers.check.values import Style
+from workers.iree_backend.reproducer import run_files
+from workers.iree_backend.runtime import LoneShard
+from workers.isolation import Sandbox
+from workers.reference import OnnxRuntimeError, Reference
+from workers.results import Failure, Verdict
+
+_IN_REFERENCE, _IN_CODE, _PASSED = range(3)
+_NOISY_RUNS = 3
+_TIMED_RUNS = 5
+_TIMED_SECONDS = 0.2
+
+Loader = Callable[[Sequence[Array]], LoneShard]
+
+
+class Checker:
+    """`load` loads the code with the given weights."""
+
+    def __init__(self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, load: Loader, threads: int) -> None:
+        self._shard, self._model, self._shapes, self._load, self._threads = shard, model, shapes, load, threads
+        # Shared with the child, so that a crash can be laid at the right door.
+        self._stage = mmap.mmap(-1, 1)
+
+    def verdict(self, sandbox: Sandbox) -> Verdict:
+        ended = sandbox.call(lambda: self._compare().pack())
+        if ended.trouble is None:
+            return Verdict.unpack(ended.value)
+        message = ended.output.strip()[:1000]
+        if self._stage[0] == _PASSED:
+            return Verdict()
+        if ended.trouble not in ("refused", "crashed"):
+            return Verdict(failure=Failure(kind=ended.trouble, message=message))
+        if self._stage[0] == _IN_REFERENCE:
+            return Verdict(unchecked=f"no reference result: {message}")
+        return Verdict(failure=Failure(kind="run_failed", message=message, reproducer=run_files([], [], [])))
+
+    def latency(self, sandbox: Sandbox) -> float | None:
+        """The best of several runs, in seconds. None if the code cannot be run."""
+        ended = sandbox.call(lambda: repr(self._time()).encode())
+        return None if ended.trouble else float(ended.value)
+
+    @functools.cached_property
+    def _trials(self) -> Trials:
+        return Trials(self._shard, self._model, self._shapes, Reference(self._shard.graph, threads=self._threads))
+
+    def _time(self) -> float:
+        weights = self._trials.weights(Style.ORDINARY)
+        code, inputs = self._load(weights), next(self._trials.valid(weights)).inputs
+        seconds: list[float] = []
+        while len(seconds) < _TIMED_RUNS or (sum(seconds) < _TIMED_SECONDS and len(seconds) < 200):
+            start = time.perf_counter()
+            code.call(inputs)
+            seconds.append(time.perf_counter() - start)
+        return min(seconds)
+
+    def _compare(self) -> Verdict:
+        unchecked = ""
+        for style in (Style.ORDINARY, Style.SMALL) if self._shard.parameters else (Style.ORDINARY,):
+            weights = self._trials.weights(style)
+            load = functools.cache(functools.partial(self._load, weights))
+            informative: set[int] = set()
+            tried = False
+            for trial in self._trials.valid(weights):
+                tried = True
+                if failure := self._failure(load, trial, weights):
+                    return Verdict(failure=failure)
+                informative |= {index for index, array in enumerate(trial.expected) if _is_informative(array)}
+            if len(informative) == len(self._shard.outputs):
+                return Verdict(handles_empty=self._handles_empty(load, weights))
+            unchecked = (
+                "onnxruntime gave only NaN on the generated inputs"
+                if tried
+                else f"onnxruntime took none of the generated inputs: {self._trials.refusal}"
+            )
+        return Verdict(unchecked=unchecked)
+
+    def _handles_empty(self, load: Callable[[], LoneShard], weights: Sequence[Array]) -> bool:
+        """Code that fails here is still good for other sizes, so even a crash no longer counts against it."""
+        self._stage[0] = _PASSED
+        return not any(self._failure(load, trial, weights) for trial in self._trials.empty(weights))
+
+    def _failure(self, load: Callable[[], LoneShard], trial: Trial, weights: Sequence[Array]) -> Failure | None:
+        before = self._stage[0]
+        self._stage[0] = max(before, _IN_CODE)
+        try:
+            actual = load().run(trial.inputs, [array.dtype for array in trial.expected])
+        except (RuntimeError, ValueError, IndexError) as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise MemoryError(str(error)) from error
+            files = run_files(trial.inputs, weights, trial.expected)
+            return Failure(kind="run_failed", message=f"on {trial}: {str(error)[:500]}", reproducer=files)
+        self._stage[0] = before
+        noisy = functools.cache(lambda: self._rounded_otherwise(trial, weights))
+        for index, (got, expected) in enumerate(zip(actual, trial.expected, strict=True)):
+            found = difference(
+                got,
+                expected,
+                tolerance=max(self._tolerance, TOLERANCES[expected.dtype.name]) if is_float(expected) else None,
+                equally_right=lambda index=index: [run[index] for run in noisy()],  # type: ignore[misc]
+                # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it.
+                nan_is_defined=self._shard.nodes == 1,
+            )
+            if found:
+                files = run_files(trial.inputs, weights, trial.expected)
+                return Failure(kind="mismatch", message=f"on {trial}, output {index} has {found}", reproducer=files)
+        return None
+
+    @functools.cached_property
+    def _types(self) -> dict[str, ir.DataType]:
+        values = [*self._model.graph.inputs, *(value for node in self._model.graph for value in node.outputs)]
+        types = {value.name: self._shapes.dtype(value) for value in values if value.name}
+        return {name: dtype for name, dtype in types.items() if not isinstance(dtype, Unknown)}
+
+    @functools.cached_property
+    def _tolerance(self) -> float:
+        """A result is no more precise than the narrowest type that it passed through."""
+        return max(TOLERANCES.get(dtype.numpy().name, 0.0) for dtype in self._types.values())
+
+    @functools.cached_property
+    def _noisy_reference(self) -> Reference:
+        types = {name: int(dtype) for name, dtype in self._types.items()}
+        return Reference(with_random_rounding(onnx.load_from_string(self._shard.graph), types), threads=self._threads)
+
+    def _rounded_otherwise(self, trial: Trial, weights: Sequence[Array]) -> list[list[Array]]:
+        feeds = self._trials.feeds(trial.inputs, weights)
+        try:
+            return [self._noisy_reference.run(feeds) for _ in range(_NOISY_RUNS)]
+        except OnnxRuntimeError:
+            return []  # With no measure of the noise, the plain tolerance stands.
+
+
+def _is_informative(array: Array) -> bool:
+    return not is_float(array) or not array.size or not np.isnan(array).all()

@@ -1,0 +1,129 @@
+"""What each input of a graph is used for, which decides the values that are valid for it."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import onnx_ir as ir
+
+from passes.indexing import index_limits
+from passes.shapes import Expr, ShapeAnalysis, Unknown
+
+
+class Kind(Enum):
+    INDEX = auto()
+    DISTINCT_INDEX = auto()
+    """Scatter's result is undefined where two indices are equal."""
+    AXES = auto()
+    NEW_AXES = auto()
+    POSITIVE = auto()
+    NONZERO = auto()
+    COUNT = auto()
+    """A small size, step or number of turns."""
+    SPECIAL = auto()
+    """Tested for NaN or infinity."""
+    SUMMED = auto()
+    """A weight of a sum of products."""
+
+
+@dataclass(frozen=True)
+class Role:
+    kind: Kind
+    limits: tuple[Expr, ...] = ()
+    """Indices and axes are below these, one for each place in the last dim or one for all."""
+    terms: int = 1
+    """How many products each sum has."""
+
+
+_KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
+    Kind.POSITIVE: {
+        "BatchNormalization": (4,),
+        "DequantizeLinear": (1,),
+        "Log": (0,),
+        "QLinearConv": (1, 4, 6),
+        "QLinearMatMul": (1, 4, 6),
+        "QuantizeLinear": (1,),
+        "Sqrt": (0,),
+    },
+    Kind.NONZERO: {"Div": (1,), "Mod": (1,), "Range": (2,), "Reciprocal": (0,), "Slice": (4,)},
+    Kind.COUNT: {
+        "BitShift": (1,),
+        "ConstantOfShape": (0,),
+        "Expand": (1,),
+        "GRU": (4,),
+        "LSTM": (4,),
+        "Loop": (0,),
+        "OneHot": (1,),
+        "Pad": (1,),
+        "RNN": (4,),
+        "Range": (0, 1),
+        "Reshape": (1,),
+        "Resize": (2, 3),
+        "ReverseSequence": (1,),
+        "Split": (1,),
+        "Tile": (1,),
+        "TopK": (1,),
+    },
+    Kind.SPECIAL: {"IsInf": (0,), "IsNaN": (0,)},
+}
+_AXES = {"CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1}
+_SAME_ELEMENTS = {
+    *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
+    *("Transpose", "Unsqueeze"),
+}
+
+
+def input_roles(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[ir.Value, Role]:
+    roles: dict[ir.Value, Role] = {}
+    for node in reversed(list(graph.all_nodes())):
+        for value, role in (*_demands(node, shapes), *_passed_on(node, roles)):
+            if value is not None and (value not in roles or _is_stricter(role, roles[value])):
+                roles[value] = role
+    return roles
+
+
+def _is_stricter(role: Role, other: Role) -> bool:
+    def rank(role: Role) -> tuple[int, float]:
+        return role.kind.value, min((limit.constant or 0 for limit in role.limits), default=math.inf)
+
+    return rank(role) < rank(other)
+
+
+def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> list[tuple[ir.Value | None, Role]]:
+    wanted = [roles[output] for output in node.outputs if output in roles]
+    if node.op_type in _SAME_ELEMENTS:
+        return [(node.inputs[0], role) for role in wanted]
+    if node.op_type == "Concat":
+        return [(value, role) for value in node.inputs for role in wanted]
+    return []
+
+
+def _demands(node: ir.Node, shapes: ShapeAnalysis) -> list[tuple[ir.Value | None, Role]]:
+    op, inputs = node.op_type, node.inputs
+    by_position = {at: Role(kind) for kind, ops in _KINDS.items() for at in ops.get(op, ())}
+    if limits := index_limits(node, shapes):
+        by_position[1] = Role(Kind.DISTINCT_INDEX if op.startswith("Scatter") else Kind.INDEX, limits)
+    data = shapes.shape(inputs[0]) if inputs and inputs[0] is not None else Unknown("no data")
+    if not isinstance(data, Unknown):
+        rank = (Expr.of(len(data)),)
+        if op.startswith("Reduce") or op in _AXES:
+            by_position[_AXES.get(op, 1)] = Role(Kind.AXES, rank)
+        elif op == "Unsqueeze":
+            by_position[1] = Role(Kind.NEW_AXES, rank)
+    if terms := _terms(node, shapes):
+        by_position[1] = Role(Kind.SUMMED, terms=terms)
+    return [(inputs[at], role) for at, role in by_position.items() if at < len(inputs)]
+
+
+def _terms(node: ir.Node, shapes: ShapeAnalysis) -> int | None:
+    if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or node.inputs[1] is None:
+        return None
+    shape = shapes.shape(node.inputs[1])
+    if isinstance(shape, Unknown) or not shape:
+        return None
+    dims = [dim.constant or 1 for dim in shape]
+    if node.op_type == "Conv":
+        return math.prod(dims[1:])
+    if node.op_type == "ConvTranspose":
+        return dims[0] * math.prod(dims[2:])
+    return dims[-1] if len(dims) == 1 or node.attributes.get_int("transB", 0) else dims[-2]

@@ -1,0 +1,108 @@
+"""Generates tensors that are valid for their role and likely to show a fault."""
+
+import math
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from workers.check.compare import Array
+from workers.check.roles import Kind, Role
+
+Shape = tuple[int, ...]
+_PERIOD = 65521
+"""Large tensors repeat a block of this prime length, which no row or tile lines up with."""
+
+
+class Style(Enum):
+    ORDINARY = auto()
+    """Normal floats, masks of 0 and 1, mixed conditions."""
+    SMALL = auto()
+    """Inside the domain of every function, where nothing saturates. Conditions are true."""
+    LARGE = auto()
+    """Where a naive exponential, or a float16 square, overflows."""
+    TIES = auto()
+    """Halves and small integers: equal elements, zeros, and rounding exactly between two values."""
+
+
+class Generator:
+    def __init__(self, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+
+    def activation(
+        self, shape: Shape, dtype: np.dtype[Any], role: Role | None, style: Style, sizes: Mapping[str, int]
+    ) -> Array:
+        if role is not None and role.limits:
+            return self._indices(shape, role, style, [limit.evaluate(sizes) for limit in role.limits]).astype(dtype)
+        kind = role.kind if role else None
+        count = min(math.prod(shape), _PERIOD)
+        if dtype == np.bool_:
+            block = self._conditions(count, style)
+        elif kind is Kind.COUNT:
+            block = self._random.integers(1, 5, count)
+        elif dtype.kind in "iu":
+            block = self._integers(count, dtype, style)
+        else:
+            block = self._floats(count, dtype, style)
+            if kind is Kind.SPECIAL:
+                block[::2] = np.resize([np.nan, np.inf, -np.inf], block[::2].shape)
+        if kind is Kind.POSITIVE:
+            block = np.abs(block) + 0.25
+        elif kind is Kind.NONZERO:
+            block = np.where(block == 0, 2, block)
+        return np.resize(block.astype(dtype), shape)
+
+    def weight(
+        self, shape: Shape, dtype: np.dtype[Any], role: Role | None, style: Style, sizes: Mapping[str, int]
+    ) -> Array:
+        """Scaled so that activations keep their size through many layers, as trained weights do."""
+        kind = role.kind if role else None
+        count = min(math.prod(shape), _PERIOD)
+        if dtype.kind in "iub" or kind is Kind.COUNT or (role is not None and role.limits):
+            wide = Style.LARGE if dtype.itemsize == 1 and dtype.kind != "b" else style
+            return self.activation(shape, dtype, role, wide, sizes)
+        if role is not None and kind is Kind.SUMMED:
+            block = self._random.standard_normal(count) / math.sqrt(role.terms)
+        elif sum(dim > 1 for dim in shape) > 1:
+            block = self._random.standard_normal(count) / max(shape[-1], 1) ** 0.25
+        else:
+            block = self._random.uniform(0.5, 1.0, count) * self._random.choice([-1, 1], count)
+        if kind is Kind.POSITIVE or (style is Style.SMALL and kind is not Kind.SUMMED):
+            block = np.abs(block)
+        return np.resize(block.astype(dtype), shape)
+
+    def _conditions(self, count: int, style: Style) -> Array:
+        if style in (Style.SMALL, Style.TIES) and (count == 1 or style is Style.SMALL):
+            return np.full(count, style is Style.SMALL)
+        return np.asarray(self._random.random(count) < 0.7)
+
+    def _integers(self, count: int, dtype: np.dtype[Any], style: Style) -> Array:
+        if style is Style.ORDINARY:
+            return (self._random.random(count) < 0.8).astype(np.int64)
+        widest = (-128, 127) if dtype.kind == "i" else (0, 255)
+        low, high = {Style.SMALL: (1, 4), Style.LARGE: widest, Style.TIES: (max(widest[0], -3), 3)}[style]
+        return self._random.integers(low, high + 1, count)
+
+    def _floats(self, count: int, dtype: np.dtype[Any], style: Style) -> Array:
+        if style is Style.SMALL:
+            return self._random.uniform(0.05, 0.95, count)
+        if style is Style.TIES:
+            return self._random.integers(-6, 7, count) / 2
+        scale = 1 if style is Style.ORDINARY else 200 if dtype == np.float16 else 40
+        return self._random.standard_normal(count) * scale
+
+    def _indices(self, shape: Shape, role: Role, style: Style, limits: list[int]) -> Array:
+        count = math.prod(shape)
+        sizes = np.maximum(limits, 1) + (count if role.kind is Kind.NEW_AXES else 0)
+        if role.kind is Kind.INDEX:
+            indices = self._random.integers(0, np.resize(sizes, count))
+            indices[: len(sizes)] = (sizes - 1)[:count]
+        else:
+            # Drawn without replacement, as far as the range allows.
+            total, wanted = math.prod(sizes), count // len(sizes)
+            drawn = np.resize(self._random.choice(total, min(total, wanted), replace=False), wanted)
+            indices = np.stack(np.unravel_index(drawn, sizes), axis=-1).reshape(-1)
+        if style is Style.TIES:
+            indices = indices - np.resize(sizes, count) * (np.arange(count) % 2 == 0)
+        return np.asarray(indices).reshape(shape)

@@ -1,0 +1,39 @@
+"""The functions that Ray calls. Only msgpack crosses, and the first thing read is the driver's version."""
+
+import gc
+import os
+
+import msgpack
+
+from workers.results import Result
+from workers.version import versions
+
+
+def envelope(request: bytes, threads: int) -> bytes:
+    packed: bytes = msgpack.packb({"versions": versions(), "request": request, "threads": threads})
+    return packed
+
+
+def warm_up() -> None:
+    """Pays for the imports once, before the first shard and before any fork."""
+    # A fork leaves threads behind, and nothing here multiplies matrices with numpy.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    gc.disable()
+    import workers.pipeline  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+
+
+def serve(packed: bytes) -> bytes:
+    message = msgpack.unpackb(packed)
+    for name, own in versions().items():
+        if (wanted := message["versions"].get(name)) != own:
+            return Result(error=f"it has {name} {own}, and the driver has {wanted}").pack()
+    from workers.pipeline import ShardTask
+    from workers.requests import Request
+
+    try:
+        return ShardTask(Request.unpack(message["request"]), message["threads"]).run().pack()
+    except OSError as error:
+        return Result(error=str(error)).pack()

@@ -1,0 +1,1 @@
+"""The IREE back end. All knowledge of IREE's insides is in this package."""

@@ -1,0 +1,24 @@
+"""Brings a shard into the form that IREE's importer takes. The check compares with the shard as it was."""
+
+import onnx
+import onnx_ir as ir
+
+from passes.expansion import expand_functions
+from passes.folding import fold_shapes
+from passes.runner import PassRunner
+from passes.shapes import annotate
+from passes.shards import Shard
+from workers.inference import analyse_from_inputs
+from workers.iree_backend.rewrites import rewrite_for_iree
+
+
+def lower(shard: Shard, model: ir.Model, runner: PassRunner, *, expand: bool) -> onnx.ModelProto:
+    if expand:
+        with runner.running("expand_functions", model):
+            expand_functions(model, analyse_from_inputs(shard, model), list(model.graph))
+            fold_shapes(model)
+    with runner.running("rewrite_for_iree", model):
+        rewrite_for_iree(model, analyse_from_inputs(shard, model))
+    with runner.running("annotate_shapes", model):
+        annotate(model, analyse_from_inputs(shard, model))
+        return ir.serde.serialize_model(model)

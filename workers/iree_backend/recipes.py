@@ -1,0 +1,60 @@
+"""The flags that shards are compiled with: a ladder from fast to gentle, and the candidates for tuning."""
+
+from collections.abc import Collection
+
+from workers.requests import Recipe
+from workers.target import Target
+
+_ALWAYS = (
+    # By default IREE computes doubles as floats, without a word.
+    "--iree-input-demote-f64-to-f32=false",
+    # A direct command buffer cannot be recorded before the cluster that makes its inputs has run.
+    "--iree-hal-force-indirect-command-buffers",
+)
+_CPU = ("--iree-llvmcpu-debug-symbols=false", "--iree-llvmcpu-stack-allocation-limit=262144")
+_DATA_TILING = ("--iree-opt-data-tiling",)
+_CAUTIOUS = (
+    "--iree-torch-use-strict-symbolic-shapes=false",
+    "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
+)
+_CAUTIOUS_CPU = (
+    "--iree-llvmcpu-fail-on-out-of-bounds-stack-allocation=false",
+    "--iree-llvmcpu-fail-on-large-vector=false",
+)
+_IM2COL = ("--iree-global-opt-use-im2col-for-convs",)
+_CHANNELS_LAST = (
+    "--iree-preprocessing-pass-pipeline=builtin.module(iree-preprocessing-convert-conv-to-channels-last)",
+)
+
+
+def ladder(target: Target, *, data_tiling: bool, extra: tuple[str, ...]) -> list[Recipe]:
+    """Each rung is tried if the one before fails."""
+    base = _base(target)
+    rungs = {
+        "default": base,
+        "cautious": (*base, *_CAUTIOUS, *(_CAUTIOUS_CPU if target.is_cpu else ())),
+    }
+    if target.is_cpu and data_tiling:
+        rungs = {"data-tiling": (*base, *_DATA_TILING), **rungs}
+    return [Recipe(name=name, flags=(*flags, *extra)) for name, flags in rungs.items()]
+
+
+def candidates(target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]) -> list[Recipe]:
+    """The settings worth timing on a shard with these ops."""
+    if not target.is_cpu:
+        return []
+    tiling = _DATA_TILING if data_tiling else ()
+    settings = {"default": (), "data-tiling": tiling, "data-tiling-O3": (*tiling, "--iree-opt-level=O3")}
+    if "Conv" in ops:
+        settings |= {
+            "im2col": (*tiling, *_IM2COL),
+            "channels-last": (*tiling, *_CHANNELS_LAST),
+            "channels-last-im2col": (*tiling, *_CHANNELS_LAST, *_IM2COL),
+        }
+    by_flags = {flags: name for name, flags in reversed(settings.items())}
+    return [Recipe(name=name, flags=(*_base(target), *flags, *extra)) for flags, name in by_flags.items()]
+
+
+def _base(target: Target) -> tuple[str, ...]:
+    return (*_ALWAYS, *(_CPU if target.is_cpu else ()))

@@ -1,0 +1,47 @@
+"""The files of a bug report to IREE: they fail the same way with its stock tools alone."""
+
+import io
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.iree_backend.parameters import SCOPE, archive_layout
+
+_MAX_DATA_BYTES = 32 << 20
+_RUN_FLAGS = "run.flags"
+
+
+def run_files(
+    inputs: Sequence[NDArray[Any]], weights: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]
+) -> dict[str, bytes]:
+    """The data of a run that went wrong. Empty if it is too large to keep."""
+    if sum(array.nbytes for array in (*inputs, *weights, *expected)) > _MAX_DATA_BYTES:
+        return {}
+    head, offsets, length = archive_layout([weight.nbytes for weight in weights])
+    archive = bytearray(head.ljust(length, b"\0"))
+    for offset, weight in zip(offsets, weights, strict=True):
+        archive[offset : offset + weight.nbytes] = weight.tobytes()
+    files = {"weights.irpa": bytes(archive)}
+    flags = ["--module=shard.vmfb", "--function=main", f"--parameters={SCOPE}=weights.irpa"]
+    for flag, arrays in (("input", inputs), ("expected_output", expected)):
+        for index, array in enumerate(arrays):
+            saved = io.BytesIO()
+            np.save(saved, array)
+            files[f"{flag}{index}.npy"] = saved.getvalue()
+            flags.append(f"--{flag}=@{flag}{index}.npy")
+    return files | {_RUN_FLAGS: "\n".join([*flags, ""]).encode()}
+
+
+def reproducer(graph: bytes, mlir: str, flags: Sequence[str], run: dict[str, bytes]) -> dict[str, bytes]:
+    lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"']
+    if mlir:
+        lines.append(shlex.join(["iree-compile", "shard.mlir", *flags, "-o", "shard.vmfb"]))
+    else:
+        lines.append("iree-import-onnx shard.onnx -o shard.mlir")
+    if _RUN_FLAGS in run:
+        lines.append(f"iree-run-module --device=local-task --flagfile={_RUN_FLAGS}")
+    script = "\n".join([*lines, ""]).encode()
+    return {"shard.onnx": graph, "shard.mlir": mlir.encode(), "reproduce.sh": script, **run}

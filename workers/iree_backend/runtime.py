@@ -1,0 +1,102 @@
+"""Runs a linked module on IREE's runtime."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import iree.runtime as runtime
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.iree_backend.parameters import SCOPE, parameter_key
+
+Buffer = Any
+"""Anything with the buffer protocol."""
+DeviceValue = Any
+"""A tensor in the device's memory."""
+
+
+@cache
+def _instance() -> runtime.VmInstance:
+    # At exit, the bindings would list every object that a user's global still holds.
+    runtime._binding.disable_leak_checker()
+    return runtime.VmInstance()
+
+
+@cache
+def open_device(driver: str) -> runtime.HalDevice:
+    """Raises ValueError or RuntimeError if this machine has no such device."""
+    return runtime.get_driver(driver).create_default_device()
+
+
+def use_threads(count: int) -> None:
+    """For the whole process; call it before the first device is opened."""
+    runtime.flags.parse_flags(f"--task_topology_group_count={count}")
+
+
+class LoadedModule:
+    """Not thread-safe: the uses of a shard take turns at its globals."""
+
+    def __init__(self, driver: str, module: bytes, parameters: Sequence[Buffer]) -> None:
+        instance = _instance()
+        self._device = open_device(driver)
+        index = runtime.ParameterIndex()
+        for number, parameter in enumerate(parameters):
+            if len(parameter):
+                index.add_buffer(parameter_key(number), parameter)
+        self._module = runtime.VmModule.copy_buffer(instance, module)
+        provider = runtime.create_io_parameters_module(instance, index.create_provider(scope=SCOPE))
+        modules = [provider, runtime.create_hal_module(instance, self._device), self._module]
+        self._context = runtime.VmContext(instance, modules)
+
+    def call(self, function: str, arguments: Sequence[DeviceValue | int]) -> list[DeviceValue]:
+        packed = runtime.VmVariantList(len(arguments))
+        for argument in arguments:
+            if isinstance(argument, int):
+                packed.push_int(argument)
+            else:
+                packed.push_ref(argument)
+        results = runtime.VmVariantList(1)
+        self._context.invoke(self._module.lookup_function(function), packed, results)
+        return [results.get_as_object(index, runtime.HalBufferView) for index in range(len(results))]
+
+    def to_device(self, array: NDArray[Any]) -> DeviceValue:
+        buffer = self._device.allocator.allocate_buffer_copy(
+            memory_type=runtime.MemoryType.DEVICE_LOCAL,
+            allowed_usage=runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING,
+            device=self._device,
+            buffer=raw_bytes(array),
+        )
+        return runtime.HalBufferView(buffer, array.shape, _element_type(array.dtype))
+
+    def to_host(self, value: DeviceValue, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """IREE's integers have no sign, so the caller says what the bytes mean."""
+        if 0 in value.shape:
+            return np.empty(value.shape, dtype)
+        flat = runtime.HalBufferView(value.get_buffer(), [value.byte_length], runtime.HalElementType.UINT_8)
+        data = runtime.DeviceArray(self._device, flat).to_host()
+        return np.array(data).view(dtype).reshape(value.shape)
+
+
+class LoneShard:
+    """A module whose `main` is a single shard."""
+
+    def __init__(self, driver: str, module: bytes, weights: Sequence[NDArray[Any]]) -> None:
+        self._module = LoadedModule(driver, module, [raw_bytes(weight) for weight in weights])
+
+    def call(self, inputs: Sequence[NDArray[Any]]) -> list[DeviceValue]:
+        return self._module.call("main", [self._module.to_device(array) for array in inputs])
+
+    def run(self, inputs: Sequence[NDArray[Any]], types: Sequence[np.dtype[Any]]) -> list[NDArray[Any]]:
+        return [self._module.to_host(*typed) for typed in zip(self.call(inputs), types, strict=True)]
+
+
+def raw_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _element_type(dtype: np.dtype[Any]) -> runtime.HalElementType:
+    family = {"b": "BOOL", "i": "INT", "u": "INT", "f": "FLOAT"}.get(dtype.kind)
+    if dtype.name == "bfloat16":
+        family = "BFLOAT"
+    return getattr(runtime.HalElementType, f"{family}_{dtype.itemsize * 8}")

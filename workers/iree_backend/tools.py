@@ -1,0 +1,33 @@
+"""The command lines of IREE's compiler. Finding it imports none of it."""
+
+import importlib.util
+import subprocess
+from functools import cache
+from pathlib import Path
+
+
+class LinkError(Exception):
+    """IREE did not accept the linked module."""
+
+
+@cache
+def stock_compiler() -> str:
+    """The binary itself: the `iree-compile` on the PATH is a Python script that takes longer to start."""
+    spec = importlib.util.find_spec("iree.compiler")
+    assert spec is not None and spec.origin is not None
+    return str(Path(spec.origin).parent / "_mlir_libs" / "iree-compile")
+
+
+def serialise(module_text: str) -> bytes:
+    """The `.vmfb` of a module in the VM dialect."""
+    command = [
+        stock_compiler(),
+        "-",
+        "--compile-mode=vm",
+        "--mlir-disable-threading",
+        "--iree-vm-bytecode-module-strip-source-map",
+    ]
+    done = subprocess.run(command, input=module_text.encode(), capture_output=True, check=False)
+    if done.returncode:
+        raise LinkError(done.stderr.decode(errors="replace")[:2000] or f"exit status {done.returncode}")
+    return done.stdout
