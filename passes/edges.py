@@ -33,16 +33,17 @@ def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
 
 def operands(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, skipped ones left out, then its captured values."""
-    return [value for value in node.inputs if value is not None] + captures(node)
+    inputs = [value for value in node.inputs if value is not None]
+    return inputs + captures(node) if node.attributes else inputs
 
 
 def captures(node: ir.Node) -> list[ir.Value]:
     """The outer values that a node's bodies read, each once, whatever the order of the bodies' nodes."""
     found: dict[ir.Value, None] = {}
     for body in bodies(node):
-        inner_nodes = canonical_order(body)
-        own = {*body.inputs, *body.initializers.values(), *(v for n in inner_nodes for v in n.outputs)}
-        read = [value for inner in inner_nodes for value in operands(inner)] + list(body.outputs)
+        reads = _walk(list(body.outputs), set(body))
+        own = {*body.inputs, *body.initializers.values(), *(v for inner in reads for v in inner.outputs)}
+        read = [value for values in reads.values() for value in values] + list(body.outputs)
         found.update((value, None) for value in read if value not in own)
     return list(found)
 
@@ -54,21 +55,26 @@ def canonical_order(graph: ir.Graph) -> list[ir.Node]:
 
 def post_order(roots: list[ir.Value], within: set[ir.Node]) -> list[ir.Node]:
     """The nodes of `within` that `roots` depend on, depth first in operand order, producers first."""
-    order: list[ir.Node] = []
-    seen: set[ir.Node] = set()
+    return list(_walk(roots, within))
+
+
+def _walk(roots: list[ir.Value], within: set[ir.Node]) -> dict[ir.Node, list[ir.Value]]:
+    """Post-order, with each node's operands: finding those twice would double the cost at every depth."""
+    order: dict[ir.Node, list[ir.Value]] = {}
+    seen: dict[ir.Node, list[ir.Value]] = {}
     stack: list[tuple[ir.Node | None, Iterator[ir.Value]]] = [(None, iter(roots))]
     while stack:
         node, pending = stack[-1]
         for value in pending:
             producer = value.producer()
             if producer is not None and producer in within and producer not in seen:
-                seen.add(producer)
-                stack.append((producer, iter(operands(producer))))
+                seen[producer] = operands(producer)
+                stack.append((producer, iter(seen[producer])))
                 break
         else:
             stack.pop()
             if node is not None:
-                order.append(node)
+                order[node] = seen[node]
     return order
 
 

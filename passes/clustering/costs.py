@@ -74,3 +74,11 @@ def is_worth_cutting(block: float, count: int, whole_graph: float) -> bool:
     if count < 2 or block < COMPILE_START:
         return False
     return (count - 1) * block >= 2 * COMPILE_START or 4 * count * block >= whole_graph
+
+
+def is_better_whole(block: float, part: float, count: int) -> bool:
+    """Whether to keep a block whole although it holds `count` equal parts, and other nodes between them.
+
+    Cutting the parts out would compile them once, and each of the odd pieces that they leave once too.
+    """
+    return count > 1 and block > (count + 0.1) * part and (count - 1) * part < 3 * COMPILE_START

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from passes.clustering import costs
 from passes.edges import constant_of, is_constant
-from passes.shards.positions import DECIDING, FILLING, MEASURING, SHAPE_ARITHMETIC, op_name
+from passes.shards.positions import FILLING, MEASURING, SHAPE_ARITHMETIC, decides
 
 NONE = -1
 
@@ -101,13 +101,9 @@ def _leaders(nodes: list[ir.Node], reads: list[list[ir.Value]], sources: list[li
             (leaders[i],) = served[i]
         for value, source in zip(reads[i], sources[i], strict=True):
             if source in served:
-                is_data = source in of_shapes and leaders[i] == NONE and not _decides(nodes[i], value)
+                is_data = source in of_shapes and leaders[i] == NONE and not decides(nodes[i], value)
                 served[source].add(NONE if is_data else i if leaders[i] == NONE else leaders[i])
     return leaders
-
-
-def _decides(node: ir.Node, value: ir.Value) -> bool:
-    return any(node.inputs[i] is value for i in DECIDING.get(op_name(node), ()) if i < len(node.inputs))
 
 
 def _deepest_first(roots: list[int], sources: list[list[int]], leaders: list[int]) -> list[int]:

@@ -79,7 +79,7 @@ class FamilySearch:
             if template.is_connected and (own := template.match(template.root)) is not None:
                 roots = self._places[self._labels[template.root]]
                 first, last = (next(_equals(template, own, each))[-1] for each in (roots, reversed(roots)))
-                if last - first >= size:
+                if last - first >= template.size:
                     ranked.append((self._merit(template, run.period, first, last), template, own))
             self._steps_left -= template.steps
         if not ranked:
@@ -89,18 +89,18 @@ class FamilySearch:
         blocks: list[list[int]] = []
         taken: set[int] = set()
         roots = self._places[self._labels[template.root]]
-        spaced = (root for root in roots if not blocks or root - blocks[-1][-1] >= size)
+        spaced = (root for root in roots if not blocks or root - blocks[-1][-1] >= template.size)
         for block in _equals(template, own, spaced):
             if taken.isdisjoint(block):
                 blocks.append(block)
                 taken.update(block)
         self._steps_left -= template.steps
-        return Family(blocks, self._cost(template.root + 1 - template.size, template.root + 1))
+        return Family(blocks, self._cost(template.first, template.root + 1))
 
     def _merit(self, template: Template, period: int, first: int, last: int) -> tuple[int, int, int]:
         """Most periods; then flush with one end of the graph; then the smallest epilogue."""
         kernels = self._kernels_before
-        own = kernels[template.root + 1] - kernels[template.root + 1 - template.size]
+        own = kernels[template.root + 1] - kernels[template.first]
         before, after = kernels[first + 1] - own, kernels[-1] - kernels[last + 1]
         return round((last - first) / period), -min(before, after), last
 
@@ -120,7 +120,14 @@ class FamilySearch:
             before = min([-1, *cuts], key=lambda cut: abs(root - size - cut))
             if 4 * abs(root - size - before) > period:
                 before = root - size
-            yield Template(self._flow, self._labels, self._shapes, before + 1, root)
+            nodes = [node for node in range(before + 1, root) if not self._is_odd_input(node, before)]
+            yield Template(self._flow, self._labels, self._shapes, [*nodes, root])
+
+    def _is_odd_input(self, node: int, before: int) -> bool:
+        """Whether a node is one of a kind and needs nothing of its block, like a slice of a stacked cache."""
+        return len(self._places[self._labels[node]]) == 1 and all(
+            s < before for s in self._flow.sources[node]
+        )
 
 
 def _equals(template: Template, own: Match, roots: Iterable[int]) -> Iterator[list[int]]:

@@ -10,6 +10,7 @@ from passes.shards.positions import MEASURING
 
 # A merge that one round refuses can become possible once the clusters on the other path have merged.
 _ROUNDS = 3
+_PROLOGUE, _AFTER_A_BLOCK = 1, 2
 
 
 class Grown(NamedTuple):
@@ -45,7 +46,7 @@ def grow(flow: Dataflow, standings: list[Standing], units: list[list[int]], smal
     ]
     graph = Contraction(len(units), edges)
     open_edges = [(source, target) for source, target in edges if is_open[source] and is_open[target]]
-    _contract(graph, scopes, _by_priority(flow, units, open_edges))
+    _contract(graph, scopes, _eras(graph, units), _by_priority(flow, units, open_edges))
 
     members: dict[int, list[int]] = {}
     for i in range(len(units)):
@@ -83,7 +84,20 @@ def _by_priority(
     return sorted(edges, key=priority)
 
 
-def _contract(graph: Contraction, scopes: list[str | None], edges: list[tuple[int, int]]) -> None:
+def _eras(graph: Contraction, units: list[list[int]]) -> list[int]:
+    """What blocks read and no block feeds belongs to the prologue, even if an edited layer reads it first."""
+    eras: list[int] = []
+    for i, unit in enumerate(units):
+        if len(unit) > 1 or any(eras[each] == _AFTER_A_BLOCK for each in graph.predecessors[i]):
+            eras.append(_AFTER_A_BLOCK)
+        else:
+            eras.append(_PROLOGUE if any(len(units[each]) > 1 for each in graph.successors[i]) else 0)
+    return eras
+
+
+def _contract(
+    graph: Contraction, scopes: list[str | None], eras: list[int], edges: list[tuple[int, int]]
+) -> None:
     for _ in range(_ROUNDS):
         refused: dict[tuple[int, int], None] = {}
         for edge in edges:
@@ -91,12 +105,13 @@ def _contract(graph: Contraction, scopes: list[str | None], edges: list[tuple[in
             if source == target or (source, target) in refused:
                 continue
             scope = scopes[source] or scopes[target]
-            if scopes[target] not in (None, scope):
+            era = eras[source] | eras[target]
+            if scopes[target] not in (None, scope) or era == _PROLOGUE | _AFTER_A_BLOCK:
                 continue
             if (merged := graph.contract(source, target)) is None:
                 refused[source, target] = None
             else:
-                scopes[merged] = scope
+                scopes[merged], eras[merged] = scope, era
         if len(refused) == len(edges):
             return
         edges = list(refused)

@@ -50,9 +50,7 @@ def mark_for_compilation(
                     reasons[flow.nodes[node]] = why + _own_reason(flow, standings, node)
     homes.update((node, node) for node in outside)
 
-    for node in model.graph:
-        for key in (marks.CLUSTER, marks.WHY, marks.OUTSIDE):
-            node.metadata_props.pop(key, None)
+    _erase(model.graph)
     ordered = marks.in_run_order({node: homes[node] for node in live if node in homes}, live)
     _write(ordered, outside, reasons)
     if len(homes) < len(live):
@@ -87,6 +85,13 @@ def _own_reason(flow: Dataflow, standings: list[Standing], node: int) -> str:
     forced = "; forced" if standings[node].forced else ""
     leader = flow.leaders[node]
     return forced if leader == NONE else f"{forced}; prepares an operand of {describe(flow.nodes[leader])}"
+
+
+def _erase(graph: ir.Graph) -> None:
+    for node in graph:
+        if metadata := node.metadata_props:
+            for key in (marks.CLUSTER, marks.WHY, marks.OUTSIDE):
+                metadata.pop(key, None)
 
 
 def _write(ordered: list[list[ir.Node]], outside: dict[ir.Node, str], reasons: dict[ir.Node, str]) -> None:

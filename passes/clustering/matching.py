@@ -19,21 +19,21 @@ class Match(NamedTuple):
 
 
 class Template:
-    """The nodes from `first` to `root`. It can match only if all of them lead to the root."""
+    """Some nodes in ascending order. It can match only if all of them lead to the last, its root."""
 
-    def __init__(self, flow: Dataflow, labels: list[int], shapes: ShapeAnalysis, first: int, root: int):
+    def __init__(self, flow: Dataflow, labels: list[int], shapes: ShapeAnalysis, nodes: list[int]) -> None:
         self._flow, self._labels, self._shapes = flow, labels, shapes
-        self._wanted = labels[first : root + 1]
+        self._wanted = [labels[node] for node in nodes]
         self._inner_edges: list[tuple[int, int, int]] = []
         self._inputs: list[tuple[int, int]] = []
-        for node in range(root, first - 1, -1):
+        parts = {node: part for part, node in enumerate(nodes)}
+        for node in reversed(nodes):
             for slot, source in enumerate(flow.sources[node]):
-                if source >= first:
-                    self._inner_edges.append((node - first, slot, source - first))
+                if source in parts:
+                    self._inner_edges.append((parts[node], slot, parts[source]))
                 elif source != NONE or constant_of(flow.reads[node][slot]) is None:
-                    self._inputs.append((node - first, slot))
-        self.root = root
-        self.size = len(self._wanted)
+                    self._inputs.append((parts[node], slot))
+        self.first, self.root, self.size = nodes[0], nodes[-1], len(nodes)
         self.is_connected = len({source for _, _, source in self._inner_edges}) == self.size - 1
         self.steps = self.size
         """The work done so far, in nodes visited."""

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from passes.clustering.candidates import Standing
 from passes.clustering.dataflow import NONE, Dataflow
 from passes.edges import bodies, canonical_order, constant_of
-from passes.shards.encoding import plain_attributes, tensor_data
-from passes.shards.positions import DECIDING, op_name
+from passes.shards.encoding import plain_attributes
+from passes.shards.positions import DECIDING, deciding_data, op_name
 
 # Contexts of 4, 16 and 64 labels: a short one finds small blocks, a long one sees past likenesses in a block.
 _CONTEXT_ROUNDS = 3
@@ -33,19 +33,14 @@ def labels_of(flow: Dataflow, standings: list[Standing]) -> list[int]:
         constants = []
         for slot, source in enumerate(sources):
             if source == NONE and (tensor := constant_of(reads[slot])) is not None:
-                decides = op in DECIDING and _position(node, slot) in DECIDING[op]
-                constants.append((slot, tensor.dtype, tensor.shape.dims, decides and tensor_data(tensor)))
+                data = deciding_data(node, reads[slot], tensor) if op in DECIDING else b""
+                constants.append((slot, tensor.dtype, tensor.shape.dims, data))
         attributes = plain_attributes(node)
         held = () if len(attributes) == len(node.attributes) else _body_ops(node)
         treatment = (standing.refusal is None, standing.scope, standing.forced)
         label = (op, attributes, held, len(sources), tuple(constants), treatment)
         labels.append(numbers.setdefault(label, len(numbers)))
     return labels
-
-
-def _position(node: ir.Node, slot: int) -> int:
-    """Where operand `slot` stands among the inputs, which include skipped ones."""
-    return [i for i, value in enumerate(node.inputs) if value is not None][slot]
 
 
 def _body_ops(node: ir.Node) -> tuple[str, ...]:

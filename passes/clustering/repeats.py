@@ -1,5 +1,6 @@
 """Finds the repeated blocks of a graph, by structure alone."""
 
+from collections import Counter
 from collections.abc import Hashable
 
 from passes.clustering import costs
@@ -31,8 +32,9 @@ class Repeats:
             if leader != NONE:
                 self._followers.setdefault(leader, []).append(node)
         whole = sum(self._flow.costs)
-        found = FamilySearch(self._flow, self._labels, shapes, largest).families()
-        for family in sorted(found, key=_loss):
+        search = FamilySearch(self._flow, self._labels, shapes, largest)
+        found = [f for f in search.families() if costs.is_worth_cutting(f.block_cost, len(f.blocks), whole)]
+        for family in _best_first(found):
             blocks = [block for block in family.blocks if self._is_free(block)]
             if costs.is_worth_cutting(family.block_cost, len(blocks), whole):
                 for block in blocks:
@@ -84,5 +86,20 @@ class Repeats:
         return tails
 
 
-def _loss(family: Family) -> float:
-    return round((1 - len(family.blocks)) * family.block_cost, 6)
+def _best_first(families: list[Family]) -> list[Family]:
+    """By compile time saved; but a part, such as a decoder layer's two attentions, after its whole."""
+    rooted: dict[int, list[int]] = {}
+    for number, family in enumerate(families):
+        for block in family.blocks:
+            rooted.setdefault(block[-1], []).append(number)
+    parts = set()
+    for whole in families:
+        held = Counter(number for block in whole.blocks for node in block for number in rooted.get(node, ()))
+        for number, count in held.items():
+            part, each = families[number], round(count / len(whole.blocks))
+            if 2 * count > len(part.blocks) and costs.is_better_whole(
+                whole.block_cost, part.block_cost, each
+            ):
+                parts.add(number)
+    ranks = [(i in parts, round((1 - len(f.blocks)) * f.block_cost, 6), i) for i, f in enumerate(families)]
+    return [families[number] for *_, number in sorted(ranks)]

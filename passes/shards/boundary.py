@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from passes.edges import constant_of, operands
 from passes.shapes import Facts, ShapeAnalysis
-from passes.shards.encoding import anonymous_type
+from passes.shards.encoding import anonymous_type, serialised
 from passes.shards.writing import Boundary
 
 
@@ -21,7 +21,7 @@ class Boundaries:
 
     def describe(self, values: Sequence[ir.Value]) -> tuple[Boundary, ...]:
         return tuple(
-            facts if isinstance(facts, Facts) else self._type(value).SerializeToString(deterministic=True)
+            facts if isinstance(facts, Facts) else serialised(self._type(value))
             for value, facts in zip(values, self._shapes.facts(values), strict=True)
         )
 

@@ -11,6 +11,10 @@ _WHOLE_OR_TEXT = (_Type.INT, _Type.STRING)
 _GRAPHS = (_Type.GRAPH, _Type.GRAPHS)
 
 
+def serialised(proto: onnx.AttributeProto | onnx.ModelProto | onnx.TypeProto) -> bytes:
+    return bytes(proto.SerializeToString(deterministic=True))
+
+
 def plain_attributes(node: ir.Node) -> tuple[bytes, ...]:
     """A node's attributes by name, bodies and references aside."""
     attributes = node.attributes
@@ -42,12 +46,12 @@ def attribute_bytes(name: str, attribute: ir.Attr) -> bytes:
         proto.type_protos.extend(anonymous_type(each.type, each.shape) for each in value)
     else:
         proto = ir.serde.serialize_attribute(ir.Attr(name, kind, value))
-    return proto.SerializeToString(deterministic=True)
+    return serialised(proto)
 
 
 @functools.lru_cache(maxsize=4096)
 def _remembered(name: str, kind: ir.AttributeType, value: Hashable) -> bytes:
-    return ir.serde.serialize_attribute(ir.Attr(name, kind, value)).SerializeToString(deterministic=True)
+    return serialised(ir.serde.serialize_attribute(ir.Attr(name, kind, value)))
 
 
 def tensor_data(tensor: ir.TensorProtocol) -> bytes | tuple[bytes, ...]:
@@ -77,7 +81,7 @@ def anonymous_type(kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> onnx
         inner = (inner.sequence_type if isinstance(kind, ir.SequenceType) else inner.optional_type).elem_type
         kind = kind.elem_type
     tensor = inner.sparse_tensor_type if isinstance(kind, ir.SparseTensorType) else inner.tensor_type
-    tensor.elem_type = int(kind.dtype)
+    tensor.elem_type = int(kind.dtype or 0)
     if shape is not None:
         tensor.shape.SetInParent()
         for size in shape:

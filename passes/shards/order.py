@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from passes.edges import constant_of, operands
 from passes.shapes import ShapeAnalysis
-from passes.shards.encoding import plain_attributes, tensor_data
-from passes.shards.positions import DECIDING, op_name
+from passes.shards.encoding import plain_attributes
+from passes.shards.positions import deciding_data
 
 # Each round settles one symmetry and costs a pass over the nodes. Past this, the given order decides.
 _SYMMETRY_ROUNDS = 8
@@ -92,10 +92,9 @@ def _add_boundary(
 ) -> None:
     """Colours what comes from outside: inputs by their facts, constants by what the shard will hold."""
     for node in order:
-        deciding = [node.inputs[i] for i in DECIDING.get(op_name(node), ()) if i < len(node.inputs)]
         for value in reads[node]:
             if (tensor := constant_of(value)) is not None:
-                data = tensor_data(tensor) if any(value is each for each in deciding) else b""
+                data = deciding_data(node, value, tensor)
                 described = (int(tensor.dtype), tensor.shape.numpy(), data)
                 colours[node] = hash((colours[node], _text_hash(described)))
             elif value.producer() not in reads and value not in outer:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from passes.edges import GraphError, canonical_order, constant_of, is_constant, nested_nodes
-from passes.shards.encoding import anonymous_type, attribute_bytes, plain_attributes
+from passes.shards.encoding import anonymous_type, attribute_bytes, plain_attributes, serialised
 from passes.shards.positions import awaits_scale, op_name
 
 FUNCTION_DOMAIN = "local"
@@ -142,7 +142,7 @@ class _Tracer:
             self.names[value] = f"x{len(self.inputs)}"
             self.inputs.append(value)
             return self.names[value]
-        self.slots.append(Slot(int(tensor.dtype), tensor.shape.numpy(), is_scale))
+        self.slots.append(Slot(int(tensor.dtype), tuple(tensor.shape.numpy()), is_scale))
         self.constants.append(value)
         self.tensors.append(tensor)
         return f"c{len(self.slots) - 1}"
@@ -205,7 +205,7 @@ def _is_plain(attribute: ir.Attr) -> bool:
 
 
 def _declared(value: ir.Value) -> bytes:
-    return anonymous_type(value.type, value.shape).SerializeToString(deterministic=True)
+    return serialised(anonymous_type(value.type, value.shape))
 
 
 def _trimmed(names: list[str]) -> tuple[str, ...]:

@@ -1,6 +1,11 @@
 """What each operand position means for the generated code. Ops are named as `op_name` does."""
 
+import math
+from collections.abc import Sequence
+
 import onnx_ir as ir
+
+from passes.shards.encoding import tensor_data
 
 
 def op_name(node: ir.Node) -> str:
@@ -50,6 +55,27 @@ DECIDING: dict[str, tuple[int, ...]] = {
     "com.microsoft::Range": (0, 1, 2),
     "com.microsoft::Trilu": (1,),
 }
+
+# More elements than this make a table or a weight, not a shape, a list of pads or an exponent.
+LONGEST_SHAPE = 16
+
+
+def may_decide(dtype: int, dims: Sequence[int]) -> bool:
+    """False for a large array of floats, such as learnt exponents: that is a weight wherever it stands."""
+    return math.prod(dims) <= LONGEST_SHAPE or not ir.DataType(dtype).is_floating_point()
+
+
+def deciding_data(node: ir.Node, value: ir.Value, tensor: ir.TensorProtocol) -> bytes | tuple[bytes, ...]:
+    """The elements of a node's constant operand if its position decides the code, else nothing."""
+    if decides(node, value) and may_decide(tensor.dtype, tensor.shape.numpy()):
+        return tensor_data(tensor)
+    return b""
+
+
+def decides(node: ir.Node, value: ir.Value) -> bool:
+    inputs = node.inputs
+    return value in [inputs[i] for i in DECIDING.get(op_name(node), ()) if i < len(inputs)]
+
 
 # Ops that read only their operand's shape.
 MEASURING = frozenset({"Shape", "Size"})

@@ -7,13 +7,19 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from passes.shards.outline import FUNCTION_DOMAIN, Body, Outline, Slot, Step
-from passes.shards.positions import DECIDING, FILLING, MEASURING, SHAPE_ARITHMETIC, is_quantised
+from passes.shards.positions import (
+    DECIDING,
+    FILLING,
+    LONGEST_SHAPE,
+    MEASURING,
+    SHAPE_ARITHMETIC,
+    is_quantised,
+    may_decide,
+)
 
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _ARITHMETIC = SHAPE_ARITHMETIC | FILLING
 _KEEPS_A_SCALE = frozenset({"Cast", "Identity", "Mul", "Div", "Reciprocal", "Reshape", "Unsqueeze", "Expand"})
-# A vector of indices with more elements than this is a table, not a shape or a list of pads.
-_LONGEST_SHAPE = 16
 
 
 class Role(enum.Enum):
@@ -34,8 +40,10 @@ def roles_of(outline: Outline, shape_outputs: Iterable[str]) -> list[Role]:
     scales = _scales(steps, sources)
 
     def role(name: str, slot: Slot) -> Role:
+        if name in deciding and may_decide(slot.dtype, slot.dims):
+            return Role.DECIDING
         # No parameter file can hold a string, and an empty tensor has nothing to hold.
-        if name in deciding or slot.dtype == ir.DataType.STRING or 0 in slot.dims:
+        if slot.dtype == ir.DataType.STRING or 0 in slot.dims:
             return Role.DECIDING
         return Role.WEIGHT if slot.dims or slot.is_scale or name in scales else Role.SCALAR
 
@@ -77,7 +85,7 @@ def _deciding(
 
 
 def _is_index(slot: Slot) -> bool:
-    return slot.dtype in _INDEX_TYPES and len(slot.dims) <= 1 and math.prod(slot.dims) <= _LONGEST_SHAPE
+    return slot.dtype in _INDEX_TYPES and len(slot.dims) <= 1 and math.prod(slot.dims) <= LONGEST_SHAPE
 
 
 def _scales(steps: list[Step], sources: dict[str, list[Step]]) -> set[str]:

@@ -6,7 +6,7 @@ import onnx
 
 from passes.shapes import Facts
 from passes.shards.baking import Baked
-from passes.shards.encoding import packed_tensor
+from passes.shards.encoding import packed_tensor, serialised
 from passes.shards.outline import FUNCTION_DOMAIN, Body, Function, Outline, Step
 
 # The first with function overloads and 4-bit types. A newer opset may ask for a later one.
@@ -38,7 +38,7 @@ def write_model(
         node.name = f"n{i}"
     for i, function in enumerate(outline.functions):
         writer.fill_function(model.functions.add(name=f"f{i}", domain=FUNCTION_DOMAIN), function)
-    return model.SerializeToString(deterministic=True)
+    return serialised(model)
 
 
 class _Writer:
