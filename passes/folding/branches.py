@@ -11,9 +11,9 @@ from passes.shapes.control_flow import known_condition
 def inline_known_branches(order: list[ir.Node], analysis: ShapeAnalysis, editor: Editor) -> bool:
     """Works through `order` and the bodies in it. Returns whether the graph changed."""
     changed = False
-    pending = [node for node in reversed(order) if node.op_type in ("If", "Loop", "Scan") and not node.domain]
+    holders = [node for node in order if node.op_type in ("If", "Loop", "Scan") and not node.domain]
     taken: list[tuple[ir.Node, ir.Graph]] = []
-    for node in pending:
+    for node in holders:
         condition = node.inputs[0] if node.op_type == "If" else None
         known = None if condition is None else known_condition(analysis.info(condition))
         if known is None:

@@ -27,8 +27,8 @@ def fold_shapes(model: ir.Model) -> ShapeAnalysis:
     analysis, editor = ShapeAnalysis(model), Editor(model)
     while True:
         order = canonical_order(graph)
-        for output in graph.outputs:
-            analysis.info(output)
+        for node in order:
+            analysis.info(node.outputs[0])
         if not inline_known_branches(order, analysis, editor):
             break
         analysis.reset()
@@ -115,9 +115,10 @@ class _Sweep:
     def _fold_scales(self, node: ir.Node) -> None:
         """A Resize's scales decide its code, so they are no weights, whatever they were put together from."""
         for index, value in enumerate(node.inputs):
-            if index and value is not None and value.producer() is not None:
-                if (array := self._analysis.info(value).array()) is not None:
-                    node.replace_input_with(index, self._editor.constant(node, array))
+            if index == 0 or value is None or constant_tensor(value) is not None:
+                continue
+            if (array := self._analysis.info(value).array()) is not None:
+                node.replace_input_with(index, self._editor.constant(node, array))
 
     def _replace(self, old: ir.Value, new: ir.Value, node: ir.Node) -> None:
         for user, index in old.uses():
@@ -148,11 +149,11 @@ def _release(node: ir.Node) -> None:
 def _is_sorted(graph: ir.Graph) -> bool:
     waiting = set(graph)
     for node in graph:
-        nested = node.op_type in _CONTROL_FLOW
+        nested = bodies(node) if node.attributes else []
         for value in operands(node) if nested else node.inputs:
             if value is not None and value.producer() in waiting:
                 return False
-        if nested and not all(map(_is_sorted, bodies(node))):
+        if not all(map(_is_sorted, nested)):
             return False
         waiting.remove(node)
     return True

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from passes.folding.editor import Editor
 from passes.shapes import Expr, ShapeAnalysis, Symbol
-from passes.shapes.expr import Atom, Term, product
+from passes.shapes.atoms import Atom, Term
+from passes.shapes.expr import product
 from passes.shapes.info import DT, Info
 from passes.shapes.naming import canonical_symbols
 
@@ -29,10 +30,10 @@ def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> No
     literal_zero = 0 in sizes
     if literal_zero and (None in sizes or editor.opset < 14):
         return
-    if sizes.count(None) == 1 and data[: len(shape)][sizes.index(None) :][:1] != (shape[sizes.index(None)],):
-        target = [-1 if size is None else size for size in sizes]
-    elif all(dim.constant is not None or data[axis : axis + 1] == (dim,) for axis, dim in enumerate(shape)):
-        target = [size or 0 for size in sizes]
+    if all(dim.constant is not None or data[axis : axis + 1] == (dim,) for axis, dim in enumerate(shape)):
+        target = [size or 0 for size in sizes]  # 0 copies the dim at the same position
+    elif sizes.count(None) == 1:  # beside a copied dim, -1 would be 0/0 for an empty tensor
+        target = [size or -1 for size in sizes]
     else:
         return
     current = node.inputs[1]
@@ -47,9 +48,8 @@ def rebuild_operands(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> 
     """Replaces each operand that is an expression of unbound dims."""
     infos = [(index, analysis.info(value)) for index, value in enumerate(node.inputs) if value is not None]
     symbolic = [(index, info) for index, info in infos if info.elements and is_symbolic(info)]
-    if not symbolic or editor.opset < 12:  # the first with integer Min and Max
-        if not symbolic or editor.opset < 7 or any(_has_operations(info) for _, info in symbolic):
-            return
+    if not symbolic or editor.opset < 7:
+        return
     places: dict[Expr, Place] = {}
     for index, info in infos:
         for axis, dim in enumerate(info.shape or ()):
@@ -69,11 +69,6 @@ def is_symbolic(info: Info) -> bool:
     return any(element.constant is None for element in info.integers() or ())
 
 
-def _has_operations(info: Info) -> bool:
-    atoms = (atom for element in info.integers() or () for monomial, _ in element.terms for atom in monomial)
-    return not all(isinstance(atom, Symbol) for atom in atoms)
-
-
 class _Builder:
     """Emits expressions, as int64 tensors of one element, just ahead of one node."""
 
@@ -85,14 +80,8 @@ class _Builder:
         self._shapes: dict[ir.Value, ir.Value] = {}
 
     def can_build(self, expr: Expr) -> bool:
-        if expr.constant is not None or expr in self._places:
-            return True
-        return all(
-            Expr.of(atom) in self._places
-            or (self._is_readable(atom) if isinstance(atom, Symbol) else all(map(self.can_build, atom.args)))
-            for monomial, _ in expr.terms
-            for atom in monomial
-        )
+        atoms = (atom for monomial, _ in expr.terms for atom in monomial)
+        return expr in self._places or all(map(self._can_build_atom, atoms))
 
     def tensor(self, elements: Sequence[Expr], like: Info) -> ir.Value:
         parts: list[ir.Value] = []
@@ -110,14 +99,18 @@ class _Builder:
         value = parts[0] if len(parts) == 1 else self._op("Concat", *parts, axis=0)
         shape = like.static_shape() or ()
         if not shape:
-            value = self._op("Squeeze", value)
+            value = self._op("Squeeze", value, *([self._numbers(0)] if self._editor.opset >= 13 else []))
         elif len(shape) > 1:
             value = self._op("Reshape", value, self._numbers(*shape))
         return value if like.dtype == DT.INT64 else self._op("Cast", value, to=int(like.dtype or 0))
 
-    def _is_readable(self, symbol: Symbol) -> bool:
-        source = symbol.source
-        if source is None or symbol.kind != "shape":
+    def _can_build_atom(self, atom: Atom) -> bool:
+        if Expr.of(atom) in self._places:
+            return True
+        if not isinstance(atom, Symbol):  # Min and Max take integers since opset 12
+            return self._editor.opset >= 12 and all(map(self.can_build, atom.args))
+        source = atom.source
+        if source is None or atom.kind != "shape":
             return False
         return source.graph is self._editor.main or source.graph is self._node.graph
 
@@ -153,6 +146,8 @@ class _Builder:
             assert atom.source is not None
             return self._dim(atom.source, atom.index)
         args = [self._expr(arg) for arg in atom.args]
+        if atom.op == "broadcast":
+            return self._op("Mul", self._op("Max", *args), self._op("Min", *args, self._numbers(1)))
         if atom.op != "//":
             return self._op(atom.op.title(), *args)
         top, bottom = args

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from passes.shapes.atoms import Operation, Symbol
 from passes.shapes.call import MisfitError
-from passes.shapes.expr import ONE, Expr, Operation, Symbol, extremum
+from passes.shapes.expr import ONE, Expr, broadcast_of
 
 
 def agree(dims: Iterable[Expr]) -> Expr:
@@ -35,40 +36,32 @@ def _broadcast_dim(a: Expr, b: Expr) -> Expr:
     safe = [x for x, y in ((a, b), (b, a)) if x.is_known_not_one() or _one_implies_one(x, y)]
     if safe:
         return min(safe, key=_vagueness)
-    # The larger, except that 0 against 1 gives 0.
-    parts = {*(_joined(a) or [a]), *(_joined(b) or [b])}
-    return extremum("max", parts) * extremum("min", [*parts, ONE])
+    return broadcast_of([*_parts(a), *_parts(b)])
 
 
-def _joined(dim: Expr) -> tuple[Expr, ...]:
-    """The dims whose broadcast `dim` is, if it has that form."""
-    if len(dim.terms) == 1:
-        for atom in dim.terms[0][0]:
-            if isinstance(atom, Operation) and atom.op == "max":
-                if Expr.of(atom) * extremum("min", [*atom.args, ONE]) == dim:
-                    return atom.args
-    return ()
+def _parts(dim: Expr) -> tuple[Expr, ...]:
+    """The dims that `dim` is the broadcast of."""
+    atom = dim.atom()
+    return atom.args if isinstance(atom, Operation) and atom.op == "broadcast" else (dim,)
 
 
 def _one_implies_one(premise: Expr, other: Expr) -> bool:
-    ones = _joined(premise) or (premise,)
-    sizes: dict[str, int] = {}
-    for one in ones:
-        sizes |= _solve_for_one(one)
+    ones = _parts(premise)
+    sizes = {name: size for one in ones for name, size in _solve_for_one(one).items()}
     try:
-        return all(part in ones or part.substitute(sizes) == ONE for part in _joined(other) or (other,))
+        return all(part in ones or part.substitute(sizes) == ONE for part in _parts(other))
     except ZeroDivisionError:
         return False
 
 
 def _solve_for_one(dim: Expr) -> dict[str, int]:
     """Sizes that follow from `dim` being 1."""
-    monomial, factor = dim.terms[0]
+    monomial, factor = dim.terms[0] if dim.terms else ((), 0)
     if len(dim.terms) == 1 and factor == 1 and all(isinstance(atom, Symbol) for atom in monomial):
         return {atom.name: 1 for atom in monomial}
     if len(monomial) == 1 and isinstance(symbol := monomial[0], Symbol):
         offset = (dim - Expr.of(symbol) * factor).constant
-        if offset is not None and (1 - offset) % factor == 0:
+        if offset is not None and (1 - offset) % factor == 0 and (1 - offset) // factor >= 0:
             return {symbol.name: (1 - offset) // factor}
     return {}
 

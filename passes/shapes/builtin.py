@@ -70,7 +70,8 @@ def _ask_onnx(call: Call, with_shapes: bool) -> list[onnx.TypeProto] | None:
 
 def _type(call: Call, info: Info, with_shape: bool) -> onnx.TypeProto:
     if info.container is not None:
-        return onnx.TypeProto.FromString(info.container)
+        proto: onnx.TypeProto = onnx.TypeProto.FromString(info.container)
+        return proto
     if info.shape is None or not with_shape:
         return onnx.helper.make_tensor_type_proto(info.dtype or 0, None)
     call.symbols.printed.update((str(dim), dim) for dim in info.shape)

@@ -24,7 +24,7 @@ def known_condition(info: Info) -> bool | None:
 
 
 def seen_from_outside(info: Info | None, bodies: Sequence[ir.Graph]) -> Result:
-    """Drops all that rests on symbols made within `bodies`: those differ from one run of a body to the next."""
+    """Drops what rests on symbols made within `bodies`, which differ from one run of a body to the next."""
     if info is None:
         return Result(None, None, reason="it is an omitted operand")
     inside = {*bodies, *(graph for body in bodies for graph in body.subgraphs())}

@@ -1,6 +1,6 @@
 """Integer expressions over sizes, in a normal form.
 
-An expression is a polynomial whose variables are atoms: symbols, floor divisions, minima and maxima.
+An expression is a polynomial whose variables are atoms: symbols, and the operations in atoms.py.
 `a % b` is held as `a - b*(a//b)`, so that padding to a multiple divides exactly. Every symbol is >= 0.
 """
 
@@ -9,36 +9,14 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from math import gcd, inf, prod
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    import onnx_ir as ir
+from passes.shapes.atoms import Atom, Monomial, Operation, Symbol, Term, print_terms, without
+from passes.shapes.bounds import interval, proves_nonnegative
 
+__all__ = ["ONE", "ZERO", "Expr", "Symbol", "broadcast_of", "extremum", "product", "total"]
 
-@dataclass(frozen=True, slots=True)
-class Symbol:
-    """A size that only a run can tell: dim or element `index` of `source`. The name is its identity."""
-
-    source: ir.Value | None = field(compare=False, repr=False)
-    kind: Literal["shape", "value"] = field(compare=False)
-    index: int = field(compare=False)
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class Operation:
-    """An atom that polynomials cannot express. The name is its printed form."""
-
-    op: Literal["//", "min", "max"] = field(compare=False)
-    args: tuple[Expr, ...] = field(compare=False)
-    name: str
-
-
-Atom = Symbol | Operation
-Monomial = tuple[Atom, ...]
-Term = tuple[Monomial, int]
 _name = operator.attrgetter("name")
 
 
@@ -56,7 +34,7 @@ class Expr:
             kept.sort(key=lambda term: (-len(term[0]), [atom.name for atom in term[0]]))
         self._terms = tuple(kept)
         self._constant = None if kept and kept[0][0] else sums.get((), 0)
-        self._text = _print(kept) if self._constant is None else str(self._constant)
+        self._text = print_terms(kept) if self._constant is None else str(self._constant)
         self._range: tuple[float, float] | None = None
 
     @staticmethod
@@ -120,8 +98,7 @@ class Expr:
                 if isinstance(atom, Symbol):
                     factor *= sizes[atom.name]
                 else:
-                    args = [arg.evaluate(sizes) for arg in atom.args]
-                    factor *= args[0] // args[1] if atom.op == "//" else _PICK[atom.op](args)
+                    factor *= atom.apply([arg.evaluate(sizes) for arg in atom.args])
             total += factor
         return total
 
@@ -132,17 +109,25 @@ class Expr:
             if isinstance(atom, Symbol):
                 return Expr.of(replacements.get(atom.name, atom))
             args = [arg.substitute(replacements) for arg in atom.args]
+            if atom.op == "broadcast":
+                return broadcast_of(args)
             return args[0] // args[1] if atom.op == "//" else extremum(atom.op, args)
 
         if self._constant is not None:
             return self
         return total(product([factor, *map(replaced, monomial)]) for monomial, factor in self._terms)
 
+    def bounds(self) -> tuple[float, float]:
+        """Limits that the value never passes. They may be infinite, and need not be tight."""
+        if self._range is None:
+            self._range = interval(self)
+        return self._range
+
     def is_constant(self, number: int) -> bool:
         return self._constant == number
 
     def is_known_nonnegative(self) -> bool:
-        return _proves_nonnegative(self, depth=4)
+        return proves_nonnegative(self, depth=4)
 
     def is_known_not(self, number: int) -> bool:
         """Whether no sizes give `number`. False means "not proved"."""
@@ -211,7 +196,6 @@ class Expr:
 
 
 _SMALL = {number: Expr([((), number)]) for number in range(-2, 130)}
-_PICK: dict[str, Callable[[Iterable[int]], int]] = {"min": min, "max": max}
 ZERO, ONE = _SMALL[0], _SMALL[1]
 
 
@@ -231,13 +215,33 @@ def extremum(
     """The least or greatest item. `nonnegative` may know more than the expressions do."""
     sign = 1 if op == "max" else -1
     kept: list[Expr] = []
-    for item in sorted({flat for item in items for flat in _flatten(op, Expr.of(item))}, key=str):
+    candidates = {flat for item in items for flat in _flatten(op, Expr.of(item))}
+    for item in sorted(candidates, key=lambda item: (item.complexity(), str(item))):
         if not any(nonnegative((rival - item) * sign) for rival in kept):
             kept = [rival for rival in kept if not nonnegative((item - rival) * sign)] + [item]
     if len(kept) == 1:
         return kept[0]
-    kept.sort(key=lambda item: (item.constant is not None, str(item)))
-    return Expr.of(Operation(op, tuple(kept), f"{op}({', '.join(map(str, kept))})"))
+    # What the items share moves outside, so that max(n - 1, 0) + 1 and max(n, 1) meet.
+    tables = [dict(item.terms) for item in kept]
+    monomials = {monomial for table in tables for monomial in table if monomial}
+    shared = Expr((monomial, min(table.get(monomial, 0) for table in tables)) for monomial in monomials)
+    kept = [item - shared for item in kept]
+    offset = min(dict(item.terms).get((), 0) for item in kept if item.constant is None)
+    kept = sorted((item - offset for item in kept), key=lambda item: (item.constant is not None, str(item)))
+    return shared + offset + Expr.of(Operation(op, tuple(kept), f"{op}({', '.join(map(str, kept))})"))
+
+
+def broadcast_of(dims: Iterable[Expr]) -> Expr:
+    """What dims broadcast to when any of them may be 1: the largest, except that 0 against 1 gives 0."""
+    args = sorted(set(dims), key=str)
+    if len(args) == 2 and ONE in args:
+        return args[args[0] == ONE]
+    if len(args) == 1 and args[0].is_known_nonnegative():
+        return args[0]
+    if len(args) == 1 or any(arg.constant is not None for arg in args):
+        return extremum("max", args) * extremum("min", [*args, ONE])
+    listed = ", ".join(map(str, args))
+    return Expr.of(Operation("broadcast", tuple(args), f"(max({listed})*min({listed}, 1))"))
 
 
 def _flatten(op: str, item: Expr) -> list[Expr]:
@@ -245,7 +249,7 @@ def _flatten(op: str, item: Expr) -> list[Expr]:
     nested = [
         (monomial[0], factor)
         for monomial, factor in item.terms
-        if len(monomial) == 1 and isinstance(monomial[0], Operation) and monomial[0].op != "//"
+        if len(monomial) == 1 and isinstance(monomial[0], Operation) and monomial[0].op in ("min", "max")
     ]
     if len(nested) != 1 or (nested[0][0].op == op) != (nested[0][1] > 0):
         return [item]
@@ -278,19 +282,10 @@ def _divide_by_number(top: Expr, divisor: int) -> Expr:
         inner = monomial[0] if factor == 1 and len(monomial) == 1 else None
         if isinstance(inner, Operation) and inner.op == "//" and (first := inner.args[1].constant):
             return whole + (inner.args[0] + (rest - Expr.of(inner)) * first) // (first * divisor)
-    low, high = _range(rest)
+    low, high = rest.bounds()
     if low > -inf and high < inf and low // divisor == high // divisor:
         return whole + int(low // divisor)
     return whole + _floor(rest, Expr.of(divisor))
-
-
-def _without(monomial: Monomial, factors: Iterable[Atom]) -> Monomial | None:
-    rest = list(monomial)
-    for atom in factors:
-        if atom not in rest:
-            return None
-        rest.remove(atom)
-    return tuple(rest)
 
 
 def _divide(top: Expr, bottom: Expr) -> Expr:
@@ -298,7 +293,7 @@ def _divide(top: Expr, bottom: Expr) -> Expr:
     lead, lead_factor = bottom.terms[0]
     quotient, rest = ZERO, top
     while rest.terms:
-        monomial = _without(rest.terms[0][0], lead)
+        monomial = without(rest.terms[0][0], lead)
         if monomial is None or rest.terms[0][1] % lead_factor:
             break
         step = Expr([(monomial, rest.terms[0][1] // lead_factor)])
@@ -308,78 +303,13 @@ def _divide(top: Expr, bottom: Expr) -> Expr:
     terms = top.terms + bottom.terms
     shared: list[Atom] = []
     for atom in lead:
-        if all(_without(monomial, [*shared, atom]) is not None for monomial, _ in terms):
+        if all(without(monomial, [*shared, atom]) is not None for monomial, _ in terms):
             shared.append(atom)
     common = gcd(*(factor for _, factor in terms))
     if not shared and common == 1:
         return _floor(top, bottom)
-    top, bottom = (Expr((_without(m, shared) or (), f // common) for m, f in e.terms) for e in (top, bottom))
+    top, bottom = (Expr((without(m, shared) or (), f // common) for m, f in e.terms) for e in (top, bottom))
     return top // bottom
-
-
-def _range(expr: Expr) -> tuple[float, float]:
-    """Bounds by interval arithmetic."""
-    if expr._range is None:
-        lows, highs = [], []
-        for monomial, factor in expr.terms:
-            ends: list[float] = [factor]
-            for atom in monomial:
-                ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in _atom_range(atom)]
-            lows.append(min(ends))
-            highs.append(max(ends))
-        expr._range = sum(lows), sum(highs)
-    return expr._range
-
-
-def _atom_range(atom: Atom) -> tuple[float, float]:
-    if isinstance(atom, Symbol):
-        return 0, inf
-    lows, highs = zip(*map(_range, atom.args), strict=True)
-    if atom.op != "//":
-        return _PICK[atom.op](lows), _PICK[atom.op](highs)
-    if divisor := atom.args[1].constant:
-        return (-inf if lows[0] == -inf else lows[0] // divisor), (
-            inf if highs[0] == inf else highs[0] // divisor
-        )
-    return (0, highs[0]) if min(lows) >= 0 else (-inf, inf)
-
-
-def _proves_nonnegative(expr: Expr, depth: int) -> bool:
-    """Intervals first; then by replacing one operation with what bounds it."""
-    low, high = _range(expr)
-    if low >= 0 or high < 0 or depth == 0:
-        return low >= 0
-    choices = [
-        (atom, Expr([(_without(monomial, [atom]) or (), factor)]), factor > 0)
-        for monomial, factor in expr.terms
-        for atom in monomial
-        if isinstance(atom, Operation) and (atom.op != "//" or atom.args[1].constant)
-    ]
-    # Splitting into cases that must all hold loses nothing, so it goes first.
-    choices.sort(key=lambda choice: choice[0].op != ("min" if choice[2] else "max"))
-    for atom, scale, rising in choices:
-        if _range(scale if rising else -scale)[0] < 0:
-            continue
-        rest = expr - scale * Expr.of(atom)
-        if atom.op == "//":
-            top, divisor = atom.args
-            bound = rest * divisor + scale * (top - divisor + 1 if rising else top) + divisor - 1
-            return _proves_nonnegative(bound, depth - 1)
-        cases = (_proves_nonnegative(rest + scale * arg, depth - 1) for arg in atom.args)
-        return any(cases) if (atom.op == "max") == rising else all(cases)
-    return False
-
-
-def _print(terms: list[Term]) -> str:
-    if len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1:
-        name = terms[0][0][0].name
-        return name[1:-1] if name.startswith("(") else name
-    text = ""
-    for monomial, factor in sorted(terms, key=lambda term: term[1] < 0):
-        parts = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
-        sign = (" - " if factor < 0 else " + ") if text else "-" * (factor < 0)
-        text += sign + "*".join(parts + [atom.name for atom in monomial])
-    return text
 
 
 _BINARY: dict[type[ast.operator], Callable[[Expr, Expr], Expr]] = {
@@ -399,8 +329,15 @@ def _read(node: ast.expr, symbols: Mapping[str, Symbol]) -> Expr:
             return Expr.of(symbols.get(name) or Symbol(None, "shape", 0, name))
         case ast.UnaryOp(op=ast.USub()):
             return -_read(node.operand, symbols)
+        case ast.BinOp(left=ast.Call(args=[_, _, *_] as args)) if _spells_broadcast(node, args):
+            return broadcast_of(_read(arg, symbols) for arg in args)
         case ast.BinOp() if type(node.op) in _BINARY:
             return _BINARY[type(node.op)](_read(node.left, symbols), _read(node.right, symbols))
         case ast.Call(func=ast.Name(id="min" | "max" as name), args=[_, _, *_], keywords=[]):
             return extremum("min" if name == "min" else "max", [_read(arg, symbols) for arg in node.args])
     raise ValueError("only integers, names, + - * // %, min and max are allowed")
+
+
+def _spells_broadcast(node: ast.expr, args: list[ast.expr]) -> bool:
+    listed = ", ".join(map(ast.unparse, args))
+    return ast.unparse(node) == f"max({listed}) * min({listed}, 1)"

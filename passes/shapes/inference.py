@@ -21,10 +21,10 @@ from passes.shapes.info import (
 )
 from passes.shapes.rules import RULES
 from passes.shapes.symbols import SymbolTable
+from passes.shapes.twins import Twins, fingerprint
 
 MAX_COMPLEXITY = 96  # a longer expression becomes a fresh symbol, which keeps the cost of a node bounded
 _INT64_LIMIT = 2**63
-_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 class Inference:
@@ -41,6 +41,7 @@ class Inference:
         self._always_runs = True
         self._interned: dict[Hashable, Info] = {}
         self._memo: dict[Hashable, list[Info]] = {}
+        self._twins = Twins(self.infos)
         self._owners: dict[ir.Graph | None, ir.Node] = {}
 
     def info(self, value: ir.Value) -> Info:
@@ -125,8 +126,9 @@ class Inference:
             for name, attribute in attributes.items():
                 if (tensor := attribute_tensor(name, attribute)) is not None:
                     return [self._constant(value, tensor) for value in node.outputs]
-        inputs = tuple([None if value is None else self.infos[value] for value in node.inputs])
-        settings = tuple([(name, _fingerprint(attribute)) for name, attribute in attributes.items()])
+        known = self.infos
+        inputs = tuple([None if v is None else known[v] if v in known else self.info(v) for v in node.inputs])
+        settings = tuple([(name, fingerprint(attribute)) for name, attribute in attributes.items()])
         key = (node.op_type, node.domain, node.overload, len(node.outputs), settings, inputs)
         if (infos := self._memo.get(key)) is not None:
             return infos
@@ -147,9 +149,12 @@ class Inference:
         if len(results) < len(node.outputs):
             results = results + builtin.declared(call, f"no rule covers {describe(node)}")[len(results) :]
 
+        complete = all(map(_is_complete, results))
+        if not complete and node.graph is self.model.graph and (twin := self._twins.earlier(node)):
+            return [self.infos[value] for value in twin.outputs]
         sizes, from_weight = _provenance(call) if any(r.elements for r in results) else (frozenset(), False)
         infos = [self.settle(v, r, sizes, from_weight) for v, r in zip(node.outputs, results, strict=False)]
-        if call.reusable and all(map(_is_complete, results)):
+        if call.reusable and complete:
             self._memo[key] = infos
         return infos
 
@@ -202,17 +207,6 @@ class Inference:
         if any(info is not None and info.from_weight for info in outputs):
             results = [result._replace(elements=None) for result in results]
         return results
-
-
-def _fingerprint(attribute: ir.Attr) -> Hashable:
-    value = attribute.value
-    if isinstance(value, int | float | str):
-        return value
-    if attribute.type == ir.AttributeType.TENSOR and value.size == 1 and value.dtype != ir.DataType.STRING:
-        return (value.dtype, value.tobytes())
-    if attribute.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS, ir.AttributeType.STRINGS):
-        return tuple(value)
-    return attribute
 
 
 def _provenance(call: Call) -> tuple[frozenset[Expr], bool]:

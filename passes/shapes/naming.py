@@ -5,7 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from passes.shapes.expr import Atom, Expr, Symbol
+from passes.shapes.atoms import Atom, Symbol
+from passes.shapes.expr import Expr
 
 _SPELLED = {"+": " plus ", "-": " minus ", "*": " times ", "/": " over "}
 

@@ -111,7 +111,8 @@ def _remainder(call: Call, a: Expr, b: Expr) -> Expr | None:
 
 
 def _power(call: Call, base: Expr, exponent: Expr) -> Expr | None:
-    if exponent.constant is None or not 0 <= exponent.constant <= (4 if base.constant is None else 64):
+    most = 64 if base.constant is not None else 8 // base.complexity()
+    if exponent.constant is None or not 0 <= exponent.constant <= most:
         return None
     result = reduce(operator.mul, [base] * exponent.constant, Expr.of(1))
     return result if abs(result.constant or 0) < 2**53 else None  # onnxruntime goes through a double
@@ -187,10 +188,10 @@ def _on_ratios(call: Call, operands: Sequence[Element]) -> Ratio | None:
     a, b = ratios[0], ratios[-1]
     if call.op in ("Floor", "Ceil"):
         return Ratio((a.top + (a.bottom - 1) * (call.op == "Ceil")) // a.bottom)
-    if call.op == "Mul" and any(x.exact and x.bottom == 1 for x in (a, b)):
-        # A factor such as 1/3 is a rounded constant. Anything else that is inexact was rounded before.
-        if all(x.exact or x.top.constant is not None for x in (a, b)):
-            return _bounded(Ratio(a.top * b.top, a.bottom * b.bottom, a.exact and b.exact))
+    # A factor such as 1/3 is a rounded constant. Anything else that is inexact was rounded before.
+    unrounded = all(x.exact or x.top.constant is not None for x in (a, b))
+    if call.op == "Mul" and unrounded and any(x.exact and x.bottom == 1 for x in (a, b)):
+        return _bounded(Ratio(a.top * b.top, a.bottom * b.bottom, a.exact and b.exact))
     if not (a.exact and b.exact):
         return None
     if call.op in ("Add", "Sub"):

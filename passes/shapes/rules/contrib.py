@@ -130,8 +130,10 @@ def _gather_quantised(call: Call) -> Result:
     return Result(call.dtype(2), [*data[:axis], *call.shape(1), *data[axis + 1 :]])
 
 
-_SHAPE_KEEPING = """Gelu FastGelu BiasGelu QuickGelu BiasAdd BiasSoftmax RotaryEmbedding GroupNorm Trilu Inverse
-    MoE QMoE QLinearSigmoid QLinearLeakyRelu QLinearSoftmax""".split()
+_SHAPE_KEEPING = (
+    "Gelu", "FastGelu", "BiasGelu", "QuickGelu", "BiasAdd", "BiasSoftmax", "RotaryEmbedding", "GroupNorm",
+    "Trilu", "Inverse", "MoE", "QMoE", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax",
+)  # fmt: skip
 
 _MICROSOFT: dict[str, Rule] = {
     **dict.fromkeys(_SHAPE_KEEPING, like_first),

@@ -5,20 +5,27 @@ import onnx_ir as ir
 
 from passes.shapes.broadcasting import broadcast
 from passes.shapes.call import Call, Rule
-from passes.shapes.expr import Expr
-from passes.shapes.info import DT, Element, Result
+from passes.shapes.info import DT, Result
 from passes.shapes.rules import arithmetic
 from passes.shapes.rules.contents import grid, small_shape
 
 _PREDICATES = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf")
-BROADCASTING = """Add Sub Mul Div Mod Pow And Or Xor BitShift BitwiseAnd BitwiseOr BitwiseXor Min Max Sum Mean
-    Where Equal Greater GreaterOrEqual Less LessOrEqual PRelu""".split()
-_COMPUTED = "Neg Abs Sign Relu Not Sqrt Reciprocal Floor Ceil Round IsNaN IsInf".split()
-_SHAPE_KEEPING = """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Cos Cosh CumSum Elu Erf Exp Gelu
-    GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu Log LogSoftmax
-    LpNormalization MeanVarianceNormalization Mish ReverseSequence RotaryEmbedding Scatter ScatterElements
-    Selu Shrink Sigmoid Sin Sinh Softmax Softplus Softsign Swish Tan Tanh TensorScatter
-    ThresholdedRelu Trilu""".split()
+BROADCASTING = (
+    "Add", "Sub", "Mul", "Div", "Mod", "Pow", "And", "Or", "Xor", "BitShift", "BitwiseAnd", "BitwiseOr",
+    "BitwiseXor", "Min", "Max", "Sum", "Mean", "Where", "Equal", "Greater", "GreaterOrEqual", "Less",
+    "LessOrEqual", "PRelu",
+)  # fmt: skip
+_COMPUTED = (
+    "Neg", "Abs", "Sign", "Relu", "Not", "Sqrt", "Reciprocal", "Floor", "Ceil", "Round", "IsNaN", "IsInf",
+)  # fmt: skip
+_SHAPE_KEEPING = (
+    "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "BitwiseNot", "Celu", "Cos", "Cosh", "CumSum", "Elu",
+    "Erf", "Exp", "Gelu", "GroupNormalization", "HardSigmoid", "HardSwish", "Hardmax",
+    "InstanceNormalization", "LRN", "LeakyRelu", "Log", "LogSoftmax", "LpNormalization",
+    "MeanVarianceNormalization", "Mish", "ReverseSequence", "RotaryEmbedding", "Scatter", "ScatterElements",
+    "Selu", "Shrink", "Sigmoid", "Sin", "Sinh", "Softmax", "Softplus", "Softsign", "Swish", "Tan", "Tanh",
+    "TensorScatter", "ThresholdedRelu", "Trilu",
+)  # fmt: skip
 
 
 def like_first(call: Call) -> Result:

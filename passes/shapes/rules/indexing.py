@@ -1,5 +1,7 @@
 """Ops that pick elements."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from passes.shapes.call import Call, MisfitError, Rule, UndecidedError, describe
@@ -61,7 +63,21 @@ def _slice_length(call: Call, dim: Expr, start: Expr | None, end: Expr | None, s
         first = call.extremum("max", [first, 0])
         spans = [begin - stop for begin in (first, dim - 1) for stop in (last, -ONE)]
     span = call.extremum("max", [call.extremum("min", spans), 0])
-    return (span + abs(step) - 1) // abs(step)
+    return (_plainest(span) + abs(step) - 1) // abs(step)
+
+
+def _plainest(length: Expr) -> Expr:
+    """Drops clamps that matter only when a size is 0, if they make no difference then either."""
+    for symbol in length.symbols():
+        size = Expr.of(symbol)
+        with suppress(ZeroDivisionError):
+            plain = length.substitute({symbol.name: size + 1}).substitute({symbol.name: size - 1})
+            if (
+                plain.complexity() < length.complexity()
+                and (plain - length).substitute({symbol.name: 0}) == ZERO
+            ):
+                length = plain
+    return length
 
 
 def _slice(call: Call) -> Result:

@@ -91,10 +91,11 @@ def _reduce(call: Call) -> Result:
     reduced = {call.axis(axis, len(data)) for axis in axes} if axes and data else set(range(len(data)))
     shape = [ONE if axis in reduced else dim for axis, dim in enumerate(data) if keep or axis not in reduced]
     integers = call.input(0).integers()
-    if integers and call.op in _FOLDS and all(dim == ONE for dim in shape):
-        if len(integers) <= 8 or all(item.constant is not None for item in integers):
-            return Result(call.dtype(), shape, [fit(_FOLDS[call.op](call, integers), call.dtype())])
-    return Result(call.dtype(), shape)
+    if not integers or call.op not in _FOLDS or any(dim != ONE for dim in shape):
+        return Result(call.dtype(), shape)
+    if sum(item.complexity() for item in integers if item.constant is None) > 24:  # a product would explode
+        return Result(call.dtype(), shape)
+    return Result(call.dtype(), shape, [fit(_FOLDS[call.op](call, integers), call.dtype())])
 
 
 def _arg_extremum(call: Call) -> Result:
