@@ -17,11 +17,8 @@ class Buffer(NamedTuple):
     last: int
 
 
-class _Placed(NamedTuple):
-    start: int
-    end: int
-    first: int
-    last: int
+# The start and end of a buffer's bytes, then its first and last time.
+_Placed = tuple[int, int, int, int]
 
 
 class _Timeline:
@@ -32,7 +29,7 @@ class _Timeline:
         self._carried_into: defaultdict[int, list[_Placed]] = defaultdict(list)
 
     def add(self, buffer: Buffer, offset: int) -> None:
-        placed = _Placed(offset, offset + buffer.size, buffer.first, buffer.last)
+        placed = (offset, offset + buffer.size, buffer.first, buffer.last)
         birth, *later = _buckets(buffer)
         self._born_in[birth].append(placed)
         for bucket in later:
@@ -75,7 +72,9 @@ def _best_fit(buffer: Buffer, nearby: list[_Placed]) -> int:
     size, first, last = buffer
     gaps = []
     free_from = 0
-    for start, end, _, _ in sorted(other for other in nearby if other.first <= last and first <= other.last):
+    for start, end in sorted(
+        [(start, end) for start, end, born, dies in nearby if born <= last and first <= dies]
+    ):
         if start - free_from >= size:
             gaps.append((start - free_from, free_from))
         if end > free_from:

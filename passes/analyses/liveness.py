@@ -23,16 +23,17 @@ class Liveness:
         self.first: list[int] = []
         self.last: list[int] = []
         change = [0] * (self.duration + 1)
-        for tensor in flow.tensors:
-            first = last = 0 if tensor.writer is None else time_of[tensor.writer]
-            if tensor.is_output:
+        for tensor, size in enumerate(flow.sizes):
+            writer, readers = flow.writers[tensor], flow.readers[tensor]
+            first = last = 0 if writer is None else time_of[writer]
+            if flow.is_output[tensor]:
                 last = self.duration - 1
-            elif tensor.readers:
-                last = max(map(time_of.__getitem__, tensor.readers))
+            elif readers:
+                last = max(map(time_of.__getitem__, readers))
             self.first.append(first)
             self.last.append(last)
-            change[first] += tensor.size
-            change[last + 1] -= tensor.size
+            change[first] += size
+            change[last + 1] -= size
         for time, step in enumerate(order):
             change[time] += flow.scratch[step]
             change[time + 1] -= flow.scratch[step]

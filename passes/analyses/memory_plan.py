@@ -55,17 +55,17 @@ def plan_memory(
         liveness = schedule(flow, reachability, budget)
         peak_is_minimal = is_proven_minimal(flow, liveness, reachability)
     with analysis("buffer_assignment") as budget:
-        buffers = list(map(Buffer, (tensor.size for tensor in flow.tensors), liveness.first, liveness.last))
+        buffers = list(map(Buffer, flow.sizes, liveness.first, liveness.last))
         buffers += [Buffer(flow.scratch[s], t, t) for t, s in enumerate(liveness.order) if flow.scratch[s]]
         offsets = assign_offsets(buffers, budget)
 
-    at_peak = sorted((flow.tensors[t] for t in liveness.live_at_peak()), key=lambda tensor: -tensor.size)
+    at_peak = sorted(liveness.live_at_peak(), key=lambda tensor: -flow.sizes[tensor])
     return MemoryPlan(
         order=liveness.order,
         peak_bytes=liveness.peak_bytes,
         arena_bytes=max((offsets[index] + buffer.size for index, buffer in enumerate(buffers)), default=0),
-        offsets={tensor.name: offsets[index] for index, tensor in enumerate(flow.tensors)},
-        live_at_peak=tuple(tensor.name for tensor in at_peak if tensor.size),
+        offsets={name: offsets[tensor] for tensor, name in enumerate(flow.names)},
+        live_at_peak=tuple(flow.names[tensor] for tensor in at_peak if flow.sizes[tensor]),
         spending=tuple(spending),
         peak_is_minimal=peak_is_minimal,
     )

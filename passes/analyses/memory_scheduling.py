@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 
 from passes.analyses.budget import Budget
-from passes.analyses.dataflow import Dataflow, Tensor
+from passes.analyses.dataflow import Dataflow
 from passes.analyses.liveness import Liveness
 from passes.analyses.reachability import Reachability
 
@@ -37,26 +37,28 @@ def is_proven_minimal(flow: Dataflow, liveness: Liveness, reachability: Reachabi
     peak_step = liveness.order[liveness.peak_time]
     reaches = reachability.is_known_to_reach
 
-    def always_live(tensor: Tensor) -> bool:
-        if tensor.size == 0 or tensor.writer == peak_step or peak_step in tensor.readers:
+    def always_live(tensor: int) -> bool:
+        writer, readers = flow.writers[tensor], flow.readers[tensor]
+        if flow.sizes[tensor] == 0 or writer == peak_step or peak_step in readers:
             return True
-        written_before = tensor.writer is None or reaches(tensor.writer, peak_step)
-        return written_before and (tensor.is_output or any(reaches(peak_step, r) for r in tensor.readers))
+        written_before = writer is None or reaches(writer, peak_step)
+        return written_before and (flow.is_output[tensor] or any(reaches(peak_step, r) for r in readers))
 
-    return all(always_live(flow.tensors[tensor]) for tensor in liveness.live_at_peak())
+    return all(map(always_live, liveness.live_at_peak()))
 
 
 def list_order(flow: Dataflow) -> list[int]:
     """Of the steps that are ready, always run the one that leaves the fewest bytes live."""
-    tensors = flow.tensors
-    readers_left = [len(tensor.readers) for tensor in tensors]
+    readers_left = [len(readers) for readers in flow.readers]
     producers_left = [len(producers) for producers in flow.producers]
     growth = [0] * len(flow)
-    for tensor in tensors:
-        if tensor.writer is not None and (tensor.readers or tensor.is_output):
-            growth[tensor.writer] += tensor.size
-        if len(tensor.readers) == 1 and not tensor.is_output:
-            growth[tensor.readers[0]] -= tensor.size
+    for writer, readers, size, is_output in zip(
+        flow.writers, flow.readers, flow.sizes, flow.is_output, strict=True
+    ):
+        if writer is not None and (readers or is_output):
+            growth[writer] += size
+        if len(readers) == 1 and not is_output:
+            growth[readers[0]] -= size
 
     ready = [(growth[step], step) for step, left in enumerate(producers_left) if not left]
     heapq.heapify(ready)
@@ -71,9 +73,9 @@ def list_order(flow: Dataflow) -> list[int]:
         order.append(step)
         for read in flow.reads[step]:
             readers_left[read] -= 1
-            if readers_left[read] == 1 and not tensors[read].is_output:
-                last_reader = next(reader for reader in tensors[read].readers if not done[reader])
-                growth[last_reader] -= tensors[read].size
+            if readers_left[read] == 1 and not flow.is_output[read]:
+                last_reader = next(reader for reader in flow.readers[read] if not done[reader])
+                growth[last_reader] -= flow.sizes[read]
                 if not producers_left[last_reader]:
                     heapq.heappush(ready, (growth[last_reader], last_reader))
         for consumer in flow.consumers[step]:
