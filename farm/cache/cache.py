@@ -57,10 +57,10 @@ class Cache:
             return True
         try:
             return self._store.is_empty()
-        except TimeoutError as error:
+        except (TimeoutError, ConnectionError) as error:
             self._stop_using(error)
         except OSError:
-            self.get(Key("absent", {}))
+            self.get(Key("absent", {}))  # Finds out whether reading fails too.
         return not self._can_read
 
     def stats(self) -> upkeep.Stats:
@@ -90,6 +90,10 @@ class Cache:
             return None
         try:
             stored = self._store.read(entry_name(key.digest))
+        except PermissionError as error:
+            # May hold for this entry alone: S3 gives it for an absent one to those who may not list.
+            self._warn_once(f"cannot read from {self._failure(error)}; that counts as a miss")
+            return None
         except OSError as error:
             self._stop_using(error)
             return None

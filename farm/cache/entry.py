@@ -11,7 +11,7 @@ from enum import Enum
 
 import msgpack
 
-from farm.cache.key import Key
+from farm.cache.key import ANY_TEXT, Key
 
 FORMAT = 1
 _MAGIC = "compile-farm"
@@ -29,7 +29,8 @@ class Entry:
 
 
 def encode(key: Key, payload: bytes) -> bytes:
-    return seal(FORMAT, msgpack.packb([key.kind, key.ingredients, zlib.compress(payload, level=1)]))
+    body = [key.kind, key.ingredients, zlib.compress(payload, level=1)]
+    return seal(FORMAT, msgpack.packb(body, unicode_errors=ANY_TEXT))
 
 
 def seal(format_: int, body: bytes) -> bytes:
@@ -45,7 +46,7 @@ def decode(stored: bytes, digest: str) -> Entry | Unusable:
             return Unusable.DAMAGED
         if format_ > FORMAT:
             return Unusable.NEWER
-        kind, ingredients, compressed = msgpack.unpackb(body)
+        kind, ingredients, compressed = msgpack.unpackb(body, unicode_errors=ANY_TEXT)
         key = Key(kind, dict(ingredients))
         return Entry(key, zlib.decompress(compressed)) if key.digest == digest else Unusable.DAMAGED
     except (ValueError, TypeError, zlib.error, msgpack.UnpackException):

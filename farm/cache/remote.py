@@ -86,14 +86,17 @@ class RemoteStore:
 
     def _request(self, request: Callable[[Any, str], T]) -> T:
         if self._connection is None:
-            self._connection = _within(ANSWER_SECONDS, self._connect)
+            try:
+                self._connection = _within(ANSWER_SECONDS, self._connect)
+            except OSError as error:
+                raise ConnectionError(error.strerror or str(error)) from error
         system, root = self._connection
         return _within(TRANSFER_SECONDS, lambda: request(system, root))
 
     def _connect(self) -> tuple[Any, str]:
         system, root = fsspec.core.url_to_fs(self._url)
         root = root.rstrip("/")
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
             system.cat_file(f"{root}/{ENTRIES}/absent")
         return system, root
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from farm.errors import UsageError, did_you_mean
 from farm.manifest.job import Job
-from farm.manifest.limits import MAX_VARIANTS, MAX_VARIANTS_PER_JOB
+from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import Settings
 from farm.options import Options
@@ -49,7 +49,7 @@ class JobMaker:
         self._custom_targets = custom_targets
         self._problems = problems
         self._resolved: dict[str, Target | UsageError] = {}
-        self._variants = 0
+        self._variants = self._dims = 0
 
     def make(self, name: str, place: Located, layers: Sequence[Layer]) -> Job:
         """`layers` run from the weakest to the strongest."""
@@ -106,27 +106,29 @@ class JobMaker:
     ) -> tuple[Mapping[str, int], ...]:
         *written, command_line = layers
         shared = {dim: sizes for layer in written for dim, sizes in layer.settings.dims.items()}
-        combinations = [
-            {
-                dim: dict.fromkeys(sizes)
-                for dim, sizes in (shared | exact | command_line.settings.dims).items()
-            }
-            for exact in topmost(layers, "variants").settings.variants
-        ]
-        count = targets * sum(math.prod(map(len, dims.values())) for dims in combinations)
-        if count > MAX_VARIANTS_PER_JOB:
-            self._problems.add(place, f'job "{name}" has more than {MAX_VARIANTS_PER_JOB:,} variants')
-        if not 0 < count <= MAX_VARIANTS_PER_JOB:
-            return ()
-        self._variants += count
-        if self._variants > MAX_VARIANTS:
-            self._problems.add(place, f"the jobs up to here have more than {MAX_VARIANTS:,} variants")
-            self._problems.raise_any()
+        combinations, count = [], 0
+        for exact in topmost(layers, "variants").settings.variants:
+            dims = shared | exact | command_line.settings.dims
+            variants = max(targets, 1) * math.prod(map(len, dims.values()))
+            count += variants
+            if count > MAX_VARIANTS_PER_JOB:
+                self._problems.add(place, f'job "{name}" has more than {MAX_VARIANTS_PER_JOB:,} variants')
+                return ()
+            self._spend(place, variants, dims=variants * len(dims))
+            combinations.append(dims)
         return _distinct(
             {dim: size for dim, size in zip(dims, sizes, strict=True) if size is not None}
             for dims in combinations
             for sizes in itertools.product(*dims.values())
         )
+
+    def _spend(self, place: Located, variants: int, dims: int) -> None:
+        self._variants += variants
+        self._dims += dims
+        if self._variants > MAX_VARIANTS or self._dims > MAX_VALUES:
+            limits = f"{MAX_VARIANTS:,} variants, or {MAX_VALUES:,} dims in them"
+            self._problems.add(place, f"the jobs up to here have more than {limits}")
+            self._problems.raise_any()
 
 
 def why_no_file(path: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 MAX_BYTES = 8 * 2**20
 MAX_VALUES = 1_000_000
-"""Keys and values, counting each alias as all that it stands for."""
+"""Holds three times: with aliases expanded, with the defaults in every job, and for all variants' dims."""
 MAX_DEPTH = 32
 MAX_JOBS = 10_000
 MAX_VARIANTS_PER_JOB = 1_024

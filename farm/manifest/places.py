@@ -36,6 +36,15 @@ class Located:
                 value = None
         return Located(value, self.source, line)
 
+    def size(self) -> int:
+        """How many values this holds, itself included."""
+        size, waiting = 0, [self.value]
+        while waiting:
+            value = waiting.pop()
+            size += 1
+            waiting += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        return size
+
     def __str__(self) -> str:
         return f"{self.source}:{self.line}" if self.line else self.source
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from farm.errors import UsageError, did_you_mean
 from farm.manifest.job import Batch, folder_identity, why_unfit_for_folder
 from farm.manifest.layers import JobMaker, Layer, stem_of, topmost, why_no_file
-from farm.manifest.limits import MAX_BYTES, MAX_JOBS
+from farm.manifest.limits import MAX_BYTES, MAX_JOBS, MAX_VALUES
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import FORMAT, JobSection, Manifest, Settings, is_ignored_key, listed
 from farm.manifest.validate import validated
@@ -89,18 +89,25 @@ def _read_manifest(source: str, problems: Problems) -> tuple[list[_Draft], Mappi
         Layer(validated(Settings, root.at("defaults"), problems), root.at("defaults"), folder),
     )
     drafts = []
-    for place in _job_places(root, problems):
+    places = _job_places(root, problems)
+    if len(places) * (root.at("defaults").size() + root.at("options").size()) > MAX_VALUES:
+        raise UsageError(f"{root}: more than {MAX_VALUES:,} values, with the defaults counted for each job")
+    for place in places:
         section = validated(JobSection, place, problems)
         layers = (*shared, Layer(section, place, folder))
         model = topmost(layers, "model").settings.model
-        written = [layer.place.at("model").value for layer in layers[1:]]
-        if (not model and not any(written)) or written[-1] == "":
+        if not model and isinstance(place.value or {}, dict) and not _has_faulty_model(layers):
             problems.add(place, 'this job needs a "model"')
         if "name" in section.model_fields_set:
             drafts.append(_Draft(section.name, place, layers))
         elif model:
             drafts.append(_Draft(stem_of(model), place, layers))
     return drafts, manifest.custom_targets
+
+
+def _has_faulty_model(layers: Sequence[Layer]) -> bool:
+    """Then it has been reported already."""
+    return any(layer.place.at("model").value and not layer.settings.model for layer in layers[1:])
 
 
 def _parse(path: Path, source: str, problems: Problems) -> Located:
@@ -164,7 +171,7 @@ def _check_names(drafts: Sequence[_Draft], problems: Problems) -> None:
 def _chosen(drafts: list[_Draft], patterns: Sequence[str], problems: Problems) -> list[_Draft]:
     if not patterns:
         return drafts
-    names = {draft.name for draft in drafts}
+    names = [draft.name for draft in drafts]
     chosen: set[str] = set()
     for pattern in patterns:
         matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)

@@ -4,13 +4,25 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+)
 
 from farm.options import Options
 
 FORMAT = 1
 DYNAMIC = "dynamic"
 _MAX_SIZE = 2**63 - 1
+_DEVICE_FLAG = re.compile(
+    r"--?iree-(hal-(local-)?target-(device|backends)|"
+    r"llvmcpu-target-(cpu|triple)|(cuda|rocm|vulkan)-target\b(?!-))"
+)
 
 
 def listed(value: Any) -> Any:
@@ -53,6 +65,14 @@ def _with_lists(options: Any) -> Any:
     return {name: as_list(value) if is_list_option(name) else value for name, value in options.items()}
 
 
+def _without_device_flags(options: Options) -> Options:
+    # The target's record of the CPU would be wrong, and "host" would mean each worker's own.
+    for flag in options.compiler_flags:
+        if _DEVICE_FLAG.match(flag):
+            raise ValueError(f'may not choose the device, as "{flag}" does; define it under "custom_targets"')
+    return options
+
+
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], Field(min_length=1), BeforeValidator(listed)]
 _WHOLE = {"type": "integer", "minimum": 0}
@@ -63,7 +83,7 @@ SizeOrName = Annotated[
     int | str, PlainValidator(_size_or_name), WithJsonSchema({"anyOf": [_WHOLE, {"type": "string"}]})
 ]
 Dims = dict[str, OneOrMore[Size]]
-LenientOptions = Annotated[Options, BeforeValidator(_with_lists)]
+LenientOptions = Annotated[Options, BeforeValidator(_with_lists), AfterValidator(_without_device_flags)]
 
 
 class Section(BaseModel):

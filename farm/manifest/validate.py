@@ -57,6 +57,8 @@ def _worded(kind: type[Section], finding: ErrorDetails) -> str:
     if finding["type"] == "literal_error" and isinstance(given, str):
         choices = re.findall("'([^']*)'", finding.get("ctx", {})["expected"])
         return f'{subject}: unknown name "{given}"{did_you_mean(given, choices)}'
+    if names == ["options"] and finding["type"] == "value_error":
+        return finding["msg"].replace("Value error,", "compiler_flags")
     if finding["type"] == "too_short":
         return f"{subject} is an empty list"
     if finding["type"] in ("dict_type", "model_type"):

@@ -1,0 +1,34 @@
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from farm.errors import UsageError
+from farm.manifest import read_jobs
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Reads a manifest in a folder that has m.onnx and sample.npz."""
+    monkeypatch.chdir(tmp_path)
+    Path("m.onnx").touch()
+    Path("sample.npz").touch()
+
+    def read(text: str | bytes, file: str = "jobs.yaml", **flags):
+        Path(file).parent.mkdir(exist_ok=True)
+        Path(file).write_bytes(
+            text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode()
+        )
+        return read_jobs(file, **flags).jobs
+
+    return read
+
+
+@pytest.fixture
+def refusal(read):
+    def refusal(*args, **flags) -> str:
+        with pytest.raises(UsageError) as raised:
+            read(*args, **flags)
+        return str(raised.value)
+
+    return refusal
