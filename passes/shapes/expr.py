@@ -196,6 +196,7 @@ class Expr:
 
 
 _SMALL = {number: Expr([((), number)]) for number in range(-2, 130)}
+_EXTREMA: tuple[Literal["min", "max"], ...] = ("min", "max")
 ZERO, ONE = _SMALL[0], _SMALL[1]
 
 
@@ -226,6 +227,8 @@ def extremum(
     monomials = {monomial for table in tables for monomial in table if monomial}
     shared = Expr((monomial, min(table.get(monomial, 0) for table in tables)) for monomial in monomials)
     kept = [item - shared for item in kept]
+    if any(len(_flatten(op, item)) > 1 for item in kept):
+        return shared + extremum(op, kept)
     offset = min(dict(item.terms).get((), 0) for item in kept if item.constant is None)
     kept = sorted((item - offset for item in kept), key=lambda item: (item.constant is not None, str(item)))
     return shared + offset + Expr.of(Operation(op, tuple(kept), f"{op}({', '.join(map(str, kept))})"))
@@ -249,7 +252,7 @@ def _flatten(op: str, item: Expr) -> list[Expr]:
     nested = [
         (monomial[0], factor)
         for monomial, factor in item.terms
-        if len(monomial) == 1 and isinstance(monomial[0], Operation) and monomial[0].op in ("min", "max")
+        if len(monomial) == 1 and isinstance(monomial[0], Operation) and monomial[0].op in _EXTREMA
     ]
     if len(nested) != 1 or (nested[0][0].op == op) != (nested[0][1] > 0):
         return [item]
@@ -282,6 +285,9 @@ def _divide_by_number(top: Expr, divisor: int) -> Expr:
         inner = monomial[0] if factor == 1 and len(monomial) == 1 else None
         if isinstance(inner, Operation) and inner.op == "//" and (first := inner.args[1].constant):
             return whole + (inner.args[0] + (rest - Expr.of(inner)) * first) // (first * divisor)
+    for op in _EXTREMA:  # division keeps the order, so it can move inside
+        if len(parts := _flatten(op, rest)) > 1:
+            return whole + extremum(op, [part // divisor for part in parts])
     low, high = rest.bounds()
     if low > -inf and high < inf and low // divisor == high // divisor:
         return whole + int(low // divisor)

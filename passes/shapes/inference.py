@@ -212,7 +212,9 @@ class Inference:
 def _provenance(call: Call) -> tuple[frozenset[Expr], bool]:
     """The dims that a node's computed elements come from, and whether they come from a weight."""
     if call.op in ("Shape", "Size"):
-        return frozenset(d for d in call.input(0).shape or () if not d.is_known_nonnegative()), False
+        return frozenset(
+            d for d in call.input(0).shape or () if d.constant is None and not d.singleton()
+        ), False
     operands = [info for info in call.inputs[: 1 if call.op == "CastLike" else None] if info is not None]
     sizes = frozenset(size for info in operands for size in info.sizes)
     return sizes if len(sizes) <= 8 else frozenset(), any(info.from_weight for info in operands)

@@ -79,6 +79,13 @@ class Info:
         return Result(self.dtype, self.shape, self.elements, self.reason, self.container)
 
 
+def is_positive_unless_empty(dim: Expr) -> bool:
+    """Whether `dim` >= 1 whenever each of its symbols is."""
+    if dim.constant is not None or dim.singleton():
+        return dim.constant is None or dim.constant > 0
+    return (dim.substitute({s.name: Expr.of(s) + 1 for s in dim.symbols()}) - 1).is_known_nonnegative()
+
+
 def describe_tensor(tensor: ir.TensorProtocol) -> Result:
     """Reads the contents only if they are small enough to follow."""
     dtype, size = tensor.dtype, tensor.size

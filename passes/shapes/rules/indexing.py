@@ -72,10 +72,8 @@ def _plainest(length: Expr) -> Expr:
         size = Expr.of(symbol)
         with suppress(ZeroDivisionError):
             plain = length.substitute({symbol.name: size + 1}).substitute({symbol.name: size - 1})
-            if (
-                plain.complexity() < length.complexity()
-                and (plain - length).substitute({symbol.name: 0}) == ZERO
-            ):
+            same_at_zero = (plain - length).substitute({symbol.name: 0}) == ZERO
+            if same_at_zero and plain.complexity() < length.complexity():
                 length = plain
     return length
 

@@ -5,14 +5,18 @@ import numpy as np
 from passes.shapes.broadcasting import agree
 from passes.shapes.call import Call, MisfitError, Rule, UndecidedError, describe
 from passes.shapes.expr import ONE, Expr, product, total
-from passes.shapes.info import Result
+from passes.shapes.info import Result, is_positive_unless_empty
 from passes.shapes.rules.contents import flat, grid, known_grid, small_shape
 
 
-def _is_size(call: Call, entry: Expr) -> bool:
-    """Whether a computed entry of a Reshape's target cannot be -1, unless an input is empty."""
-    filled = {symbol.name: Expr.of(symbol) + 1 for symbol in entry.symbols()}
-    return call.nonnegative(entry) or entry.substitute(filled).is_known_nonnegative()
+def _means_itself(call: Call, entry: Expr, has_wildcard: bool) -> bool:
+    """Whether a computed entry of a Reshape's target can be -1 or 0 only when some tensor is empty."""
+    if is_positive_unless_empty(entry) or entry in call.input(1).sizes:
+        return True
+    if not (has_wildcard or call.nonnegative(entry)):
+        return False
+    count = product(call.input(0).shape or ())
+    return bool(call.attr("allowzero", 0)) or count // entry * entry == count
 
 
 def _reshape(call: Call) -> Result:
@@ -26,7 +30,7 @@ def _reshape(call: Call) -> Result:
             entry = None
         elif entry.constant == 0 and not call.attr("allowzero", 0):
             entry = None if data.shape is None else call.shape(min_rank=axis + 1)[axis]
-        elif entry.constant is None and not wildcards and not _is_size(call, entry):
+        elif entry.constant is None and not _means_itself(call, entry, bool(wildcards)):
             entry = None
         shape.append(entry)
     if data.shape is not None:

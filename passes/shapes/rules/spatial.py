@@ -84,16 +84,19 @@ def pool_shape(call: Call, data: Sequence[Expr]) -> list[Expr | None]:
             last = call.extremum("min", [room + stride - 1, length + before - 1])
             shape.append(last // stride + 1)
         else:
-            shape.append(_window_count(call, room, stride))
+            shape.append(_window_count(call, length, window - before - after, stride))
     return shape
 
 
-def _window_count(call: Call, room: Expr, stride: int) -> Expr | None:
-    """onnxruntime rounds toward zero, so a pool whose window is a little too large still gives one result."""
-    if room.constant is None:
-        return room // stride + 1
-    steps = truncated(call, room, Expr.of(stride))
-    return None if steps is None else steps + 1
+def _window_count(call: Call, length: Expr, excess: Expr, stride: int) -> Expr | None:
+    """onnxruntime rounds toward zero, so a window that is a little too large still gives one result."""
+    if stride == 1:
+        return length - excess + 1
+    if length.constant is not None or (excess.constant or 0) > stride:
+        steps = truncated(call, length - excess, Expr.of(stride))
+        return None if steps is None else steps + 1
+    count = (length - excess) // stride + 1  # it refuses an empty signal, so the length is at least 1
+    return count if (excess.constant or 0) <= 1 else call.extremum("max", [count, 1])
 
 
 def _pool(call: Call) -> list[Result]:
