@@ -29,15 +29,22 @@ def parse_document(text: bytes, source: str, problems: Problems) -> Located:
         for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             builder.take(event)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        began = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        tabbed = text.split(b"\n")[line - 1 : line]
-        advice = "; indent with spaces, not tabs" if tabbed and tabbed[0].lstrip(b" ")[:1] == b"\t" else ""
-        raise UsageError(f"{source}:{line}: {error.problem}{began}{advice}") from error
+        raise UsageError(_syntax_message(error, text, source)) from error
     except yaml.reader.ReaderError as error:
         line = text.count(b"\n", 0, error.position) + 1
         raise UsageError(f"{source}:{line}: {error.reason}; save the manifest as UTF-8 text") from error
     return builder.root or Located(None, source, 1)
+
+
+def _syntax_message(error: yaml.MarkedYAMLError, text: bytes, source: str) -> str:
+    """Quotes the line with escapes, which shows up a tab or a pasted no-break space."""
+    index = error.problem_mark.line if error.problem_mark else 0
+    message = f"{source}:{index + 1}: {error.problem}"
+    if error.context_mark and error.context_mark.line != index:
+        message += f" {error.context} from line {error.context_mark.line + 1}"
+    line = b"".join(text.splitlines()[index : index + 1]).decode(errors="replace").strip(" ")
+    advice = "; indent with spaces, not tabs" if line.startswith("\t") else ""
+    return f"{message}, at {line[:80]!r}{advice}" if line else message
 
 
 @dataclass

@@ -48,6 +48,8 @@ def folder_identity(name: str) -> str:
 def why_unfit_for_folder(name: str) -> str | None:
     if not name.strip():
         return "is empty"
+    if name != name.strip():
+        return "starts or ends with a space"
     if "/" in name or "\\" in name:
         return "holds a slash"
     if name.startswith("."):

@@ -37,7 +37,7 @@ def is_list_option(name: str) -> bool:
 
 
 def _size(value: Any) -> int | None:
-    text = str(value).strip() if not isinstance(value, Mapping | list) else ""
+    text = str(value).strip().removesuffix(".0") if not isinstance(value, Mapping | list) else ""
     if value is None or text.lower() == DYNAMIC:
         return None
     if not re.fullmatch("[0-9]{1,19}", text) or int(text) > _MAX_SIZE:

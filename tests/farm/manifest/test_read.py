@@ -133,6 +133,7 @@ def test_paths_start_from_the_manifest_or_from_home(read, tmp_path, monkeypatch)
         ("jobs.yaml", "jobs: {name: café, model: m.onnx, dims: {n: '8'}, targets: HOST}"),
         ("jobs.yaml", "x-a: &a {name: b, dims: {n: 08}}\njobs: [{name: café, <<: [*a, {model: m.onnx}]}]"),
         ("jobs.json", json.dumps({"$schema": "schema.json", **AS_JSON}, indent="\t").encode()),
+        ("jobs.json", json.dumps(AS_JSON).replace("8", "8.0")),
         ("jobs.json", json.dumps(AS_JSON, separators=(",", ":")).encode("utf-8-sig")),
     ],
 )

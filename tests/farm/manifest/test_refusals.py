@@ -96,6 +96,7 @@ def test_one_bad_line_gives_one_message(refusal, line, message):
         ("jobs: [{model: m.onnx}\n\nx: 1", "from line 1"),
         ("jobs: [{model: m.onnx}]\n---\njobs: []", "jobs.yaml:3: a second document"),
         ("jobs:\n- name: café\n".encode("cp1252"), "save the manifest as UTF-8"),
+        ("```yaml\njobs: []", "at '```yaml'"),
         ("jobs: &a [*a]", 'no anchor "a"'),
     ],
 )
@@ -105,7 +106,21 @@ def test_bad_manifests(refusal, text, message):
 
 @pytest.mark.parametrize(
     "name",
-    ["", "..", "../a", "/a", "a\\b", ".a", "Report.JSON", "ir", "reproducers", "a\0", "a\nb", "é" * 101],
+    [
+        "",
+        "..",
+        "../a",
+        "/a",
+        "a\\b",
+        ".a",
+        "a ",
+        "Report.JSON",
+        "ir",
+        "reproducers",
+        "a\0",
+        "a\nb",
+        "é" * 101,
+    ],
 )
 def test_names_that_cannot_be_a_bundle(refusal, name):
     text = json.dumps({"jobs": [{"name": name, "model": "m.onnx"}]})
