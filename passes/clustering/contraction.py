@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 # Each attempt earns this many steps, and what it leaves is saved for the hard ones. A search that runs
 # out refuses its merge, which is always safe, and so the total stays linear.
-_STEPS_PER_ATTEMPT = 24
+_STEPS_PER_ATTEMPT = 12
 _STEPS_AT_FIRST = 100_000
 
 

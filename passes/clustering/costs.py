@@ -65,20 +65,18 @@ def blocks_per_cluster(block: float, count: int) -> int:
     return 1 << math.ceil(math.log2(best))
 
 
-def is_worth_cutting(block: float, count: int, whole_graph: float) -> bool:
-    """Whether to make `count` equal blocks clusters of their own, which adds up to two compiles.
+def is_worth_cutting(block: float, count: int, gaps: int, whole_graph: float) -> bool:
+    """Whether to make `count` equal blocks clusters of their own.
 
-    A block that makes up much of its graph is cut even where that only breaks even: a model of two layers
-    then shares its cache entries with the same model of twenty.
+    That adds a compile for what comes before, for what comes after, and for each gap between them; though
+    many gaps are bound to be alike. A block that makes up much of its graph is cut even where that gains
+    nothing: a model of two layers then shares its cache entries with the same model of twenty.
     """
     if count < 2 or block < COMPILE_START:
         return False
-    return (count - 1) * block >= 2 * COMPILE_START or 4 * count * block >= whole_graph
+    return (count - 1) * block >= (2 + min(gaps, 4)) * COMPILE_START or 4 * count * block >= whole_graph
 
 
-def is_better_whole(block: float, part: float, count: int) -> bool:
-    """Whether to keep a block whole although it holds `count` equal parts, and other nodes between them.
-
-    Cutting the parts out would compile them once, and each of the odd pieces that they leave once too.
-    """
-    return count > 1 and block > (count + 0.1) * part and (count - 1) * part < 3 * COMPILE_START
+def is_better_in_parts(part: float, count: int) -> bool:
+    """Whether a block that holds `count` equal parts compiles sooner as one part and some odd pieces."""
+    return count > 2 and (count - 1) * part >= 3 * COMPILE_START

@@ -1,5 +1,6 @@
 """Turns proposed periods into families of equal blocks, choosing where in the period to cut."""
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,13 @@ class Family(NamedTuple):
     blocks: list[list[int]]
     block_cost: float
 
+    def gaps(self) -> int:
+        """How many blocks do not directly follow the one before."""
+        return sum(b[-1] - a[-1] > 1.1 * len(b) for a, b in itertools.pairwise(self.blocks))
+
+    def is_worth_cutting(self, whole_graph: float) -> bool:
+        return costs.is_worth_cutting(self.block_cost, len(self.blocks), self.gaps(), whole_graph)
+
 
 class FamilySearch:
     def __init__(self, flow: Dataflow, labels: list[int], shapes: ShapeAnalysis, largest: int) -> None:
@@ -42,6 +50,7 @@ class FamilySearch:
     def families(self) -> Iterator[Family]:
         """Families, which may overlap one another, from the most promising runs."""
         promising = [(run, size) for run in runs_in(self._labels) if (size := self._block_size(run))]
+        in_sequence = sorted((run for run, _ in promising), key=lambda run: run.start)
         promising.sort(key=lambda each: -self._cost(each[0].start, each[0].stop))
         explained: dict[int, set[int]] = {}
         failures: Counter[int] = Counter()
@@ -51,7 +60,8 @@ class FamilySearch:
             covered = explained.setdefault(run.period, set())
             if (run.start + run.stop) // 2 in covered or failures[run.period] >= _MOST_TRIES_PER_PERIOD:
                 continue
-            family = self._family(run, size)
+            self._steps_left -= len(promising)
+            family = self._family(run, size, _extent(run, in_sequence))
             if family is None:
                 failures[run.period] += 1
             else:
@@ -72,13 +82,16 @@ class FamilySearch:
         together = min(costs.blocks_per_cluster(block, count), self._largest // run.period)
         return together * run.period if count >= 3 * together else 0
 
-    def _family(self, run: Run, size: int) -> Family | None:
+    def _family(self, run: Run, size: int, extent: tuple[int, int]) -> Family | None:
         """The phase is judged by the first and last blocks alone, so an edit between them cannot move it."""
         ranked = []
         for template in self._templates(run, size):
             if template.is_connected and (own := template.match(template.root)) is not None:
                 roots = self._places[self._labels[template.root]]
-                first, last = (next(_equals(template, own, each))[-1] for each in (roots, reversed(roots)))
+                roots = roots[bisect.bisect_left(roots, extent[0]) : bisect.bisect_right(roots, extent[1])]
+                first, last = (
+                    next(_equals(template, own, each), [template.root])[-1] for each in (roots, roots[::-1])
+                )
                 if last - first >= template.size:
                     ranked.append((self._merit(template, run.period, first, last), template, own))
             self._steps_left -= template.steps
@@ -128,6 +141,26 @@ class FamilySearch:
         return len(self._places[self._labels[node]]) == 1 and all(
             s < before for s in self._flow.sources[node]
         )
+
+
+def _extent(run: Run, in_sequence: list[Run]) -> tuple[int, int]:
+    """Where the roots of one stack of blocks may lie: along a run, and those that resume it after an edit.
+
+    Look-alikes further off, such as a decoder's parts that equal an encoder's layer, get no say.
+    """
+    period, start, stop = run
+    near = [
+        (r, 3 * period if r.period == period else period // 2)
+        for r in in_sequence
+        if 4 * abs(r.period - period) <= period
+    ]
+    for other, reach in near:
+        if other.start <= stop + reach:
+            stop = max(stop, other.stop)
+    for other, reach in reversed(near):
+        if other.stop >= start - reach:
+            start = min(start, other.start)
+    return start - period - period // 4, stop + period // 4
 
 
 def _equals(template: Template, own: Match, roots: Iterable[int]) -> Iterator[list[int]]:

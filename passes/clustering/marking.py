@@ -13,8 +13,10 @@ from passes.clustering.options import ClusteringOptions
 from passes.clustering.repeats import Repeats
 from passes.clustering.splitting import split
 from passes.shapes import ShapeAnalysis
+from passes.shards.collector import collector_paused
 
 
+@collector_paused()
 def mark_for_compilation(
     model: ir.Model, shapes: ShapeAnalysis, refusal: Refusal, options: ClusteringOptions
 ) -> None:

@@ -33,10 +33,10 @@ class Repeats:
                 self._followers.setdefault(leader, []).append(node)
         whole = sum(self._flow.costs)
         search = FamilySearch(self._flow, self._labels, shapes, largest)
-        found = [f for f in search.families() if costs.is_worth_cutting(f.block_cost, len(f.blocks), whole)]
+        found = [f for f in search.families() if f.is_worth_cutting(whole)]
         for family in _best_first(found):
             blocks = [block for block in family.blocks if self._is_free(block)]
-            if costs.is_worth_cutting(family.block_cost, len(blocks), whole):
+            if Family(blocks, family.block_cost).is_worth_cutting(whole):
                 for block in blocks:
                     self._claim(block, block[-1])
                 self._add_tails(blocks)
@@ -87,19 +87,22 @@ class Repeats:
 
 
 def _best_first(families: list[Family]) -> list[Family]:
-    """By compile time saved; but a part, such as a decoder layer's two attentions, after its whole."""
+    """By the compile time saved on blocks in a row, which leave no odd pieces between them; then on all.
+
+    A block that is itself a long row of blocks, as in a stack with every eighth layer of another kind,
+    waits for those.
+    """
+    in_a_row = [len(family.blocks) - 1 - family.gaps() for family in families]
     rooted: dict[int, list[int]] = {}
     for number, family in enumerate(families):
-        for block in family.blocks:
-            rooted.setdefault(block[-1], []).append(number)
-    parts = set()
-    for whole in families:
-        held = Counter(number for block in whole.blocks for node in block for number in rooted.get(node, ()))
-        for number, count in held.items():
-            part, each = families[number], round(count / len(whole.blocks))
-            if 2 * count > len(part.blocks) and costs.is_better_whole(
-                whole.block_cost, part.block_cost, each
-            ):
-                parts.add(number)
-    ranks = [(i in parts, round((1 - len(f.blocks)) * f.block_cost, 6), i) for i, f in enumerate(families)]
-    return [families[number] for *_, number in sorted(ranks)]
+        if 2 * in_a_row[number] >= len(family.blocks):
+            for block in family.blocks:
+                rooted.setdefault(block[-1], []).append(number)
+
+    def rank(number: int) -> tuple[bool, float, float]:
+        blocks, cost = families[number]
+        held = Counter(part for node in blocks[-1] for part in rooted.get(node, ()))
+        waits = any(costs.is_better_in_parts(families[part].block_cost, n) for part, n in held.items())
+        return waits, -in_a_row[number] * cost, (1 - len(blocks)) * cost
+
+    return [families[number] for number in sorted(range(len(families)), key=rank)]

@@ -12,6 +12,7 @@ from passes.edges import is_constant, nested_nodes
 from passes.shapes import Facts, ShapeAnalysis
 from passes.shards.baking import Baked, bake
 from passes.shards.boundary import Boundaries
+from passes.shards.collector import collector_paused
 from passes.shards.order import order_group
 from passes.shards.outline import Outline, Traced, trace
 from passes.shards.roles import roles_of
@@ -59,6 +60,7 @@ class _Group(NamedTuple):
     traced: Traced
 
 
+@collector_paused()
 def encapsulate(model: ir.Model, shapes: ShapeAnalysis, groups: Sequence[Sequence[ir.Node]]) -> list[Use]:
     """One use for each group, a convex set of the main graph's nodes. Equal groups share their shard."""
     boundaries = Boundaries(model, shapes)
