@@ -64,7 +64,7 @@ def _onnx_shape_inference(model: ir.Model) -> tuple[float, Shapes]:
 def _onnxruntime(model: ir.Model) -> tuple[float, Shapes]:
     script = import_module("onnxruntime.tools.symbolic_shape_infer").SymbolicShapeInference
     for value in model.graph.initializers.values():
-        if (tensor := value.const_value) is not None and tensor.size <= 1024:  # it reads no external data
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):  # which the script cannot read
             value.const_value = ir.Tensor(tensor.numpy().copy(), name=value.name)
     proto, start = ir.to_proto(model), _start()
     # These are the steps of its infer_shapes, which would throw away a partial result.
@@ -104,9 +104,8 @@ def _compare(path: Path) -> None:
         str(dim) for value in model.graph.inputs for dim in value.shape or () if not isinstance(dim, int)
     }
     count = len(_values(model))
-    print(
-        f"{path.stem}: {count} values; folding takes {min(_fold(_load(path))[0] for _ in range(_REPEATS)):.2f} s"
-    )
+    folding = min(_fold(_load(path))[0] for _ in range(_REPEATS))
+    print(f"{path.stem}: {count} values; folding takes {folding:.2f} s")
     for name, tool in _TOOLS.items():
         try:
             seconds, shapes = min((tool(_load(path)) for _ in range(_REPEATS)), key=lambda run: run[0])

@@ -18,12 +18,13 @@ from passes.shapes.info import (
     Result,
     attribute_tensor,
     describe_tensor,
+    is_followed,
 )
 from passes.shapes.rules import RULES
 from passes.shapes.symbols import SymbolTable
 from passes.shapes.twins import Twins, fingerprint
 
-MAX_COMPLEXITY = 96  # a longer expression becomes a fresh symbol, which keeps the cost of a node bounded
+MAX_COMPLEXITY = 64  # a longer expression becomes a fresh symbol, which keeps the cost of a node bounded
 _INT64_LIMIT = 2**63
 
 
@@ -117,8 +118,12 @@ class Inference:
         return info
 
     def _constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> Info:
-        result = describe_tensor(tensor)
-        return self.settle(value, result, from_weight=result.dtype in FLOATS and bool(result.shape))
+        dtype, dims = tensor.dtype, tuple(tensor.shape.numpy())
+        key = (dtype, dims, tensor.tobytes() if is_followed(dtype, prod(dims)) and all(dims) else b"")
+        if key not in self._interned:  # exporters repeat a few small constants thousands of times
+            from_weight = dtype in FLOATS and bool(dims)
+            self._interned[key] = self.settle(value, describe_tensor(tensor), from_weight=from_weight)
+        return self._interned[key]
 
     def _infer(self, node: ir.Node) -> list[Info]:
         attributes = self._attributes(node)
@@ -172,6 +177,8 @@ class Inference:
             results = rule.apply(call)
         except UndecidedError as undecided:
             return builtin.infer(call, str(undecided))
+        except (IndexError, ValueError, ZeroDivisionError) as error:  # such as a block size of 0
+            return builtin.infer_dtypes(call, f"{describe(node)} is malformed: {error}")
         return [results] if isinstance(results, Result) else results
 
     def _attributes(self, node: ir.Node) -> Mapping[str, ir.Attr]:

@@ -86,15 +86,17 @@ def is_positive_unless_empty(dim: Expr) -> bool:
     return (dim.substitute({s.name: Expr.of(s) + 1 for s in dim.symbols()}) - 1).is_known_nonnegative()
 
 
+def is_followed(dtype: ir.DataType, size: int) -> bool:
+    """Whether the contents of such a constant are read."""
+    return (dtype in INTEGERS and size <= MAX_ELEMENTS) or (dtype in FLOATS and size <= MAX_FLOAT_CONSTANT)
+
+
 def describe_tensor(tensor: ir.TensorProtocol) -> Result:
-    """Reads the contents only if they are small enough to follow."""
-    dtype, size = tensor.dtype, tensor.size
-    elements: list[Element] | None = None
-    if dtype in INTEGERS and size <= MAX_ELEMENTS:
-        elements = [Expr.of(int(number)) for number in tensor.numpy().ravel().tolist()] if size else []
-    elif dtype in FLOATS and size <= MAX_FLOAT_CONSTANT:
-        elements = tensor.numpy().ravel().tolist() if size else []
-    return Result(dtype, tensor.shape.numpy(), elements)
+    dtype, size, dims = tensor.dtype, tensor.size, tensor.shape.numpy()
+    if not is_followed(dtype, size):
+        return Result(dtype, dims)
+    numbers = tensor.numpy().ravel().tolist() if size else []
+    return Result(dtype, dims, numbers if dtype in FLOATS else [Expr.of(int(number)) for number in numbers])
 
 
 _LITERAL_TYPES = {"value_int": DT.INT64, "value_float": DT.FLOAT, "value_string": DT.STRING}
@@ -103,7 +105,8 @@ _LITERAL_TYPES = {"value_int": DT.INT64, "value_float": DT.FLOAT, "value_string"
 def attribute_tensor(name: str, attribute: ir.Attr) -> ir.TensorProtocol | None:
     """The tensor that a Constant's attribute stands for, unless it is sparse."""
     if name == "value":
-        return attribute.as_tensor()
+        tensor: ir.TensorProtocol = attribute.value  # as_tensor() checks a protocol, which is slow
+        return tensor
     dtype = _LITERAL_TYPES.get(name.removesuffix("s"))
     return None if dtype is None else ir.tensor(attribute.value, dtype=dtype)
 

@@ -10,6 +10,7 @@ from passes.shapes.info import DT, Result
 from passes.shapes.rules.contents import flat, known_grid, small_shape
 
 _FAR = 2**31 - 1  # exporters write this, or more, for "to the end"
+_MAX_COMPLEXITY = 24  # clamping longer expressions is slow, and gives nothing that anyone could use
 
 
 def _gather(call: Call) -> Result:
@@ -52,7 +53,7 @@ def _position(call: Call, index: Expr, dim: Expr) -> Expr:
 def _slice_length(call: Call, dim: Expr, start: Expr | None, end: Expr | None, step: int) -> Expr | None:
     if step == 0:
         raise MisfitError("a step is 0")
-    if start is None or end is None:
+    if start is None or end is None or max(e.complexity() for e in (dim, start, end)) > _MAX_COMPLEXITY:
         return None
     first, last = _position(call, start, dim), _position(call, end, dim)
     if step > 0:
@@ -68,7 +69,7 @@ def _slice_length(call: Call, dim: Expr, start: Expr | None, end: Expr | None, s
 
 def _plainest(length: Expr) -> Expr:
     """Drops clamps that matter only when a size is 0, if they make no difference then either."""
-    for symbol in length.symbols():
+    for symbol in length.symbols() if length.complexity() <= _MAX_COMPLEXITY else ():
         size = Expr.of(symbol)
         with suppress(ZeroDivisionError):
             plain = length.substitute({symbol.name: size + 1}).substitute({symbol.name: size - 1})

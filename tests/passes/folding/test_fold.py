@@ -109,7 +109,8 @@ def test_cast_like_no_longer_reads_its_example():
 
 
 def test_outputs_keep_their_names():
-    model = fold("""g (float[2] x) => (float[2] x, float[2] a, float[2] b, float[2] c, float[2] c, int64[1] s, float k) {
+    model = fold("""g (float[2] x)
+            => (float[2] x, float[2] a, float[2] b, float[2] c, float[2] c, int64[1] s, float k) {
         a = Identity (x)
         t = Neg (x)
         b = Identity (t)
@@ -146,7 +147,8 @@ def test_resize_scales_become_one_constant():
 
 
 def test_a_default_is_neither_folded_nor_dropped():
-    model = fold("""g (float[n] x, int64[1] w, int64[1] idle) => (int64[1] y) <int64[1] w = {5}, int64[1] idle = {5}> {
+    model = fold("""g (float[n] x, int64[1] w, int64[1] idle) => (int64[1] y)
+            <int64[1] w = {5}, int64[1] idle = {5}> {
         y = Neg (w) }""")
     assert ops(model) == ["Neg"]
     assert list(model.graph.initializers) == ["w", "idle"]
@@ -195,7 +197,8 @@ def test_an_if_that_stays_is_folded_within():
 
 
 def test_a_loop_body_gets_its_own_constants():
-    model = fold("""g (float[n, 6] x) => (float[?, ?, ?] y) <int64 trips = {2}, bool yes = {1}, int64[1] minus = {-1}> {
+    model = fold("""g (float[n, 6] x) => (float[?, ?, ?] y)
+            <int64 trips = {2}, bool yes = {1}, int64[1] minus = {-1}> {
         width = Shape <start = 1> (x)
         y = Loop (trips, yes) <body = body (int64 i, bool go) => (bool more, float[?, ?] out) {
             more = Identity (go)
@@ -216,8 +219,12 @@ def layers(count, n="n", m="m"):
     )
     for i in range(count):
         nodes += f"""
-        wide{i} = Concat <axis = 0> (a, d)  flat{i} = Reshape (v{i}, minus)  back{i} = Reshape (flat{i}, shape)
-        sum{i} = ReduceSum (back{i}, one)  e{i} = Expand (sum{i}, wide{i})  v{i + 1} = Slice (e{i}, zero, b, one)"""
+        wide{i} = Concat <axis = 0> (a, d)
+        flat{i} = Reshape (v{i}, minus)
+        back{i} = Reshape (flat{i}, shape)
+        sum{i} = ReduceSum (back{i}, one)
+        e{i} = Expand (sum{i}, wide{i})
+        v{i + 1} = Slice (e{i}, zero, b, one)"""
     return f"g (float[{n}, {m}] v0) => (float[?, ?] v{count}) <INDICES> {{ {nodes} }}"
 
 

@@ -104,6 +104,11 @@ def test_dims_that_cannot_fit_name_the_node(node, cause):
         shape_of(model, "y")
 
 
+def test_a_malformed_node_is_unknown_with_a_reason():
+    model = parse("g (float[1, 4, 2, 2] x) => (float[] y) { y = DepthToSpace <blocksize = 0> (x) }")
+    assert "malformed" in shape_of(model, "y").reason
+
+
 def test_only_what_is_asked_for_is_inferred():
     model = parse("g (float[3] x, float[4] w) => (float[] y) { bad = Add (x, w) y = Neg (x) }")
     assert shape_of(model, "y") == "3"

@@ -40,7 +40,8 @@ def test_a_body_can_be_asked_about_first():
 def test_scan():
     model = parse("""g (float[4] s, float[n, 4] x) => (float[] last) {
         last, all = Scan (s, x) <num_scan_inputs = 1, scan_output_axes = [1],
-            body = body (float[4] a, float[4] row) => (float[4] b, float[4] c) { b = Add (a, row) c = Neg (b) }> }""")
+            body = body (float[4] a, float[4] row) => (float[4] b, float[4] c) {
+                b = Add (a, row) c = Neg (b) }> }""")
     assert (shape_of(model, "last"), shape_of(model, "all")) == ("4", "4, n")
     check(model)
 
@@ -49,7 +50,8 @@ def test_an_if_knows_what_both_branches_agree_on():
     model = parse("""g (float[n, 2] x, bool c) => (float[] y) {
         y, z = If (c) <
             then_branch = t () => (float[] p, float[] p2) { p = Concat <axis = 1> (x, x) p2 = Neg (x) },
-            else_branch = e () => (float[] q, float[] q2) { q = Neg (x) q2 = ReduceSum <keepdims = 0> (x) }> }""")
+            else_branch = e () => (float[] q, float[] q2) {
+                q = Neg (x) q2 = ReduceSum <keepdims = 0> (x) }> }""")
     assert shape_of(model, "y") == "n, u0"
     assert "different ranks" in shape_of(model, "z").reason
 

@@ -28,7 +28,8 @@ CASES = [
     ),
     (
         "float[1, 1, n] a",
-        "t = MaxPool <kernel_shape = [2], strides = [2]> (a) y = MaxPool <kernel_shape = [2], strides = [2]> (t)",
+        "t = MaxPool <kernel_shape = [2], strides = [2]> (a)"
+        " y = MaxPool <kernel_shape = [2], strides = [2]> (t)",
         "1, 1, max(n//4, 1)",
     ),
     ("float[n] a", "s = Constant <value_floats = [1.5]> () y = Resize (a, , s)", "(n//2) + n"),
