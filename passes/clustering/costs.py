@@ -65,16 +65,15 @@ def blocks_per_cluster(block: float, count: int) -> int:
     return 1 << math.ceil(math.log2(best))
 
 
-def is_worth_cutting(block: float, count: int, gaps: int, whole_graph: float) -> bool:
-    """Whether to make `count` equal blocks clusters of their own.
+def is_worth_cutting(block: float, count: int, remainders: int, whole_graph: float) -> bool:
+    """Whether to make `count` equal blocks clusters of their own, and compile `remainders` more for that.
 
-    That adds a compile for what comes before, for what comes after, and for each gap between them; though
-    many gaps are bound to be alike. A block that makes up much of its graph is cut even where that gains
-    nothing: a model of two layers then shares its cache entries with the same model of twenty.
+    A block that makes up much of its graph is cut even where that gains nothing: a model of two layers
+    then shares its cache entries with the same model of twenty.
     """
     if count < 2 or block < COMPILE_START:
         return False
-    return (count - 1) * block >= (2 + min(gaps, 4)) * COMPILE_START or 4 * count * block >= whole_graph
+    return (count - 1) * block >= remainders * COMPILE_START or 4 * count * block >= whole_graph
 
 
 def is_better_in_parts(part: float, count: int) -> bool:

@@ -132,17 +132,21 @@ def _glue(
     nodes: list[ir.Node], sources: list[list[int]], readers: list[list[int]], leaders: list[int]
 ) -> list[tuple[int, int]]:
     glue = [(i, leader) for i, leader in enumerate(leaders) if leader != NONE]
+    is_fusible = [
+        node.op_type in _FUSIBLE or leader != NONE for node, leader in zip(nodes, leaders, strict=True)
+    ]
     since_kernel: dict[int, int] = {}
     for i, node in enumerate(nodes):
         if node.op_type in costs.CONTRACTIONS:
             since_kernel[i] = 0
-        elif node.op_type in _FUSIBLE:
-            for source in sources[i]:
-                # A value that something else reads is stored anyway, unless all are parts of one activation.
-                if since_kernel.get(source, _LONGEST_FUSED_TAIL) < _LONGEST_FUSED_TAIL and all(
-                    nodes[reader].op_type in _FUSIBLE and reader - source <= _LONGEST_FUSED_TAIL
-                    for reader in readers[source]
-                ):
+        elif is_fusible[i]:
+            for source in filter(since_kernel.__contains__, sources[i]):
+                # A value with several readers is stored anyway, unless they are parts of one activation.
+                last = readers[source][-1]
+                is_fused = len(readers[source]) == 1 or (
+                    last - source <= _LONGEST_FUSED_TAIL and all(is_fusible[source + 1 : last + 1])
+                )
+                if is_fused and since_kernel[source] < _LONGEST_FUSED_TAIL:
                     since_kernel[i] = since_kernel[source] + 1
                     glue.append((source, i))
         if node.op_type in ("DequantizeLinear", "DynamicQuantizeLinear") and len(readers[i]) == 1:

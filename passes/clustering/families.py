@@ -1,14 +1,14 @@
 """Turns proposed periods into families of equal blocks, choosing where in the period to cut."""
 
-import bisect
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from passes.clustering import costs
 from passes.clustering.dataflow import Dataflow
-from passes.clustering.matching import Match, Template
+from passes.clustering.matching import Template
 from passes.clustering.periods import Run, runs_in
 from passes.clustering.widths import outflow, spans_over
 from passes.shapes import ShapeAnalysis
@@ -18,7 +18,7 @@ _LEAST_SHARE_OF_PERIOD = 0.15
 _MOST_PHASES = 24
 _MOST_TRIES_PER_PERIOD = 6
 # The search stops after this many visits for each node, which keeps it linear on any graph.
-_STEPS_PER_NODE = 40
+_STEPS_PER_NODE = 30
 _STEPS_FOR_ANY_GRAPH = 200_000
 
 
@@ -27,13 +27,28 @@ class Family(NamedTuple):
 
     blocks: list[list[int]]
     block_cost: float
+    phase_merit: tuple[int, int, int]
 
-    def gaps(self) -> int:
-        """How many blocks do not directly follow the one before."""
-        return sum(b[-1] - a[-1] > 1.1 * len(b) for a, b in itertools.pairwise(self.blocks))
+    def in_a_row(self) -> int:
+        """How many blocks directly follow the one before."""
+        return sum(gap <= 0.1 for gap in self._gaps())
+
+    def is_fragment(self) -> bool:
+        """Whether the blocks look like the common part of larger ones: never in a row, yet close."""
+        return 0.1 < min(self._gaps(), default=0) < 0.75
 
     def is_worth_cutting(self, whole_graph: float) -> bool:
-        return costs.is_worth_cutting(self.block_cost, len(self.blocks), self.gaps(), whole_graph)
+        count = len(self.blocks)
+        if self.is_fragment():
+            return costs.is_worth_cutting(self.block_cost, count, count + 1, math.inf)
+        # What lies before, after and between the blocks is compiled too; but many gaps are bound to be alike.
+        return costs.is_worth_cutting(
+            self.block_cost, count, min(count + 1 - self.in_a_row(), 6), whole_graph
+        )
+
+    def _gaps(self) -> list[float]:
+        """What lies between each two blocks, as a share of a block."""
+        return [(b[-1] - a[-1]) / len(b) - 1 for a, b in itertools.pairwise(self.blocks)]
 
 
 class FamilySearch:
@@ -45,12 +60,12 @@ class FamilySearch:
         self._places: dict[int, list[int]] = {}
         for place, label in enumerate(labels):
             self._places.setdefault(label, []).append(place)
+        self._found: dict[tuple[int, int], Family] = {}  # by each block's root and size
         self._steps_left = _STEPS_FOR_ANY_GRAPH + _STEPS_PER_NODE * len(labels)
 
     def families(self) -> Iterator[Family]:
         """Families, which may overlap one another, from the most promising runs."""
         promising = [(run, size) for run in runs_in(self._labels) if (size := self._block_size(run))]
-        in_sequence = sorted((run for run, _ in promising), key=lambda run: run.start)
         promising.sort(key=lambda each: -self._cost(each[0].start, each[0].stop))
         explained: dict[int, set[int]] = {}
         failures: Counter[int] = Counter()
@@ -60,8 +75,7 @@ class FamilySearch:
             covered = explained.setdefault(run.period, set())
             if (run.start + run.stop) // 2 in covered or failures[run.period] >= _MOST_TRIES_PER_PERIOD:
                 continue
-            self._steps_left -= len(promising)
-            family = self._family(run, size, _extent(run, in_sequence))
+            family = self._family(run, size)
             if family is None:
                 failures[run.period] += 1
             else:
@@ -82,40 +96,30 @@ class FamilySearch:
         together = min(costs.blocks_per_cluster(block, count), self._largest // run.period)
         return together * run.period if count >= 3 * together else 0
 
-    def _family(self, run: Run, size: int, extent: tuple[int, int]) -> Family | None:
-        """The phase is judged by the first and last blocks alone, so an edit between them cannot move it."""
-        ranked = []
+    def _family(self, run: Run, size: int) -> Family | None:
+        """The family of the run's best phase."""
+        phases = []
         for template in self._templates(run, size):
-            if template.is_connected and (own := template.match(template.root)) is not None:
-                roots = self._places[self._labels[template.root]]
-                roots = roots[bisect.bisect_left(roots, extent[0]) : bisect.bisect_right(roots, extent[1])]
-                first, last = (
-                    next(_equals(template, own, each), [template.root])[-1] for each in (roots, roots[::-1])
-                )
-                if last - first >= template.size:
-                    ranked.append((self._merit(template, run.period, first, last), template, own))
+            known = self._found.get((template.root, template.size))
+            if known is None and template.is_connected and self._steps_left > 0:
+                blocks = template.copies(self._places[self._labels[template.root]])
+                if len(blocks) > 1:
+                    known = Family(blocks, self._cost(template.first, template.root + 1), self._merit(blocks))
+                    self._found.update(((block[-1], template.size), known) for block in blocks)
             self._steps_left -= template.steps
-        if not ranked:
-            return None
-        _, template, own = max(ranked, key=lambda each: each[0])
-        template.steps = 0
-        blocks: list[list[int]] = []
-        taken: set[int] = set()
-        roots = self._places[self._labels[template.root]]
-        spaced = (root for root in roots if not blocks or root - blocks[-1][-1] >= template.size)
-        for block in _equals(template, own, spaced):
-            if taken.isdisjoint(block):
-                blocks.append(block)
-                taken.update(block)
-        self._steps_left -= template.steps
-        return Family(blocks, self._cost(template.first, template.root + 1))
+            phases += [known] if known else []
+        return max(phases, key=lambda family: family.phase_merit, default=None)
 
-    def _merit(self, template: Template, period: int, first: int, last: int) -> tuple[int, int, int]:
-        """Most periods; then flush with one end of the graph; then the smallest epilogue."""
+    def _merit(self, blocks: list[list[int]]) -> tuple[int, int, int]:
+        """The most periods; then flush with one end of the graph; then the smallest epilogue.
+
+        Only the ends of the stack count, so an edit between them cannot move the cuts.
+        """
+        first, last = _longest_stack(blocks)
         kernels = self._kernels_before
-        own = kernels[template.root + 1] - kernels[template.first]
+        own = sum(kernels[node + 1] - kernels[node] for node in blocks[0])
         before, after = kernels[first + 1] - own, kernels[-1] - kernels[last + 1]
-        return round((last - first) / period), -min(before, after), last
+        return round((last - first) / len(blocks[0])), -min(before, after), last
 
     def _templates(self, run: Run, size: int) -> Iterator[Template]:
         """A template for each of the narrowest cuts in two periods at the run's middle."""
@@ -126,13 +130,18 @@ class FamilySearch:
         self._steps_left -= high - lowest + size
         flowing = outflow(self._flow, lowest, high, size)
         width = {cut: (self._torn[cut], flowing[cut - lowest]) for cut in range(lowest, high)}
-        narrowest = min((width[cut] for cut in range(low, middle)), default=(0, 0))
+        narrowest = max(min((width[cut] for cut in range(low, middle)), default=(0, 1)), (0, 1))
         cuts = [cut for cut in width if width[cut] <= narrowest]
-        for root in sorted((cut for cut in cuts if cut >= low), key=lambda c: abs(c - middle))[:_MOST_PHASES]:
+        roots = sorted((cut for cut in cuts if cut >= low), key=lambda cut: abs(cut - middle))
+        # Where small blocks go several at a time, any narrow phase is as good as another.
+        for root in roots[: _MOST_PHASES if size == period else 2]:
             # An edited neighbour may be a few nodes longer or shorter than this block.
-            before = min([-1, *cuts], key=lambda cut: abs(root - size - cut))
-            if 4 * abs(root - size - before) > period:
-                before = root - size
+            starts = [
+                (self._labels[cut] != self._labels[root], abs(root - size - cut), cut)
+                for cut in (-1, *cuts)
+                if 4 * abs(root - size - cut) <= period
+            ]
+            before = min(starts)[-1] if starts else root - size
             nodes = [node for node in range(before + 1, root) if not self._is_odd_input(node, before)]
             yield Template(self._flow, self._labels, self._shapes, [*nodes, root])
 
@@ -143,27 +152,17 @@ class FamilySearch:
         )
 
 
-def _extent(run: Run, in_sequence: list[Run]) -> tuple[int, int]:
-    """Where the roots of one stack of blocks may lie: along a run, and those that resume it after an edit.
-
-    Look-alikes further off, such as a decoder's parts that equal an encoder's layer, get no say.
-    """
-    period, start, stop = run
-    near = [
-        (r, 3 * period if r.period == period else period // 2)
-        for r in in_sequence
-        if 4 * abs(r.period - period) <= period
-    ]
-    for other, reach in near:
-        if other.start <= stop + reach:
-            stop = max(stop, other.stop)
-    for other, reach in reversed(near):
-        if other.stop >= start - reach:
-            start = min(start, other.start)
-    return start - period - period // 4, stop + period // 4
-
-
-def _equals(template: Template, own: Match, roots: Iterable[int]) -> Iterator[list[int]]:
-    for root in roots:
-        if (match := template.match(root)) is not None and match.boundary == own.boundary:
-            yield match.nodes
+def _longest_stack(blocks: list[list[int]]) -> tuple[int, int]:
+    """The first and last root of the longest row of blocks, which may skip an edited one at times."""
+    first, has_skipped = blocks[0][-1], False
+    stacks = [(first, first)]
+    for before, block in itertools.pairwise(blocks):
+        periods = (block[-1] - before[-1]) / len(block)
+        skips = 1.75 <= periods <= 2.5
+        if skips and has_skipped:
+            first = before[-1]
+        elif not skips and periods > 1.25:
+            first = block[-1]
+        has_skipped = skips
+        stacks.append((first, block[-1]))
+    return max(stacks, key=lambda stack: stack[1] - stack[0])

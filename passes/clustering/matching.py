@@ -11,7 +11,7 @@ from passes.edges import constant_of
 from passes.shapes import Facts, ShapeAnalysis
 
 
-class Match(NamedTuple):
+class _Match(NamedTuple):
     """`nodes[i]` plays the part of the template's node i. Equal boundaries promise equal shards."""
 
     nodes: list[int]
@@ -38,7 +38,23 @@ class Template:
         self.steps = self.size
         """The work done so far, in nodes visited."""
 
-    def match(self, root: int) -> Match | None:
+    def copies(self, roots: list[int]) -> list[list[int]]:
+        """The disjoint blocks that end at any of `roots` and equal the template, boundary and all."""
+        own = self._match(self.root)
+        if own is None:
+            return []
+        blocks: list[list[int]] = []
+        taken: set[int] = set()
+        for root in roots:
+            if blocks and root - blocks[-1][-1] < self.size:
+                continue
+            match = self._match(root)
+            if match and match.boundary == own.boundary and taken.isdisjoint(match.nodes):
+                blocks.append(match.nodes)
+                taken.update(match.nodes)
+        return blocks
+
+    def _match(self, root: int) -> _Match | None:
         nodes = self._follow_edges(root)
         if nodes is None:
             return None
@@ -55,7 +71,7 @@ class Template:
         read = [flow.reads[nodes[i]][slot] for i, slot in self._inputs]
         inputs = {value: i for i, value in enumerate(dict.fromkeys(read))}
         facts = tuple(each if isinstance(each, Facts) else None for each in self._shapes.facts(list(inputs)))
-        return Match(nodes, (tuple(exported), tuple(inputs[value] for value in read), facts))
+        return _Match(nodes, (tuple(exported), tuple(inputs[value] for value in read), facts))
 
     def _follow_edges(self, root: int) -> list[int] | None:
         sources, labels, wanted = self._flow.sources, self._labels, self._wanted

@@ -34,9 +34,11 @@ class Repeats:
         whole = sum(self._flow.costs)
         search = FamilySearch(self._flow, self._labels, shapes, largest)
         found = [f for f in search.families() if f.is_worth_cutting(whole)]
-        for family in _best_first(found):
+        for family in _best_first(_best_phases(found)):
             blocks = [block for block in family.blocks if self._is_free(block)]
-            if Family(blocks, family.block_cost).is_worth_cutting(whole):
+            if not family.in_a_row() and 4 * len(blocks) < 3 * len(family.blocks):
+                continue  # Only the scraps of a better family.
+            if family._replace(blocks=blocks).is_worth_cutting(whole):
                 for block in blocks:
                     self._claim(block, block[-1])
                 self._add_tails(blocks)
@@ -86,23 +88,35 @@ class Repeats:
         return tails
 
 
+def _best_phases(families: list[Family]) -> list[Family]:
+    """Drops each family that is mostly another one, of the same size, cut at a worse place."""
+    kept = []
+    covered: dict[int, set[int]] = {}
+    for family in sorted(families, key=lambda family: family.phase_merit, reverse=True):
+        nodes = covered.setdefault(len(family.blocks[0]), set())
+        if 2 * sum(not nodes.isdisjoint(block) for block in family.blocks) <= len(family.blocks):
+            nodes.update(*family.blocks)
+            kept.append(family)
+    return kept
+
+
 def _best_first(families: list[Family]) -> list[Family]:
-    """By the compile time saved on blocks in a row, which leave no odd pieces between them; then on all.
+    """By compile time saved, where a block in a row counts four times: it leaves no odd piece before it.
 
     A block that is itself a long row of blocks, as in a stack with every eighth layer of another kind,
     waits for those.
     """
-    in_a_row = [len(family.blocks) - 1 - family.gaps() for family in families]
+    in_a_row = [family.in_a_row() for family in families]
     rooted: dict[int, list[int]] = {}
     for number, family in enumerate(families):
         if 2 * in_a_row[number] >= len(family.blocks):
             for block in family.blocks:
                 rooted.setdefault(block[-1], []).append(number)
 
-    def rank(number: int) -> tuple[bool, float, float]:
-        blocks, cost = families[number]
+    def rank(number: int) -> tuple[bool, bool, float]:
+        blocks, cost, _ = families[number]
         held = Counter(part for node in blocks[-1] for part in rooted.get(node, ()))
         waits = any(costs.is_better_in_parts(families[part].block_cost, n) for part, n in held.items())
-        return waits, -in_a_row[number] * cost, (1 - len(blocks)) * cost
+        return families[number].is_fragment(), waits, -(3 * in_a_row[number] + len(blocks) - 1) * cost
 
     return [families[number] for number in sorted(range(len(families)), key=rank)]
