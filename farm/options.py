@@ -60,7 +60,7 @@ class Options(BaseModel):
     """Run what cannot be compiled on onnxruntime. Off, any such node fails the job."""
     memory_limit: Annotated[ByteSize | None, Build] = None
     """Fail a variant whose activations need more than this, such as `512MiB`."""
-    shard_time_limit: Annotated[float, Build] = Field(600, gt=0)
+    shard_time_limit: Annotated[float, Build] = Field(600, gt=0, allow_inf_nan=False)
     """Seconds for one compile or one check of a shard."""
     shard_memory_limit: Annotated[ByteSize | None, Build] = None
     """Memory for one compile or one check of a shard, child processes included."""

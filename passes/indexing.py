@@ -32,8 +32,8 @@ class Index:
     limits: tuple[Expr, ...]
 
 
-def indices_from_inputs(graph: ir.Graph, shapes: ShapeAnalysis) -> tuple[list[Index], list[ir.Node]]:
-    """The indices that integer arithmetic alone makes from the graph's inputs, and that arithmetic.
+def indices_from_inputs(graph: ir.Graph, shapes: ShapeAnalysis) -> list[Index]:
+    """The indices that integer arithmetic alone makes from the graph's inputs.
 
     These are the ones that a caller can get wrong, and they are cheap to work out before the model runs.
     """
@@ -47,9 +47,10 @@ def indices_from_inputs(graph: ir.Graph, shapes: ShapeAnalysis) -> tuple[list[In
             if converts or all(_is_integer(value, shapes) for value in read):
                 cheap.update(node.outputs)
         limits = index_limits(node, shapes)
-        if limits and read[1] in cheap and not _is_safe(read[1], limits, shapes):
+        is_computed = bool(limits) and (read[1].is_graph_input() or not read[1].is_initializer())
+        if is_computed and read[1] in cheap and not _is_safe(read[1], limits, shapes):
             indices.append(Index(node, read[1], limits))
-    return indices, _ancestors(graph, [index.value for index in indices])
+    return indices
 
 
 def _is_safe(value: ir.Value, limits: tuple[Expr, ...], shapes: ShapeAnalysis) -> bool:
@@ -64,13 +65,3 @@ def _is_safe(value: ir.Value, limits: tuple[Expr, ...], shapes: ShapeAnalysis) -
 def _is_integer(value: ir.Value, shapes: ShapeAnalysis) -> bool:
     dtype = shapes.dtype(value)
     return not isinstance(dtype, Unknown) and (dtype.is_integer() or dtype == ir.DataType.BOOL)
-
-
-def _ancestors(graph: ir.Graph, values: list[ir.Value]) -> list[ir.Node]:
-    wanted = set(values)
-    found = []
-    for node in reversed(graph):
-        if not wanted.isdisjoint(node.outputs):
-            found.append(node)
-            wanted.update(operands(node))
-    return found[::-1]

@@ -1,5 +1,6 @@
 """The functions that Ray calls. Only msgpack crosses, and the first thing read is the driver's version."""
 
+import functools
 import gc
 import os
 
@@ -14,6 +15,7 @@ def envelope(request: bytes, threads: int) -> bytes:
     return packed
 
 
+@functools.cache
 def warm_up() -> None:
     """Pays for the imports once, before the first shard and before any fork."""
     # A fork leaves threads behind, and nothing here multiplies matrices with numpy.

@@ -24,12 +24,16 @@ def analyse_from_inputs(shard: Shard, model: ir.Model) -> ShapeAnalysis:
     return ShapeAnalysis(model, {value: facts for value, facts in given if facts is not None})
 
 
-def infer(shard: Shard, model: ir.Model, shapes: ShapeAnalysis, allowances: Allowances, runner: PassRunner) -> Inferred:
+def infer(
+    shard: Shard, model: ir.Model, shapes: ShapeAnalysis, allowances: Allowances, runner: PassRunner
+) -> Inferred:
     """Also puts the nodes in the order that needs the least memory."""
     graph = model.graph
     nodes = list(graph)
     with runner.running("infer_shard_shapes"):
-        made = {_name(value): place for place, node in enumerate(nodes) for value in node.outputs if value.name}
+        made = {
+            _name(value): place for place, node in enumerate(nodes) for value in node.outputs if value.name
+        }
         sizes = {_name(v): byte_size(v, shapes) for node in nodes for v in node.outputs if v.name}
     steps = [
         Step(tuple(map(_name, operands(node))), tuple(_name(value) for value in node.outputs if value.name))

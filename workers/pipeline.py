@@ -32,12 +32,12 @@ class ShardTask:
     def run(self) -> Result:
         request = self._request
         meter = Meter(self._sandbox, self._threads)
-        compiled = None if request.code else self._compile()
+        compiled = None if request.code or request.rivals else self._compile()
         code = compiled.code if compiled else request.code
         return Result(
             compiled=compiled,
             verdict=self._check(code) if code and request.check else None,
-            latency=self._measure(code) if code and request.measure else None,
+            latencies=tuple(map(self._measure, request.rivals)),
             pass_times=self._runner.timer.seconds,
             compiler_times=self._compiler_times,
             dumps=tuple(self._runner.dumps),
@@ -56,14 +56,18 @@ class ShardTask:
         built, self._compiler_times = self._compiler.build(mlir, self._flags, f"s{request.key[:16]}")
         if isinstance(built, Failure):
             return Compiled(failure=self._with_reproducer(built, mlir))
-        return Compiled(code=Code(**dict(built), inferred=inferred, mlir=mlir, seconds=time.perf_counter() - start))
+        return Compiled(
+            code=Code(**dict(built), inferred=inferred, mlir=mlir, seconds=time.perf_counter() - start)
+        )
 
     def _check(self, code: Code) -> Verdict:
         if obstacle := why_not_runnable(self._request.target):
             return Verdict(unchecked=f"the worker cannot run it: {obstacle}", cannot_run=True)
         with self._runner.running("check"):
             verdict = self._checker(code).verdict(self._sandbox)
-        return Verdict(failure=self._with_reproducer(verdict.failure, code.mlir)) if verdict.failure else verdict
+        return (
+            Verdict(failure=self._with_reproducer(verdict.failure, code.mlir)) if verdict.failure else verdict
+        )
 
     def _measure(self, code: Code) -> float | None:
         if why_not_runnable(self._request.target):

@@ -30,7 +30,9 @@ class Reference:
         # Spinning threads would take the cores from the compiled code that runs next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if data_folder is not None:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", data_folder)
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", data_folder
+            )
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:

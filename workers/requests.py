@@ -26,8 +26,9 @@ class Request(Record):
     compiler: str | None = None
     allowances: Allowances
     code: Code | None = None
-    """Already compiled: only check or time it."""
+    """Already compiled: only check it."""
     check: bool = True
-    measure: bool = False
+    rivals: tuple[Code, ...] = ()
+    """Only time these, one after the other."""
     limits: Limits
     dump: bool = False

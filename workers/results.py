@@ -5,8 +5,18 @@ from typing import Literal
 from workers.records import Record
 
 FailureKind = Literal[
-    "refused", "crashed", "mismatch", "run_failed", "timed_out", "out_of_memory", "interrupted", "lost"
+    "refused", "crashed", "mismatch", "run_failed", "timed_out", "out_of_memory", "interrupted"
 ]
+
+_WHAT_HAPPENED = {
+    "refused": "IREE refused it",
+    "crashed": "IREE's compiler crashed",
+    "mismatch": "IREE's code gave a mismatch",
+    "run_failed": "IREE's code failed to run",
+    "timed_out": "it timed out",
+    "out_of_memory": "it ran out of memory",
+    "interrupted": "it was interrupted",
+}
 
 
 class Failure(Record):
@@ -23,6 +33,9 @@ class Failure(Record):
     def is_verdict(self) -> bool:
         """Whether it would happen again on any machine. Only then may it be cached."""
         return self.kind in ("refused", "crashed", "mismatch", "run_failed")
+
+    def describe(self) -> str:
+        return f"{_WHAT_HAPPENED[self.kind]}: {self.message}"
 
 
 class Piece(Record):
@@ -107,7 +120,8 @@ class Usage(Record):
 class Result(Record):
     compiled: Compiled | None = None
     verdict: Verdict | None = None
-    latency: float | None = None
+    latencies: tuple[float | None, ...] = ()
+    """Seconds for one call of each rival, or None where it could not be run."""
     pass_times: dict[str, float] = {}
     compiler_times: dict[str, float] = {}
     dumps: tuple[tuple[str, str], ...] = ()

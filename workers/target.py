@@ -5,7 +5,7 @@ from workers.records import Record
 
 class Target(Record):
     name: str
-    """What the user called it. A label only: it is in no key."""
+    """Its listed spelling. A label only: it is in no key."""
     driver: str
     """The IREE runtime driver that runs the code: local-task, cuda, hip or vulkan."""
     flags: tuple[str, ...]

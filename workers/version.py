@@ -1,7 +1,6 @@
 """The versions that a driver and its workers must share, and that the cache's keys hold."""
 
 from functools import cache
-from importlib import metadata
 
 __version__ = "0.1.0"
 
@@ -13,6 +12,8 @@ CHECKER_VERSION = 1
 
 @cache
 def installed(distribution: str) -> str:
+    from importlib import metadata
+
     return metadata.version(distribution)
 
 

@@ -32,8 +32,16 @@ Loader = Callable[[Sequence[Array]], LoneShard]
 class Checker:
     """`load` loads the code with the given weights."""
 
-    def __init__(self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, load: Loader, threads: int) -> None:
-        self._shard, self._model, self._shapes, self._load, self._threads = shard, model, shapes, load, threads
+    def __init__(
+        self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, load: Loader, threads: int
+    ) -> None:
+        self._shard, self._model, self._shapes, self._load, self._threads = (
+            shard,
+            model,
+            shapes,
+            load,
+            threads,
+        )
         # Shared with the child, so that a crash can be laid at the right door.
         self._stage = mmap.mmap(-1, 1)
 
@@ -57,7 +65,9 @@ class Checker:
 
     @functools.cached_property
     def _trials(self) -> Trials:
-        return Trials(self._shard, self._model, self._shapes, Reference(self._shard.graph, threads=self._threads))
+        return Trials(
+            self._shard, self._model, self._shapes, Reference(self._shard.graph, threads=self._threads)
+        )
 
     def _time(self) -> float:
         weights = self._trials.weights(Style.ORDINARY)
@@ -95,7 +105,9 @@ class Checker:
         self._stage[0] = _PASSED
         return not any(self._failure(load, trial, weights) for trial in self._trials.empty(weights))
 
-    def _failure(self, load: Callable[[], LoneShard], trial: Trial, weights: Sequence[Array]) -> Failure | None:
+    def _failure(
+        self, load: Callable[[], LoneShard], trial: Trial, weights: Sequence[Array]
+    ) -> Failure | None:
         before = self._stage[0]
         self._stage[0] = max(before, _IN_CODE)
         try:
@@ -111,14 +123,18 @@ class Checker:
             found = difference(
                 got,
                 expected,
-                tolerance=max(self._tolerance, TOLERANCES[expected.dtype.name]) if is_float(expected) else None,
+                tolerance=max(self._tolerance, TOLERANCES[expected.dtype.name])
+                if is_float(expected)
+                else None,
                 equally_right=lambda index=index: [run[index] for run in noisy()],  # type: ignore[misc]
                 # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it.
                 nan_is_defined=self._shard.nodes == 1,
             )
             if found:
                 files = run_files(trial.inputs, weights, trial.expected)
-                return Failure(kind="mismatch", message=f"on {trial}, output {index} has {found}", reproducer=files)
+                return Failure(
+                    kind="mismatch", message=f"on {trial}, output {index} has {found}", reproducer=files
+                )
         return None
 
     @functools.cached_property
@@ -135,7 +151,9 @@ class Checker:
     @functools.cached_property
     def _noisy_reference(self) -> Reference:
         types = {name: int(dtype) for name, dtype in self._types.items()}
-        return Reference(with_random_rounding(onnx.load_from_string(self._shard.graph), types), threads=self._threads)
+        return Reference(
+            with_random_rounding(onnx.load_from_string(self._shard.graph), types), threads=self._threads
+        )
 
     def _rounded_otherwise(self, trial: Trial, weights: Sequence[Array]) -> list[list[Array]]:
         feeds = self._trials.feeds(trial.inputs, weights)

@@ -83,7 +83,9 @@ class Trials:
                     yield trial
             if found:
                 yield from self._with_each(1, equal, weights)
-                if len(self._symbols) > 1 and (trial := self._draw(dict.fromkeys(equal, 1), Style.SMALL, weights)):
+                if len(self._symbols) > 1 and (
+                    trial := self._draw(dict.fromkeys(equal, 1), Style.SMALL, weights)
+                ):
                     yield trial
                 return
 
@@ -108,7 +110,10 @@ class Trials:
         # Axes, sizes and counts given at run time are valid only in some combinations.
         guessing = any(each.value is None and each.dtype.kind == "i" for each in self._inputs)
         for _ in range(_DRAWS if guessing and elements < 4096 else 1):
-            inputs = [self._input(each, shape, style, sizes) for each, shape in zip(self._inputs, shapes, strict=True)]
+            inputs = [
+                self._input(each, shape, style, sizes)
+                for each, shape in zip(self._inputs, shapes, strict=True)
+            ]
             try:
                 return Trial(sizes, style, inputs, self._reference.run(self.feeds(inputs, weights)))
             except OnnxRuntimeError as error:
@@ -135,7 +140,9 @@ class _Defaulting(dict[str, int]):
 def _operand(value: ir.Value, facts: Facts | None, role: Role | None) -> _Operand:
     assert facts is not None and value.name, "only tensors of known rank cross into compiled code"
     known = None if facts.value is None else tuple(map(Expr.parse, facts.value))
-    return _Operand(value.name, ir.DataType(facts.dtype).numpy(), tuple(map(Expr.parse, facts.shape)), known, role)
+    return _Operand(
+        value.name, ir.DataType(facts.dtype).numpy(), tuple(map(Expr.parse, facts.shape)), known, role
+    )
 
 
 def _evaluate(expressions: Sequence[Expr], sizes: Sizes) -> tuple[int, ...]:

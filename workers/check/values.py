@@ -34,7 +34,9 @@ class Generator:
         self, shape: Shape, dtype: np.dtype[Any], role: Role | None, style: Style, sizes: Mapping[str, int]
     ) -> Array:
         if role is not None and role.limits:
-            return self._indices(shape, role, style, [limit.evaluate(sizes) for limit in role.limits]).astype(dtype)
+            return self._indices(shape, role, style, [limit.evaluate(sizes) for limit in role.limits]).astype(
+                dtype
+            )
         kind = role.kind if role else None
         count = min(math.prod(shape), _PERIOD)
         if dtype == np.bool_:

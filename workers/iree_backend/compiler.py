@@ -41,7 +41,9 @@ class Compiler:
         self.runner.dump("import_to_mlir.mlir", ended.value.decode())
         return ended.value.decode()
 
-    def build(self, mlir: str, flags: tuple[str, ...], prefix: str) -> tuple[Built | Failure, dict[str, float]]:
+    def build(
+        self, mlir: str, flags: tuple[str, ...], prefix: str
+    ) -> tuple[Built | Failure, dict[str, float]]:
         """Also returns the seconds of IREE's own passes."""
         with tempfile.TemporaryDirectory(prefix="farm-") as folder:
             Path(folder, "shard.mlir").write_text(mlir)

@@ -64,7 +64,9 @@ def _initializer(uses: Mapping[str, Mapping[tuple[int, ...], int]]) -> str:
         f"%n{index} = vm.const.i32 {len(known)}\nvm.call @{prefix}.init(%n{index}) : (i32) -> ()"
         for index, (prefix, known) in enumerate(uses.items())
     ]
-    return "\n".join([f"vm.func private @__init() {FUNCTION_ATTRIBUTES} {{", *lines, "vm.return\n}\nvm.export @__init"])
+    return "\n".join(
+        [f"vm.func private @__init() {FUNCTION_ATTRIBUTES} {{", *lines, "vm.return\n}\nvm.export @__init"]
+    )
 
 
 def _lone_function(example: Call) -> str:

@@ -22,25 +22,44 @@ def parameter_index(key: str) -> int:
     return int(key[1:])
 
 
-def archive_layout(lengths: Sequence[int]) -> tuple[bytes, list[int], int]:
-    """For parameters of these lengths, keyed by index: the archive's head, their offsets, its length."""
-    entries_at = _aligned(_HEADER.size, 16)
-    entry_size = _aligned(_ENTRY.size, 16)
-    keys_at = entries_at + entry_size * len(lengths)
-    keys = "".join(map(parameter_key, range(len(lengths)))).encode()
-    storage_at = _aligned(keys_at + len(keys), _PAGE)
-    entries, offsets, end = [], [], 0
-    for index, length in enumerate(lengths):
-        start = _aligned(end, _ALIGNMENT)
-        key = (index * KEY_LENGTH, KEY_LENGTH)
-        entry = _ENTRY.pack(_ENTRY.size, _DATA_ENTRY, 0, *key, 0, 0, _ALIGNMENT, start, length)
-        entries.append(entry.ljust(entry_size, b"\0"))
-        offsets.append(storage_at + start)
-        end = start + length
-    segments = (entries_at, keys_at - entries_at, keys_at, len(keys), storage_at, end)
-    header = _HEADER.pack(b"IRPA", 0, 0, _HEADER.size, 0, 0, len(lengths), *segments)
-    head = header.ljust(entries_at, b"\0") + b"".join(entries) + keys
-    return head, offsets, _aligned(storage_at + end, _PAGE)
+class ArchiveLayout:
+    """Data first and the index last, so that weights can be copied before it is known which are needed."""
+
+    def __init__(self) -> None:
+        self._end = _PAGE
+
+    def reserve(self, length: int) -> int:
+        """The offset in the file for that many bytes."""
+        offset = _aligned(self._end, _ALIGNMENT)
+        self._end = offset + length
+        return offset
+
+    def index(self, places: Sequence[tuple[int, int]]) -> list[tuple[int, bytes]]:
+        """What is left to write, by offset, given each parameter's offset and length. They may share data."""
+        entry_size = _aligned(_ENTRY.size, 16)
+        entries = b"".join(
+            _ENTRY.pack(
+                _ENTRY.size,
+                _DATA_ENTRY,
+                0,
+                number * KEY_LENGTH,
+                KEY_LENGTH,
+                0,
+                0,
+                _ALIGNMENT,
+                offset - _PAGE,
+                length,
+            ).ljust(entry_size, b"\0")
+            for number, (offset, length) in enumerate(places)
+        )
+        keys = "".join(map(parameter_key, range(len(places)))).encode()
+        at = _aligned(self._end, _ALIGNMENT)
+        segments = (at, len(entries), at + len(entries), len(keys), _PAGE, self._end - _PAGE)
+        header = _HEADER.pack(b"IRPA", 0, 0, _HEADER.size, 0, 0, len(places), *segments)
+        return [
+            (0, header),
+            (at, (entries + keys).ljust(_aligned(at + len(entries + keys) + 1, _PAGE) - at, b"\0")),
+        ]
 
 
 def _aligned(offset: int, alignment: int) -> int:

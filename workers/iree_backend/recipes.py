@@ -5,6 +5,8 @@ from collections.abc import Collection
 from workers.requests import Recipe
 from workers.target import Target
 
+CAUTIOUS = "cautious"
+
 _ALWAYS = (
     # By default IREE computes doubles as floats, without a word.
     "--iree-input-demote-f64-to-f32=false",
@@ -33,14 +35,16 @@ def ladder(target: Target, *, data_tiling: bool, extra: tuple[str, ...]) -> list
     base = _base(target)
     rungs = {
         "default": base,
-        "cautious": (*base, *_CAUTIOUS, *(_CAUTIOUS_CPU if target.is_cpu else ())),
+        CAUTIOUS: (*base, *_CAUTIOUS, *(_CAUTIOUS_CPU if target.is_cpu else ())),
     }
     if target.is_cpu and data_tiling:
         rungs = {"data-tiling": (*base, *_DATA_TILING), **rungs}
     return [Recipe(name=name, flags=(*flags, *extra)) for name, flags in rungs.items()]
 
 
-def candidates(target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]) -> list[Recipe]:
+def candidates(
+    target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]
+) -> list[Recipe]:
     """The settings worth timing on a shard with these ops."""
     if not target.is_cpu:
         return []

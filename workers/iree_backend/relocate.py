@@ -50,7 +50,9 @@ class ShardModule:
         self._top = mlir.Module.parse(bytecode, self._context)
         self._module = self._top.body.operations[0].operation
         self._symbols = {_name(op): op for op in _children(self._module) if "sym_name" in op.attributes}
-        self._calls = {name: list(_calls_in(op)) for name, op in self._symbols.items() if op.name == "vm.func"}
+        self._calls = {
+            name: list(_calls_in(op)) for name, op in self._symbols.items() if op.name == "vm.func"
+        }
 
     def allocated_bytes(self) -> int | None:
         sizes = [
@@ -126,7 +128,9 @@ class ShardModule:
 
     def _load_executables_once(self, prefix: str) -> list[str]:
         """All uses share one loaded copy of the machine code, which also keeps it hot in the CPU's caches."""
-        creations = [call for callee, call in self._calls.get("__init", []) if callee == "hal.executable.create"]
+        creations = [
+            call for callee, call in self._calls.get("__init", []) if callee == "hal.executable.create"
+        ]
         loaders = []
         for index, call in enumerate(creations):
             name = f"{prefix}.executable{index}"
@@ -166,7 +170,9 @@ def _constant(value: mlir.Value) -> int | None:
 
 def _i64(number: int) -> mlir.Value:
     i64 = mlir.IntegerType.get_signless(64)
-    return mlir.Operation.create("vm.const.i64", [i64], attributes={"value": mlir.IntegerAttr.get(i64, number)}).result
+    return mlir.Operation.create(
+        "vm.const.i64", [i64], attributes={"value": mlir.IntegerAttr.get(i64, number)}
+    ).result
 
 
 def _printed(op: mlir.Operation) -> str:
@@ -255,7 +261,9 @@ vm.func private @{prefix}.init(%uses: i32) {FUNCTION_ATTRIBUTES} {{
 }}"""
 
 
-def _call_function(prefix: str, variables: list[_Global], main: mlir.FunctionType, *, waits_first: bool) -> str:
+def _call_function(
+    prefix: str, variables: list[_Global], main: mlir.FunctionType, *, waits_first: bool
+) -> str:
     restores = "".join(
         f"""
   %i{index} = vm.const.i32 {index}

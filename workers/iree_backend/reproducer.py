@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.iree_backend.parameters import SCOPE, archive_layout
+from workers.iree_backend.parameters import SCOPE, ArchiveLayout
 
-_MAX_DATA_BYTES = 32 << 20
+_MAX_DATA_BYTES = 8 << 20
 _RUN_FLAGS = "run.flags"
 
 
@@ -20,11 +20,12 @@ def run_files(
     """The data of a run that went wrong. Empty if it is too large to keep."""
     if sum(array.nbytes for array in (*inputs, *weights, *expected)) > _MAX_DATA_BYTES:
         return {}
-    head, offsets, length = archive_layout([weight.nbytes for weight in weights])
-    archive = bytearray(head.ljust(length, b"\0"))
-    for offset, weight in zip(offsets, weights, strict=True):
-        archive[offset : offset + weight.nbytes] = weight.tobytes()
-    files = {"weights.irpa": bytes(archive)}
+    layout, archive = ArchiveLayout(), io.BytesIO()
+    data = [(layout.reserve(weight.nbytes), weight.tobytes()) for weight in weights]
+    for offset, part in (*data, *layout.index([(offset, len(part)) for offset, part in data])):
+        archive.seek(offset)
+        archive.write(part)
+    files = {"weights.irpa": archive.getvalue()}
     flags = ["--module=shard.vmfb", "--function=main", f"--parameters={SCOPE}=weights.irpa"]
     for flag, arrays in (("input", inputs), ("expected_output", expected)):
         for index, array in enumerate(arrays):

@@ -100,3 +100,7 @@ def _element_type(dtype: np.dtype[Any]) -> runtime.HalElementType:
     if dtype.name == "bfloat16":
         family = "BFLOAT"
     return getattr(runtime.HalElementType, f"{family}_{dtype.itemsize * 8}")
+
+
+def is_on_device(value: object) -> bool:
+    return isinstance(value, runtime.HalBufferView)

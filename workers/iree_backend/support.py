@@ -5,7 +5,7 @@ import onnx_ir as ir
 from passes.edges import operands
 from passes.shapes import ShapeAnalysis, Unknown
 
-_TYPES = frozenset(
+TYPES = frozenset(
     ir.DataType[name]
     for name in (
         *("BOOL", "BFLOAT16", "FLOAT16", "FLOAT", "DOUBLE"),
@@ -22,7 +22,7 @@ def refusal(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
         dtype = shapes.dtype(value)
         if isinstance(dtype, Unknown):
             return "IREE takes only tensors of a known type, not sequences, maps or optionals"
-        if dtype not in _TYPES:
+        if dtype not in TYPES:
             return f"IREE cannot compute with {dtype.name.lower()} tensors"
         shape = shapes.shape(value)
         if isinstance(shape, Unknown):

@@ -1,0 +1,122 @@
+"""The verbs of the Python API. Each imports what it needs only when it is called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from farm.bundle.session import Session
+    from farm.bundle.verify import Verification
+    from farm.events import Listener
+    from farm.manifest import Job
+    from farm.report import Report
+
+StrPath = str | os.PathLike[str]
+DEFAULT_OUTPUT = "build"
+
+
+def build(
+    source: StrPath,
+    *,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    targets: str | Sequence[str] = (),
+    options: Mapping[str, object] | None = None,
+    jobs: Sequence[str] = (),
+    output: StrPath = DEFAULT_OUTPUT,
+    cache: StrPath | None = None,
+    cache_read_only: bool = False,
+    address: str | None = None,
+    slots: int | None = None,
+    verify: bool = False,
+    verbose: bool = False,
+    listener: Listener | None = None,
+) -> Report:
+    """Builds a manifest or one model, and writes `output/<job>/` and `output/report.json`.
+
+    Raises UsageError for a bad manifest, or a lone job's bad model or dims. Any other failure of a job is
+    in the report. With no `address`, it uses the Ray that this program has joined, or else a private one.
+    """
+    from farm.driver import Driver
+
+    driver = Driver(
+        _jobs(source, dims, targets, options, jobs),
+        listener or _ignore,
+        cache=None if cache is None else os.fspath(cache),
+        cache_read_only=cache_read_only,
+        address=address,
+        slots=slots,
+        verbose=verbose,
+    )
+    return driver.build(_path(output).absolute(), verify=verify)
+
+
+def plan(
+    source: StrPath,
+    *,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    targets: str | Sequence[str] = (),
+    options: Mapping[str, object] | None = None,
+    jobs: Sequence[str] = (),
+    cache: StrPath | None = None,
+    listener: Listener | None = None,
+) -> Report:
+    """What `build` would do. It compiles nothing and writes nothing; shards still to compile are "pending"."""
+    from farm.driver import Driver
+
+    batch = _jobs(source, dims, targets, options, jobs)
+    return Driver(batch, listener or _ignore, cache=None if cache is None else os.fspath(cache)).plan()
+
+
+def load(bundle: StrPath, *, target: str | None = None) -> Session:
+    """Opens a bundle to be run like an `onnxruntime.InferenceSession`. It needs no Ray and no compiler."""
+    from farm.bundle.session import Session
+
+    return Session(_path(bundle), target)
+
+
+def verify(
+    bundle: StrPath,
+    *,
+    inputs: Sequence[StrPath | Mapping[str, Any]] = (),
+    model: StrPath | None = None,
+    target: str | None = None,
+) -> Verification:
+    """Compares a bundle with onnxruntime on its source `model`, on the given inputs or on generated ones."""
+    from farm.bundle.verify import verify_bundle
+
+    return verify_bundle(_path(bundle), inputs, None if model is None else os.fspath(model), target)
+
+
+def export(
+    bundle: StrPath, output: StrPath, *, target: str | None = None, dims: Mapping[str, int] | None = None
+) -> Path:
+    """Writes one variant for the stock IREE runtime, and returns the path of its `run.flags`."""
+    from farm.bundle.export import export_variant
+
+    return export_variant(_path(bundle), _path(output), target, dims or {})
+
+
+def _jobs(
+    source: StrPath,
+    dims: Mapping[str, int | Sequence[int]] | None,
+    targets: str | Sequence[str],
+    options: Mapping[str, object] | None,
+    only: Sequence[str],
+) -> tuple[Job, ...]:
+    from farm.manifest import read_jobs
+
+    targets = [targets] if isinstance(targets, str) else targets
+    return read_jobs(
+        os.fspath(source), dims=dims or {}, targets=targets, options=options or {}, only=only
+    ).jobs
+
+
+def _path(path: StrPath) -> Path:
+    return Path(path).expanduser()
+
+
+def _ignore(event: object) -> None:
+    pass

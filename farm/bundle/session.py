@@ -1,0 +1,76 @@
+"""A bundle that is ready to run, in the shape of `onnxruntime.InferenceSession`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from farm.bundle.choice import by_preference, for_target, no_fit, why_not_here
+from farm.bundle.executor import Executor
+from farm.bundle.feeds import typed_feeds, why_unfit
+from farm.bundle.files import BundleFiles
+from farm.bundle.program import Port
+from farm.errors import FarmError, InputError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+    """A dim on which the variants differ is None."""
+
+
+class Session:
+    """Each variant is loaded by the first call that needs it. Calls from several threads take turns."""
+
+    def __init__(self, bundle: Path, target: str | None = None) -> None:
+        files = BundleFiles(bundle)
+        self._variants = by_preference(for_target(files.index.variants, target))
+        # A GPU is opened only if a call gets as far as its variant.
+        self._executors = [Executor(files, variant) for variant in self._variants]
+        self._obstacles: dict[int, str | None] = {}
+        if not any(map(self._can_run, range(len(self._variants)))):
+            lines = [f"  {variant}: {self._obstacles[n]}" for n, variant in enumerate(self._variants)]
+            raise FarmError("\n".join([f"no variant of {bundle} can run on this machine:", *lines]))
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them in the model's order. Raises InputError for inputs that do not fit."""
+        program = self._variants[0].program
+        names = [port.name for port in program.outputs]
+        for name in output_names or ():
+            if name not in names:
+                raise InputError(f'the model has no output "{name}"{did_you_mean(name, names)}')
+        feeds = typed_feeds(program, input_feed)
+        for number, variant in enumerate(self._variants):
+            if why_unfit(variant.program, feeds) is None and self._can_run(number):
+                results = self._executors[number].run(feeds)
+                return [results[names.index(name)] for name in output_names] if output_names else results
+        raise no_fit(self._variants, feeds)
+
+    def get_inputs(self) -> list[Argument]:
+        """Those that must be given."""
+        return _arguments([[p for p in each.program.inputs if p.default is None] for each in self._variants])
+
+    def get_overridable_initializers(self) -> list[Argument]:
+        return _arguments(
+            [[p for p in each.program.inputs if p.default is not None] for each in self._variants]
+        )
+
+    def get_outputs(self) -> list[Argument]:
+        return _arguments([each.program.outputs for each in self._variants])
+
+    def _can_run(self, number: int) -> bool:
+        if number not in self._obstacles:
+            self._obstacles[number] = why_not_here(self._variants[number])
+        return self._obstacles[number] is None
+
+
+def _arguments(by_variant: Sequence[Sequence[Port]]) -> list[Argument]:
+    arguments = []
+    for ports in zip(*by_variant, strict=True):
+        shapes = [port.shape for port in ports if port.shape is not None]
+        same_rank = len(shapes) == len(ports) and len(set(map(len, shapes))) == 1
+        dims = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
+        arguments.append(Argument(ports[0].name, ports[0].type, dims if same_rank else None))
+    return arguments

@@ -1,0 +1,1 @@
+"""Gets tasks to Ray's workers, in the order that the scheduler chooses."""

@@ -1,0 +1,80 @@
+"""The driver's end of the pipes to the process that talks to Ray."""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgpack
+
+_GOODBYE_SECONDS = 15
+
+
+def address_of_own_ray() -> str | None:
+    """Of the Ray that the calling program has already joined, if any."""
+    ray = sys.modules.get("ray")
+    return str(ray.get_runtime_context().gcs_address) if ray is not None and ray.is_initialized() else None
+
+
+def relay_command(address: str | None, slots: int | None) -> list[str]:
+    """-P keeps the current folder, with any `workers/` of its own, off the import path."""
+    return [sys.executable, "-P", "-m", "farm.dispatch.ray_relay", address or "", str(slots or 0)]
+
+
+class Connection:
+    def __init__(self, address: str | None, slots: int | None, *, verbose: bool) -> None:
+        self._log = None if verbose else tempfile.TemporaryFile()  # noqa: SIM115
+        # In a session of its own, the relay gets no Ctrl-C: it ends when its input does.
+        self._process = subprocess.Popen(
+            relay_command(address, slots),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        self._writer: asyncio.WriteTransport | None = None
+
+    async def messages(self) -> AsyncIterator[dict[str, Any]]:
+        """Ends with a `fatal` message when the relay does. Nothing may be sent before the first one."""
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+        self._writer, _ = await loop.connect_write_pipe(asyncio.Protocol, self._process.stdin)
+        pipe, _ = await loop.connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), self._process.stdout
+        )
+        try:
+            unpacker = msgpack.Unpacker(max_buffer_size=0)
+            while chunk := await reader.read(1 << 20):
+                unpacker.feed(chunk)
+                for message in unpacker:
+                    yield message
+        finally:
+            pipe.close()
+        yield {"fatal": self._last_words()}
+
+    def send(self, **message: Any) -> None:
+        if self._writer is not None and not self._writer.is_closing():
+            self._writer.write(msgpack.packb(message))
+
+    async def close(self) -> None:
+        """Returns once every process of a private Ray is gone."""
+        if self._writer is None:
+            assert self._process.stdin is not None
+            self._process.stdin.close()
+        elif not self._writer.is_closing():
+            self._writer.abort()
+        try:
+            await asyncio.to_thread(self._process.wait, _GOODBYE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        if self._log is not None:
+            self._log.close()
+
+    def _last_words(self) -> str:
+        if self._log is None:
+            return "its process ended"
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"its process ended: {lines[-1][:300]}" if lines else "its process ended"

@@ -1,0 +1,85 @@
+"""Turns a skeleton into a graph that the passes can work on."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from farm.errors import UsageError
+from farm.model.skeleton import Extent, Skeleton
+
+
+class Weight(ir.ExternalTensor):
+    """A tensor that stays in its file. It notes being read, since the plan then depends on its value."""
+
+    def __init__(self, placeholder: ir.ExternalTensor, extents: Sequence[Extent], read: set[int]) -> None:
+        super().__init__(
+            placeholder.location,
+            None,
+            None,
+            placeholder.dtype,
+            shape=placeholder.shape,
+            name=placeholder.name,
+        )
+        self.number = int(str(placeholder.location))
+        self._extent, self._read = extents[self.number], read
+
+    def tobytes(self) -> bytes:
+        self._read.add(self.number)
+        return self._extent.read()
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        tensor = onnx.TensorProto(data_type=int(self.dtype), dims=self.shape.numpy(), raw_data=self.tobytes())
+        return onnx.numpy_helper.to_array(tensor)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+        return np.asarray(self.numpy(), dtype)
+
+
+def parse(skeleton: Skeleton) -> onnx.ModelProto:
+    name = skeleton.source.name
+    try:
+        proto = onnx.load_from_string(skeleton.graph)
+    except DecodeError as error:
+        raise UsageError(f"{name}: not an ONNX model, or a damaged one: {error}") from None
+    if not proto.graph.output or not proto.opset_import:
+        raise UsageError(f"{name}: not an ONNX model, or a damaged one: it has no outputs or no opset")
+    for holder in (proto, *proto.functions):
+        for imported in holder.opset_import:
+            imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
+    for sparse in proto.graph.sparse_initializer:
+        proto.graph.initializer.append(_dense(sparse))
+    proto.graph.ClearField("sparse_initializer")
+    return proto
+
+
+def attach_weights(model: ir.Model, extents: Sequence[Extent]) -> set[int]:
+    """Returns a set that fills with the numbers of the weights that are read from then on."""
+    read: set[int] = set()
+    for graph in _graphs(model):
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = Weight(value.const_value, extents, read)
+        for node in graph:
+            held = node.attributes.get("value") if node.op_type == "Constant" else None
+            if held is not None and isinstance(held.value, ir.ExternalTensor):
+                node.attributes["value"] = ir.AttrTensor("value", Weight(held.value, extents, read))
+    return read
+
+
+def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    yield model.graph
+    yield from model.graph.subgraphs()
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
+    dense = np.zeros(math.prod(sparse.dims), values.dtype)
+    dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tuple(sparse.dims))] = (
+        values
+    )
+    return onnx.numpy_helper.from_array(dense.reshape(sparse.dims), sparse.values.name)

@@ -1,0 +1,39 @@
+"""Tells that a file is unchanged without reading it."""
+
+import time
+from pathlib import Path
+
+from workers.records import Record
+
+_SECOND = 10**9
+_FINE_TICK = _SECOND // 50
+_COARSE_TICK = 2 * _SECOND
+
+
+class Stamp(Record):
+    """Holds the inode's change time, which no program can set back, as it can the modification time."""
+
+    path: str
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        stat = path.stat()
+        return cls(
+            path=str(path),
+            inode=stat.st_ino,
+            size=stat.st_size,
+            modified=stat.st_mtime_ns,
+            changed=stat.st_ctime_ns,
+        )
+
+    def is_current(self) -> bool:
+        return Path(self.path).exists() and self == Stamp.of(Path(self.path))
+
+    def is_settled(self) -> bool:
+        """False while a second write could still fall in the same tick of the file system's clock."""
+        tick = _FINE_TICK if self.changed % _SECOND else _COARSE_TICK
+        return time.time_ns() - self.changed > tick

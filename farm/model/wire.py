@@ -1,0 +1,79 @@
+"""Just enough of protobuf's wire format to step over a field without reading it."""
+
+from collections.abc import Iterator
+from mmap import mmap
+from typing import NamedTuple
+
+Data = bytes | mmap
+LENGTH_DELIMITED = 2
+_FIXED_LENGTHS = {1: 8, 5: 4}
+
+
+class WireError(ValueError):
+    """The bytes are no protobuf message."""
+
+
+class Field(NamedTuple):
+    number: int
+    wire_type: int
+    start: int
+    payload: int
+    end: int
+
+
+def fields(data: Data, start: int, end: int) -> Iterator[Field]:
+    while start < end:
+        tag, payload = read_varint(data, start)
+        wire_type = tag & 7
+        if wire_type == LENGTH_DELIMITED:
+            length, payload = read_varint(data, payload)
+            stop = payload + length
+        elif wire_type == 0:
+            stop = read_varint(data, payload)[1]
+        elif wire_type in _FIXED_LENGTHS:
+            stop = payload + _FIXED_LENGTHS[wire_type]
+        else:
+            raise WireError(f"byte {start} starts no protobuf field")
+        if stop > end or tag < 8:
+            raise WireError(
+                f"the field at byte {start} is cut short" if tag >= 8 else f"byte {start} is no tag"
+            )
+        yield Field(tag >> 3, wire_type, start, payload, stop)
+        start = stop
+
+
+def read_varint(data: Data, at: int) -> tuple[int, int]:
+    number = 0
+    for shift in range(0, 70, 7):
+        if at >= len(data):
+            break
+        byte = data[at]
+        at += 1
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number, at
+    raise WireError(f"the number before byte {at} is cut short")
+
+
+def varints(data: Data, field: Field) -> Iterator[int]:
+    """One number, or several if the field is packed."""
+    at = field.payload
+    while at < field.end:
+        number, at = read_varint(data, at)
+        yield number
+
+
+def varint_field(number: int, value: int) -> bytes:
+    return _varint(number << 3) + _varint(value)
+
+
+def bytes_field(number: int, payload: bytes) -> bytes:
+    return _varint(number << 3 | LENGTH_DELIMITED) + _varint(len(payload)) + payload
+
+
+def _varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number >= 0x80:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])

@@ -1,0 +1,1 @@
+"""From a model's graph to the plan of one variant: clusters, their code, and what falls back."""

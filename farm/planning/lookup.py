@@ -1,0 +1,49 @@
+"""Takes a variant's plan from the cache, or has it made."""
+
+import asyncio
+import importlib
+from collections.abc import Mapping
+
+from farm import keys
+from farm.cache import Key
+from farm.context import BuildContext
+from farm.events import ShardEnded, ShardsFound
+from farm.manifest import Job
+from farm.model.skeleton import Skeleton
+from farm.planning.plan import Plan, Planned
+from workers.results import Compiled, Verdict
+from workers.target import Target
+
+
+async def find_plan(
+    context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], target: Target
+) -> Planned:
+    key = keys.plan_key(skeleton.digest, job, dims, target, context.host)
+    async with context.variants.place():
+        if not job.options.dump_pass_ir and (planned := await _cached(context, job, key)):
+            return planned
+        # Only now are onnx and the passes imported, and off the loop, which has Ray to attend to.
+        await context.on_graph(lambda: importlib.import_module("farm.planning.variant"))
+        from farm.planning.tasks import Tasks
+        from farm.planning.variant import plan_variant
+
+        planned = await plan_variant(Tasks(context, job), skeleton, dims, target)
+    if context.compiling and planned.is_repeatable:
+        await context.put(key, planned.plan)
+    return planned
+
+
+async def _cached(context: BuildContext, job: Job, key: Key) -> Planned | None:
+    """Reading all that the plan rests on keeps those entries from being pruned, and finds damaged ones."""
+    plan = await context.get(key, Plan)
+    if plan is None:
+        return None
+    compiled = await asyncio.gather(*(context.get(stored.key(), Compiled) for stored in plan.codes.values()))
+    verdicts = await asyncio.gather(*(context.get(stored.key(), Verdict) for stored in plan.verdicts))
+    pieces = {each.code.piece.prefix: each.code.piece for each in compiled if each and each.code}
+    if len(pieces) < len(plan.codes) or None in verdicts:
+        return None
+    context.listener(ShardsFound(job.name, len(plan.report.shards)))
+    for shard in plan.report.shards:
+        context.listener(ShardEnded(job.name, shard.digest, shard.nodes, "cached"))
+    return Planned(plan, pieces)

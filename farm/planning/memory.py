@@ -1,0 +1,70 @@
+"""Orders a variant's clusters for a low peak of memory, and merges their own peaks into the variant's."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from farm.planning.placed import Placed, label
+from farm.planning.prepare import Prepared
+from farm.report import LiveTensor, Memory
+from passes.analyses import Allowances, Step, plan_memory
+from passes.sizes import byte_size
+from workers.results import Spent
+
+_LISTED_TENSORS = 10
+
+
+def order_by_memory(
+    prepared: Prepared, placed: Sequence[Placed], allowances: Allowances
+) -> tuple[list[Placed], Memory]:
+    graph = prepared.model.graph
+    values = [*graph.inputs, *(value for each in placed for value in each.use.outputs)]
+    known = {_name(value): byte_size(value, prepared.shapes) for value in values}
+    sizes = {name: size for name, size in known.items() if size is not None}
+    outputs = [_name(value) for value in graph.outputs]
+    estimates = [each.code.inferred.peak_bytes if each.code else 0 for each in placed]
+    allocations = [each.code.allocated_bytes if each.code else 0 for each in placed]
+    # Each change between the two runtimes costs time, so an order with fallback steps is kept as it is.
+    pinned = any(each.outside for each in placed)
+
+    def steps(order: Sequence[int], peaks: Sequence[int | None], *, pinned: bool) -> list[Step]:
+        listed = []
+        for turn, place in enumerate(order):
+            use = placed[place].use
+            writes = tuple(map(_name, use.outputs))
+            scratch = max((peaks[place] or 0) - sum(sizes.get(name, 0) for name in writes), 0)
+            before, after = ((f"\0{turn - 1}",) if turn else (), (f"\0{turn}",)) if pinned else ((), ())
+            listed.append(Step((*map(_name, use.inputs), *before), (*writes, *after), scratch))
+        return listed
+
+    estimate = plan_memory(steps(range(len(placed)), estimates, pinned=pinned), sizes, outputs, allowances)
+    allocated = plan_memory(steps(estimate.order, allocations, pinned=True), sizes, outputs, allowances)
+    live = {name: sizes[name] for name in estimate.live_at_peak} | _inside_at_peak(
+        placed, estimate.live_at_peak
+    )
+    is_static = len(sizes) == len(known)
+    memory = Memory(
+        estimated_peak_bytes=estimate.peak_bytes if is_static and None not in estimates else None,
+        allocated_bytes=allocated.peak_bytes if is_static and None not in allocations else None,
+        live_at_peak=tuple(
+            LiveTensor(name=name, bytes=size)
+            for name, size in sorted(live.items(), key=lambda item: -item[1])[:_LISTED_TENSORS]
+        ),
+        analyses=tuple(Spent(**vars(spending)) for spending in estimate.spending),
+    )
+    return [placed[place] for place in estimate.order], memory
+
+
+def _inside_at_peak(placed: Sequence[Placed], live: Sequence[str]) -> dict[str, int]:
+    """The tensors inside the cluster that runs at the peak: the last one whose results are live then."""
+    names = set(live)
+    for each in reversed(placed):
+        if each.code and not names.isdisjoint(map(_name, each.use.outputs)):
+            nodes = each.use.nodes
+            inside = each.code.inferred.live_at_peak
+            return {nodes[place].outputs[0].name or label(nodes[place]): size for place, size in inside}
+    return {}
+
+
+def _name(value: ir.Value) -> str:
+    return value.name or ""

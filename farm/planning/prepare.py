@@ -1,0 +1,118 @@
+"""Loads one variant's graph and makes it ready to be cut."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from farm.errors import UsageError, did_you_mean
+from farm.manifest import Job
+from farm.model.graph import attach_weights, parse
+from farm.model.skeleton import Skeleton
+from passes.edges import GraphError
+from passes.folding import fold_shapes
+from passes.runner import PassRunner
+from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
+from passes.upgrade import upgrade_opset
+from passes.validation import validate
+
+
+@dataclass
+class Prepared:
+    model: ir.Model
+    shapes: ShapeAnalysis
+    weights_read: set[int]
+
+
+def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) -> tuple[ir.Model, set[int]]:
+    """Also returns a set that fills with the numbers of the weights that passes read."""
+    try:
+        with runner.running("load_graph"):
+            model = ir.serde.deserialize_model(parse(skeleton))
+        if model.functions:
+            with runner.running("inline_functions", model):
+                InlinePass()(model)
+        with runner.running("load_graph", model):
+            validate(model)
+        with runner.running("upgrade_opset"):
+            model = upgrade_opset(model) if upgrade else model
+            return model, attach_weights(model, skeleton.weights)
+    except (
+        GraphError,
+        ir.serde.SerdeError,
+        ir.passes.PassError,
+        ir.passes.InvariantError,
+        ValueError,
+    ) as error:
+        raise UsageError(f"{skeleton.source.name}: not a valid model: {error.__cause__ or error}") from None
+
+
+def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner) -> Prepared:
+    model, weights_read = load_graph(skeleton, runner)
+    with runner.running("bind_dims", model):
+        _reshape_inputs(model.graph, job)
+        require_dims(model.graph, dims, job)
+        bind_dims(model, dims)
+    try:
+        with runner.running("fold_shapes", model):
+            _copy_constant_outputs(model.graph)
+            return Prepared(model, fold_shapes(model), weights_read)
+    except GraphError as error:
+        raise UsageError(f"{skeleton.source.name}: not a valid model: {error}") from None
+    except ShapeError as error:
+        bound = ", ".join(f"{name}={size}" for name, size in dims.items())
+        raise UsageError(
+            f"{_at(job.where())}{skeleton.source.name}{bound and f' with {bound}'}: {error}"
+        ) from None
+
+
+def dim_names(graph: ir.Graph) -> list[str]:
+    shapes = [value.shape or () for value in graph.inputs]
+    names = (dim.value for shape in shapes for dim in shape if isinstance(dim, ir.SymbolicDim))
+    return list(dict.fromkeys(name for name in names if name and name != "?"))
+
+
+def require_dims(graph: ir.Graph, dims: Mapping[str, int], job: Job) -> None:
+    names = dim_names(graph)
+    # A dim called "past + 1" is bound through its parts.
+    known = {
+        *names,
+        *(part for name in names if re.search("[-+*/]", name) for part in re.findall(r"\w+", name)),
+    }
+    problems = [
+        f'{_at(job.where(name))}job "{job.name}" has no dim "{name}"{did_you_mean(name, names)}'
+        for name in dims
+        if name not in known
+    ]
+    if problems:
+        raise UsageError("\n".join(problems))
+
+
+def _reshape_inputs(graph: ir.Graph, job: Job) -> None:
+    inputs = {value.name or "": value for value in graph.inputs}
+    for name, dims in job.input_shapes.items():
+        where = f'{_at(job.where(name))}job "{job.name}"'
+        if name not in inputs:
+            raise UsageError(f'{where} has no input "{name}"{did_you_mean(name, inputs)}')
+        if (declared := inputs[name].shape) is not None and len(declared) != len(dims):
+            raise UsageError(f'{where}: input "{name}" has {len(declared)} dims, not {len(dims)}')
+        inputs[name].shape = ir.Shape(dims)
+
+
+def _copy_constant_outputs(graph: ir.Graph) -> None:
+    """Every output that is no input then has a node, and so a cluster, that makes it."""
+    for value in dict.fromkeys(graph.outputs):
+        if value.is_initializer() and not value.is_graph_input():
+            name = value.name
+            value.name = f"{name}.constant"
+            copy = ir.node("Identity", [value], outputs=[ir.Value(name=name)])
+            graph.append(copy)
+            for place, output in enumerate(graph.outputs):
+                if output is value:
+                    graph.outputs[place] = copy.outputs[0]
+
+
+def _at(place: str) -> str:
+    return f"{place}: " if place else ""

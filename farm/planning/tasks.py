@@ -1,0 +1,156 @@
+"""One compile, check or timing of a shard: looked up in the cache, or else sent to a worker and recorded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from farm import keys
+from farm.cache import Key
+from farm.context import BuildContext
+from farm.dispatch.dispatcher import Done, Work
+from farm.ledger import shard_id
+from farm.manifest import Job
+from farm.options import Options
+from farm.report import CoreRecord
+from passes.analyses import Allowances
+from passes.shards import Shard
+from workers.isolation import Limits
+from workers.requests import Recipe, Request
+from workers.results import Code, Compiled, Failure, Result, Verdict
+from workers.target import Target
+
+_SECONDS_TO_START = 0.4
+_SECONDS_PER_NODE = 0.025
+_TIMED_STEPS = 5
+"""A task has this many steps, each with the shard's time limit of its own."""
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One recipe on one shard. With no code and no failure, it is yet to be compiled."""
+
+    recipe: Recipe
+    key: Key
+    compiled: Compiled | None
+    verdict: Verdict | None
+
+    @property
+    def code(self) -> Code | None:
+        return self.compiled.code if self.compiled else None
+
+    @property
+    def failure(self) -> Failure | None:
+        return (self.compiled and self.compiled.failure) or (self.verdict and self.verdict.failure) or None
+
+    @property
+    def has_passed(self) -> bool:
+        return self.verdict is not None and not self.verdict.failure and not self.verdict.unchecked
+
+
+def estimated_seconds(shard: Shard) -> float:
+    return _SECONDS_TO_START + _SECONDS_PER_NODE * shard.nodes
+
+
+def allowances(options: Options) -> Allowances:
+    usual = Allowances()
+    rate = usual.sampling_rate if options.analysis_sampling_rate is None else options.analysis_sampling_rate
+    return Allowances(rate, {**usual.by_pass, **{str(k): v for k, v in options.analysis_allowances.items()}})
+
+
+@dataclass
+class Tasks:
+    context: BuildContext
+    job: Job
+    dumps: dict[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
+    """The workers' IR dumps, by shard and recipe."""
+
+    @property
+    def options(self) -> Options:
+        return self.job.options
+
+    async def compile(self, shard: Shard, target: Target, recipe: Recipe, *, check: bool) -> Tried:
+        context, key = self.context, keys.code_key(shard, target, recipe, self.options)
+        verdict_key = keys.verdict_key(key)
+        compiled = (
+            None if self.options.dump_pass_ir and context.compiling else await context.get(key, Compiled)
+        )
+        needs_verdict = check and not (compiled and compiled.failure)
+        verdict = await context.get(verdict_key, Verdict) if needs_verdict else None
+        needs_verdict &= verdict is None
+        if not context.compiling or (compiled and not needs_verdict):
+            return Tried(recipe, key, compiled, verdict if compiled else None)
+
+        request = self._request(shard, target, recipe, key).model_copy(
+            update={"code": compiled and compiled.code, "check": needs_verdict}
+        )
+        result = await self._run(request, "check" if compiled else "compile")
+        if (
+            failure := Tried(recipe, key, result.compiled, result.verdict).failure
+        ) and failure.kind == "interrupted":
+            result = await self._run(request, "check" if compiled else "compile")
+        if made := result.compiled:
+            context.ledger.compiled.add(shard_id(shard.digest, target.flags))
+            self.dumps[f"shard-{shard.digest[:12]}-{recipe.name}"] = result.dumps
+            if made.failure is None or made.failure.is_verdict:
+                await context.put(key, made)
+        if (
+            (said := result.verdict)
+            and not said.unchecked
+            and (said.failure is None or said.failure.is_verdict)
+        ):
+            await context.put(verdict_key, said)
+        return Tried(recipe, key, made or compiled, said or verdict)
+
+    async def measure(
+        self, shard: Shard, target: Target, rivals: list[Tried], key: Key
+    ) -> tuple[float | None, ...]:
+        request = self._request(shard, target, Recipe(name="all candidates", flags=()), key)
+        timed = request.model_copy(update={"rivals": tuple(tried.code for tried in rivals)})
+        return (await self._run(timed, "measure")).latencies
+
+    def _request(self, shard: Shard, target: Target, recipe: Recipe, key: Key) -> Request:
+        options = self.options
+        return Request(
+            shard=shard,
+            target=target,
+            recipe=recipe,
+            key=key.digest,
+            compiler=options.compiler,
+            allowances=allowances(options),
+            limits=Limits(options.shard_time_limit, options.shard_memory_limit),
+            dump=options.dump_pass_ir,
+        )
+
+    async def _run(self, request: Request, task: Literal["compile", "check", "measure"]) -> Result:
+        shard = request.shard
+        work = Work(
+            name=f"{task} {request.key} {request.check} {request.dump} {request.limits}",
+            label=f"{task} {shard.digest[:8]} ({shard.nodes} nodes, {request.target.name}, {request.recipe.name})",
+            request=request.pack(),
+            cost=estimated_seconds(shard),
+            seconds=request.limits.seconds * (_TIMED_STEPS + len(request.rivals)) + 120,
+            alone=task == "measure",
+        )
+        done = await self.context.dispatcher.run(self.job.name, work)
+        if done.claim():
+            self._record(request, task, done)
+        return done.result
+
+    def _record(self, request: Request, task: Literal["compile", "check", "measure"], done: Done) -> None:
+        result = done.result
+        assert result.usage is not None
+        code = result.compiled.code if result.compiled else request.code
+        widths = [kernel.workgroups for kernel in (code.kernels if code else ()) if kernel.workgroups]
+        record = CoreRecord(
+            job=self.job.name,
+            shard=request.shard.digest,
+            target=request.target.name,
+            recipe=request.recipe.name,
+            task=task,
+            slot=done.slot,
+            **dict(result.usage),
+            least_workgroups=min(widths, default=None),
+            most_workgroups=max(widths, default=None),
+            pass_times=result.pass_times,
+        )
+        self.context.ledger.add(record, result.compiler_times, self.options.record_core)

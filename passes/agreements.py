@@ -1,0 +1,64 @@
+"""Sizes that must agree for a graph to run, where the shapes alone do not prove that they do."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from passes.shapes import Expr, ShapeAnalysis, Unknown
+from passes.shapes.expr import product
+
+_BROADCASTING = frozenset(
+    {
+        *("Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater"),
+        *("GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "PRelu", "Pow"),
+        *("Sub", "Sum", "Where", "Xor"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    left: Expr
+    right: Expr
+    may_broadcast: bool
+    """They also agree if either is 1."""
+
+
+def agreements(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[Agreement, ir.Node]:
+    """Each with the first node that needs it."""
+    found: dict[Agreement, ir.Node] = {}
+    for node in graph:
+        for left, right, may_broadcast in _pairs(node, shapes):
+            if left != right and not (may_broadcast and (left.is_constant(1) or right.is_constant(1))):
+                found.setdefault(Agreement(left, right, may_broadcast), node)
+    return found
+
+
+def _pairs(node: ir.Node, shapes: ShapeAnalysis) -> Iterator[tuple[Expr, Expr, bool]]:
+    op = "" if node.domain else node.op_type
+    if op not in _BROADCASTING and op not in ("Concat", "Expand", "Gemm", "MatMul", "Reshape"):
+        return
+    values = [node.inputs[0], node.outputs[0]] if op in ("Expand", "Reshape") else node.inputs
+    answers = [shapes.shape(value) for value in values if value is not None]
+    known = [shape for shape in answers if not isinstance(shape, Unknown)]
+    if len(known) < len(answers):
+        return
+    if op == "Reshape":
+        yield product(known[0]), product(known[1]), False
+    elif op == "Concat":
+        axis = node.attributes.get_int("axis", 0) % len(known[0])
+        for other in known[1:]:
+            yield from (
+                (a, b, False) for i, (a, b) in enumerate(zip(known[0], other, strict=False)) if i != axis
+            )
+    elif op == "Gemm":
+        transposed = [bool(node.attributes.get_int(name, 0)) for name in ("transA", "transB")]
+        yield known[0][not transposed[0]], known[1][transposed[1]], False
+    else:
+        if op == "MatMul":
+            yield known[0][-1], known[1][-min(2, len(known[1]))], False
+            known = [shape[:-2] for shape in known]
+        for first, second in itertools.combinations(dict.fromkeys(known), 2):
+            yield from ((a, b, True) for a, b in zip(reversed(first), reversed(second), strict=False))

@@ -1,0 +1,45 @@
+"""Refuses a graph that no runtime could run, before any pass trips over it."""
+
+import onnx
+import onnx_ir as ir
+
+from passes.edges import GraphError
+
+
+def validate(model: ir.Model) -> None:
+    """Raises GraphError for a value that nothing makes, and for a standard op that is unknown or misused."""
+    schemas: dict[str, onnx.defs.OpSchema] = {}
+    opset = model.opset_imports.get("", 0)
+    for node in model.graph.all_nodes():
+        where = f'node "{node.name}" ({node.op_type})' if node.name else f"a {node.op_type} node"
+        for value in node.inputs:
+            if value is not None and not _is_defined(value):
+                raise GraphError(f'{where} reads "{value.name}", which nothing makes')
+        if node.domain or node.op_identifier() in model.functions or node.op_type in _ONNXRUNTIME_OWN:
+            continue
+        if node.op_type not in schemas:
+            if not onnx.defs.has(node.op_type, opset, ""):
+                raise GraphError(f"{where}: opset {opset} has no such op")
+            schemas[node.op_type] = onnx.defs.get_schema(node.op_type, opset, "")
+        schema = schemas[node.op_type]
+        if (
+            not schema.min_input <= len(node.inputs) <= schema.max_input
+            or len(node.outputs) < schema.min_output
+        ):
+            raise GraphError(f"{where} cannot have {len(node.inputs)} inputs and {len(node.outputs)} outputs")
+    for value in model.graph.outputs:
+        if not _is_defined(value):
+            raise GraphError(f'nothing makes the output "{value.name}"')
+
+
+_ONNXRUNTIME_OWN = frozenset(
+    {
+        *("Affine", "Crop", "DynamicSlice", "ImageScaler", "LayerNormalization", "MeanVarianceNormalization"),
+        *("ParametricSoftplus", "Scale", "ScaledTanh", "SimplifiedLayerNormalization", "ThresholdedRelu"),
+    }
+)
+"""onnxruntime takes these in the standard domain at any opset."""
+
+
+def _is_defined(value: ir.Value) -> bool:
+    return value.producer() is not None or value.is_graph_input() or value.is_initializer()
