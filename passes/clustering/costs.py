@@ -76,6 +76,8 @@ def is_worth_cutting(block: float, count: int, remainders: int, whole_graph: flo
     return (count - 1) * block >= remainders * COMPILE_START or 4 * count * block >= whole_graph
 
 
-def is_better_in_parts(part: float, count: int) -> bool:
+def is_better_in_parts(block: float, part: float, count: int) -> bool:
     """Whether a block that holds `count` equal parts compiles sooner as one part and some odd pieces."""
-    return count > 2 and (count - 1) * part >= 3 * COMPILE_START
+    if count == 2:  # A decoder's layer, with its two attentions, is better whole; two layers are not.
+        return 2 * part >= 0.95 * block
+    return (count - 1) * part >= 3 * COMPILE_START

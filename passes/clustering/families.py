@@ -15,8 +15,10 @@ from passes.shapes import ShapeAnalysis
 
 # Of two layers, only what follows the first one's extra nodes is a run. A shorter run is an accident.
 _LEAST_SHARE_OF_PERIOD = 0.15
-_MOST_PHASES = 24
+_MOST_PHASES = 32
 _MOST_TRIES_PER_PERIOD = 6
+# Within a row of this many blocks, runs shorter than their period are not worth a look.
+_CONVINCING_ROW = 8
 # The search stops after this many visits for each node, which keeps it linear on any graph.
 _STEPS_PER_NODE = 30
 _STEPS_FOR_ANY_GRAPH = 200_000
@@ -28,14 +30,16 @@ class Family(NamedTuple):
     blocks: list[list[int]]
     block_cost: float
     phase_merit: tuple[int, int, int]
+    rows: frozenset[tuple[int, int]]  # the roots of each two blocks of which one directly follows the other
 
     def in_a_row(self) -> int:
-        """How many blocks directly follow the one before."""
-        return sum(gap <= 0.1 for gap in self._gaps())
+        return sum((a[-1], b[-1]) in self.rows for a, b in itertools.pairwise(self.blocks))
 
     def is_fragment(self) -> bool:
         """Whether the blocks look like the common part of larger ones: never in a row, yet close."""
-        return 0.1 < min(self._gaps(), default=0) < 0.75
+        return not self.in_a_row() and any(
+            b[-1] - a[-1] < 1.75 * len(b) for a, b in itertools.pairwise(self.blocks)
+        )
 
     def is_worth_cutting(self, whole_graph: float) -> bool:
         count = len(self.blocks)
@@ -45,10 +49,6 @@ class Family(NamedTuple):
         return costs.is_worth_cutting(
             self.block_cost, count, min(count + 1 - self.in_a_row(), 6), whole_graph
         )
-
-    def _gaps(self) -> list[float]:
-        """What lies between each two blocks, as a share of a block."""
-        return [(b[-1] - a[-1]) / len(b) - 1 for a, b in itertools.pairwise(self.blocks)]
 
 
 class FamilySearch:
@@ -68,10 +68,13 @@ class FamilySearch:
         promising = [(run, size) for run in runs_in(self._labels) if (size := self._block_size(run))]
         promising.sort(key=lambda each: -self._cost(each[0].start, each[0].stop))
         explained: dict[int, set[int]] = {}
+        settled: set[int] = set()
         failures: Counter[int] = Counter()
         for run, size in promising:
             if self._steps_left <= 0:
                 return
+            if run.stop - run.start < run.period and run.start in settled:
+                continue
             covered = explained.setdefault(run.period, set())
             if (run.start + run.stop) // 2 in covered or failures[run.period] >= _MOST_TRIES_PER_PERIOD:
                 continue
@@ -80,6 +83,8 @@ class FamilySearch:
                 failures[run.period] += 1
             else:
                 covered.update(*family.blocks)
+                if family.in_a_row() >= _CONVINCING_ROW:
+                    settled.update(*family.blocks)
                 yield family
 
     def _cost(self, start: int, stop: int) -> float:
@@ -104,11 +109,19 @@ class FamilySearch:
             if known is None and template.is_connected and self._steps_left > 0:
                 blocks = template.copies(self._places[self._labels[template.root]])
                 if len(blocks) > 1:
-                    known = Family(blocks, self._cost(template.first, template.root + 1), self._merit(blocks))
+                    cost = self._cost(template.first, template.root + 1)
+                    known = Family(blocks, cost, self._merit(blocks), frozenset(self._rows(blocks)))
                     self._found.update(((block[-1], template.size), known) for block in blocks)
             self._steps_left -= template.steps
             phases += [known] if known else []
-        return max(phases, key=lambda family: family.phase_merit, default=None)
+        return max(phases, key=lambda family: (not family.is_fragment(), family.phase_merit), default=None)
+
+    def _rows(self, blocks: list[list[int]]) -> Iterator[tuple[int, int]]:
+        """Between two blocks in a row there may be a few nodes, such as a mask, but none on the main path."""
+        for (*_, root), block in itertools.pairwise(blocks):
+            between = {reader for reader in self._flow.readers[root] if reader < block[-1]}.difference(block)
+            if not between and block[-1] - root <= 1.25 * len(block):
+                yield root, block[-1]
 
     def _merit(self, blocks: list[list[int]]) -> tuple[int, int, int]:
         """The most periods; then flush with one end of the graph; then the smallest epilogue.
@@ -122,15 +135,16 @@ class FamilySearch:
         return round((last - first) / len(blocks[0])), -min(before, after), last
 
     def _templates(self, run: Run, size: int) -> Iterator[Template]:
-        """A template for each of the narrowest cuts in two periods at the run's middle."""
+        """A template for each of the narrowest cuts in three periods about the run's middle."""
         period, count = run.period, len(self._labels)
         middle = min(run.stop, (run.start + run.stop + size) // 2 + period // 2)
-        low, high = max(middle - period, size - 1), min(middle + period, count)
+        low, high = max(middle - 2 * period, size - 1), min(middle + period + period // 4 + 1, count)
         lowest = max(low - size - period // 4, 0)
         self._steps_left -= high - lowest + size
         flowing = outflow(self._flow, lowest, high, size)
         width = {cut: (self._torn[cut], flowing[cut - lowest]) for cut in range(lowest, high)}
-        narrowest = max(min((width[cut] for cut in range(low, middle)), default=(0, 1)), (0, 1))
+        one_period = range(max(middle - period, low), middle)
+        narrowest = max(min(map(width.__getitem__, one_period), default=(0, 1)), (0, 1))
         cuts = [cut for cut in width if width[cut] <= narrowest]
         roots = sorted((cut for cut in cuts if cut >= low), key=lambda cut: abs(cut - middle))
         # Where small blocks go several at a time, any narrow phase is as good as another.
@@ -158,7 +172,7 @@ def _longest_stack(blocks: list[list[int]]) -> tuple[int, int]:
     stacks = [(first, first)]
     for before, block in itertools.pairwise(blocks):
         periods = (block[-1] - before[-1]) / len(block)
-        skips = 1.75 <= periods <= 2.5
+        skips = 1.9 <= periods <= 2.5
         if skips and has_skipped:
             first = before[-1]
         elif not skips and periods > 1.25:

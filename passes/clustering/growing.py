@@ -34,7 +34,7 @@ def grow(flow: Dataflow, standings: list[Standing], units: list[list[int]], smal
     scopes = [standings[unit[0]].scope for unit in units]
     if all(is_open) and len(set(scopes)) == 1:
         nodes = [node for (node,) in units]
-        return [Grown(nodes, scopes[0], _refusal(flow, standings, nodes, smallest))]
+        return [Grown(nodes, scopes[0], _refusals(flow, standings, [nodes], smallest)[0])]
 
     unit_of = {node: i for i, unit in enumerate(units) for node in unit}
     edges = [
@@ -52,10 +52,8 @@ def grow(flow: Dataflow, standings: list[Standing], units: list[list[int]], smal
     for i in range(len(units)):
         if is_open[i]:
             members.setdefault(graph.find(i), []).append(i)
-    refusals = {
-        cluster: _refusal(flow, standings, [units[i][0] for i in held], smallest)
-        for cluster, held in members.items()
-    }
+    grown = [[units[i][0] for i in held] for held in members.values()]
+    refusals = dict(zip(members, _refusals(flow, standings, grown, smallest), strict=True))
     # Clusters at one depth have no path between them, and one compile costs less than several.
     packed: dict[tuple[int, str | None, str | None], list[int]] = {}
     depth: dict[int, int] = {}
@@ -117,17 +115,27 @@ def _contract(
         edges = list(refused)
 
 
-def _refusal(flow: Dataflow, standings: list[Standing], nodes: list[int], smallest: int) -> str | None:
-    """Why a cluster is not worth compiling, if it is not."""
-    size = sum(is_counted(flow, node) for node in nodes)
-    if size >= max(smallest, 1) or any(standings[node].forced or bodies(flow.nodes[node]) for node in nodes):
+def _refusals(
+    flow: Dataflow, standings: list[Standing], clusters: list[list[int]], smallest: int
+) -> list[str | None]:
+    """For each cluster, why it is not worth compiling, if it is not."""
+
+    def is_small(nodes: list[int]) -> bool:
+        return sum(is_counted(flow, node) for node in nodes) < max(smallest, 1) and not any(
+            standings[node].forced or bodies(flow.nodes[node]) for node in nodes
+        )
+
+    in_small = {node for nodes in clusters if is_small(nodes) for node in nodes}
+
+    def refusal(nodes: list[int]) -> str | None:
+        around = {each for node in nodes for each in (*flow.sources[node], *flow.readers[node])}
+        refused = [standings[each].refusal is not None for each in around - in_small - {NONE}]
+        if not all(refused):
+            return None
+        if not any(is_counted(flow, node) for node in nodes):
+            return "it computes nothing, and has no compiled neighbour"
+        if refused:
+            return f"its cluster is below min_cluster_size ({smallest}), and has no compiled neighbour"
         return None
-    around = {each for node in nodes for each in (*flow.sources[node], *flow.readers[node])}
-    around -= {NONE, *nodes}
-    if any(standings[each].refusal is None for each in around):
-        return None
-    if size == 0:
-        return "it computes nothing, and has no compiled neighbour"
-    if around:
-        return f"its cluster is below min_cluster_size ({smallest}), and has no compiled neighbour"
-    return None
+
+    return [refusal(nodes) if nodes[0] in in_small else None for nodes in clusters]

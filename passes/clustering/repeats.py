@@ -89,12 +89,12 @@ class Repeats:
 
 
 def _best_phases(families: list[Family]) -> list[Family]:
-    """Drops each family that is mostly another one, of the same size, cut at a worse place."""
+    """Drops each family that overlaps another of the same size, and is cut at a worse place."""
     kept = []
     covered: dict[int, set[int]] = {}
     for family in sorted(families, key=lambda family: family.phase_merit, reverse=True):
         nodes = covered.setdefault(len(family.blocks[0]), set())
-        if 2 * sum(not nodes.isdisjoint(block) for block in family.blocks) <= len(family.blocks):
+        if all(map(nodes.isdisjoint, family.blocks)):
             nodes.update(*family.blocks)
             kept.append(family)
     return kept
@@ -114,9 +114,9 @@ def _best_first(families: list[Family]) -> list[Family]:
                 rooted.setdefault(block[-1], []).append(number)
 
     def rank(number: int) -> tuple[bool, bool, float]:
-        blocks, cost, _ = families[number]
+        blocks, cost, *_ = families[number]
         held = Counter(part for node in blocks[-1] for part in rooted.get(node, ()))
-        waits = any(costs.is_better_in_parts(families[part].block_cost, n) for part, n in held.items())
+        waits = any(costs.is_better_in_parts(cost, families[part].block_cost, n) for part, n in held.items())
         return families[number].is_fragment(), waits, -(3 * in_a_row[number] + len(blocks) - 1) * cost
 
     return [families[number] for number in sorted(range(len(families)), key=rank)]

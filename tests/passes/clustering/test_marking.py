@@ -70,6 +70,12 @@ def test_no_merge_goes_around_a_fallback():
     ]
 
 
+def test_a_small_cluster_falls_back_unless_it_borders_a_kept_one():
+    around = "u = Softsign(r) y = Add(r, u)"
+    assert compiled(mark(graph(f"r = Relu(x) {around}"), min_cluster_size=2)) == []
+    assert compiled(mark(graph(f"n = Neg(x) r = Relu(n) {around}"), min_cluster_size=2)) == ["n r", "y"]
+
+
 def test_a_captured_value_is_an_edge():
     model = graph(
         """r = Relu(x) u = Softsign(r)
