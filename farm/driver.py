@@ -15,6 +15,7 @@ from farm.events import BuildStarted, JobEnded, JobStarted, Listener, Notice
 from farm.job import JobBuild
 from farm.manifest import Job
 from farm.output import OutputFolder
+from farm.publishing import publish_report
 from farm.report import JobReport, Report
 from workers.version import __version__
 
@@ -32,10 +33,7 @@ class Driver:
     def build(self, folder: Path, *, verify: bool) -> Report:
         with OutputFolder(folder) as output:
             report = _wait_for(self._run(lambda job: job.build(output, verify=verify), output.path))
-            try:
-                output.write(output.path / "report.json", report.model_dump_json(indent=1).encode())
-            except OSError as error:
-                raise FarmError(f"cannot write the report in {folder}: {error.strerror}") from None
+            publish_report(output, report)
         return report
 
     def plan(self) -> Report:

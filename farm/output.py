@@ -52,9 +52,9 @@ class OutputFolder:
 
     def require_replaceable(self, job: str) -> None:
         place = self.path / job
-        if place.exists() and not (place / INDEX).exists() and not self._receipt_file(job).exists():
-            if not place.is_dir() or any(place.iterdir()):
-                raise UsageError(f"{place} exists and is not a bundle; move it, or build into another folder")
+        is_free = not place.exists() or (place.is_dir() and not any(place.iterdir()))
+        if not (is_free or (place / INDEX).exists() or self._receipt_file(job).exists()):
+            raise UsageError(f"{place} exists and is not a bundle; move it, or build into another folder")
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:

@@ -96,7 +96,8 @@ class Program(Record):
             return [Segment(function="main", steps=self.steps, inputs=inputs, outputs=outputs)]
         runs: list[Sequence[Step]] = []
         for is_compiled, steps in itertools.groupby(self.steps, lambda step: step.piece is not None):
-            runs += [tuple(steps)] if is_compiled else [(step,) for step in steps]
+            row = tuple(steps)
+            runs += [row] if is_compiled else [(step,) for step in row]
         needed = {port.value for port in self.outputs}
         segments = []
         for number, run in reversed(list(enumerate(runs))):

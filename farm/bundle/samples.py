@@ -33,6 +33,7 @@ def generated_feeds(program: Program, size: int) -> dict[str, Any]:
             dim if isinstance(dim, int) else 1 if leads and not axis else size
             for axis, dim in enumerate(port.shape)
         ]
+        array: Any
         if port.name in limits and dtype.kind in "iu":
             array = random.integers(0, max(limits[port.name], 1), shape)
         elif dtype.itemsize == 1:

@@ -66,7 +66,7 @@ async def link_variants(context: BuildContext, planned: Sequence[PlannedVariant]
             target=each.target,
             dims=each.dims,
             runtime=installed("iree-base-compiler"),
-            module=module and keys.digest(module),
+            module=keys.digest(module) if module else None,
             program=program,
         )
         for each, program, module in zip(planned, programs, modules, strict=True)

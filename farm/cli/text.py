@@ -16,7 +16,7 @@ def counted(number: int, noun: str) -> str:
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            break
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
         count /= 1000
-    return f"{count:.3g} {unit}"
+    return f"{count:.3g} TB"

@@ -12,6 +12,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import functools
+import logging
 import os
 import queue
 import secrets
@@ -95,7 +96,7 @@ class Relay:
             }
         import ray
 
-        ray.init(**settings, log_to_driver=False, logging_level="ERROR")
+        ray.init(**settings, log_to_driver=False, logging_level=logging.ERROR)
         self._is_connected = True
 
     def _make_private(self) -> None:
@@ -154,8 +155,8 @@ class Relay:
             )
             self._running[message["run"]] = result = placed.remote(message["payload"])
             result.future().add_done_callback(functools.partial(self._answer, message["run"]))
-        elif "cancel" in message and (result := self._running.get(message["cancel"])) is not None:
-            ray.cancel(result, force=True)
+        elif "cancel" in message and (running := self._running.get(message["cancel"])) is not None:
+            ray.cancel(running, force=True)
         elif "backlog" in message and self._address:
             request_resources(num_cpus=message["backlog"])
 

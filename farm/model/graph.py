@@ -48,8 +48,8 @@ def parse(skeleton: Skeleton) -> onnx.ModelProto:
         raise UsageError(f"{name}: not an ONNX model, or a damaged one: {error}") from None
     if not proto.graph.output or not proto.opset_import:
         raise UsageError(f"{name}: not an ONNX model, or a damaged one: it has no outputs or no opset")
-    for holder in (proto, *proto.functions):
-        for imported in holder.opset_import:
+    for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
+        for imported in imports:
             imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
     for sparse in proto.graph.sparse_initializer:
         proto.graph.initializer.append(_dense(sparse))

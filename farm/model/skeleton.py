@@ -7,7 +7,7 @@ have the same skeleton, byte for byte, however each stores its weights.
 import hashlib
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -103,7 +103,7 @@ class _Reader:
                 raise UsageError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
         return self._stamps[path]
 
-    def _rewritten(self, start: int, end: int, rewriters: dict[int, Callable[[Field], bytes]]) -> bytes:
+    def _rewritten(self, start: int, end: int, rewriters: Mapping[int, Callable[[Field], bytes]]) -> bytes:
         parts = []
         for field in fields(self._data, start, end):
             if field.number in rewriters and field.wire_type == LENGTH_DELIMITED:
@@ -111,7 +111,7 @@ class _Reader:
                 start = field.end
         return b"".join([*parts, self._data[start:end]])
 
-    def _message(self, field: Field, rewriters: dict[int, Callable[[Field], bytes]]) -> bytes:
+    def _message(self, field: Field, rewriters: Mapping[int, Callable[[Field], bytes]]) -> bytes:
         return bytes_field(field.number, self._rewritten(field.payload, field.end, rewriters))
 
     def _graph(self, field: Field) -> bytes:

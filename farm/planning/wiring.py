@@ -165,4 +165,4 @@ def _type(declared: ir.TypeProtocol | None) -> str:
         return (
             f"{'seq' if isinstance(declared, ir.SequenceType) else 'optional'}({_type(declared.elem_type)})"
         )
-    return "" if declared is None else f"tensor({declared.dtype.name.lower()})"
+    return "" if declared is None else f"tensor({str(declared.dtype).lower()})"

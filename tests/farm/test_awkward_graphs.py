@@ -135,7 +135,7 @@ def test_dynamic_dims_may_broadcast(lab):
     built = lab.build("g (float[N,3] a, float[M,3] b) => (float[?,3] y) { s = Add(a, b)  y = Relu(s) }")
     sizes = [(1, 4), (4, 1), (5, 5), (1, 1), (0, 1)]
     built.assert_agrees(*({"a": counting(n, 3), "b": counting(m, 3) * 10} for n, m in sizes))
-    with pytest.raises(farm.InputError, match="2 and 3|3 and 2"):
+    with pytest.raises(farm.InputError, match=r"2 and 3|3 and 2"):
         built.run(a=counting(2, 3), b=counting(3, 3))
 
 
@@ -192,7 +192,8 @@ def test_onnxruntime_s_own_ops(lab):
 
 def test_strings_and_sequences(lab):
     built = lab.build("""
-        g (string[2] s, float[4] x) => (string[3] t, float[2] y) <string[1] end = {"z"}, int64 one = {1}, int64 two = {2}> {
+        g (string[2] s, float[4] x) => (string[3] t, float[2] y)
+        <string[1] end = {"z"}, int64 one = {1}, int64 two = {2}> {
             t = Concat<axis = 0>(s, end)
             parts = SplitToSequence(x, two)
             last = SequenceAt(parts, one)

@@ -81,7 +81,7 @@ def largest_error(actual: Array, expected: Array) -> float:
 def _distance(actual: Array, expected: Array, tolerance: float, nan_is_defined: bool) -> _Distance:
     actual, expected = actual.reshape(-1), expected.reshape(-1)
     exact = expected.dtype.kind in "iub"
-    wide = np.float32 if not exact and expected.itemsize <= 4 else np.float64
+    wide: Any = np.float32 if not exact and expected.itemsize <= 4 else np.float64
     outliers, worst, where = 0, 0.0, 0
     with np.errstate(all="ignore"):
         floor = 0.0 if exact else _floor(expected, tolerance)

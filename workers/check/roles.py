@@ -126,4 +126,5 @@ def _terms(node: ir.Node, shapes: ShapeAnalysis) -> int | None:
         return math.prod(dims[1:])
     if node.op_type == "ConvTranspose":
         return dims[0] * math.prod(dims[2:])
-    return dims[-1] if len(dims) == 1 or node.attributes.get_int("transB", 0) else dims[-2]
+    transposed = node.attributes.get_int("transB", 0)
+    return dims[-1] if len(dims) == 1 or transposed else dims[-2]
