@@ -120,22 +120,26 @@ def _refusals(
 ) -> list[str | None]:
     """For each cluster, why it is not worth compiling, if it is not."""
 
-    def is_small(nodes: list[int]) -> bool:
-        return sum(is_counted(flow, node) for node in nodes) < max(smallest, 1) and not any(
-            standings[node].forced or bodies(flow.nodes[node]) for node in nodes
-        )
+    def size(nodes: list[int]) -> int:
+        return sum(is_counted(flow, node) for node in nodes)
 
-    in_small = {node for nodes in clusters if is_small(nodes) for node in nodes}
+    def around(nodes: list[int]) -> set[int]:
+        return {each for node in nodes for each in (*flow.sources[node], *flow.readers[node])} - {NONE}
+
+    def is_in_doubt(nodes: list[int]) -> bool:
+        if size(nodes) >= max(smallest, 1) or any(
+            standings[n].forced or bodies(flow.nodes[n]) for n in nodes
+        ):
+            return False
+        return size(nodes) == 0 or any(standings[each].refusal for each in around(nodes))
+
+    in_doubt = {node for nodes in clusters if is_in_doubt(nodes) for node in nodes}
 
     def refusal(nodes: list[int]) -> str | None:
-        around = {each for node in nodes for each in (*flow.sources[node], *flow.readers[node])}
-        refused = [standings[each].refusal is not None for each in around - in_small - {NONE}]
-        if not all(refused):
+        if nodes[0] not in in_doubt or not all(standings[each].refusal for each in around(nodes) - in_doubt):
             return None
-        if not any(is_counted(flow, node) for node in nodes):
-            return "it computes nothing, and has no compiled neighbour"
-        if refused:
-            return f"its cluster is below min_cluster_size ({smallest}), and has no compiled neighbour"
-        return None
+        if size(nodes) == 0:
+            return "it computes nothing, and borders no cluster that is kept"
+        return f"its cluster is below min_cluster_size ({smallest}), and borders none that is kept"
 
-    return [refusal(nodes) if nodes[0] in in_small else None for nodes in clusters]
+    return list(map(refusal, clusters))

@@ -34,10 +34,10 @@ class Repeats:
         whole = sum(self._flow.costs)
         search = FamilySearch(self._flow, self._labels, shapes, largest)
         found = [f for f in search.families() if f.is_worth_cutting(whole)]
-        for family in _best_first(_best_phases(found)):
+        for family in _best_first(_without_scraps(_best_phases(found))):
             blocks = [block for block in family.blocks if self._is_free(block)]
             if not family.in_a_row() and 4 * len(blocks) < 3 * len(family.blocks):
-                continue  # Only the scraps of a better family.
+                continue  # Little is left of it beside a better family.
             if family._replace(blocks=blocks).is_worth_cutting(whole):
                 for block in blocks:
                     self._claim(block, block[-1])
@@ -98,6 +98,18 @@ def _best_phases(families: list[Family]) -> list[Family]:
             nodes.update(*family.blocks)
             kept.append(family)
     return kept
+
+
+def _without_scraps(families: list[Family]) -> list[Family]:
+    """Drops scattered blocks that lie within larger blocks in a row: there they repeat without a cut."""
+    within: dict[int, int] = {}
+    for family in sorted(filter(Family.in_a_row, families), key=lambda family: len(family.blocks[0])):
+        within.update((node, len(block)) for block in family.blocks for node in block)
+    return [
+        family
+        for family in families
+        if family.in_a_row() or any(within.get(block[-1], 0) <= len(block) for block in family.blocks)
+    ]
 
 
 def _best_first(families: list[Family]) -> list[Family]:
