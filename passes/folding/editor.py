@@ -21,7 +21,7 @@ class Editor:
         self.node_names = NamePool(node.name for graph in graphs for node in graph if node.name)
         self._integers: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
 
-    def add(self, before: ir.Node, op: str, inputs: Sequence[ir.Value], **attributes: Any) -> ir.Value:
+    def add(self, before: ir.Node, op: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Value:
         """Puts a new node just ahead of `before`."""
         output = ir.Value(name=self.names.take(f"folded_{op}"))
         settings = ir.convenience.convert_attributes(attributes) if attributes else ()
