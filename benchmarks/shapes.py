@@ -114,7 +114,7 @@ def _compare(path: Path) -> None:
             continue
         foreign = [_foreign_names(shape, inputs) for shape in shapes if shape is not None]
         print(
-            f"  {name:22}{foreign.count(set()) / count:7.1%} resolved{len(foreign) / count:8.1%} with a rank"
+            f"  {name:22}{foreign.count(set()):6} resolved{len(foreign):6} with a rank"
             f"{len(set().union(*foreign)):6} other symbols{seconds:8.3f} s"
         )
 
