@@ -1,7 +1,10 @@
 """compile-farm: compiles each distinct part of an ONNX model once, on Ray, and caches it by content.
 
-The names below are the whole public Python API; docs/python.md describes them.
+The names in `__all__` are the whole public Python API; docs/python.md describes them.
 """
+
+import importlib
+from typing import TYPE_CHECKING
 
 from farm.api import build, export, load, plan, verify
 from farm.errors import FarmError, InputError, UsageError
@@ -10,11 +13,35 @@ from workers.version import __version__
 __all__ = [
     "FarmError",
     "InputError",
+    "Report",
+    "Session",
     "UsageError",
+    "Verification",
     "__version__",
     "build",
+    "events",
     "export",
     "load",
     "plan",
     "verify",
 ]
+
+_HOMES = {"Report": "farm.report", "Session": "farm.bundle.session", "Verification": "farm.bundle.verify"}
+
+if TYPE_CHECKING:
+    from farm import events
+    from farm.bundle.session import Session
+    from farm.bundle.verify import Verification
+    from farm.report import Report
+else:
+
+    def __getattr__(name: str) -> object:
+        """The types are imported on first use, so that `import farm` needs neither pydantic nor numpy."""
+        if name == "events":
+            return importlib.import_module("farm.events")
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name]), name)
+        raise AttributeError(f"module 'farm' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

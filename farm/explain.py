@@ -10,16 +10,11 @@ from farm.bundle.format import CLUSTERS, describe_variant, file_in, read_index
 from farm.errors import UsageError, did_you_mean
 from farm.report import ClusterMap, ClusterMaps, Report
 
-_MEANINGS = {
+_DIGESTS = {
     "boundary": "the types or shapes at its boundary",
     "graph": "its nodes, attributes or code-deciding constants",
-    "opsets": "the opsets",
-    "target": "the target",
-    "flags": "the flags",
-    "allowances": "the analyses' allowances",
-    "compiler": "the compiler",
-    "lowering": "the version of compile-farm's lowering",
 }
+"""What the ingredients stand for whose values tell a reader nothing."""
 
 
 def read_cluster_maps(bundle: Path) -> tuple[ClusterMap, ...]:
@@ -34,6 +29,7 @@ class MissExplainer:
 
     def __init__(self, earlier_bundle: Path | None) -> None:
         self._bundle = earlier_bundle
+        self._ancestors: dict[str, dict[str, dict[str, str] | None]] = {}
 
     @cached_property
     def _earlier(self) -> tuple[ClusterMap, ...]:
@@ -45,36 +41,44 @@ class MissExplainer:
     def why(self, variant: str, clusters: ClusterMap, shard: str) -> str:
         if not self._earlier:
             return "it was not in the cache, and there is no earlier bundle to compare with"
-        words = set(variant.split())
-        earlier = max(self._earlier, key=lambda each: len(words & set(each.variant.split())))
-        before = earlier.keys.get(shard) or earlier.keys.get(_holder(earlier, clusters, shard))
+        if variant not in self._ancestors:
+            words = set(variant.split())
+            nearest = max(self._earlier, key=lambda each: len(words & set(each.variant.split())))
+            self._ancestors[variant] = _ancestors(nearest, clusters)
+        before, now = self._ancestors[variant].get(shard), clusters.keys[shard]
         if before is None:
             return "it was not in the cache, and the last build had no shard like it"
-        now = clusters.keys[shard]
-        changed = [name for name in _MEANINGS if before.get(name) != now.get(name)]
+        changed = [name for name in sorted({*before, *now}) if before.get(name) != now.get(name)]
         if "graph" in changed and ("boundary" in changed or "opsets" in changed):
             changed.remove("graph")  # Its digest covers those too.
         if not changed:
-            return "its key is unchanged, but the cache did not have it: another cache, or a pruned or damaged entry"
+            return (
+                "its key is unchanged: this cache never had it or has lost it,"
+                " or `tuning` or `dump_pass_ir` asked for a compile"
+            )
         return "changed since the last build: " + "; ".join(_change(name, before, now) for name in changed)
 
 
-def _holder(earlier: ClusterMap, clusters: ClusterMap, shard: str) -> str:
-    """The earlier shard with the most of this one's nodes or, if they were renamed, the one in its place."""
-    groups = [group for group in clusters.groups if group.shard == shard]
-    nodes = {node for group in groups for node in group.nodes}
-    shared = Counter(
-        group.shard for group in earlier.groups for node in group.nodes if group.shard and node in nodes
-    )
-    in_place = (group.shard for group in earlier.groups if group.cluster == groups[0].cluster and group.shard)
-    return next(iter(dict(shared.most_common(1))), None) or next(in_place, "")
+def _ancestors(earlier: ClusterMap, clusters: ClusterMap) -> dict[str, dict[str, str] | None]:
+    """For each shard, the earlier key of itself, of the shard with most of its nodes, or of the one in its place."""
+    holders = {node: group.shard for group in earlier.groups for node in group.nodes}
+    by_place = {group.cluster: group.shard for group in earlier.groups}
+    votes: dict[str, Counter[str | None]] = {}
+    for group in clusters.groups:
+        if group.shard:
+            own = votes.setdefault(group.shard, Counter({by_place.get(group.cluster): 0}))
+            own.update(holders[node] for node in group.nodes if node in holders)
+    return {
+        shard: earlier.keys.get(shard) or earlier.keys.get(own.most_common(1)[0][0] or "")
+        for shard, own in votes.items()
+    }
 
 
 def _change(name: str, before: dict[str, str], now: dict[str, str]) -> str:
-    if name in ("graph", "boundary"):
-        return f"{name} ({_MEANINGS[name]})"
-    old, new = before.get(name, ""), now.get(name, "")
-    if name in ("flags", "target") and old:
+    if name in _DIGESTS:
+        return f"{name} ({_DIGESTS[name]})"
+    old, new = before.get(name, "nothing"), now.get(name, "nothing")
+    if name in ("flags", "target") and name in before and name in now:
         was, is_now = json.loads(old), json.loads(new)
         old = " ".join(flag[:80] for flag in was if flag not in is_now) or "nothing"
         new = " ".join(flag[:80] for flag in is_now if flag not in was) or "nothing"
@@ -113,7 +117,7 @@ def explain_misses(bundle: Path) -> list[str]:
         raise UsageError(f'{path} does not tell of a build of "{name}"; name a node to explain instead')
     return [
         f"{describe_variant(variant.target, variant.dims)}:"
-        f" shard {shard.digest[:12]} ({shard.nodes} nodes, used {shard.uses}x) "
+        f" shard {shard.digest[:12]} ({shard.nodes:,} node{'s' * (shard.nodes != 1)}, used {shard.uses:,}x) "
         + (
             f"was compiled: {shard.recompiled_because}"
             if shard.origin == "compiled"

@@ -4,18 +4,25 @@ import gc
 import os
 import sys
 
+from farm.cli.streams import tell
 from farm.errors import FarmError, UsageError
+
+_INTERRUPTED = 130
 
 
 def main() -> None:
     # A graph is millions of objects that all stay alive, and the default would scan them over and over.
     gc.set_threshold(200_000, 50, 100)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from farm.cli.commands import app
-    from farm.cli.text import printable
-
     try:
+        from farm.cli.commands import app
+
         app(prog_name="farm")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
     except FarmError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        tell(f"error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        sys.exit(1)

@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import re
-import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from farm.cli.flags import CacheFlag, Json, show
+from farm.cli.flags import CacheFlag, Json
+from farm.cli.streams import show, show_json, tell
 from farm.cli.text import size
 from farm.errors import UsageError
 
@@ -41,8 +41,9 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Remove entries; with no flag, those unused for 30 days."""
-    age = older_than or (None if max_size else _DEFAULT_AGE)
-    done = _open(cache).prune(_bytes(max_size) if max_size else None, _seconds(age) if age else None)
+    age = _DEFAULT_AGE if older_than is None and max_size is None else older_than
+    most_bytes = None if max_size is None else _bytes(max_size)
+    done = _open(cache).prune(most_bytes, None if age is None else _seconds(age))
     removed = f"removed {done.removed:,} entries, {size(done.freed_bytes)}"
     _show(done, as_json, f"{removed}; kept {done.kept:,}, {size(done.kept_bytes)}")
 
@@ -65,11 +66,14 @@ def verify(
 def _open(location: str | None) -> "Cache":
     from farm.cache import Cache
 
-    return Cache(location, warn=lambda message: print(f"warning: {message}", file=sys.stderr))
+    return Cache(location, warn=lambda message: tell(f"warning: {message}"))
 
 
 def _show(result: Any, as_json: bool, *lines: str) -> None:
-    show([json.dumps(dataclasses.asdict(result))] if as_json else lines)
+    if as_json:
+        show_json(json.dumps(dataclasses.asdict(result)))
+    else:
+        show(lines)
 
 
 def _bytes(text: str) -> int:

@@ -1,19 +1,38 @@
-"""What several commands share: flags, and the way to stdout."""
+"""The arguments and flags that several commands share."""
 
-from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
-from farm.cli.text import printable
+from farm.errors import UsageError
 
+Source = Annotated[str, Argument(metavar="SOURCE", help="A manifest, a model, or hf://owner/repo/file.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A model's path, or hf://owner/repo/file.")]
+Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A job's folder that `farm build` wrote.")]
+
+Dims = Annotated[
+    list[str] | None, Option("--dim", metavar="NAME=V[,V...]", help="Bind a dim; each size is a variant.")
+]
+OneSizeDims = Annotated[list[str] | None, Option("--dim", metavar="NAME=V", help="Give a dim its size.")]
+Targets = Annotated[
+    list[str] | None, Option("--target", metavar="T", help="Build for T; see `farm targets`.")
+]
+OneTarget = Annotated[str | None, Option("--target", metavar="T", help="Use only this target's variants.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="OPTION=VALUE", help="Set an option.")]
+Jobs = Annotated[list[str] | None, Option("--job", metavar="NAME", help="Take only these jobs; globs work.")]
 CacheFlag = Annotated[
     str | None,
-    typer.Option("--cache", metavar="DIR|URL", help="By default $FARM_CACHE, or else ~/.cache/compile-farm."),
+    Option("--cache", metavar="DIR|URL", help="By default $FARM_CACHE, or else ~/.cache/compile-farm."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def show(lines: Iterable[str]) -> None:
-    for line in lines:
-        print(printable(line))
+def single_sizes(flags: list[str] | None) -> dict[str, int]:
+    from farm.manifest import parse_dim_flags
+
+    dims = parse_dim_flags(flags or ())
+    for name, sizes in dims.items():
+        if len(sizes) != 1:
+            raise UsageError(f'--dim: give "{name}" one size here')
+    return {name: sizes[0] for name, sizes in dims.items()}

@@ -1,60 +1,130 @@
-"""A report in a few lines."""
+"""A report in a few lines. `tuned` names the jobs whose `tuning` option asks to see flags."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from farm.bundle.format import describe_variant
-from farm.cli.text import counted
-from farm.report import Report, VariantReport
+from farm.cli.text import counted, duration
+from farm.diagnostics import REPRODUCERS
+from farm.publishing import PAGE
+from farm.report import JobReport, Report, ShardReport, VariantReport
 
 _SLOWEST = 5
+_MOST_LINES = 5
+_LONGEST_REASON = 160
 
 
-def build_summary(report: Report, folder: Path) -> Iterator[str]:
+def build_summary(report: Report, folder: Path, tuned: Collection[str] = ()) -> Iterator[str]:
     for job in report.jobs:
         state = "up to date" if job.unchanged else "built"
-        yield f"{job.name}: {state}, {folder / job.name}" if job.status == "ok" else f"{job.name}: failed"
+        yield f"{job.name}: {state}, {folder / job.name}" if job.status == "ok" else _failed(job)
         for variant in job.variants:
             yield from _variant(variant)
+            yield from _caveats(variant)
+            for shard in variant.shards if job.name in tuned else ():
+                yield f"    {_shard(shard)}"
+                yield from _flags(shard)
+        if any(fallback.reproducer for variant in job.variants for fallback in variant.fallbacks):
+            yield f"  reproducers: {folder / REPRODUCERS / job.name}"
+    failed = sum(job.status != "ok" for job in report.jobs)
     yield (
-        f"{counted(report.compiles, 'shard')} compiled, {report.cache_hits} from the cache,"
-        f" in {report.end - report.start:.1f} s"
+        (f"{failed:,} of {counted(len(report.jobs), 'job')} failed; " if failed else "")
+        + f"{counted(report.compiles, 'shard')} compiled, {report.cache_hits:,} from the cache,"
+        + f" in {duration(report.end - report.start)}"
     )
-    slowest = Counter(report.pass_times).most_common(_SLOWEST)
-    yield "slowest passes: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in slowest)
+    if slowest := Counter(report.pass_times).most_common(_SLOWEST):
+        yield "slowest passes: " + ", ".join(f"{name} {duration(seconds)}" for name, seconds in slowest)
+    yield f"report: {folder / PAGE}"
 
 
-def plan_summary(report: Report) -> Iterator[str]:
+def plan_summary(report: Report, tuned: Collection[str] = ()) -> Iterator[str]:
     pending = {}
     for job in report.jobs:
-        yield job.name if job.status == "ok" else f"{job.name}: failed"
+        yield job.name if job.status == "ok" else _failed(job)
         for variant in job.variants:
             yield from _variant(variant)
             for shard in variant.shards:
-                state = (
-                    "cached"
-                    if shard.origin == "cached"
-                    else f"to compile, about {shard.compile_seconds:.1f} s"
-                )
-                yield f"    shard {shard.digest[:12]}: {counted(shard.nodes, 'node')}, used {shard.uses}x, {state}"
                 if shard.origin == "pending":
-                    pending[shard.digest, variant.target] = shard.compile_seconds
-    yield (
-        f"{counted(len(pending), 'shard')} to compile, {report.cache_hits} in the cache;"
-        f" an estimated {sum(pending.values()):.1f} s of work for one core"
-    )
+                    pending[shard.digest, shard.key.get("target")] = shard.compile_seconds
+                    yield f"    {_shard(shard)}, to compile, about {duration(shard.compile_seconds)}"
+                else:
+                    yield f"    {_shard(shard)}, cached"
+                if job.name in tuned:
+                    yield from _flags(shard)
+    work = f"; an estimated {duration(sum(pending.values()))} of work for one core" if pending else ""
+    yield f"{counted(len(pending), 'shard')} to compile, {report.cache_hits:,} in the cache{work}"
+
+
+def _failed(job: JobReport) -> str:
+    return f"{job.name}: failed: {_brief(job.error or '')}"
 
 
 def _variant(variant: VariantReport) -> Iterator[str]:
     target = f"host ({variant.cpu})" if variant.target == "host" else variant.target
+    outside = {0: "none falls back", 1: "1 falls back"}.get(variant.fallback_nodes)
     yield (
-        f"  {describe_variant(target, variant.dims)}: {counted(variant.nodes, 'node')} in"
-        f" {counted(variant.clusters, 'cluster')}, {variant.distinct_clusters} distinct;"
-        f" {variant.fallback_nodes} fall back"
+        f"  {describe_variant(target, variant.dims)}: {counted(variant.nodes, 'node')},"
+        f" {counted(variant.clusters, 'cluster')}, {variant.distinct_clusters:,} distinct;"
+        f" {outside or f'{variant.fallback_nodes:,} fall back'}"
     )
-    if variant.fallbacks:
-        ops = Counter(fallback.op for fallback in variant.fallbacks).most_common()
-        yield "    on onnxruntime: " + ", ".join(f"{count} {op}" for op, count in ops)
-    if variant.verified:
-        yield f"    {'agrees with' if variant.verified.ok else 'differs from'} onnxruntime: {variant.verified.detail}"
+    reasons: dict[str, str] = {}
+    for fallback in variant.fallbacks:
+        reasons.setdefault(fallback.op, fallback.reason)
+    ops = Counter(fallback.op for fallback in variant.fallbacks).most_common()
+    yield from _first_few([f"on onnxruntime: {count:,} {op} ({_brief(reasons[op])})" for op, count in ops])
+
+
+def _caveats(variant: VariantReport) -> Iterator[str]:
+    """What a successful build does not promise."""
+    shards = variant.shards
+    unchecked = Counter(shard.unchecked_reason or "" for shard in shards if shard.check == "unchecked")
+    yield from _first_few(
+        [f"unchecked: {counted(n, 'shard')} ({_brief(why)})" for why, n in unchecked.items()]
+    )
+    if on_host := sum(shard.check == "passed_on_host" for shard in shards):
+        yield (
+            f"    the code for {variant.target} has not run:"
+            f" {counted(on_host, 'shard')} passed the check only as built for a CPU"
+        )
+    spending = [*variant.memory.analyses, *(spent for shard in shards for spent in shard.analyses)]
+    if capped := Counter(spent.analysis for spent in spending if spent.capped):
+        yield "    capped analyses: " + ", ".join(f"{name} ({count}x)" for name, count in capped.items())
+    if verified := variant.verified:
+        yield f"    {'agrees with' if verified.ok else 'differs from'} onnxruntime: {verified.detail}"
+
+
+def _shard(shard: ShardReport) -> str:
+    return f"shard {shard.digest[:12]}: {counted(shard.nodes, 'node')}, used {shard.uses:,}x"
+
+
+def _flags(shard: ShardReport) -> Iterator[str]:
+    """The chosen flags in full, and each alternative by how it differs from them."""
+    chosen = next((each for each in shard.candidates if each.recipe == shard.recipe), None)
+    own = chosen.flags if chosen else shard.flags
+    yield f"      chosen: {shard.recipe}{_latency(chosen.latency if chosen else None)}: {' '.join(shard.flags)}"
+    for other in shard.candidates:
+        if other is not chosen:
+            changes = {
+                "with": [flag for flag in other.flags if flag not in own],
+                "without": [flag for flag in own if flag not in other.flags],
+            }
+            difference = ", ".join(f"{word} {' '.join(flags)}" for word, flags in changes.items() if flags)
+            yield f"      alternative: {other.recipe}{_latency(other.latency)}: {difference}"
+    for attempt in shard.attempts:
+        yield f"      failed: {attempt.recipe}: {_brief(attempt.message)}"
+
+
+def _latency(seconds: float | None) -> str:
+    return "" if seconds is None else f", {duration(seconds)} a call"
+
+
+def _first_few(lines: Sequence[str]) -> Iterator[str]:
+    yield from (f"    {line}" for line in lines[:_MOST_LINES])
+    if len(lines) > _MOST_LINES:
+        yield f"    and {len(lines) - _MOST_LINES} more, in the report"
+
+
+def _brief(reason: str) -> str:
+    line = reason.partition("\n")[0]
+    return line if len(line) <= _LONGEST_REASON else f"{line[: _LONGEST_REASON - 3]}..."

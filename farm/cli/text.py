@@ -1,13 +1,4 @@
-"""Numbers and names as they are shown in a terminal."""
-
-import re
-
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """A name from a model must not be able to move the cursor or change colours."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+"""Numbers as they are shown in a terminal."""
 
 
 def counted(number: int, noun: str) -> str:
@@ -20,3 +11,13 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.001:
+        return f"{seconds * 1e6:.0f} us"
+    if seconds < 0.9995:
+        return f"{seconds * 1e3:.3g} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return "{} min {} s".format(*divmod(round(seconds), 60))

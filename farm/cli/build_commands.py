@@ -1,0 +1,108 @@
+"""`farm build` and `farm plan`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from farm.api import DEFAULT_OUTPUT
+from farm.cli.flags import CacheFlag, Dims, Jobs, Json, Settings, Source, Targets
+from farm.cli.streams import show, show_json, silence_libraries
+
+if TYPE_CHECKING:
+    from farm.manifest import Job
+
+_IGNORED = "Ignored, so that a build's command line can be reused."
+
+
+def build(
+    source: Source,
+    dim: Dims = None,
+    target: Targets = None,
+    settings: Settings = None,
+    job: Jobs = None,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="Where the bundles and the report go.")
+    ] = Path(DEFAULT_OUTPUT),
+    cache: CacheFlag = None,
+    cache_read_only: Annotated[bool, Option("--cache-read-only", help="Never write to the cache.")] = False,
+    address: Annotated[
+        str | None, Option(metavar="A", help="A Ray cluster to join; without it, a private local Ray.")
+    ] = None,
+    slots: Annotated[
+        int | None, Option(min=1, metavar="N", help="Slots of the local Ray; one a core by default.")
+    ] = None,
+    verify: Annotated[bool, Option("--verify", help="Compare each bundle with onnxruntime.")] = False,
+    as_json: Json = False,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False,
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Show the output of Ray and other libraries, and tracebacks.")
+    ] = False,
+) -> None:
+    """Build a bundle for each job."""
+    from farm.cli.progress import progress
+    from farm.cli.summary import build_summary
+    from farm.driver import Driver
+
+    if not verbose:
+        silence_libraries()
+    jobs, output = _jobs(source, dim, target, settings, job), output.expanduser()
+    with progress(quiet=quiet, live=not verbose) as listener:
+        driver = Driver(
+            jobs,
+            listener,
+            cache=cache,
+            cache_read_only=cache_read_only,
+            address=address,
+            slots=slots,
+            verbose=verbose,
+        )
+        report = driver.build(output.absolute(), verify=verify)
+    if as_json:
+        show_json(report.model_dump_json(indent=1))
+    elif not quiet:
+        show(build_summary(report, output, _tuned(jobs)))
+    raise Exit(0 if report.ok else 1)
+
+
+def plan(
+    source: Source,
+    dim: Dims = None,
+    target: Targets = None,
+    settings: Settings = None,
+    job: Jobs = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help=_IGNORED)] = None,
+    cache: CacheFlag = None,
+    address: Annotated[str | None, Option(metavar="A", help=_IGNORED)] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a build would do and cost. Compiles nothing."""
+    from farm.cli.progress import progress
+    from farm.cli.summary import plan_summary
+    from farm.driver import Driver
+
+    jobs = _jobs(source, dim, target, settings, job)
+    with progress(quiet=True) as listener:
+        report = Driver(jobs, listener, cache=cache).plan()
+    if as_json:
+        show_json(report.model_dump_json(indent=1))
+    else:
+        show(plan_summary(report, _tuned(jobs)))
+    raise Exit(0 if report.ok else 1)
+
+
+def _jobs(
+    source: str,
+    dims: list[str] | None,
+    targets: list[str] | None,
+    settings: list[str] | None,
+    only: list[str] | None,
+) -> tuple["Job", ...]:
+    from farm.manifest import parse_dim_flags, parse_set_flags, read_jobs
+
+    sizes, options = parse_dim_flags(dims or ()), parse_set_flags(settings or ())
+    return read_jobs(source, dims=sizes, targets=targets or (), options=options, only=only or ()).jobs
+
+
+def _tuned(jobs: tuple["Job", ...]) -> set[str]:
+    return {job.name for job in jobs if job.options.tuning != "none"}

@@ -1,0 +1,88 @@
+"""The commands that take a bundle."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from farm import api
+from farm.cli.flags import Bundle, Json, OneSizeDims, OneTarget, single_sizes
+from farm.cli.streams import show, show_json
+
+if TYPE_CHECKING:
+    from farm.bundle.verify import Verification
+
+
+def run(
+    bundle: Bundle,
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.npz", help="Where the results go.")],
+    inputs: Annotated[
+        Path | None, Option("--input", "-i", metavar="IN.npz", help="Arrays, by the model's input names.")
+    ] = None,
+    target: OneTarget = None,
+) -> None:
+    """Run a bundle, on the variant that fits."""
+    from farm.bundle.arrays import read_arrays, write_arrays
+
+    session = api.load(bundle, target=target)
+    results = session.run(None, read_arrays(inputs) if inputs else {})
+    arrays = {port.name: array for port, array in zip(session.get_outputs(), results, strict=True)}
+    write_arrays(output, arrays)
+    show(f"{name}: {array.dtype} {list(array.shape)}" for name, array in arrays.items())
+
+
+def verify(
+    bundle: Bundle,
+    inputs: Annotated[
+        list[Path] | None,
+        Option("--input", "-i", metavar="IN.npz", help="Sample inputs; without any, generated ones."),
+    ] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="The source model, if it has moved.")
+    ] = None,
+    target: OneTarget = None,
+    as_json: Json = False,
+) -> None:
+    """Compare a bundle with onnxruntime on its source model."""
+    result = api.verify(bundle, inputs=inputs or (), model=model, target=target)
+    if as_json:
+        show_json(result.model_dump_json(indent=1))
+    else:
+        show(_verdicts(result))
+    raise Exit(0 if result.ok else 1)
+
+
+def export(
+    bundle: Bundle,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    target: OneTarget = None,
+    dim: OneSizeDims = None,
+) -> None:
+    """Write one variant for the stock IREE runtime."""
+    show([str(api.export(bundle, output, target=target, dims=single_sizes(dim)))])
+
+
+def explain(
+    bundle: Bundle,
+    node: Annotated[
+        str | None, Argument(metavar="[NODE]", help="A node's name, a glob of names, or an op.")
+    ] = None,
+) -> None:
+    """Say why a node is where it is, or why a shard was compiled.
+
+    With no NODE, it goes through the shards of the last build, and names what changed in each one's key.
+    """
+    from farm.explain import explain_misses, explain_nodes
+
+    bundle = bundle.expanduser()
+    show(explain_misses(bundle) if node is None else explain_nodes(bundle, node))
+
+
+def _verdicts(result: "Verification") -> Iterator[str]:
+    for each in result.variants:
+        if each.agreement is None:
+            yield f"{each.variant}: not run, because {each.skipped}"
+            continue
+        share = f"; {each.fallback_share:.0%} of the run time is in fallback" if each.fallback_share else ""
+        yield f"{each.variant}: {'agrees' if each.agreement.ok else 'MISMATCH'}: {each.agreement.detail}{share}"
