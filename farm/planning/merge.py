@@ -1,5 +1,6 @@
 """Merges the workers' results for one variant into its plan."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -21,6 +22,8 @@ from passes.shards import Shard, encapsulate
 from workers.results import Inferred, Piece
 from workers.target import Target
 
+_ROUND_SIZES = (1, 2, 720720)
+
 
 def merge(
     prepared: Prepared,
@@ -35,7 +38,7 @@ def merge(
         outcomes = {each.use.shard: each.part.outcome for each in placed if each.part}
         for shard, outcome in outcomes.items():
             if outcome.tried.code:
-                _require_agreement(shard, outcome.tried.code.inferred)
+                require_agreement(shard, outcome.tried.code.inferred)
         placed, memory = order_by_memory(prepared, placed, allowances(tasks.options))
         wiring = Wiring(prepared)
         program = wiring.program(placed)
@@ -82,7 +85,7 @@ def _outside(part: Part | Cluster) -> Outside | None:
     return Outside(part.use.nodes[0], failure.describe(), part.use.shard.digest, failure.reproducer)
 
 
-def _require_agreement(shard: Shard, inferred: Inferred) -> None:
+def require_agreement(shard: Shard, inferred: Inferred) -> None:
     """The worker saw only the shard's inputs, and the driver the whole graph. Both must say the same."""
     for place, facts in enumerate(shard.outputs):
         dtype, shape = inferred.output_types[place], inferred.output_shapes[place]
@@ -90,14 +93,28 @@ def _require_agreement(shard: Shard, inferred: Inferred) -> None:
             continue
         agree = dtype in (None, facts.dtype) and len(shape) == len(facts.shape)
         for own, stated in zip(shape, facts.shape, strict=False):
-            # One side may have simplified what the other could not, so only a constant gap is a conflict.
-            agree &= own is None or (Expr.parse(own) - Expr.parse(stated)).constant in (None, 0)
+            agree &= own is None or _are_equal(Expr.parse(own), Expr.parse(stated))
         if not agree:
             raise FarmError(
                 f"the two sides of a cut disagree on output {place} of shard {shard.digest[:12]}: the worker"
                 f" inferred {ir.DataType(dtype or 0)} {list(shape)}, and the driver"
                 f" {ir.DataType(facts.dtype)} {list(facts.shape)}"
             )
+
+
+def _are_equal(own: Expr, stated: Expr) -> bool:
+    """One side may know of a constraint that the other does not, such as two dims that must be equal.
+
+    So unlike expressions conflict only if they differ even where every symbol has one round size.
+    """
+    names = [symbol.name for side in (own, stated) for symbol in side.symbols()]
+    if own == stated or not {symbol.name for symbol in stated.symbols()} <= {s.name for s in own.symbols()}:
+        return True
+    for size in _ROUND_SIZES:
+        with contextlib.suppress(ZeroDivisionError):
+            if (own - stated).evaluate(dict.fromkeys(names, size)) == 0:
+                return True
+    return False
 
 
 def _require_runnable(placed: Sequence[Placed], runner: PassRunner) -> None:

@@ -14,7 +14,9 @@ _ALWAYS = (
     "--iree-hal-force-indirect-command-buffers",
 )
 _CPU = ("--iree-llvmcpu-debug-symbols=false", "--iree-llvmcpu-stack-allocation-limit=262144")
-_DATA_TILING = ("--iree-opt-data-tiling",)
+_DATA_TILING = ("--iree-global-opt-data-tiling",)
+"""Of IREE's ways to tile data, the one that takes attention with a mask and dynamic dims."""
+_FUSED_DATA_TILING = ("--iree-opt-data-tiling",)
 _CAUTIOUS = (
     "--iree-torch-use-strict-symbolic-shapes=false",
     "--iree-opt-const-eval=false",
@@ -38,7 +40,7 @@ def ladder(target: Target, *, data_tiling: bool, extra: tuple[str, ...]) -> list
         CAUTIOUS: (*base, *_CAUTIOUS, *(_CAUTIOUS_CPU if target.is_cpu else ())),
     }
     if target.is_cpu and data_tiling:
-        rungs = {"data-tiling": (*base, *_DATA_TILING), **rungs}
+        rungs = {"data-tiling": (*base, *_DATA_TILING, *_IM2COL), **rungs}
     return [Recipe(name=name, flags=(*flags, *extra)) for name, flags in rungs.items()]
 
 
@@ -48,14 +50,12 @@ def candidates(
     """The settings worth timing on a shard with these ops."""
     if not target.is_cpu:
         return []
-    tiling = _DATA_TILING if data_tiling else ()
-    settings = {"default": (), "data-tiling": tiling, "data-tiling-O3": (*tiling, "--iree-opt-level=O3")}
-    if "Conv" in ops:
-        settings |= {
-            "im2col": (*tiling, *_IM2COL),
-            "channels-last": (*tiling, *_CHANNELS_LAST),
-            "channels-last-im2col": (*tiling, *_CHANNELS_LAST, *_IM2COL),
-        }
+    convolving = _IM2COL if "Conv" in ops else ()
+    settings = {"default": (), "O3": ("--iree-opt-level=O3", *convolving), "im2col": convolving}
+    if data_tiling and not {"Conv", "Einsum", "Gemm", "MatMul", "MatMulInteger"}.isdisjoint(ops):
+        settings["fused-data-tiling"] = (*_FUSED_DATA_TILING, *convolving)
+        if convolving:
+            settings["channels-last"] = (*_DATA_TILING, *_CHANNELS_LAST, *_IM2COL)
     by_flags = {flags: name for name, flags in reversed(settings.items())}
     return [Recipe(name=name, flags=(*_base(target), *flags, *extra)) for flags, name in by_flags.items()]
 
