@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.shapes import Expr, ShapeAnalysis, Unknown
-from passes.shapes.expr import product
+from passes.shapes.expr import extremum, product, total
 
 _BROADCASTING = frozenset(
     {
@@ -15,6 +15,11 @@ _BROADCASTING = frozenset(
         *("GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "PRelu", "Pow"),
         *("Sub", "Sum", "Where", "Xor"),
     }
+)
+_WINDOWED = frozenset({"AveragePool", "Conv", "LpPool", "MaxPool"})
+_RESHAPING = frozenset({"Expand", "Reshape", "Squeeze"})
+_COVERED = (
+    _BROADCASTING | _WINDOWED | _RESHAPING | {"Concat", "Gemm", "LayerNormalization", "MatMul", "Split"}
 )
 
 
@@ -38,15 +43,24 @@ def agreements(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[Agreement, ir.Nod
 
 def _pairs(node: ir.Node, shapes: ShapeAnalysis) -> Iterator[tuple[Expr, Expr, bool]]:
     op = "" if node.domain else node.op_type
-    if op not in _BROADCASTING and op not in ("Concat", "Expand", "Gemm", "MatMul", "Reshape"):
+    if op not in _COVERED:
         return
-    values = [node.inputs[0], node.outputs[0]] if op in ("Expand", "Reshape") else node.inputs
+    values = [*node.inputs[: 1 if op in _RESHAPING or op == "Split" else None]]
+    values += node.outputs if op in _RESHAPING or op in _WINDOWED or op == "Split" else ()
     answers = [shapes.shape(value) for value in values if value is not None]
     known = [shape for shape in answers if not isinstance(shape, Unknown)]
     if len(known) < len(answers):
         return
-    if op == "Reshape":
+    if op in ("Reshape", "Squeeze"):
         yield product(known[0]), product(known[1]), False
+    elif op in _WINDOWED:
+        if op == "Conv":
+            yield known[0][1], known[1][1] * node.attributes.get_int("group", 1), False
+        # An image that is smaller than the window gives a negative size.
+        yield from ((dim, extremum("max", [dim, 0]), False) for dim in known[-1][2:])
+    elif op == "Split":
+        axis = node.attributes.get_int("axis", 0)
+        yield known[0][axis], total(part[axis] for part in known[1:]), False
     elif op == "Concat":
         axis = node.attributes.get_int("axis", 0) % len(known[0])
         for other in known[1:]:

@@ -1,59 +1,47 @@
 """Runs one variant: its compiled segments on IREE, and its fallback steps on onnxruntime."""
 
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from farm.bundle.feeds import as_dtype, check_indices, check_sizes
+from farm.bundle.fallback import Fallback
+from farm.bundle.feeds import as_dtype
 from farm.bundle.files import BundleFiles
 from farm.bundle.format import Variant
-from farm.bundle.program import Step
+from farm.bundle.guards import Guard
+from farm.bundle.program import Segment, Step
 from farm.errors import FarmError, InputError
 from workers.iree_backend.link import number_uses
 from workers.iree_backend.runtime import LoadedModule, is_on_device
-
-if TYPE_CHECKING:
-    from workers.reference import Reference
 
 Values = dict[int, Any]
 
 
 class Executor:
-    def __init__(self, files: BundleFiles, variant: Variant) -> None:
+    """Loads nothing until it runs. Its feeds must have the right names, types and declared dims."""
+
+    def __init__(self, files: BundleFiles, variant: Variant, *, seed: int | None = None) -> None:
         self._files, self.variant, self._program = files, variant, variant.program
-        self._segments = self._program.segments()
-        self._references: dict[Step, Reference] = {}
+        self.fallback = Fallback(files, seed)
+        self._guard = Guard(files, self._program, Fallback(files))
+        self._defaults_on_device: Values = {}
         self._lock = threading.Lock()
-        last_use = {value: n for n, segment in enumerate(self._segments) for value in segment.inputs}
-        kept = {port.value for port in self._program.outputs}
-        self._dying = [
-            [v for v in s.inputs if last_use[v] == n and v not in kept] for n, s in enumerate(self._segments)
-        ]
-        self.fallback_seconds = 0.0
-        """Spent on onnxruntime, over all runs."""
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         with self._lock:
             values = self._admit(feeds)
-            for segment, dying in zip(self._segments, self._dying, strict=True):
-                if segment.function and not self._is_untested_empty(segment.steps, segment.inputs, values):
-                    values.update(
-                        zip(
-                            segment.outputs,
-                            self._call(segment.function, [], segment.inputs, values),
-                            strict=True,
-                        )
-                    )
+            for segment, dying in self._schedule:
+                if segment.function and not _is_untested_empty(segment.steps, segment.inputs, values):
+                    self._call(segment.function, [], segment, values)
                 else:
                     for step in segment.steps:
                         self._run_step(step, values)
                 for value in dying:
                     del values[value]
-            return [self._on_host(port.value, values) for port in self._program.outputs]
+            return [self._result(port.value, values) for port in self._program.outputs]
 
     def trace(self, feeds: Mapping[str, Any]) -> Iterator[tuple[int, Step, list[Any]]]:
         """Runs one cluster at a time, and yields each one's number and results."""
@@ -63,21 +51,28 @@ class Executor:
             yield number, step, [self._on_host(value, values) for value in step.outputs]
 
     def _admit(self, feeds: Mapping[str, Any]) -> Values:
-        guards = self._program.guards
-        values = self._defaults | {
-            port.value: feeds[port.name] for port in self._program.inputs if port.name in feeds
-        }
-        sizes = check_sizes(guards, values)
-        for guard in guards.indices:
-            if guard.value in values:
-                check_indices(guard, values[guard.value], sizes)
-        if guards.step is not None:
-            computed = dict(values)
-            self._on_onnxruntime(guards.step, computed)
-            for guard in guards.indices:
-                if guard.value not in values:
-                    check_indices(guard, computed[guard.value], sizes)
+        values = self._defaults | {self._inputs[name]: given for name, given in feeds.items()}
+        self._guard.admit(values)
         return values
+
+    @cached_property
+    def _schedule(self) -> list[tuple[Segment, list[int]]]:
+        """Each segment, with the values that nothing reads after it."""
+        segments = self._program.segments()
+        last_use = {value: n for n, segment in enumerate(segments) for value in segment.inputs}
+        kept = {port.value for port in self._program.outputs}
+        return [
+            (segment, [value for value in segment.inputs if last_use[value] == n and value not in kept])
+            for n, segment in enumerate(segments)
+        ]
+
+    @cached_property
+    def _inputs(self) -> dict[str, int]:
+        return {port.name: port.value for port in self._program.inputs}
+
+    @cached_property
+    def _given(self) -> frozenset[int]:
+        return frozenset(self._inputs.values())
 
     @cached_property
     def _defaults(self) -> Values:
@@ -92,9 +87,10 @@ class Executor:
     def _module(self) -> LoadedModule:
         files = self._files
         parameters = [files.parameter_bytes(number) for number in range(len(files.index.parameters))]
+        module = files.module(self.variant)
         try:
-            return LoadedModule(self.variant.target.driver, files.module(self.variant), parameters)
-        except (RuntimeError, ValueError) as error:
+            return LoadedModule(self.variant.target.driver, module, parameters)
+        except (RuntimeError, ValueError, IndexError) as error:
             raise FarmError(
                 f"cannot load variant {self.variant}, built for IREE {self.variant.runtime}: {_first_line(error)}"
             ) from None
@@ -103,64 +99,51 @@ class Executor:
     def _uses(self) -> dict[str, dict[tuple[int, ...], int]]:
         return number_uses(step.as_call() for step in self._program.steps if step.piece)
 
-    @staticmethod
-    def _is_untested_empty(steps: Sequence[Step], inputs: Sequence[int], values: Values) -> bool:
-        return any(0 in values[value].shape for value in inputs) and not all(
-            step.handles_empty for step in steps
-        )
-
     def _run_step(self, step: Step, values: Values) -> None:
-        if step.piece and not self._is_untested_empty([step], step.inputs, values):
-            use = self._uses[step.piece][step.parameters]
-            values.update(zip(step.outputs, self._call(step.piece, [use], step.inputs, values), strict=True))
+        if step.piece and not _is_untested_empty([step], step.inputs, values):
+            self._call(step.piece, [self._uses[step.piece][step.parameters]], step, values)
         else:
-            start = time.perf_counter()
-            self._on_onnxruntime(step, values)
-            self.fallback_seconds += time.perf_counter() - start
+            results = self.fallback.run(step, [self._on_host(value, values) for value in step.inputs])
+            values.update(zip(step.outputs, results, strict=True))
 
-    def _call(self, function: str, leading: list[int], inputs: Sequence[int], values: Values) -> list[Any]:
+    def _call(self, function: str, leading: list[int], ends: Step | Segment, values: Values) -> None:
         module = self._module
-        arguments = [values[v] if is_on_device(values[v]) else module.to_device(values[v]) for v in inputs]
         try:
-            return module.call(function, [*leading, *arguments])
+            results = module.call(function, [*leading, *(self._on_device(v, values) for v in ends.inputs)])
         except (ValueError, IndexError) as error:
             raise InputError(f"the compiled code refused these inputs: {_first_line(error)}") from None
         except RuntimeError as error:
             raise FarmError(f"the compiled code failed: {_first_line(error)}") from None
+        values.update(zip(ends.outputs, results, strict=True))
 
-    def _on_onnxruntime(self, step: Step, values: Values) -> None:
-        from workers.reference import OnnxRuntimeError
-
-        feeds = {f"x{place}": self._on_host(value, values) for place, value in enumerate(step.inputs)}
-        try:
-            if step not in self._references:
-                self._references[step] = self._reference(step)
-            values.update(zip(step.outputs, self._references[step].run(feeds), strict=True))
-        except OnnxRuntimeError as error:
-            raise InputError(f"onnxruntime refused these inputs: {error}") from None
-
-    def _reference(self, step: Step) -> "Reference":
-        """With the weights as initializers, so that onnxruntime packs them once."""
-        from workers.reference import Reference
-
-        graph = self._files.shards[step.shard]
-        if step.parameters:
-            import onnx
-
-            model = onnx.load_from_string(graph)
-            del model.graph.input[len(step.inputs) :]
-            for place, number in enumerate(step.parameters):
-                model.graph.initializer.append(self._files.parameter_tensor(number, f"p{place}"))
-            graph = model.SerializeToString()
-        # A pool of threads for each of hundreds of small steps would cost more than it gains.
-        weight_bytes = sum(self._files.index.parameters[number].length for number in step.parameters)
-        return Reference(graph, threads=0 if weight_bytes > 1 << 16 else 1)
+    def _on_device(self, value: int, values: Values) -> Any:
+        held = values[value]
+        if is_on_device(held):
+            return held
+        if held is not self._defaults.get(value):
+            return self._module.to_device(held)
+        if value not in self._defaults_on_device:
+            self._defaults_on_device[value] = self._module.to_device(held)
+        return self._defaults_on_device[value]
 
     def _on_host(self, value: int, values: Values) -> Any:
         held = values[value]
         if is_on_device(held):
             return self._module.to_host(held, as_dtype(self._program.values[value].dtype))
-        return held.copy() if isinstance(held, np.ndarray) and value in self._defaults else held
+        return held
+
+    def _result(self, value: int, values: Values) -> Any:
+        """The caller may write to it."""
+        held = values[value]
+        return (
+            held.copy()
+            if isinstance(held, np.ndarray) and value in self._given
+            else self._on_host(value, values)
+        )
+
+
+def _is_untested_empty(steps: Sequence[Step], inputs: Sequence[int], values: Values) -> bool:
+    return any(0 in values[value].shape for value in inputs) and not all(step.handles_empty for step in steps)
 
 
 def _first_line(error: Exception) -> str:

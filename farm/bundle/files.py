@@ -9,7 +9,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from farm.bundle.format import SHARDS, WEIGHTS, Variant, file_in, read_index
+from farm.bundle.format import INDEX, SHARDS, WEIGHTS, Variant, file_in, read_index
 from farm.errors import UsageError
 
 _STRING = 8
@@ -29,8 +29,13 @@ class BundleFiles:
     def module(self, variant: Variant) -> bytes:
         return self._checked(variant.module_file, variant.module or "")
 
+    def shard(self, digest: str) -> bytes:
+        if digest not in self._shards:
+            raise self._damaged(INDEX)
+        return self._shards[digest]
+
     @cached_property
-    def shards(self) -> dict[str, bytes]:
+    def _shards(self) -> dict[str, bytes]:
         return dict(msgpack.unpackb(self._checked(SHARDS, self.index.shards)))
 
     def parameter_bytes(self, number: int) -> memoryview:

@@ -3,9 +3,9 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import StringConstraints, ValidationError
+from pydantic import Field, NonNegativeInt, StringConstraints, ValidationError, model_validator
 
 from farm.bundle.program import Program
 from farm.errors import UsageError
@@ -24,8 +24,8 @@ Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Parameter(Record):
-    offset: int
-    length: int
+    offset: NonNegativeInt
+    length: NonNegativeInt
     dtype: int
     """ONNX's number for the element type. A tensor of strings is stored as its TensorProto."""
     shape: tuple[int, ...]
@@ -53,10 +53,17 @@ class Index(Record):
     name: str
     source: str
     """The model that it was built from, for `farm verify`. Nothing else needs it."""
-    variants: tuple[Variant, ...]
+    variants: tuple[Variant, ...] = Field(min_length=1)
     parameters: tuple[Parameter, ...]
     weights_length: int
     shards: Digest
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for variant in self.variants:
+            if flaw := variant.program.flaw(len(self.parameters)):
+                raise ValueError(f"in variant {variant}, {flaw}")
+        return self
 
 
 def module_file(digest: str) -> str:
@@ -88,8 +95,15 @@ def read_index(bundle: Path) -> Index:
         return Index.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UsageError(
-            f"{bundle / INDEX} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        place = ".".join(map(str, first["loc"]))
+        raise _damaged(
+            bundle, f"{place}{place and ': '}{first['msg'].removeprefix('Value error, ')}"
         ) from None
-    except (ValueError, OSError) as error:
-        raise UsageError(f"{bundle / INDEX} cannot be read: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise _damaged(bundle, str(error)) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {bundle / INDEX}: {error.strerror}") from None
+
+
+def _damaged(bundle: Path, cause: str) -> UsageError:
+    return UsageError(f"{bundle / INDEX} is damaged ({cause}); copy or build the bundle again")

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Self
 
+from pydantic import Field
+
 from workers.iree_backend.link import Call, Function
 from workers.records import Record
 
@@ -44,8 +46,27 @@ class IndexGuard(Record):
     node: str
     value: int
     limits: tuple[str, ...]
+    """Expressions over the symbols: one for each place in the indices' last dim, or one for all."""
     inputs: tuple[str, ...]
     """The names of the inputs that the indices come from."""
+    when: tuple[tuple[int, bool], ...] = ()
+    """For a node in a body: values, and whether each must be above zero for the body to run."""
+
+
+class SizeTensor(Record):
+    """A small tensor whose elements are expressions over the symbols."""
+
+    shape: tuple[int, ...]
+    elements: tuple[str, ...]
+
+
+class IndexGuards(Record):
+    indices: tuple[IndexGuard, ...] = ()
+    step: Step | None = None
+    """Computes those values that the guards read and that are not given."""
+    size_tensors: dict[int, SizeTensor] = {}
+    constants: dict[int, int] = {}
+    """Parameters, by value."""
 
 
 class SizeGuard(Record):
@@ -61,9 +82,9 @@ class Guards(Record):
     symbols: dict[str, tuple[int, int]] = {}
     """The input value and axis that give each symbol its size."""
     sizes: tuple[SizeGuard, ...] = ()
-    indices: tuple[IndexGuard, ...] = ()
-    step: Step | None = None
-    """Computes those indices that are not inputs themselves."""
+    by_shape: IndexGuards = Field(default_factory=IndexGuards)
+    """They depend only on the symbols, so they are checked once for each set of sizes."""
+    by_contents: IndexGuards = Field(default_factory=IndexGuards)
 
 
 class Segment(Record):
@@ -89,6 +110,7 @@ class Program(Record):
         return sorted(self.inputs, key=lambda port: port.default is None)
 
     def segments(self) -> list[Segment]:
+        """Part of the bundle's format: stored modules have these functions, with operands in this order."""
         if self.is_whole:
             inputs, outputs = (
                 tuple(port.value for port in ports) for ports in (self.main_inputs(), self.outputs)
@@ -116,6 +138,19 @@ class Program(Record):
             if each.function
         ]
 
+    def flaw(self, parameter_count: int) -> str | None:
+        """What a damaged copy refers to that is not there."""
+        made = {port.value for port in self.inputs}
+        for number, step in enumerate(self.steps):
+            if not made.issuperset(step.inputs):
+                return f"step {number} reads a value that nothing makes"
+            if not all(0 <= parameter < parameter_count for parameter in step.parameters):
+                return f"step {number} reads a parameter that the bundle lacks"
+            made.update(step.outputs)
+        if not made.issuperset(port.value for port in self.outputs):
+            return "nothing makes one of the outputs"
+        return None if all(0 <= value < len(self.values) for value in made) else "a value is not listed"
+
     def with_parameters(self, renumber: Callable[[int], int]) -> Self:
         def of_step(step: Step) -> Step:
             return step.model_copy(update={"parameters": tuple(map(renumber, step.parameters))})
@@ -125,8 +160,16 @@ class Program(Record):
                 port if port.default is None else port.model_copy(update={"default": renumber(port.default)})
             )
 
+        def of_guards(guards: IndexGuards) -> IndexGuards:
+            constants = {value: renumber(number) for value, number in guards.constants.items()}
+            return guards.model_copy(
+                update={"step": guards.step and of_step(guards.step), "constants": constants}
+            )
+
         steps = tuple(map(of_step, self.steps))
-        guards = self.guards.model_copy(update={"step": self.guards.step and of_step(self.guards.step)})
+        guards = self.guards.model_copy(
+            update={name: of_guards(getattr(self.guards, name)) for name in ("by_shape", "by_contents")}
+        )
         return self.model_copy(
             update={"steps": steps, "guards": guards, "inputs": tuple(map(of_port, self.inputs))}
         )

@@ -5,34 +5,29 @@ from typing import Any
 import numpy as np
 
 from farm.bundle.feeds import as_dtype
-from farm.bundle.program import Program
+from farm.bundle.guards import size_misfit
+from farm.bundle.program import Port, Program
 from farm.errors import UsageError
+from passes.shapes import Expr
 
 DYNAMIC_SIZES = (16, 1, 64, 256)
 """Tried in turn, since a model may need more than some size, or just 1."""
 
+_Dim = str | tuple[int, int]
+"""A dynamic dim's name or, if it has none, its input and axis."""
+
 
 def generated_feeds(program: Program, size: int) -> dict[str, Any]:
-    """Every dynamic dim but a leading one gets `size`."""
     random = np.random.default_rng(size)
     ports = [port for port in program.inputs if port.default is None]
-    later = {dim for port in ports for dim in (port.shape or ())[1:]}
-    limits: dict[str, int] = {}
-    for guard in program.guards.indices:
-        for name in guard.inputs:
-            if len(guard.inputs) == 1 and all(limit.isdigit() for limit in guard.limits):
-                limits[name] = min(*map(int, guard.limits), limits.get(name, 1 << 31))
+    sizes, limits = _sizes(program, ports, size), _limits(program)
     feeds = {}
     for port in ports:
         name = program.values[port.value].dtype
         if not name or port.shape is None:
             raise UsageError(f'cannot make up input "{port.name}" of type {port.type}; give sample inputs')
         dtype = as_dtype(name)
-        leads = len(port.shape) > 1 and port.shape[0] not in later - {None}
-        shape = [
-            dim if isinstance(dim, int) else 1 if leads and not axis else size
-            for axis, dim in enumerate(port.shape)
-        ]
+        shape = [dim if isinstance(dim, int) else sizes[dim] for dim in _dims(port)]
         array: Any
         if port.name in limits and dtype.kind in "iu":
             array = random.integers(0, max(limits[port.name], 1), shape)
@@ -44,3 +39,36 @@ def generated_feeds(program: Program, size: int) -> dict[str, Any]:
             array = random.standard_normal(shape) if np.prod(shape) > 4 else random.uniform(0.5, 1.0, shape)
         feeds[port.name] = np.asarray(array).astype(str if dtype.kind == "O" else dtype).astype(dtype)
     return feeds
+
+
+def _dims(port: Port) -> list[int | _Dim]:
+    return [(port.value, axis) if dim is None else dim for axis, dim in enumerate(port.shape or ())]
+
+
+def _sizes(program: Program, ports: list[Port], size: int) -> dict[_Dim, int]:
+    """A dim that only ever leads is 1, and the others are `size`, unless they must equal something else."""
+    shapes = {port.value: _dims(port) for port in ports}
+    later = {dim for dims in shapes.values() for dim in dims[len(dims) > 1 :]}
+    sizes = {d: size if d in later else 1 for dims in shapes.values() for d in dims if not isinstance(d, int)}
+    symbols = {
+        name: dim
+        for name, (value, axis) in program.guards.symbols.items()
+        if value in shapes and not isinstance(dim := shapes[value][axis], int)
+    }
+    for guard in program.guards.sizes if symbols.keys() == program.guards.symbols.keys() else ():
+        by_symbol = {name: sizes[dim] for name, dim in symbols.items()}
+        if size_misfit(guard, by_symbol):
+            lone, other = (guard.left, guard.right) if guard.left in symbols else (guard.right, guard.left)
+            if lone in symbols:
+                sizes[symbols[lone]] = max(Expr.parse(other).evaluate(by_symbol), 1)
+    return sizes
+
+
+def _limits(program: Program) -> dict[str, int]:
+    """For each input that indexes tables, the size of the smallest."""
+    limits: dict[str, int] = {}
+    for guard in program.guards.by_contents.indices:
+        if len(guard.inputs) == 1 and all(limit.isdigit() for limit in guard.limits):
+            (name,) = guard.inputs
+            limits[name] = min(*map(int, guard.limits), limits.get(name, 1 << 31))
+    return limits

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from farm.bundle.feeds import typed_feeds, why_unfit
 from farm.bundle.files import BundleFiles
 from farm.bundle.format import Variant
 from farm.bundle.samples import DYNAMIC_SIZES, generated_feeds
-from farm.bundle.yardstick import Yardstick
+from farm.bundle.yardstick import SEED, Yardstick
 from farm.errors import FarmError, UsageError
 from farm.model.source import Source
 from farm.report import Agreement
@@ -86,25 +87,39 @@ def _verify_variant(
 ) -> VariantVerification:
     if obstacle := why_not_here(variant):
         return VariantVerification(variant=str(variant), skipped=obstacle)
-    executor, largest, share = Executor(files, variant), 0.0, 0.0
+    executor, largest, share = Executor(files, variant, seed=SEED), 0.0, 0.0
+    found = cluster = None
     for feeds, expected in _cases(variant, yardstick, given):
-        actual = executor.run(feeds)
+        try:
+            actual = executor.run(feeds)
+        except FarmError as error:
+            found = f"onnxruntime runs inputs that the bundle does not: {error}"
+            break
         share = _fallback_share(executor, feeds)
-        errors = [
-            largest_error(a, e) for a, e in zip(actual, expected, strict=False) if isinstance(e, np.ndarray)
-        ]
-        largest = max([largest, *errors])
-        if found := _first_difference(variant, actual, expected, lambda: [yardstick.optimised(feeds)]):  # noqa: B023
+        pairs = [(a, e) for a, e in zip(actual, expected, strict=False) if type(a) is type(e) is np.ndarray]
+        largest = max([largest, *(largest_error(*pair) for pair in pairs)])
+        optimised = cache(partial(_optimised, yardstick, feeds))
+        if found := _first_difference(variant, actual, expected, optimised):
             cluster, place = _first_differing_cluster(executor, yardstick, feeds)
-            agreement = Agreement(ok=False, largest_error=largest, detail=f"{found}; {place}")
-            return VariantVerification(
-                variant=str(variant),
-                agreement=agreement,
-                first_differing_cluster=cluster,
-                fallback_share=share,
-            )
-    agreement = Agreement(ok=True, largest_error=largest, detail=f"the largest error is {largest:.2g}")
-    return VariantVerification(variant=str(variant), agreement=agreement, fallback_share=share)
+            found = f"{found}; {place}"
+            break
+    detail = found or f"the largest error is {largest:.2g}"
+    if yardstick.is_random:
+        detail += "; its random ops were given the same seed on both sides"
+    return VariantVerification(
+        variant=str(variant),
+        agreement=Agreement(ok=not found, largest_error=largest, detail=detail),
+        first_differing_cluster=cluster,
+        fallback_share=share,
+    )
+
+
+def _optimised(yardstick: Yardstick, feeds: Feeds) -> list[list[Any]]:
+    """How far this lies from the plain run shows how much the model amplifies rounding."""
+    try:
+        return [yardstick.run(feeds, optimise=True)]
+    except OnnxRuntimeError:
+        return []
 
 
 def _cases(
@@ -113,14 +128,14 @@ def _cases(
     """The samples that fit the variant or, if none does, the first generated inputs that onnxruntime takes."""
     fitting = [feeds for feeds in given if why_unfit(variant.program, feeds) is None]
     try:
-        yield from ((feeds, yardstick.plain(feeds)) for feeds in fitting)
+        yield from ((feeds, yardstick.run(feeds)) for feeds in fitting)
     except OnnxRuntimeError as error:
         raise FarmError(f"onnxruntime cannot run the source model on the sample inputs: {error}") from None
     refusal = None
     for size in () if fitting else DYNAMIC_SIZES:
         feeds = generated_feeds(variant.program, size)
         try:
-            yield feeds, yardstick.plain(feeds)
+            yield feeds, yardstick.run(feeds)
             return
         except OnnxRuntimeError as error:
             refusal = refusal or error
@@ -130,11 +145,11 @@ def _cases(
 
 def _fallback_share(executor: Executor, feeds: Feeds) -> float:
     """Of a second run: the first also loaded the variant."""
-    if not executor.fallback_seconds:
+    if not executor.fallback.seconds:
         return 0.0
-    before, start = executor.fallback_seconds, time.perf_counter()
+    before, start = executor.fallback.seconds, time.perf_counter()
     executor.run(feeds)
-    return (executor.fallback_seconds - before) / (time.perf_counter() - start)
+    return (executor.fallback.seconds - before) / (time.perf_counter() - start)
 
 
 def _first_difference(
@@ -165,12 +180,14 @@ def _first_differing_cluster(
 ) -> tuple[int | None, str]:
     program = executor.variant.program
     names = [program.values[value].name for step in program.steps for value in step.outputs]
-    plain, optimised = (yardstick.inner(names, feeds, optimise=optimise) for optimise in (False, True))
+    try:
+        plain, optimised = (yardstick.inner(names, feeds, optimise=optimise) for optimise in (False, True))
+    except OnnxRuntimeError as error:
+        return None, f"onnxruntime cannot show the values between the clusters: {error}"
     for number, step, results in executor.trace(feeds):
         for value, actual in zip(step.outputs, results, strict=True):
             name = program.values[value].name
             if name in plain and _differs(actual, plain[name], lambda: [optimised[name]]):  # noqa: B023
                 kind = f"shard {step.shard[:12]}" if step.piece else "on onnxruntime"
-                hint = "; the model has random ops" if yardstick.is_random else ""
-                return number, f'the first to differ is cluster {number} ({kind}), at "{name}"{hint}'
+                return number, f'the first to differ is cluster {number} ({kind}), at "{name}"'
     return None, "no cluster differs when they are run one at a time"

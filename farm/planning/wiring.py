@@ -1,17 +1,27 @@
 """Numbers a variant's values and parameters, and writes down its program."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
-from farm.bundle.program import Guards, IndexGuard, Port, Program, SizeGuard, Step, Value
+from farm.bundle.program import (
+    Guards,
+    IndexGuard,
+    IndexGuards,
+    Port,
+    Program,
+    SizeGuard,
+    SizeTensor,
+    Step,
+    Value,
+)
 from farm.model.graph import Weight
 from farm.planning.placed import Placed, label
 from farm.planning.plan import Constant
 from farm.planning.prepare import Prepared
 from passes.agreements import agreements
-from passes.edges import operands, post_order
-from passes.indexing import indices_from_inputs
+from passes.edges import constant_of, operands
+from passes.indexing import CheapValues, Index
 from passes.shapes import Expr, Unknown
 from passes.shards import Use, encapsulate
 from workers.iree_backend.support import TYPES
@@ -100,51 +110,75 @@ class Wiring:
 
     def _guards(self) -> Guards:
         graph = self._model.graph
+        cheap = CheapValues(graph, self._shapes)
         is_dynamic = any(value.shape is None or not value.shape.is_static() for value in graph.inputs)
         sizes = tuple(
             SizeGuard(
-                node=label(node), left=str(each.left), right=str(each.right), may_broadcast=each.may_broadcast
+                node=label(node),
+                left=self._written(each.left),
+                right=self._written(each.right),
+                may_broadcast=each.may_broadcast,
             )
             for each, node in (agreements(graph, self._shapes) if is_dynamic else {}).items()
-            if self._from_input_dims([each.left, each.right])
+            if cheap.are_over_input_dims([each.left, each.right])
         )
-        indices: dict[tuple[ir.Value, tuple[Expr, ...]], IndexGuard] = {}
-        nodes, needed = set(graph), dict[ir.Node, None]()
-        for index in indices_from_inputs(graph, self._shapes):
-            if (index.value, index.limits) not in indices and self._from_input_dims(index.limits):
-                makers = post_order([index.value], nodes)
-                needed |= dict.fromkeys(makers)
-                read = {index.value, *(value for node in makers for value in operands(node))}
-                indices[index.value, index.limits] = IndexGuard(
-                    node=label(index.node),
-                    value=self._number(index.value),
-                    limits=tuple(map(str, index.limits)),
-                    inputs=tuple(value.name or "" for value in graph.inputs if value in read),
-                )
-        step = self._step(encapsulate(self._model, self._shapes, [list(needed)])[0]) if needed else None
-        computed = {*(step.outputs if step else ()), *(self._values[value] for value in graph.inputs)}
-        # The others are read only within the step, where onnxruntime checks them itself.
-        kept = tuple(guard for guard in indices.values() if guard.value in computed)
-        return Guards(symbols=self._symbols, sizes=sizes, indices=kept, step=step)
+        distinct: dict[Hashable, Index] = {}
+        for index in cheap.indices():
+            distinct.setdefault(
+                (cheap.from_dims(index.value) or index.value, index.limits, index.when), index
+            )
+        by_shape, by_contents = (
+            self._index_guards(cheap, [i for i in distinct.values() if cheap.read_contents(i.reads) == kind])
+            for kind in (False, True)
+        )
+        return Guards(symbols=self._symbols, sizes=sizes, by_shape=by_shape, by_contents=by_contents)
 
-    def _from_input_dims(self, expressions: Sequence[Expr]) -> bool:
-        """If so, it notes where their symbols get their sizes."""
-        symbols = [symbol for expression in expressions for symbol in expression.symbols()]
-        places = {
-            symbol.name: (self._values[symbol.source], symbol.index)
-            for symbol in symbols
-            if symbol.kind == "shape"
-            and symbol.source is not None
-            and symbol.source in self._model.graph.inputs
-        }
-        if any(symbol.name not in places for symbol in symbols):
-            return False
-        self._symbols |= places
-        return True
+    def _index_guards(self, cheap: CheapValues, indices: Sequence[Index]) -> IndexGuards:
+        makers = cheap.makers([value for index in indices for value in index.reads])
+        use = encapsulate(self._model, self._shapes, [makers])[0] if makers else None
+        # An index that is read only within the step is checked there, by onnxruntime.
+        hidden = {value for node in makers for value in node.outputs} - set(use.outputs if use else ())
+        kept = [index for index in indices if index.value not in hidden]
+        read = [*(use.inputs if use else ()), *(value for index in kept for value in index.reads)]
+        size_tensors, constants = {}, {}
+        for value in read:
+            if value.is_graph_input() or (use and value in use.outputs):
+                continue
+            elements, shape = cheap.from_dims(value), self._shapes.shape(value)
+            if elements is None or isinstance(shape, Unknown):
+                constants[self._number(value)] = self._parameter(value)
+            else:
+                size_tensors[self._number(value)] = SizeTensor(
+                    shape=tuple(dim.constant or 0 for dim in shape),
+                    elements=tuple(map(self._written, elements)),
+                )
+        return IndexGuards(
+            indices=tuple(self._index_guard(cheap, index) for index in kept),
+            step=self._step(use) if use else None,
+            size_tensors=size_tensors,
+            constants=constants,
+        )
+
+    def _index_guard(self, cheap: CheapValues, index: Index) -> IndexGuard:
+        read = {index.value, *(value for node in cheap.makers([index.value]) for value in operands(node))}
+        return IndexGuard(
+            node=label(index.node),
+            value=self._number(index.value),
+            limits=tuple(map(self._written, index.limits)),
+            inputs=tuple(value.name or "" for value in self._model.graph.inputs if value in read),
+            when=tuple((self._number(value), wanted) for value, wanted in index.when),
+        )
+
+    def _written(self, expression: Expr) -> str:
+        """Notes where its symbols get their sizes."""
+        for symbol in expression.symbols():
+            assert symbol.source is not None
+            self._symbols[symbol.name] = (self._values[symbol.source], symbol.index)
+        return str(expression)
 
 
 def _constant(value: ir.Value) -> Constant:
-    tensor = value.const_value
+    tensor = constant_of(value) if value.const_value is None else value.const_value
     assert tensor is not None
     constant = Constant(name=value.name or "", dtype=int(tensor.dtype), shape=tuple(tensor.shape.numpy()))
     if isinstance(tensor, Weight):

@@ -15,6 +15,12 @@ Buffer = Any
 DeviceValue = Any
 """A tensor in the device's memory."""
 
+_BYTE = np.dtype(np.uint8)
+_HOST_VISIBLE = int(runtime.MemoryType.HOST_VISIBLE)
+_MAPPING = int(runtime.BufferUsage.MAPPING_SCOPED)
+_INPUT_MEMORY = int(runtime.MemoryType.DEVICE_LOCAL)
+_INPUT_USAGE = int(runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING)
+
 
 @cache
 def _instance() -> runtime.VmInstance:
@@ -62,8 +68,8 @@ class LoadedModule:
 
     def to_device(self, array: NDArray[Any]) -> DeviceValue:
         buffer = self._device.allocator.allocate_buffer_copy(
-            memory_type=runtime.MemoryType.DEVICE_LOCAL,
-            allowed_usage=runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING,
+            memory_type=_INPUT_MEMORY,
+            allowed_usage=_INPUT_USAGE,
             device=self._device,
             buffer=raw_bytes(array),
         )
@@ -73,9 +79,24 @@ class LoadedModule:
         """IREE's integers have no sign, so the caller says what the bytes mean."""
         if 0 in value.shape:
             return np.empty(value.shape, dtype)
-        flat = runtime.HalBufferView(value.get_buffer(), [value.byte_length], runtime.HalElementType.UINT_8)
-        data = runtime.DeviceArray(self._device, flat).to_host()
+        buffer = value.get_buffer()
+        if not _is_mappable(buffer):
+            buffer = self._staged(buffer, value.byte_length)
+        data = buffer.map().asarray([value.byte_length], _BYTE)
         return np.array(data).view(dtype).reshape(value.shape)
+
+    def _staged(self, source: runtime.HalBuffer, length: int) -> runtime.HalBuffer:
+        """The bindings' own copy hands the driver unaligned memory, which Vulkan refuses."""
+        staged = self._device.allocator.allocate_buffer(
+            memory_type=int(runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE),
+            allowed_usage=int(runtime.BufferUsage.TRANSFER_TARGET) | _MAPPING,
+            allocation_size=max(length, source.byte_length()),
+        )
+        semaphore = self._device.create_semaphore(0)
+        ready, copied = (runtime.HalFence.create_at(semaphore, stage) for stage in (0, 1))
+        self._device.queue_copy(source, staged, wait_semaphores=ready, signal_semaphores=copied)
+        copied.wait()
+        return staged
 
 
 class LoneShard:
@@ -95,6 +116,11 @@ def raw_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def _is_mappable(buffer: runtime.HalBuffer) -> bool:
+    return bool(buffer.memory_type() & _HOST_VISIBLE == _HOST_VISIBLE and buffer.allowed_usage() & _MAPPING)
+
+
+@cache
 def _element_type(dtype: np.dtype[Any]) -> runtime.HalElementType:
     family = {"b": "BOOL", "i": "INT", "u": "INT", "f": "FLOAT"}.get(dtype.kind)
     if dtype.name == "bfloat16":
