@@ -8,7 +8,7 @@ from unittest import mock
 
 import msgpack
 
-from farm.dispatch.connection import relay_command
+from farm.dispatch.connection import START, relay_command
 
 
 @contextlib.contextmanager
@@ -17,6 +17,8 @@ def standing_ray(slots: int = 2) -> Iterator[str]:
     with subprocess.Popen(
         relay_command(None, slots), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     ) as relay:
+        assert relay.stdin is not None
+        relay.stdin.write(START)
         message = next(msgpack.Unpacker(relay.stdout))
         if "fatal" in message:
             raise RuntimeError(message["fatal"])

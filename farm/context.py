@@ -69,12 +69,18 @@ class BuildContext:
         return resolve_target("host")
 
     async def on_graph(self, work: Callable[[], T]) -> T:
+        if self.compiling:  # A graph is opened only when its plan is not cached, so shards may follow.
+            self.dispatcher.prepare()
         return await asyncio.get_running_loop().run_in_executor(self._planner, work)
 
     async def get(self, key: Key, kind: type[R]) -> R | None:
         packed = self._recent.get(key.digest) or await asyncio.to_thread(self.cache.get, key)
         # It may have been made while the cache was being asked.
-        packed = packed or self._recent.get(key.digest)
+        return kind.unpack(packed) if packed else self.recall(key, kind)
+
+    def recall(self, key: Key, kind: type[R]) -> R | None:
+        """What this build has lately stored, at once."""
+        packed = self._recent.get(key.digest)
         return None if packed is None else kind.unpack(packed)
 
     async def put(self, key: Key, record: Record) -> None:

@@ -1,7 +1,6 @@
 """Runs work that may crash, hang or eat all memory in a child process, and accounts for what it used."""
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import select
@@ -15,9 +14,9 @@ from typing import IO, NoReturn
 
 import psutil
 
+from workers.lifetime import die_with_parent, guarded_group
 from workers.results import FailureKind
 
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.05
 _KEPT_OUTPUT_BYTES = 1 << 22
 _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGBUS, signal.SIGTRAP)
@@ -46,10 +45,6 @@ class Ended:
     output: str
 
 
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 class Sandbox:
     """Forks, so that a child starts with every import and all data in place."""
 
@@ -60,11 +55,17 @@ class Sandbox:
         self._threads = threads
 
     def execute(self, command: Sequence[str], folder: str) -> Ended:
+        """`folder` is the command's own scratch space."""
+
         def become_command() -> bytes:
+            os.setpgid(0, group)
             os.chdir(folder)
             os.execve(command[0], list(command), {**os.environ, "TMPDIR": folder})
 
-        return self.call(become_command)
+        if not os.access(command[0], os.X_OK):
+            raise OSError(f"it cannot run {command[0]}")
+        with guarded_group(folder) as group:
+            return self.call(become_command)
 
     def call(self, work: Callable[[], bytes]) -> Ended:
         reader, writer = os.pipe()

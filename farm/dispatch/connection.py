@@ -1,6 +1,8 @@
 """The driver's end of the pipes to the process that talks to Ray."""
 
 import asyncio
+import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,6 +11,7 @@ from typing import Any
 
 import msgpack
 
+START: bytes = msgpack.packb({"start": True})
 _GOODBYE_SECONDS = 15
 
 
@@ -35,6 +38,11 @@ class Connection:
             start_new_session=True,
         )
         self._writer: asyncio.WriteTransport | None = None
+
+    def start_private_ray(self) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError, ValueError):  # `messages` tells of a relay that has ended.
+            os.write(self._process.stdin.fileno(), START)
 
     async def messages(self) -> AsyncIterator[dict[str, Any]]:
         """Ends with a `fatal` message when the relay does. Nothing may be sent before the first one."""

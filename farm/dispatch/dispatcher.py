@@ -69,7 +69,7 @@ class Dispatcher:
     def __init__(
         self, address: str | None, slots: int | None, listener: Listener, *, verbose: bool = False
     ) -> None:
-        self._address = address or address_of_own_ray()
+        self._address = None if address == "local" else address or address_of_own_ray()
         self._local_slots, self._listener, self._verbose = slots, listener, verbose
         self._scheduler = Scheduler()
         self._connection: Connection | None = None
@@ -82,6 +82,7 @@ class Dispatcher:
         self._patience: asyncio.TimerHandle | None = None
         self._tickets = itertools.count()
         self._demand = 0
+        self._is_started = self._is_answered = False
         self._fatal: str | None = None
         self.slots_by_host: dict[str, int] = {}
         """Of every host that was ever there."""
@@ -101,16 +102,24 @@ class Dispatcher:
         self._scheduler.close_job(job)
         for name, task in list(self._tasks.items()):
             task.jobs.pop(job, None)
-            if not task.jobs and not task.slot:
+            if not task.jobs and (task.future.done() or not task.slot):
                 del self._tasks[name]
 
-    def start(self) -> None:
+    def prepare(self) -> Connection:
+        """Work may be coming: joins the cluster, or pays for a private Ray's imports without starting it."""
         if self._connection is None:
-            self._listener(
-                Notice(f"joining Ray at {self._address}" if self._address else "starting a local Ray")
-            )
             self._connection = Connection(self._address, self._local_slots, verbose=self._verbose)
             self._listening = asyncio.create_task(self._listen(self._connection))
+        return self._connection
+
+    def start(self) -> None:
+        if self._is_started:
+            return
+        self._is_started, connection = True, self.prepare()
+        self._listener(Notice(f"joining Ray at {self._address}" if self._address else "starting a local Ray"))
+        if self.is_private:
+            connection.start_private_ray()
+        if not self._nodes and self._patience is None:
             self._give_up_after(CONNECT_SECONDS, f"no answer from {self._ray} in {CONNECT_SECONDS:g} s")
 
     async def close(self) -> None:
@@ -127,10 +136,16 @@ class Dispatcher:
         loop = asyncio.get_running_loop()
         task = self._tasks.setdefault(work.name, _Task(work, loop.create_future()))
         task.jobs[job] = None
-        self._scheduler.submit(job, work.name, work.cost)
+        if not task.future.done():
+            self._scheduler.submit(job, work.name, work.cost)
         # Soon, not now: the scheduler should see all the shards that are found together.
         loop.call_soon(self._assign)
-        return await asyncio.shield(task.future)
+        try:
+            return await asyncio.shield(task.future)
+        finally:
+            # Only now, so that other jobs find the result here until this one has stored it.
+            if task.future.done() and self._tasks.get(work.name) is task:
+                del self._tasks[work.name]
 
     @property
     def _ray(self) -> str:
@@ -142,6 +157,7 @@ class Dispatcher:
                 self._fail_all(f"cannot use {self._ray}: {message['fatal']}")
                 return
             if "nodes" in message:
+                self._is_answered = True
                 self._update_nodes(message["nodes"])
             elif "done" in message:
                 result = Result.unpack(message["payload"])
@@ -185,7 +201,7 @@ class Dispatcher:
         self._patience = asyncio.get_running_loop().call_later(seconds, self._fail_all, reason)
 
     def _assign(self) -> None:
-        if self._fatal or self._connection is None:
+        if self._fatal or self._connection is None or not self._is_answered:
             return
         for assignment in self._scheduler.assign():
             task = self._tasks[assignment.task]
@@ -196,22 +212,31 @@ class Dispatcher:
                 node.running and any(task.work.alone for task in (node.waiting[0], *node.running.values()))
             ):
                 self._launch(self._connection, node, node.waiting.popleft())
-        if self._demand != len(self._tasks) and (self._nodes or self._patience):
-            self._demand = len(self._tasks)
-            self._connection.send(backlog=self._demand)
+        # The autoscaler hears of the cores wanted in all, and only while there are too few.
+        demand = self.slots + self._scheduler.backlog if self._scheduler.backlog else 0
+        if demand != self._demand:
+            self._demand = demand
+            self._connection.send(backlog=demand)
 
     def _launch(self, connection: Connection, node: _Node, task: _Task) -> None:
         ticket = next(self._tickets)
         node.running[ticket] = task
         task.attempts += 1
-        # While shards wait, one thread each is the least work. The last ones may use what falls idle.
-        threads = 1 if self._scheduler.backlog else min(len(node.slots), _MAX_THREADS)
-        threads = len(node.slots) if task.work.alone else threads
-        connection.send(run=ticket, node=node.id, payload=envelope(task.work.request, threads))
+        connection.send(
+            run=ticket, node=node.id, payload=envelope(task.work.request, self._threads(node, task.work))
+        )
         self._deadlines[ticket] = asyncio.get_running_loop().call_later(
             task.work.seconds, self._abandon, ticket
         )
         self._listener(TaskStarted(next(iter(task.jobs), ""), task.slot, task.work.label))
+
+    def _threads(self, node: _Node, work: Work) -> int:
+        """One thread each is the least work in all. A shard that will end last may use what falls idle."""
+        if work.alone:
+            return len(node.slots)
+        outstanding = sum(task.work.cost for task in self._tasks.values())
+        ends_last = not self._scheduler.backlog or work.cost * self.slots >= outstanding
+        return min(len(node.slots), _MAX_THREADS) if ends_last else 1
 
     def _abandon(self, ticket: int) -> None:
         assert self._connection is not None
@@ -236,8 +261,9 @@ class Dispatcher:
         if result is None:
             self._retry(task, lost)
         else:
-            del self._tasks[task.work.name]
             task.future.set_result(Done(result, task.slot))
+            if not task.jobs:
+                del self._tasks[task.work.name]
 
     def _stop(self, node: _Node, ticket: int) -> _Task:
         self._deadlines.pop(ticket).cancel()
@@ -274,5 +300,5 @@ class Dispatcher:
         self._fatal = reason
         for node in list(self._nodes.values()):
             self._drop(node, lost=None)
-        for task in list(self._tasks.values()):
+        for task in [task for task in self._tasks.values() if not task.future.done()]:
             self._fail(task, reason)

@@ -3,48 +3,44 @@
 As a process of its own, it starts Ray while the driver plans, leaves the environment, signal handlers and
 any Ray of the calling program as they were, and cleans up even after the driver is killed with -9.
 
-    from the driver    {run: id, node, payload}    {cancel: id}    {backlog: cores}
+    from the driver    {start: true}    {run: id, node, payload}    {cancel: id}    {backlog: cores}
     to the driver      {nodes: [{id, host, cores}], join: {address, environment}}    {done: id, payload}
                        {lost: id, reason}    {unfit: id, reason}    {fatal: reason}
+
+A cluster is joined at once. A private Ray is only made ready, until `start` comes.
 """
 
 import concurrent.futures
 import contextlib
-import ctypes
 import functools
+import gc
+import itertools
 import logging
 import os
 import queue
-import secrets
 import shutil
 import signal
-import site
+import socket
 import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 import msgpack
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
+from farm.dispatch.nursery import Nursery
+from farm.dispatch.ray_settings import AGENT_PORTS, QUIET, lean_raylet, make_private
+from farm.errors import FarmError
+from workers.lifetime import adopt_orphans
+
 _NODE_POLL_SECONDS = 1.0
+_KNOCK_SECONDS = 5.0
 _OBJECT_STORE_BYTES = 256 << 20
-_QUIET = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on loopback.
-    "RAY_AUTH_MODE": "token",
-    "RAY_worker_niceness": "0",
-    "RAY_memory_monitor_refresh_ms": "0",
-}
+_WARM_WORKERS = 4
 
 
 def _work(payload: bytes | None) -> bytes | None:
@@ -58,21 +54,33 @@ def _work(payload: bytes | None) -> bytes | None:
 class Relay:
     def __init__(self, address: str, slots: int) -> None:
         self._address, self._slots = address, slots
-        # Socket paths must be short, which $TMPDIR need not be.
-        self._folder = Path(tempfile.mkdtemp(prefix="farm-", dir="/tmp"))
-        self._out = os.fdopen(os.dup(1), "wb")
+        # gRPC aborts if a socket gets descriptor 0, and Ray prints to 1, so the pipes move.
+        self._in, self._out = os.fdopen(os.dup(0), "rb", buffering=0), os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
+        self._folders: list[Path] = []
         self._sending = threading.Lock()
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._running: dict[int, Any] = {}
         self._nodes: list[dict[str, Any]] | None = None
-        self._is_connected = False
+        self._environment: dict[str, str] = {}
+        self._nursery: Nursery | None = None
+        self._backlog = 0
 
     def serve(self) -> NoReturn:
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        threading.Thread(target=self._listen, daemon=True).start()
+        adopt_orphans()
         try:
-            self._connect()
+            gc.disable()
+            os.environ.update(QUIET)
+            # Socket paths must be short, which $TMPDIR need not be.
+            home = self._new_folder("/tmp")
+            os.chdir(home)  # Ray puts this folder on its workers' import path.
+            if self._address:
+                self._join()
+            else:
+                self._start(home)
+            gc.freeze()
+            gc.enable()
             signal.signal(signal.SIGTERM, lambda *_: self._end())
             self._relay()
         except Exception as error:
@@ -80,35 +88,38 @@ class Relay:
         finally:
             self._end()
 
-    def _connect(self) -> None:
-        os.chdir(self._folder)  # Ray puts this folder on its workers' import path.
-        os.environ.update(_QUIET)
-        settings: dict[str, Any] = {"address": self._address}
-        if not self._address:
-            self._make_private()
-            settings = {
-                "address": "local",
-                "include_dashboard": False,
-                "num_cpus": self._slots or None,
-                "num_gpus": 0,
-                "object_store_memory": _OBJECT_STORE_BYTES,
-                "_temp_dir": str(self._folder),
-            }
+    def _new_folder(self, parent: str | None) -> Path:
+        self._folders.append(Path(tempfile.mkdtemp(prefix="farm-", dir=parent)))
+        return self._folders[-1]
+
+    def _join(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        if self._address != "auto":
+            _knock(self._address)
         import ray
 
-        ray.init(**settings, log_to_driver=False, logging_level=logging.ERROR)
-        self._is_connected = True
+        ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
 
-    def _make_private(self) -> None:
-        for name in [
-            name for name in os.environ if name.startswith(("RAY_AUTH_", "RAY_JOB_", "RAY_ADDRESS"))
-        ]:
-            del os.environ[name]
-        # With no such file in its home, Ray asks the clouds' metadata addresses where it is.
-        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
-        scratch = tempfile.gettempdir()
-        home = {"HOME": str(self._folder), "PYTHONUSERBASE": site.getuserbase(), "TMPDIR": scratch}
-        os.environ.update(_PRIVATE | home | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+    def _start(self, home: Path) -> None:
+        scratch = self._new_folder(None)
+        self._environment = make_private(home, scratch)
+        tempfile.tempdir = str(scratch)
+        threading.Thread(target=self._listen, daemon=True).start()
+        import ray
+
+        self._nursery = Nursery(home, closing=(self._in.fileno(), self._out.fileno()))
+        _leave_out_services(self._nursery)
+        self._inbox.get()
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            num_cpus=self._slots or None,
+            num_gpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(home / "ray"),  # Ray opens this folder to all users. Its parent stays shut.
+        )
 
     def _relay(self) -> NoReturn:
         import ray
@@ -117,6 +128,8 @@ class Relay:
         polled = 0.0
         while True:
             if time.monotonic() - polled > _NODE_POLL_SECONDS:
+                if self._nursery and not self._nursery.is_alive():
+                    raise FarmError("the process that starts its workers ended")
                 self._report_nodes()
                 polled = time.monotonic()
             with contextlib.suppress(queue.Empty):
@@ -134,31 +147,37 @@ class Relay:
             for node in ray.nodes()
             if node["Alive"]
         ]
+        if self._nodes is None and self._address:
+            slots = (node["id"] for node in nodes for _ in range(node["cores"]))
+            for node in itertools.islice(slots, _WARM_WORKERS):
+                self._submit(node, None)
         if nodes != self._nodes:
-            if self._nodes is None and not self._address and self._inbox.empty():
-                for _ in range(min(nodes[0]["cores"], 4)):
-                    self._task.remote(None)
             self._nodes = nodes
-            shared = {name: os.environ[name] for name in (*_PRIVATE, "RAY_AUTH_TOKEN") if name in os.environ}
-            self._send(
-                nodes=nodes, join={"address": ray.get_runtime_context().gcs_address, "environment": shared}
-            )
+            address = ray.get_runtime_context().gcs_address
+            self._send(nodes=nodes, join={"address": address, "environment": self._environment})
+
+    def _submit(self, node: str, payload: bytes | None) -> Any:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        placement = NodeAffinitySchedulingStrategy(node, soft=False)
+        return self._task.options(scheduling_strategy=placement).remote(payload)
 
     def _obey(self, message: dict[str, Any]) -> None:
         import ray
-        from ray.autoscaler.sdk import request_resources
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         if "run" in message:
-            placed = self._task.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(message["node"], False)
-            )
-            self._running[message["run"]] = result = placed.remote(message["payload"])
+            self._running[message["run"]] = result = self._submit(message["node"], message["payload"])
             result.future().add_done_callback(functools.partial(self._answer, message["run"]))
+        elif "lost" in message:
+            self._report_nodes()  # First, or the task might be sent straight back to a dead node.
+            self._send(**message)
         elif "cancel" in message and (running := self._running.get(message["cancel"])) is not None:
             ray.cancel(running, force=True)
-        elif "backlog" in message and self._address:
-            request_resources(num_cpus=message["backlog"])
+        elif self._address and message.get("backlog", self._backlog) != self._backlog:
+            from ray.autoscaler.sdk import request_resources
+
+            self._backlog = message["backlog"]
+            request_resources(num_cpus=self._backlog)
 
     def _answer(self, task: int, future: concurrent.futures.Future[bytes]) -> None:
         self._running.pop(task, None)
@@ -168,7 +187,7 @@ class Relay:
         elif isinstance(getattr(error, "cause", None), ImportError):
             self._send(unfit=task, reason=f"compile-farm is not installed there ({_summary(error)})")
         else:
-            self._send(lost=task, reason=_summary(error))
+            self._inbox.put({"lost": task, "reason": _summary(error)})
 
     def _send(self, **message: Any) -> None:
         with self._sending, contextlib.suppress(BrokenPipeError):
@@ -176,14 +195,13 @@ class Relay:
             self._out.flush()
 
     def _listen(self) -> None:
-        with open(0, "rb", buffering=0) as pipe:
-            for message in msgpack.Unpacker(pipe, max_buffer_size=0):
-                self._inbox.put(message)
+        for message in msgpack.Unpacker(self._in, max_buffer_size=0):
+            self._inbox.put(message)
         self._end()
 
     def _end(self) -> NoReturn:
         try:
-            if self._address and self._is_connected:
+            if self._address and self._nodes is not None:
                 goodbye = threading.Thread(target=self._leave_cluster, daemon=True)
                 goodbye.start()
                 goodbye.join(timeout=5)
@@ -194,7 +212,8 @@ class Relay:
                         process.kill()
                 with contextlib.suppress(ChildProcessError):
                     os.wait()
-            shutil.rmtree(self._folder, ignore_errors=True)
+            for folder in self._folders:
+                shutil.rmtree(folder, ignore_errors=True)
         finally:
             os._exit(0)
 
@@ -204,7 +223,51 @@ class Relay:
             self._obey({"cancel": task})
 
 
+def _leave_out_services(nursery: Nursery) -> None:
+    """Ray has no switch for five Python processes that a build never uses, and that cost more than a shard.
+
+    This reaches into Ray, which is one reason why its version is pinned.
+    """
+    from ray import _raylet
+    from ray._private import services, utils
+    from ray._private.node import Node
+
+    for unused in ("start_api_server", "start_monitor", "start_log_monitor"):
+        setattr(Node, unused, lambda *_, **__: None)
+    # To answer this, Ray would import the dashboard's libraries.
+    setattr(utils, "get_dashboard_dependency_error", ImportError)  # noqa: B010
+    start_process = services.start_ray_process
+    worker = str(Path(services.__file__).parent / "workers" / "default_worker.py")
+
+    def start_lean(command: list[str], kind: str, **options: Any) -> Any:
+        if kind == "raylet":
+            flags = dict(argument.partition("=")[::2] for argument in command)
+            for port in AGENT_PORTS:
+                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
+            command = lean_raylet(command, [*nursery.command, worker])
+        return start_process(command, kind, **options)
+
+    setattr(services, "start_ray_process", start_lean)  # noqa: B010
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a dead address for minutes."""
+    place = urlsplit(address if "://" in address else f"//{address}")
+    try:
+        host, port = place.hostname, place.port
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise FarmError('give its head as HOST:PORT, or "auto"')
+    try:
+        socket.create_connection((host, port), _KNOCK_SECONDS).close()
+    except OSError as error:
+        raise FarmError(f"{error.strerror or error}; is `ray start --head` running there?") from None
+
+
 def _summary(error: BaseException) -> str:
+    if isinstance(error, FarmError):
+        return str(error)
     cause = getattr(error, "cause", None) or error
     lines = str(cause).strip().splitlines()
     return f"{type(cause).__name__}: {lines[0][:300] if lines else ''}"

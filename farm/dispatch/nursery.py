@@ -1,0 +1,78 @@
+"""Forks the private Ray's workers from one process that has already paid for their imports."""
+
+import json
+import os
+import runpy
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from workers.lifetime import die_with_parent
+
+# Ray runs this in place of a worker. A worker registers under its own pid, so Ray still controls it.
+_ASK_FOR_WORKER = """
+import json, os, socket, sys
+nursery = socket.socket(socket.AF_UNIX)
+nursery.connect(sys.argv[1])
+nursery.sendall(json.dumps([sys.argv[2:], dict(os.environ)]).encode())
+"""
+
+
+class Nursery:
+    """To be made before Ray starts any thread or opens any connection."""
+
+    def __init__(self, folder: Path, closing: Sequence[int]) -> None:
+        """`closing` are descriptors that no worker should hold open."""
+        self._stub = folder / "ask_for_worker.py"
+        self._socket = folder / "nursery"
+        self._stub.write_text(_ASK_FOR_WORKER)
+        with socket.socket(socket.AF_UNIX) as door:
+            door.bind(str(self._socket))
+            door.listen(socket.SOMAXCONN)
+            self._pid = os.fork()
+            if self._pid == 0:
+                try:
+                    for descriptor in closing:
+                        os.close(descriptor)
+                    _serve(door)
+                except Exception:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+
+    @property
+    def command(self) -> list[str]:
+        """To be followed by the worker's script and its arguments."""
+        return [sys.executable, "-I", "-S", str(self._stub), str(self._socket)]
+
+    def is_alive(self) -> bool:
+        return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+
+
+def _serve(door: socket.socket) -> NoReturn:
+    from workers.entry import warm_up
+
+    die_with_parent()
+    warm_up()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the workers.
+    while True:
+        caller, _ = door.accept()
+        with caller, caller.makefile("rb") as request:
+            arguments, environment = json.load(request)
+        if os.fork() == 0:
+            door.close()
+            _be_worker(arguments, environment)
+
+
+def _be_worker(arguments: list[str], environment: dict[str, str]) -> NoReturn:
+    os.setpgid(0, 0)  # Ray ends a worker's whole process group.
+    die_with_parent()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.environ.update(environment)
+    sys.argv = [argument for argument in arguments if not argument.startswith("--language=")]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    os._exit(0)

@@ -1,0 +1,111 @@
+"""The Ray that a build starts for itself, and the ones that it finds."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from farm.dispatch.ray_settings import QUIET
+from tests.building import FARM, command
+from tests.faults import assert_right, chain, manifest, report_in, unshare
+
+# A way out that leads nowhere, so that Ray has an outward interface to be tempted by.
+_FENCE = """
+ip link set lo up && ip link add out type veth peer name nowhere && ip address add 192.0.2.2/24 dev out &&
+ip link set out up && ip link set nowhere up && ip route add default via 192.0.2.1 && exec "$@"
+"""
+
+
+def fenced(*arguments):
+    return [*unshare("--net"), "sh", "-c", _FENCE, "sh", *map(str, arguments)]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
+    home, scratch, project = (tmp_path / name for name in ("home", "scratch", "project"))
+    for folder in (home, scratch, project / "workers", project / "passes"):
+        folder.mkdir(parents=True)
+    for own in ("workers", "passes"):
+        (project / own / "__init__.py").write_text("raise SystemExit('the user\\'s package was imported')")
+    model, trace = chain(project, "model", "Relu"), tmp_path / "trace"
+    strace = ("strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto,sendmmsg", "-o", trace)
+
+    # strace ends only when every process that the build started has.
+    done = subprocess.run(
+        fenced(*strace, FARM, "build", manifest(project, model), "-o", "out", "--cache", "cache"),
+        cwd=project,
+        env={**os.environ, "HOME": str(home), "TMPDIR": str(scratch), "XDG_CACHE_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+
+    assert done.returncode == 0, done.stderr
+    assert_right(project / "out", model)
+    calls = trace.read_text()
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', calls))
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    (folder,) = set(re.findall(r'sun_path="(/tmp/farm-\w+)/', calls))
+    assert not Path(folder).exists()
+    assert [*home.iterdir(), *scratch.iterdir()] == []
+
+
+_PROGRAM_WITH_ITS_OWN_RAY = """
+import os, sys
+import farm, ray
+
+ray.init(address="local", include_dashboard=False, num_cpus=3, object_store_memory=80_000_000, _temp_dir=sys.argv[2])
+before, notices = dict(os.environ), []
+report = farm.build(sys.argv[1], output="out", cache="cache", listener=notices.append)
+assert dict(os.environ) == before
+assert any(ray.get_runtime_context().gcs_address in str(notice) for notice in notices), notices
+assert ray.get(ray.remote(lambda: "still here").remote()) == "still here"
+"""
+
+
+def test_uses_the_ray_of_the_calling_program_and_leaves_it_running(tmp_path):
+    model = chain(tmp_path, "model", "Relu")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    environment |= QUIET | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "HOME": str(tmp_path)}
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        done = subprocess.run(
+            fenced(sys.executable, "-c", _PROGRAM_WITH_ITS_OWN_RAY, manifest(tmp_path, model), short),
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+    assert done.returncode == 0, done.stderr
+    assert report_in(tmp_path / "out").core_usage.slots == 3
+    assert_right(tmp_path / "out", model)
+
+
+def test_starts_no_ray_when_every_shard_is_cached(lab):
+    first, second = chain(lab.folder, "first", "Relu"), chain(lab.folder, "second", "Relu", "Relu")
+    assert lab.command(manifest(lab.folder, first)).returncode == 0
+    done = command("build", manifest(lab.folder, second), "-o", lab.output, "--cache", lab.cache)
+    assert "Ray" not in done.stderr
+    assert report_in(lab.output).core_usage.slots == 0
+    assert_right(lab.output, second)
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"), [("127.0.0.1:{port}", "Connection refused"), ("127.0.0.1", "HOST:PORT")]
+)
+def test_a_bad_address_is_a_clear_error(tmp_path, address, cause):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = address.format(port=deaf.getsockname()[1])
+        places = ("-o", tmp_path / "out", "--cache", tmp_path / "cache", "--address", address)
+        done = command("build", manifest(tmp_path, chain(tmp_path, "model", "Relu")), *places)
+    said = done.stdout + done.stderr
+    assert done.returncode == 1
+    assert f"cannot use Ray at {address}" in said and cause in said and "Traceback" not in said
