@@ -1,0 +1,85 @@
+"""Measures the farm beside whole-graph IREE, and prints the tables of docs/performance.md.
+
+python -m benchmarks [cold] [changes] [batch] [latency] [footprint] [--only MODEL...]
+"""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks import builds, footprint, latency
+from benchmarks.chart import depth_chart
+from benchmarks.workbench import DEPTHS, REAL, Workbench
+
+SECTIONS = ("cold", "changes", "batch", "latency", "footprint")
+DECODERS = tuple(f"decoder-{depth}" for depth in DEPTHS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default"
+    )
+    parser.add_argument("--only", nargs="+", default=(*DECODERS, *REAL), metavar="MODEL")
+    parser.add_argument("--models", type=Path, default=Path("models"), help="where `make models` exported to")
+    parser.add_argument("--exporter", choices=("torchscript", "dynamo"), default="dynamo")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw build time against depth in")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"no section {', '.join(unknown)}")
+    arguments.models.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="farm-bench-") as scratch:
+        bench = Workbench(arguments.models.absolute(), Path(scratch), arguments.exporter, arguments.runs)
+        _measure(bench, arguments.sections or SECTIONS, arguments.only, arguments.chart)
+
+
+def _measure(bench: Workbench, sections: tuple[str, ...], names: list[str], chart: Path | None) -> None:
+    cold = {}
+    if "cold" in sections:
+        _say(builds.COLD_HEAD)
+        for name in names:
+            cold[name] = builds.cold(bench, name)
+            _say(cold[name].row())
+    if chart and all(name in cold for name in DECODERS):
+        labels = {
+            "whole graph": "whole",
+            "farm, starting Ray": "ray_included",
+            "farm, Ray running": "ray_running",
+        }
+        series = {
+            label: [statistics.median(getattr(cold[name], times)) for name in DECODERS]
+            for label, times in labels.items()
+        }
+        chart.write_text(depth_chart(DEPTHS, series))
+    if "latency" in sections:
+        _say(f"\n{latency.HEAD}")
+        gains = []
+        for name in names:
+            measured = latency.latency(bench, name, tune=name in REAL)
+            gains += filter(None, [measured.ratio("defaults", "tuned")])
+            _say(measured.row())
+        if gains:
+            _say(
+                f"\nGain of `tuning=tune`, geometric mean of {len(gains)}: {statistics.geometric_mean(gains):.2f}x"
+            )
+    _say("\n| Case | Measured |\n|---|---|")
+    for name in [name for name in ("decoder-126", "bert") if name in names and "changes" in sections]:
+        for row in builds.after_changes(
+            bench, name, statistics.median(cold[name].whole) if name in cold else None
+        ):
+            _say(row)
+    if "batch" in sections:
+        _say(builds.batch(bench))
+    if "footprint" in sections:
+        _say(footprint.large_model(bench))
+        _say(*footprint.growth(bench))
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

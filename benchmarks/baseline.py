@@ -1,0 +1,62 @@
+"""The best that an IREE user can do without the farm: import the whole model, then compile it whole."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from passes.shapes import bind_dims
+from passes.upgrade import upgrade_opset
+from workers.iree_backend.tools import stock_compiler
+
+_IMPORTER = str(Path(sys.executable).with_name("iree-import-onnx"))
+
+
+@dataclass(frozen=True)
+class WholeGraph:
+    """One model at one binding of dims, in a folder of its own."""
+
+    folder: Path
+
+    @classmethod
+    def prepare(cls, model: Path, dims: Mapping[str, int], folder: Path) -> "WholeGraph":
+        """Upgrades the opset and binds the dims, which IREE's tools cannot do. This part is not timed."""
+        folder.mkdir(parents=True)
+        loaded = upgrade_opset(ir.from_proto(onnx.load(model)))
+        bind_dims(loaded, dims)
+        for node in loaded.graph:
+            for value in node.outputs:
+                # Stale symbolic dims would keep the importer from seeing that the sizes are static.
+                value.shape = value.shape if value.shape is not None and value.shape.is_static() else None
+        ir.save(loaded, folder / "model.onnx", external_data="model.data")
+        return cls(folder)
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / "model.irpa"
+
+    def import_command(self) -> list[str]:
+        return [
+            *(_IMPORTER, str(self.folder / "model.onnx"), "--large-model", "--externalize-params"),
+            *("--save-params-to", str(self.weights), "-o", str(self.folder / "model.mlir")),
+        ]
+
+    def compile_command(self, flags: Sequence[str], name: str = "model") -> list[str]:
+        return [stock_compiler(), str(self.folder / "model.mlir"), *flags, "-o", str(self.module(name))]
+
+    def module(self, name: str = "model") -> Path:
+        return self.folder / f"{name}.vmfb"
+
+    def script(self, flags: Sequence[str]) -> str:
+        return f"{shlex.join(self.import_command())} && {shlex.join(self.compile_command(flags))}"
+
+    def try_compile(self, flags: Sequence[str], name: str) -> bool:
+        return (
+            subprocess.run(self.compile_command(flags, name), capture_output=True, check=False).returncode
+            == 0
+        )
