@@ -14,14 +14,20 @@ def has_function_body(node: ir.Node, opset: int) -> bool:
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def expand_functions(model: ir.Model, shapes: ShapeAnalysis, nodes: list[ir.Node]) -> None:
-    """Expands `nodes`, which must be annotated, one level deep. Nodes without a body stay as they are."""
+def expand_functions(model: ir.Model, shapes: ShapeAnalysis, nodes: list[ir.Node]) -> bool:
+    """Expands `nodes` one level deep, and returns whether any had a body. The others stay as they are."""
     opset = model.opset_imports.get("", 0)
-    for number, node in enumerate(nodes):
-        body = _body(node, opset, shapes)
+    bodies = [_body(node, opset, shapes) for node in nodes]
+    for number, (node, body) in enumerate(zip(nodes, bodies, strict=True)):
         if body is None:
             continue
         body.domain, body.name = _DOMAIN, f"f{number}"
+        # A body names every output that the op can have, and makes only those that this node has.
+        del body.output[len(node.outputs) :]
+        made = {name for inner in body.node for name in inner.output}
+        for name in body.output:
+            if name not in made:
+                body.node.add(op_type="Identity", input=body.input[:1], output=[name])
         for imported in body.opset_import:
             imported.version = model.opset_imports.get(imported.domain, imported.version)
         function = ir.serde.deserialize_function(body)
@@ -30,6 +36,7 @@ def expand_functions(model: ir.Model, shapes: ShapeAnalysis, nodes: list[ir.Node
         model.opset_imports[_DOMAIN] = 1
     InlinePass()(model)
     model.opset_imports.pop(_DOMAIN, None)
+    return any(body is not None for body in bodies)
 
 
 def _schema(node: ir.Node, opset: int) -> onnx.defs.OpSchema | None:

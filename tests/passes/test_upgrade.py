@@ -19,7 +19,9 @@ FEEDS = {
 
 
 def upgraded_opset(opset, nodes, **domains):
-    old = parse(f"g (float[1,2,4,5] x, float[4] s) => (float[?,?,?,?] y) {CONSTANTS} {{ {nodes} }}", opset, **domains)
+    old = parse(
+        f"g (float[1,2,4,5] x, float[4] s) => (float[?,?,?,?] y) {CONSTANTS} {{ {nodes} }}", opset, **domains
+    )
     (expected,) = Reference(old.SerializeToString()).run(FEEDS)
     model = upgrade_opset(ir.serde.deserialize_model(old))
     fold_shapes(model)
@@ -36,7 +38,11 @@ def upgraded_opset(opset, nodes, **domains):
         (10, 'y = Resize<mode = "linear">(x, mixed)'),
         *((10, f"y = Resize(x, {scales})") for scales in ("up", "down", "mixed", "s")),
         (11, 'e = Constant<value = float[0] {}>()  y = Resize<mode = "cubic">(x, e, up)'),
-        *((11, f"y = {op}<axis = {n}>(x)") for op in ("Softmax", "LogSoftmax", "Hardmax") for n in (0, 2, 3, -1)),
+        *(
+            (11, f"y = {op}<axis = {n}>(x)")
+            for op in ("Softmax", "LogSoftmax", "Hardmax")
+            for n in (0, 2, 3, -1)
+        ),
         (12, "y = Hardmax(x)"),
         (7, "y = Pad<pads = [0,0,1,0,0,0,0,2], value = 1.5>(x)"),
         (10, 'y = Pad<pads = [0,0,1,0,0,0,0,2], mode = "edge">(x)'),

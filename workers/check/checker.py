@@ -65,9 +65,7 @@ class Checker:
 
     @functools.cached_property
     def _trials(self) -> Trials:
-        return Trials(
-            self._shard, self._model, self._shapes, Reference(self._shard.graph, threads=self._threads)
-        )
+        return Trials(self._shard, self._model, self._shapes, self._threads)
 
     def _time(self) -> float:
         weights = self._trials.weights(Style.ORDINARY)

@@ -1,7 +1,7 @@
 """What each input of a graph is used for, which decides the values that are valid for it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import onnx_ir as ir
@@ -14,14 +14,17 @@ class Kind(Enum):
     INDEX = auto()
     DISTINCT_INDEX = auto()
     """Scatter's result is undefined where two indices are equal."""
+    LABEL = auto()
+    """An index that does not count from the end."""
     AXES = auto()
     NEW_AXES = auto()
     POSITIVE = auto()
     NONZERO = auto()
     COUNT = auto()
     """A small size, step or number of turns."""
+    SHIFT = auto()
     SPECIAL = auto()
-    """Tested for NaN or infinity."""
+    """The op says what becomes of NaN and infinity."""
     SUMMED = auto()
     """A weight of a sum of products."""
 
@@ -30,7 +33,9 @@ class Kind(Enum):
 class Role:
     kind: Kind
     limits: tuple[Expr, ...] = ()
-    """Indices and axes are below these, one for each place in the last dim or one for all."""
+    """Indices and axes are below these."""
+    axis: int | None = None
+    """The axis with one place for each limit. With none, every element is below all of them."""
     terms: int = 1
     """How many products each sum has."""
 
@@ -47,7 +52,6 @@ _KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
     },
     Kind.NONZERO: {"Div": (1,), "Mod": (1,), "Range": (2,), "Reciprocal": (0,), "Slice": (4,)},
     Kind.COUNT: {
-        "BitShift": (1,),
         "ConstantOfShape": (0,),
         "Expand": (1,),
         "GRU": (4,),
@@ -64,12 +68,13 @@ _KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
         "Tile": (1,),
         "TopK": (1,),
     },
+    Kind.SHIFT: {"BitShift": (1,)},
     Kind.SPECIAL: {"IsInf": (0,), "IsNaN": (0,)},
 }
 _AXES = {"CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1}
 _SAME_ELEMENTS = {
     *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
-    *("Transpose", "Unsqueeze"),
+    *("Concat", "Transpose", "Unsqueeze"),
 }
 
 
@@ -91,18 +96,31 @@ def _is_stricter(role: Role, other: Role) -> bool:
 
 def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> list[tuple[ir.Value | None, Role]]:
     wanted = [roles[output] for output in node.outputs if output in roles]
-    if node.op_type in _SAME_ELEMENTS:
-        return [(node.inputs[0], role) for role in wanted]
-    if node.op_type == "Concat":
-        return [(value, role) for value in node.inputs for role in wanted]
-    return []
+    if node.op_type not in _SAME_ELEMENTS:
+        return []
+    sources = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+    return [
+        (value, replace(role, axis=_axis_before(node, role.axis))) for value in sources for role in wanted
+    ]
+
+
+def _axis_before(node: ir.Node, axis: int | None) -> int | None:
+    if axis is not None and node.op_type == "Transpose":
+        order = node.attributes.get_ints("perm")
+        return order[axis] if order else -1 - axis
+    return axis if node.op_type in ("Cast", "Identity") else None
 
 
 def _demands(node: ir.Node, shapes: ShapeAnalysis) -> list[tuple[ir.Value | None, Role]]:
     op, inputs = node.op_type, node.inputs
     by_position = {at: Role(kind) for kind, ops in _KINDS.items() for at in ops.get(op, ())}
+    if (target := truncates(node, shapes)) is not None and not target.is_signed():
+        by_position[0] = Role(Kind.POSITIVE)
+    if op == "Mod" and _is_float(node.outputs[0], shapes):
+        by_position = dict.fromkeys((0, 1), Role(Kind.SPECIAL))
     if limits := index_limits(node, shapes):
-        by_position[1] = Role(Kind.DISTINCT_INDEX if op.startswith("Scatter") else Kind.INDEX, limits)
+        kind = Kind.DISTINCT_INDEX if op.startswith("Scatter") else Kind.INDEX
+        by_position[1] = Role(kind, limits, -1 if op.endswith("ND") else None)
     data = shapes.shape(inputs[0]) if inputs and inputs[0] is not None else Unknown("no data")
     if not isinstance(data, Unknown):
         rank = (Expr.of(len(data)),)
@@ -110,9 +128,28 @@ def _demands(node: ir.Node, shapes: ShapeAnalysis) -> list[tuple[ir.Value | None
             by_position[_AXES.get(op, 1)] = Role(Kind.AXES, rank)
         elif op == "Unsqueeze":
             by_position[1] = Role(Kind.NEW_AXES, rank)
+        elif op.endswith("Loss") and len(data) > 1:
+            by_position[1] = Role(Kind.LABEL, (data[1],))
     if terms := _terms(node, shapes):
         by_position[1] = Role(Kind.SUMMED, terms=terms)
     return [(inputs[at], role) for at, role in by_position.items() if at < len(inputs)]
+
+
+def truncates(node: ir.Node, shapes: ShapeAnalysis) -> ir.DataType | None:
+    """The integer type that a node casts floats to, if it does."""
+    if (
+        node.op_type not in ("Cast", "CastLike")
+        or node.inputs[0] is None
+        or not _is_float(node.inputs[0], shapes)
+    ):
+        return None
+    target = shapes.dtype(node.outputs[0])
+    return target if not isinstance(target, Unknown) and target.is_integer() else None
+
+
+def _is_float(value: ir.Value, shapes: ShapeAnalysis) -> bool:
+    dtype = shapes.dtype(value)
+    return not isinstance(dtype, Unknown) and dtype.is_floating_point()
 
 
 def _terms(node: ir.Node, shapes: ShapeAnalysis) -> int | None:

@@ -11,9 +11,10 @@ import onnx_ir as ir
 from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
 from workers.check.compare import Array
-from workers.check.roles import Role, input_roles
+from workers.check.oracle import Oracle
+from workers.check.roles import Role, input_roles, truncates
 from workers.check.values import Generator, Style
-from workers.reference import OnnxRuntimeError, Reference
+from workers.reference import OnnxRuntimeError
 
 Sizes = Mapping[str, int]
 
@@ -45,12 +46,15 @@ class _Operand:
 
 
 class Trials:
-    def __init__(self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, reference: Reference) -> None:
+    def __init__(self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, threads: int) -> None:
         roles = input_roles(model.graph, shapes)
         facts = (*shard.inputs, *shard.parameters)
         described = [_operand(v, f, roles.get(v)) for v, f in zip(model.graph.inputs, facts, strict=True)]
         self._inputs, self._parameters = described[: len(shard.inputs)], described[len(shard.inputs) :]
-        self._reference = reference
+        self._oracle = Oracle(shard.graph, model, shapes, threads)
+        self._styles = list(Style) if shard.inputs else [Style.ORDINARY]
+        if shard.inputs and _floats_decide_sizes(model, shapes):
+            self._styles.remove(Style.LARGE)  # They could ask for any amount of memory.
         self._generator = Generator(seed=0)
         self._symbols = sorted(
             {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}
@@ -74,9 +78,8 @@ class Trials:
         for size in (8, *_LARGER_SIZES) if self._symbols else (0,):
             equal = dict.fromkeys(self._symbols, size)
             unequal = {s: size // 8 * n for s, n in zip(self._symbols, itertools.cycle(_UNEQUAL_SIZES))}
-            styles = list(Style) if self._inputs else [Style.ORDINARY]
             found = False
-            for style, sizes in zip(styles, itertools.cycle((unequal, equal))):
+            for style, sizes in zip(self._styles, itertools.cycle((unequal, equal))):
                 trial = self._draw(sizes, style, weights)
                 if trial := trial or (self._draw(equal, style, weights) if sizes != equal else None):
                     found = True
@@ -115,7 +118,7 @@ class Trials:
                 for each, shape in zip(self._inputs, shapes, strict=True)
             ]
             try:
-                return Trial(sizes, style, inputs, self._reference.run(self.feeds(inputs, weights)))
+                return Trial(sizes, style, inputs, self._oracle.run(self.feeds(inputs, weights)))
             except OnnxRuntimeError as error:
                 self.refusal = str(error)
         return None
@@ -135,6 +138,13 @@ class _Defaulting(dict[str, int]):
 
     def __missing__(self, name: str) -> int:
         return self._default
+
+
+def _floats_decide_sizes(model: ir.Model, shapes: ShapeAnalysis) -> bool:
+    nodes = list(model.graph.all_nodes())
+    for node in nodes:
+        shapes.shape(node.outputs[0])
+    return shapes.has_data_dependent_sizes() and any(truncates(node, shapes) for node in nodes)
 
 
 def _operand(value: ir.Value, facts: Facts | None, role: Role | None) -> _Operand:

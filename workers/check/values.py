@@ -43,12 +43,15 @@ class Generator:
             block = self._conditions(count, style)
         elif kind is Kind.COUNT:
             block = self._random.integers(1, 5, count)
+        elif kind is Kind.SHIFT:
+            block = self._random.integers(0, dtype.itemsize * (16 if style is Style.TIES else 8), count)
         elif dtype.kind in "iu":
             block = self._integers(count, dtype, style)
         else:
             block = self._floats(count, dtype, style)
             if kind is Kind.SPECIAL:
-                block[::2] = np.resize([np.nan, np.inf, -np.inf], block[::2].shape)
+                special = self._random.choice([np.nan, np.inf, -np.inf, -0.0], count)
+                block = np.where(self._random.random(count) < 0.5, special, block)
         if kind is Kind.POSITIVE:
             block = np.abs(block) + 0.25
         elif kind is Kind.NONZERO:
@@ -82,7 +85,10 @@ class Generator:
     def _integers(self, count: int, dtype: np.dtype[Any], style: Style) -> Array:
         if style is Style.ORDINARY:
             return (self._random.random(count) < 0.8).astype(np.int64)
-        widest = (-128, 127) if dtype.kind == "i" else (0, 255)
+        if style is Style.LARGE and dtype.kind == "u":  # The top bit shows code that takes them for signed.
+            return self._random.integers(0, np.iinfo(dtype).max, count, dtype, endpoint=True)
+        # Wide signed ones may be sizes. -128 / -1 traps.
+        widest = (-127, 127) if dtype.kind == "i" else (0, 255)
         low, high = {Style.SMALL: (1, 4), Style.LARGE: widest, Style.TIES: (max(widest[0], -3), 3)}[style]
         return self._random.integers(low, high + 1, count)
 
@@ -95,16 +101,21 @@ class Generator:
         return self._random.standard_normal(count) * scale
 
     def _indices(self, shape: Shape, role: Role, style: Style, limits: list[int]) -> Array:
-        count = math.prod(shape)
-        sizes = np.maximum(limits, 1) + (count if role.kind is Kind.NEW_AXES else 0)
-        if role.kind is Kind.INDEX:
-            indices = self._random.integers(0, np.resize(sizes, count))
-            indices[: len(sizes)] = (sizes - 1)[:count]
+        rows = list(shape)
+        width = 1 if role.axis is None else rows.pop(role.axis)
+        count = math.prod(rows)
+        sizes = np.maximum(limits if width == len(limits) else [min(limits)] * width, 1)
+        sizes += count if role.kind is Kind.NEW_AXES else 0
+        if role.kind in (Kind.INDEX, Kind.LABEL):
+            indices = self._random.integers(0, sizes, (count, width))
+            indices[:1] = sizes - 1
         else:
             # Drawn without replacement, as far as the range allows.
-            total, wanted = math.prod(sizes), count // len(sizes)
-            drawn = np.resize(self._random.choice(total, min(total, wanted), replace=False), wanted)
-            indices = np.stack(np.unravel_index(drawn, sizes), axis=-1).reshape(-1)
-        if style is Style.TIES:
-            indices = indices - np.resize(sizes, count) * (np.arange(count) % 2 == 0)
-        return np.asarray(indices).reshape(shape)
+            total = math.prod(sizes)
+            drawn = np.resize(self._random.choice(total, min(total, count), replace=False), count)
+            indices = np.stack(np.unravel_index(drawn, sizes), axis=-1)
+        if style is Style.TIES and role.kind is not Kind.LABEL:
+            indices[::2] -= sizes
+        if role.axis is None:
+            return indices.reshape(shape)
+        return np.ascontiguousarray(np.moveaxis(indices.reshape(*rows, width), -1, role.axis))

@@ -17,7 +17,7 @@ from workers.results import Failure, Kernel, Piece
 
 _NODE_LOCATION = re.compile(r'loc\((?:callsite\(|fused\[)*"n(\d+)')
 _LOWERING_ERROR = re.compile(r"'(torch|torch_c|func)\.[\w.]+'|!torch\.")
-_TIMING_ROW = re.compile(r"^\s+(?:[\d.]+ \(\s*[\d.]+%\)\s+)*([\d.]+) \(\s*[\d.]+%\)\s+(\S.*)$", re.MULTILINE)
+_TIMING_ROW = re.compile(r"^\s+(?:[\d.]+ \(\s*[\d.]+%\)\s+)*([\d.]+) \(\s*[\d.]+%\)( +)(\S.*)$", re.MULTILINE)
 
 
 class Built(Record):
@@ -50,7 +50,7 @@ class Compiler:
             command = [
                 *(self.executable or stock_compiler(), "shard.mlir", *flags),
                 *("--compile-to=vm", "--emit-mlir-bytecode", "-o", "shard.vm"),
-                *("--mlir-timing", "--mlir-timing-display=list", "--mlir-print-op-on-diagnostic=false"),
+                *("--mlir-timing", "--mlir-timing-display=tree", "--mlir-print-op-on-diagnostic=false"),
                 *(["--mlir-disable-threading"] if self.threads == 1 else []),
             ]
             with self.runner.running("iree_compile"):
@@ -74,12 +74,16 @@ def _relocate(bytecode: bytes, prefix: str) -> Built:
 
 
 def _pass_times(output: str) -> dict[str, float]:
-    """Pipelines and totals would count their passes twice."""
-    return {
-        name: float(seconds)
-        for seconds, name in _TIMING_ROW.findall(output)
-        if float(seconds) and "Pipeline" not in name and name not in ("Total", "root", "Rest")
-    }
+    """Each pass with all that is nested in it, so that they add up. A pipeline is only its passes."""
+    times: dict[str, float] = {}
+    counted_at = None
+    for seconds, indent, name in _TIMING_ROW.findall(output):
+        if counted_at is None or len(indent) <= counted_at:
+            is_group = "Pipeline" in name or name in ("Total", "root", "Rest")
+            counted_at = None if is_group else len(indent)
+            if not is_group and float(seconds):
+                times[name] = times.get(name, 0.0) + float(seconds)
+    return times
 
 
 def _failure(ended: Ended, *, in_lowering: bool = False) -> Failure:

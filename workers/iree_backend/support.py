@@ -2,8 +2,10 @@
 
 import onnx_ir as ir
 
-from passes.edges import operands
+from passes.edges import constant_of, operands
 from passes.shapes import ShapeAnalysis, Unknown
+from passes.shards.positions import op_name
+from workers.iree_backend.rewrites import REWRITES
 
 TYPES = frozenset(
     ir.DataType[name]
@@ -13,11 +15,38 @@ TYPES = frozenset(
     )
 )
 
+_SIZED_BY_DATA = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
+_NOT_LOWERED = frozenset(
+    {"AffineGrid", "BitCast", "CumProd", "DeformConv", "MaxUnpool", "MelWeightMatrix", "TfIdfVectorizer"}
+)
+
+# Operands with special values (0 or -1 as a size, a negative pad or step) or with few valid ones. Where the
+# data supply them, IREE assumes the plain case, and generated inputs could not show that it is right.
+_NEEDED_BEFOREHAND: dict[str, tuple[int, ...]] = {
+    "CenterCropPad": (1,),
+    "Col2Im": (1, 2),
+    "CumSum": (1,),
+    "DFT": (1, 2),
+    "OneHot": (1,),
+    "Pad": (1, 3),
+    "Reshape": (1,),
+    "Resize": (1, 2, 3),
+    "STFT": (1, 3),
+    "Slice": (3, 4),
+    "Split": (1,),
+    "Squeeze": (1,),
+    "Unsqueeze": (1,),
+    "Upsample": (1,),
+}
+
 
 def refusal(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
     """Why `node` cannot be compiled, or None if it is worth a try."""
-    if node.domain not in ("", "ai.onnx"):
-        return f"IREE has no op {node.domain}.{node.op_type}"
+    op = op_name(node)
+    if (node.domain and op not in REWRITES) or op in _NOT_LOWERED:
+        return f"IREE has no op {op.replace('::', '.')}"
+    if op in _SIZED_BY_DATA:
+        return f"IREE cannot size the result of {op}, which depends on the data"
     for value in (*operands(node), *(output for output in node.outputs if output.name)):
         dtype = shapes.dtype(value)
         if isinstance(dtype, Unknown):
@@ -27,4 +56,15 @@ def refusal(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
         shape = shapes.shape(value)
         if isinstance(shape, Unknown):
             return f"IREE needs each tensor's rank, and one is not known: {shape.reason}"
+    for position in _NEEDED_BEFOREHAND.get(op, ()):
+        operand = node.inputs[position] if position < len(node.inputs) else None
+        if operand is not None and _depends_on_data(operand, shapes):
+            return f"IREE needs input {position} of {op} to follow from constants and sizes, not from data"
     return None
+
+
+def _depends_on_data(value: ir.Value, shapes: ShapeAnalysis) -> bool:
+    if constant_of(value) is not None:
+        return False
+    elements = shapes.info(value).elements
+    return elements is None or any(element is None for element in elements)

@@ -1,0 +1,63 @@
+"""Exact rewrites of ops that IREE refuses or gets wrong into ops that it handles."""
+
+import onnx_ir as ir
+
+from passes.expansion import expand_functions
+from passes.folding import fold_shapes
+from passes.folding.editor import Editor, detach
+from passes.shapes import ShapeAnalysis
+from passes.shards.positions import op_name
+from workers.iree_backend.rewrites import arithmetic, contrib, reductions, spatial
+from workers.iree_backend.rewrites.site import Rewrite, Site
+
+REWRITES: dict[str, Rewrite] = arithmetic.REWRITES | contrib.REWRITES | reductions.REWRITES | spatial.REWRITES
+
+# IREE refuses most forms of these. Waiting for that would cost a bisection, and the fusion with neighbours.
+_EXPANDED = frozenset(
+    {
+        *("Attention", "CausalConvWithState", "FlexAttention", "LinearAttention", "RotaryEmbedding", "Swish"),
+        *("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "MeanVarianceNormalization"),
+    }
+)
+
+
+def rewrite_for_iree(model: ir.Model, shapes: ShapeAnalysis) -> None:
+    """What a rewrite makes is rewritten in its turn, unless it is of the op that it replaces."""
+    while nodes := [node for node in model.graph.all_nodes() if op_name(node) in _EXPANDED]:
+        if not expand_functions(model, shapes, nodes):
+            break
+        fold_shapes(model)
+        shapes.reset()
+    editor = Editor(model)
+    waiting = list(model.graph.all_nodes())[::-1]
+    while waiting:
+        node = waiting.pop()
+        site = Site(node, shapes, editor)
+        rewrite = REWRITES.get(op_name(node))
+        if rewrite is None or (results := rewrite(site)) is None:
+            _name_skipped_outputs(node, editor)
+            continue
+        for old, new in zip(
+            node.outputs, [results] if isinstance(results, ir.Value) else results, strict=False
+        ):
+            if new is not None:
+                _replace(old, new, site)
+        assert node.graph is not None
+        detach(node)
+        node.graph.remove(node)
+        waiting += [made for made in reversed(site.made) if op_name(made) != op_name(node)]
+
+
+def _replace(old: ir.Value, new: ir.Value, site: Site) -> None:
+    if old.is_graph_output():
+        new = site.op("Identity", new)
+        new.name = old.name
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def _name_skipped_outputs(node: ir.Node, editor: Editor) -> None:
+    """The importer takes an empty name for a value."""
+    while len(node.outputs) > 1 and not node.outputs[-1].name:
+        node.resize_outputs(len(node.outputs) - 1)
+    for output in node.outputs:
+        output.name = output.name or editor.names.take("skipped")

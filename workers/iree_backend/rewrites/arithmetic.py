@@ -1,0 +1,58 @@
+"""Products and elementwise ops."""
+
+import numpy as np
+import onnx_ir as ir
+
+from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
+
+
+def _matmul(site: Site) -> Replacement:
+    """IREE refuses a vector beside a batch of matrices."""
+    op, ranks = site.op, (site.rank(site[0]), site.rank(site[1]))
+    if min(ranks) > 1 or max(ranks) < 3:
+        return None
+    if ranks[0] == 1:
+        return op("Squeeze", op("MatMul", op("Unsqueeze", site[0], [0]), site[1]), [ranks[1] - 2])
+    return op("Squeeze", op("MatMul", site[0], op("Unsqueeze", site[1], [1])), [ranks[0] - 1])
+
+
+def _bit_shift(site: Site) -> Replacement:
+    """LLVM leaves a shift by the whole width undefined."""
+    op, x, by, dtype = site.op, site[0], site[1], site.dtype(site[0])
+    amount = site.cast(by, ir.DataType.INT64)
+    beyond = op("Or", op("Less", amount, 0), op("Greater", amount, dtype.bitwidth - 1))
+    shifted = op("BitShift", x, op("Where", beyond, dtype.bitwidth - 1, by), **site.attributes())
+    fills_with_sign = dtype.is_signed() and site.attribute("direction") == "RIGHT"
+    return shifted if fills_with_sign else op("Where", beyond, 0, shifted)
+
+
+def _range(site: Site) -> Replacement:
+    dtype = site.dtype(site[0])
+    if dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        return None
+    return site.cast(site.op("Range", *(site.cast(site[at], ir.DataType.FLOAT) for at in range(3))), dtype)
+
+
+def _hardmax(site: Site) -> Replacement:
+    op, x, axis = site.op, site[0], site.attribute("axis", -1)
+    if site.opset < 13:
+        return None
+    first = op("ArgMax", x, axis=axis, keepdims=1)
+    return site.cast(op("Equal", first, site.positions(x, axis)), site.dtype(x))
+
+
+def _trilu(site: Site) -> Replacement:
+    op, x = site.op, site[0]
+    diagonal = op("Sub", site.positions(x, -1), site.positions(x, -2))
+    limit = np.zeros((), np.int64) if site.optional(1) is None else site[1]
+    kept = op("GreaterOrEqual" if site.attribute("upper", 1) else "LessOrEqual", diagonal, limit)
+    return op("And", kept, x) if site.dtype(x) == ir.DataType.BOOL else op("Where", kept, x, 0)
+
+
+REWRITES: dict[str, Rewrite] = {
+    "BitShift": _bit_shift,
+    "Hardmax": _hardmax,
+    "MatMul": _matmul,
+    "Range": _range,
+    "Trilu": _trilu,
+}

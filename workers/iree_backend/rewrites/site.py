@@ -1,0 +1,112 @@
+"""A node that is being rewritten: what is known of its operands, and how to make the nodes that replace it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from passes.edges import constant_of
+from passes.folding.editor import Editor
+from passes.shapes import ShapeAnalysis, Unknown
+
+Operand = ir.Value | float | Sequence[int] | NDArray[Any] | None
+"""A number takes the type of the op's last tensor, and a list is of int64."""
+
+
+class Site:
+    def __init__(self, node: ir.Node, shapes: ShapeAnalysis, editor: Editor) -> None:
+        self.node, self.shapes, self.opset = node, shapes, editor.opset
+        self.made: list[ir.Node] = []
+        self._editor = editor
+
+    def __getitem__(self, position: int) -> ir.Value:
+        value = self.node.inputs[position]
+        assert value is not None
+        return value
+
+    def optional(self, position: int) -> ir.Value | None:
+        return self.node.inputs[position] if position < len(self.node.inputs) else None
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes[name].value if name in self.node.attributes else default
+
+    def attributes(self, *leaving_out: str) -> dict[str, Any]:
+        return {name: each for name, each in self.node.attributes.items() if name not in leaving_out}
+
+    def wants(self, output: int) -> bool:
+        outputs = self.node.outputs
+        return output < len(outputs) and bool(outputs[output].uses() or outputs[output].is_graph_output())
+
+    def dtype(self, value: ir.Value) -> ir.DataType:
+        dtype = self.shapes.dtype(value)
+        assert not isinstance(dtype, Unknown), dtype
+        return dtype
+
+    def dims(self, value: ir.Value) -> list[int | None]:
+        """None for each dim that is not static."""
+        shape = self.shapes.shape(value)
+        assert not isinstance(shape, Unknown), shape
+        return [dim.constant for dim in shape]
+
+    def static(self, value: ir.Value) -> list[int] | None:
+        dims = self.dims(value)
+        return None if None in dims else [dim or 0 for dim in dims]
+
+    def rank(self, value: ir.Value) -> int:
+        return len(self.dims(value))
+
+    def known(self, value: ir.Value) -> NDArray[Any] | None:
+        tensor = constant_of(value)
+        return self.shapes.info(value).array() if tensor is None else tensor.numpy()
+
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        """One dim, as a tensor of shape [1]."""
+        axis %= self.rank(value)
+        size = self.dims(value)[axis]
+        return self.op("Shape", value, start=axis, end=axis + 1) if size is None else self.constant([size])
+
+    def positions(self, value: ir.Value, axis: int) -> ir.Value:
+        """0, 1, ... along one dim of `value`, shaped to broadcast against it."""
+        line = self.op("Range", 0, self.op("Squeeze", self.size(value, axis), [0]), 1)
+        return self.along(line, axis, self.rank(value))
+
+    def along(self, line: ir.Value, axis: int, rank: int) -> ir.Value:
+        """A vector, shaped to broadcast along one axis of a tensor of that rank."""
+        later = range(1, rank - axis % rank)
+        return self.op("Unsqueeze", line, list(later)) if later else line
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return value if self.dtype(value) == dtype else self.op("Cast", value, to=int(dtype))
+
+    def reduce(self, op: str, value: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
+        if op == "ReduceSum" or self.opset >= 18:
+            return self.op(op, value, list(axes), keepdims=keepdims)
+        return self.op(op, value, axes=list(axes), keepdims=keepdims)
+
+    def constant(self, numbers: object, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+        array = numbers if isinstance(numbers, np.ndarray) else np.array(numbers, dtype.numpy())
+        return self._editor.constant(self.node, array)
+
+    def op(self, op: str, *operands: Operand, **attributes: Any) -> ir.Value:
+        tensors = [operand for operand in operands if isinstance(operand, ir.Value)]
+
+        def as_value(operand: Operand) -> ir.Value | None:
+            if operand is None or isinstance(operand, ir.Value):
+                return operand
+            if isinstance(operand, int | float):
+                return self.constant(operand, self.dtype(tensors[-1]))
+            return self.constant(operand)
+
+        result = self._editor.add(self.node, op, list(map(as_value, operands)), **attributes)
+        producer = result.producer()
+        assert producer is not None
+        producer.name = self.node.name  # So that a diagnostic still points at the shard's own node.
+        self.made.append(producer)
+        return result
+
+
+Replacement = ir.Value | Sequence[ir.Value | None] | None
+Rewrite = Callable[[Site], Replacement]
+"""Returns what replaces the node's outputs, or None, before making any node, to leave it as it is."""

@@ -1,0 +1,160 @@
+"""Ops that move along the axes of an image or a signal."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
+
+_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
+
+
+def _resize(site: Site) -> Replacement:
+    """One axis after another, by gathering. IREE takes few ranks and modes, and ignores a stated scale."""
+    op, x, rank = site.op, site[0], site.rank(site[0])
+    mode = site.attribute("mode", "nearest")
+    coordinates = site.attribute("coordinate_transformation_mode", "half_pixel")
+    if (
+        mode == "cubic"
+        or coordinates not in _COORDINATES
+        or site.attribute("antialias")
+        or site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
+        or (mode == "linear" and not site.dtype(x).is_floating_point())
+    ):
+        return None
+    sizes = site.optional(3) if site.optional(3) is not None and site.dims(site[3]) != [0] else None
+    scales = site.known(site[2]) if sizes is None else None
+    if sizes is None and scales is None:
+        return None
+    before, after = site.shapes.shape(x), site.shapes.shape(site.node.outputs[0])
+    assert isinstance(before, tuple) and isinstance(after, tuple)
+    for place, axis in enumerate(axis % rank for axis in site.attribute("axes", range(rank))):
+        if before[axis] == after[axis] if scales is None else scales[place] == 1:
+            continue
+        old = site.cast(site.size(x, axis), _FLOAT)
+        if (static := after[axis].constant) is not None:
+            count = site.constant([static])
+        elif scales is None:
+            count = op("Gather", sizes, [place])
+        else:
+            count = site.cast(op("Mul", old, float(scales[place])), _INT64)
+        new = site.cast(count, _FLOAT)
+        scale = op("Div", new, old) if scales is None else site.constant(scales[place], _FLOAT)
+        at = site.cast(op("Range", 0, op("Squeeze", count, [0]), 1), _FLOAT)
+        x = _sample(site, x, axis, _source(site, coordinates, at, scale, old, new), op("Sub", old, 1))
+    return op("Identity", x)
+
+
+def _source(site: Site, mode: str, at: ir.Value, scale: ir.Value, old: ir.Value, new: ir.Value) -> ir.Value:
+    """In float32 and in onnxruntime's order, since a coordinate may fall exactly between two elements."""
+    op = site.op
+    if mode == "asymmetric":
+        return op("Div", at, scale)
+    if mode == "align_corners":
+        return op("Div", op("Mul", at, op("Sub", old, 1)), op("Max", op("Sub", new, 1), 1))
+    centred = op("Sub", op("Div", op("Add", at, 0.5), scale), 0.5)
+    return centred if mode == "half_pixel" else op("Mul", centred, op("Min", op("Sub", new, 1), 1))
+
+
+def _sample(site: Site, x: ir.Value, axis: int, source: ir.Value, last: ir.Value) -> ir.Value:
+    op = site.op
+    source = op("Min", op("Max", source, 0), last)
+
+    def take(whole: ir.Value) -> ir.Value:
+        return op("Gather", x, site.cast(whole, _INT64), axis=axis)
+
+    if site.attribute("mode", "nearest") == "nearest":
+        rounding, shift = {
+            "floor": ("Floor", 0.0),
+            "ceil": ("Ceil", 0.0),
+            "round_prefer_floor": ("Ceil", -0.5),
+            "round_prefer_ceil": ("Floor", 0.5),
+        }[site.attribute("nearest_mode", "round_prefer_floor")]
+        return take(op(rounding, op("Add", source, shift)))
+    low = op("Floor", source)
+    share = site.along(site.cast(op("Sub", source, low), site.dtype(x)), axis, site.rank(x))
+    high = op("Min", op("Add", low, 1), last)
+    return op("Add", op("Mul", take(low), op("Sub", 1, share)), op("Mul", take(high), share))
+
+
+def _pad(site: Site) -> Replacement:
+    """IREE pads only with a constant, and only outwards."""
+    op, x, rank, mode = site.op, site[0], site.rank(site[0]), site.attribute("mode", "constant")
+    pads = None if site.optional(1) is None else site.known(site[1])
+    axes = np.arange(rank) if site.optional(3) is None else site.known(site[3])
+    if pads is None or axes is None or (mode == "constant" and site.optional(3) is None and min(pads) >= 0):
+        return None
+    ends = np.zeros((2, rank), np.int64)
+    ends[:, axes] = pads.reshape(2, -1)
+    for axis in map(int, np.flatnonzero((ends < 0).any(axis=0))):
+        x = _trimmed(site, x, axis, *(max(-int(pad), 0) for pad in ends[:, axis]))
+    ends = np.maximum(ends, 0)
+    if mode == "constant":
+        return op("Pad", x, ends.reshape(-1), site.optional(2))
+    for axis in map(int, np.flatnonzero(ends.any(axis=0))):
+        size = op("Squeeze", site.size(x, axis), [0])
+        at = op("Range", -int(ends[0, axis]), op("Add", size, int(ends[1, axis])), 1)
+        last = op("Sub", size, 1)
+        if mode == "edge":
+            source = op("Min", op("Max", at, 0), last)
+        elif mode == "wrap":
+            source = op("Mod", at, size)
+        else:
+            turn = op("Mod", op("Abs", at), op("Max", op("Mul", last, 2), 1))
+            source = op("Sub", last, op("Abs", op("Sub", last, turn)))
+        x = op("Gather", x, source, axis=axis)
+    return op("Identity", x)
+
+
+def _trimmed(site: Site, x: ir.Value, axis: int, head: int, tail: int) -> ir.Value:
+    return site.op("Slice", x, [head], [-tail or np.iinfo(np.int64).max], [axis]) if head or tail else x
+
+
+def _conv_transpose(site: Site) -> Replacement:
+    """A convolution that makes each phase of the stride as a channel of its own.
+
+    IREE refuses groups, and spends all but one in `stride` of its products on inserted zeros.
+    """
+    op, x, weight, filters = site.op, site[0], site[1], site.static(site[1])
+    count, groups = site.rank(x) - 2, site.attribute("group", 1)
+    strides, pads = site.attribute("strides", [1] * count), site.attribute("pads", [0] * 2 * count)
+    if (
+        filters is None
+        or max(site.attribute("dilations", [1])) > 1
+        or site.attribute("output_shape")
+        or site.attribute("auto_pad", "NOTSET") != "NOTSET"
+    ):
+        return None
+    taps = [-(-size // stride) for size, stride in zip(filters[2:], strides, strict=True)]
+    spare = [tap * stride - size for tap, stride, size in zip(taps, strides, filters[2:], strict=True)]
+    longer = site.attribute("output_padding", [0] * count)
+    tails = [zeros + pad - more for zeros, pad, more in zip(spare, pads[count:], longer, strict=True)]
+    extra = [max(-(tail // stride), 0) for tail, stride in zip(tails, strides, strict=True)]
+
+    if any(spare):
+        weight = op("Pad", weight, [0] * (count + 4) + spare)
+    split = [size for pair in zip(taps, strides, strict=True) for size in pair]
+    weight = op("Reshape", weight, [groups, filters[0] // groups, filters[1], *split])
+    tap_axes = range(3, 3 + 2 * count, 2)
+    for axis, tap in zip(tap_axes, taps, strict=True):
+        weight = op("Gather", weight, list(range(tap))[::-1], axis=axis) if tap > 1 else weight
+    weight = op("Transpose", weight, perm=[0, 2, *(axis + 1 for axis in tap_axes), 1, *tap_axes])
+    channels = groups * filters[1]
+    weight = op("Reshape", weight, [channels * math.prod(strides), filters[0] // groups, *taps])
+    around = [tap - 1 for tap in taps] + [tap - 1 + more for tap, more in zip(taps, extra, strict=True)]
+    phases = op("Conv", x, weight, group=groups, pads=around, kernel_shape=taps)
+
+    batch, lengths = site.size(phases, 0), [site.size(phases, 2 + axis) for axis in range(count)]
+    y = op("Reshape", phases, op("Concat", batch, [channels, *strides], *lengths, axis=0))
+    y = op("Transpose", y, perm=[0, 1, *(2 + at + axis for axis in range(count) for at in (count, 0))])
+    whole = [op("Mul", length, stride) for length, stride in zip(lengths, strides, strict=True)]
+    y = op("Reshape", y, op("Concat", batch, [channels], *whole, axis=0))
+    for axis in range(count):
+        y = _trimmed(site, y, 2 + axis, pads[axis], tails[axis] + extra[axis] * strides[axis])
+    bias = site.optional(2)
+    return y if bias is None else op("Add", y, site.along(bias, 1, count + 2))
+
+
+REWRITES: dict[str, Rewrite] = {"ConvTranspose": _conv_transpose, "Pad": _pad, "Resize": _resize}
