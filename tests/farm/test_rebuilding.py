@@ -93,12 +93,14 @@ def test_only_an_edited_layer_is_compiled(warm):
 
 
 def test_a_large_constant_that_decides_code_is_never_taken_from_an_old_plan(lab):
-    def built_with(exponent):
-        exponents = ", ".join([str(exponent)] * 100)
-        return lab.build(
-            f"g (float[100] x) => (float[100] y) <float[100] e = {{{exponents}}}> {{ y = Pow(x, e) }}"
-        )
+    def built_with(first, last):
+        sizes, parts = ", ".join(map(str, [first, *[1] * 63, last])), ", ".join(f"p{n}" for n in range(65))
+        return lab.build(f"""
+            g (float[68] x) => (float[?] y) <int64[65] sizes = {{{sizes}}}> {{
+                {parts} = Split(x, sizes)
+                y = Neg(p0)
+            }}""")
 
-    x = np.full(100, 2, np.float32)
-    assert built_with(2).run(x=x)[0] == pytest.approx(4)
-    assert built_with(3).run(x=x)[0] == pytest.approx(8)
+    x = np.arange(68, dtype=np.float32)
+    assert built_with(2, 3).run(x=x)[0].tolist() == [0, -1]
+    assert built_with(3, 2).run(x=x)[0].tolist() == [0, -1, -2]
