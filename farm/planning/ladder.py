@@ -56,7 +56,7 @@ class Ladder:
         verdict = outcome.tried.verdict
         if verdict is not None and verdict.cannot_run:
             return await self._vouch(outcome, await self._descend(baseline_target(), check=True))
-        if runs_here and outcome.tried.code and not outcome.tried.failure and options.tuning != "none":
+        if runs_here and not outcome.tried.failure and options.tuning != "none":
             return await self._tune(outcome, target)
         return outcome
 

@@ -1,5 +1,6 @@
 """One compile, check or timing of a shard: looked up in the cache, or else sent to a worker and recorded."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,6 +22,7 @@ from workers.target import Target
 
 _SECONDS_TO_START = 0.4
 _SECONDS_PER_NODE = 0.025
+_TRIES_IF_INTERRUPTED = 2
 _TIMED_STEPS = 5
 """A task has this many steps, each with the shard's time limit of its own."""
 
@@ -69,37 +71,45 @@ class Tasks:
         return self.job.options
 
     async def compile(self, shard: Shard, target: Target, recipe: Recipe, *, check: bool) -> Tried:
-        context, key = self.context, keys.code_key(shard, target, recipe, self.options)
-        verdict_key = keys.verdict_key(key)
-        compiled = (
-            None if self.options.dump_pass_ir and context.compiling else await context.get(key, Compiled)
-        )
-        needs_verdict = check and not (compiled and compiled.failure)
-        verdict = await context.get(verdict_key, Verdict) if needs_verdict else None
-        needs_verdict &= verdict is None
-        if not context.compiling or (compiled and not needs_verdict):
-            return Tried(recipe, key, compiled, verdict if compiled else None)
-
-        request = self._request(shard, target, recipe, key).model_copy(
-            update={"code": compiled and compiled.code, "check": needs_verdict}
-        )
-        result = await self._run(request, "check" if compiled else "compile")
-        if (
-            failure := Tried(recipe, key, result.compiled, result.verdict).failure
-        ) and failure.kind == "interrupted":
-            result = await self._run(request, "check" if compiled else "compile")
-        if made := result.compiled:
-            context.ledger.compiled.add(shard_id(shard.digest, target.flags))
+        known = await self._look_up(recipe, keys.code_key(shard, target, recipe, self.options), check=check)
+        needs_verdict = check and not known.verdict and not known.failure
+        if not self.context.compiling or (known.compiled and not needs_verdict):
+            return known
+        wanted = {"code": known.code, "check": check and not known.verdict}
+        request = self._request(shard, target, recipe, known.key).model_copy(update=wanted)
+        for _ in range(_TRIES_IF_INTERRUPTED):
+            result = await self._run(request, "check" if known.code else "compile")
+            tried = Tried(recipe, known.key, result.compiled or known.compiled, result.verdict or known.verdict)
+            if not (tried.failure and tried.failure.kind == "interrupted"):
+                break
+        if result.compiled:
+            self.context.ledger.compiled.add(shard_id(shard.digest, target.flags))
             self.dumps[f"shard-{shard.digest[:12]}-{recipe.name}"] = result.dumps
-            if made.failure is None or made.failure.is_verdict:
-                await context.put(key, made)
-        if (
-            (said := result.verdict)
-            and not said.unchecked
-            and (said.failure is None or said.failure.is_verdict)
-        ):
-            await context.put(verdict_key, said)
-        return Tried(recipe, key, made or compiled, said or verdict)
+        await self._store(known.key, result)
+        return tried
+
+    async def _look_up(self, recipe: Recipe, key: Key, *, check: bool) -> Tried:
+        context, verdict_key = self.context, keys.verdict_key(key)
+        if self.options.dump_pass_ir and context.compiling:
+            return Tried(recipe, key, None, None)
+        compiled, verdict = await asyncio.gather(context.get(key, Compiled), context.get(verdict_key, Verdict))
+        # Another job may have finished it meanwhile.
+        compiled = compiled or context.recall(key, Compiled)
+        verdict = verdict or context.recall(verdict_key, Verdict)
+        return Tried(recipe, key, compiled, verdict if check and compiled else None)
+
+    async def _store(self, key: Key, result: Result) -> None:
+        """Only what would come out the same on any machine, at any time."""
+        answers = {key: result.compiled, keys.verdict_key(key): result.verdict}
+        await asyncio.gather(
+            *(
+                self.context.put(place, answer)
+                for place, answer in answers.items()
+                if answer is not None
+                and (answer.failure is None or answer.failure.is_verdict)
+                and not (isinstance(answer, Verdict) and answer.unchecked)
+            )
+        )
 
     async def measure(
         self, shard: Shard, target: Target, rivals: list[Tried], key: Key
