@@ -79,7 +79,9 @@ class Tasks:
         request = self._request(shard, target, recipe, known.key).model_copy(update=wanted)
         for _ in range(_TRIES_IF_INTERRUPTED):
             result = await self._run(request, "check" if known.code else "compile")
-            tried = Tried(recipe, known.key, result.compiled or known.compiled, result.verdict or known.verdict)
+            tried = Tried(
+                recipe, known.key, result.compiled or known.compiled, result.verdict or known.verdict
+            )
             if not (tried.failure and tried.failure.kind == "interrupted"):
                 break
         if result.compiled:
@@ -92,7 +94,9 @@ class Tasks:
         context, verdict_key = self.context, keys.verdict_key(key)
         if self.options.dump_pass_ir and context.compiling:
             return Tried(recipe, key, None, None)
-        compiled, verdict = await asyncio.gather(context.get(key, Compiled), context.get(verdict_key, Verdict))
+        compiled, verdict = await asyncio.gather(
+            context.get(key, Compiled), context.get(verdict_key, Verdict)
+        )
         # Another job may have finished it meanwhile.
         compiled = compiled or context.recall(key, Compiled)
         verdict = verdict or context.recall(verdict_key, Verdict)

@@ -12,6 +12,8 @@ _ALWAYS = (
     "--iree-input-demote-f64-to-f32=false",
     # A direct command buffer cannot be recorded before the cluster that makes its inputs has run.
     "--iree-hal-force-indirect-command-buffers",
+    # It runs a second compiler inside the first. Constants are computed when the module loads instead.
+    "--iree-opt-const-eval=false",
 )
 _CPU = ("--iree-llvmcpu-debug-symbols=false", "--iree-llvmcpu-stack-allocation-limit=262144")
 _DATA_TILING = ("--iree-global-opt-data-tiling",)
@@ -19,7 +21,6 @@ _DATA_TILING = ("--iree-global-opt-data-tiling",)
 _FUSED_DATA_TILING = ("--iree-opt-data-tiling",)
 _CAUTIOUS = (
     "--iree-torch-use-strict-symbolic-shapes=false",
-    "--iree-opt-const-eval=false",
     "--iree-opt-const-expr-hoisting=false",
 )
 _CAUTIOUS_CPU = (
