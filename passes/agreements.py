@@ -31,13 +31,13 @@ class Agreement:
     """They also agree if either is 1."""
 
 
-def agreements(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[Agreement, ir.Node]:
-    """Each with the first node that needs it."""
-    found: dict[Agreement, ir.Node] = {}
+def agreements(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
+    """Each with the nodes that need it."""
+    found: dict[Agreement, list[ir.Node]] = {}
     for node in graph:
         for left, right, may_broadcast in _pairs(node, shapes):
             if left != right and not (may_broadcast and (left.is_constant(1) or right.is_constant(1))):
-                found.setdefault(Agreement(left, right, may_broadcast), node)
+                found.setdefault(Agreement(left, right, may_broadcast), []).append(node)
     return found
 
 

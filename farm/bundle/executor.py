@@ -32,28 +32,27 @@ class Executor:
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         with self._lock:
-            values = self._admit(feeds)
+            values, unready = self._admit(feeds)
             for segment, dying in self._schedule:
-                if segment.function and not _is_untested_empty(segment.steps, segment.inputs, values):
+                if segment.function and _is_fit(segment.steps, segment.inputs, values, unready):
                     self._call(segment.function, [], segment, values)
                 else:
                     for step in segment.steps:
-                        self._run_step(step, values)
+                        self._run_step(step, values, unready)
                 for value in dying:
                     del values[value]
             return [self._result(port.value, values) for port in self._program.outputs]
 
     def trace(self, feeds: Mapping[str, Any]) -> Iterator[tuple[int, Step, list[Any]]]:
         """Runs one cluster at a time, and yields each one's number and results."""
-        values = self._admit(feeds)
+        values, unready = self._admit(feeds)
         for number, step in enumerate(self._program.steps):
-            self._run_step(step, values)
+            self._run_step(step, values, unready)
             yield number, step, [self._on_host(value, values) for value in step.outputs]
 
-    def _admit(self, feeds: Mapping[str, Any]) -> Values:
+    def _admit(self, feeds: Mapping[str, Any]) -> tuple[Values, frozenset[Step]]:
         values = self._defaults | {self._inputs[name]: given for name, given in feeds.items()}
-        self._guard.admit(values)
-        return values
+        return values, self._guard.admit(values)
 
     @cached_property
     def _schedule(self) -> list[tuple[Segment, list[int]]]:
@@ -99,8 +98,8 @@ class Executor:
     def _uses(self) -> dict[str, dict[tuple[int, ...], int]]:
         return number_uses(step.as_call() for step in self._program.steps if step.piece)
 
-    def _run_step(self, step: Step, values: Values) -> None:
-        if step.piece and not _is_untested_empty([step], step.inputs, values):
+    def _run_step(self, step: Step, values: Values, unready: frozenset[Step]) -> None:
+        if step.piece and _is_fit([step], step.inputs, values, unready):
             self._call(step.piece, [self._uses[step.piece][step.parameters]], step, values)
         else:
             results = self.fallback.run(step, [self._on_host(value, values) for value in step.inputs])
@@ -120,7 +119,7 @@ class Executor:
         held = values[value]
         if is_on_device(held):
             return held
-        if held is not self._defaults.get(value):
+        if value not in self._defaults or held is not self._defaults[value]:
             return self._module.to_device(held)
         if value not in self._defaults_on_device:
             self._defaults_on_device[value] = self._module.to_device(held)
@@ -142,8 +141,11 @@ class Executor:
         )
 
 
-def _is_untested_empty(steps: Sequence[Step], inputs: Sequence[int], values: Values) -> bool:
-    return any(0 in values[value].shape for value in inputs) and not all(step.handles_empty for step in steps)
+def _is_fit(steps: Sequence[Step], inputs: Sequence[int], values: Values, unready: frozenset[Step]) -> bool:
+    """Whether their compiled code can be trusted with inputs of these sizes."""
+    if unready and not unready.isdisjoint(steps):
+        return False
+    return all(0 not in values[value].shape for value in inputs) or all(step.handles_empty for step in steps)
 
 
 def _first_line(error: Exception) -> str:

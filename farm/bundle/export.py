@@ -9,7 +9,7 @@ import numpy as np
 from farm.bundle.choice import for_target
 from farm.bundle.feeds import describe_port
 from farm.bundle.files import BundleFiles
-from farm.bundle.format import WEIGHTS, Variant, file_in
+from farm.bundle.format import INDEX, WEIGHTS, Variant, file_in
 from farm.errors import FarmError, UsageError
 from farm.explain import read_cluster_maps
 from workers.iree_backend.parameters import SCOPE
@@ -23,8 +23,10 @@ def export_variant(bundle: Path, folder: Path, target: str | None, dims: Mapping
     variant = _choose(files.index.variants, target, dims)
     if not variant.program.is_whole:
         raise FarmError(_obstacles(bundle, variant))
-    if folder.resolve() == bundle.resolve():
-        raise UsageError("export to a folder other than the bundle's own")
+    if (folder / INDEX).exists():
+        raise UsageError(
+            f"{folder} holds a bundle, whose weights this would overwrite; choose another folder"
+        )
     ports = variant.program.main_inputs()
     defaults = {f"default{n}.npy": port.default for n, port in enumerate(ports) if port.default is not None}
     lines = [

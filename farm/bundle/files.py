@@ -2,7 +2,6 @@
 
 import hashlib
 import mmap
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ class BundleFiles:
         ends = (parameter.offset + parameter.length for parameter in self.index.parameters)
         if len(weights) != self.index.weights_length or max(ends, default=0) > len(weights):
             raise self._damaged(WEIGHTS)
+        self._shards: dict[str, bytes] = msgpack.unpackb(self._checked(SHARDS, self.index.shards))
 
     def module(self, variant: Variant) -> bytes:
         return self._checked(variant.module_file, variant.module or "")
@@ -33,10 +33,6 @@ class BundleFiles:
         if digest not in self._shards:
             raise self._damaged(INDEX)
         return self._shards[digest]
-
-    @cached_property
-    def _shards(self) -> dict[str, bytes]:
-        return dict(msgpack.unpackb(self._checked(SHARDS, self.index.shards)))
 
     def parameter_bytes(self, number: int) -> memoryview:
         parameter = self.index.parameters[number]

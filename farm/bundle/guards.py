@@ -10,7 +10,7 @@ import numpy as np
 from farm.bundle.fallback import Fallback
 from farm.bundle.feeds import as_dtype
 from farm.bundle.files import BundleFiles
-from farm.bundle.program import IndexGuard, IndexGuards, Program, SizeGuard
+from farm.bundle.program import IndexGuard, IndexGuards, Program, SizeGuard, Step
 from farm.errors import InputError
 from passes.shapes import Expr
 
@@ -31,10 +31,13 @@ class Guard:
     def __init__(self, files: BundleFiles, program: Program, fallback: Fallback) -> None:
         self._files, self._program, self._fallback = files, program, fallback
         self._places = list(program.guards.symbols.values())
-        self._admitted: dict[tuple[int, ...], _Bound] = {}
+        self._admitted: dict[tuple[int, ...], tuple[_Bound, frozenset[Step]]] = {}
 
-    def admit(self, inputs: Mapping[int, Any]) -> None:
-        """Raises InputError. For sizes that were seen before, only the inputs' contents are checked."""
+    def admit(self, inputs: Mapping[int, Any]) -> frozenset[Step]:
+        """Raises InputError, or returns the steps whose code is not fit for these sizes.
+
+        For sizes that were seen before, only the inputs' contents are checked.
+        """
         sizes = tuple([inputs[value].shape[axis] for value, axis in self._places])
         if sizes not in self._admitted:
             if len(self._admitted) == _REMEMBERED:
@@ -42,16 +45,24 @@ class Guard:
             self._admitted[sizes] = self._admit_sizes(
                 dict(zip(self._program.guards.symbols, sizes, strict=True))
             )
-        self._check(self._admitted[sizes], inputs)
+        bound, unready = self._admitted[sizes]
+        self._check(bound, inputs)
+        return unready
 
-    def _admit_sizes(self, sizes: Mapping[str, int]) -> _Bound:
+    def _admit_sizes(self, sizes: Mapping[str, int]) -> tuple[_Bound, frozenset[Step]]:
         guards = self._program.guards
+        unready: set[Step] = set()
         for guard in guards.sizes:
             if misfit := size_misfit(guard, sizes):
                 raise InputError(misfit)
+            if guard.unready and len(set(_sides(guard, sizes))) > 1:
+                unready.update(self._program.steps[number] for number in guard.unready)
         try:
+            for dim, numbers in guards.nonzero.items():
+                if not _parse(dim).evaluate(sizes):
+                    unready.update(self._program.steps[number] for number in numbers)
             self._check(self._bind(guards.by_shape, sizes), {})
-            return self._bind(guards.by_contents, sizes)
+            return self._bind(guards.by_contents, sizes), frozenset(unready)
         except ZeroDivisionError:
             raise InputError(f"the model divides by a size that is 0, with {_listed(sizes)}") from None
         except InputError as error:
@@ -84,18 +95,22 @@ class Guard:
 
 
 def size_misfit(guard: SizeGuard, sizes: Mapping[str, int]) -> str | None:
-    sides = [_parse(side) for side in (guard.left, guard.right)]
-    try:
-        left, right = (side.evaluate(sizes) for side in sides)
-    except ZeroDivisionError:
-        return None  # Only with an empty input, and those are not left to unchecked code.
+    left, right = _sides(guard, sizes)
     if left == right or (guard.may_broadcast and 1 in (left, right)):
         return None
-    involved = {symbol.name: sizes[symbol.name] for side in sides for symbol in side.symbols()}
+    symbols = (*_parse(guard.left).symbols(), *_parse(guard.right).symbols())
+    involved = {symbol.name: sizes[symbol.name] for symbol in symbols}
     return (
         f'node "{guard.node}" cannot take {_listed(involved)}: expected {guard.left} to equal {guard.right},'
         f" but they are {left} and {right}"
     )
+
+
+def _sides(guard: SizeGuard, sizes: Mapping[str, int]) -> tuple[int, int]:
+    try:
+        return _parse(guard.left).evaluate(sizes), _parse(guard.right).evaluate(sizes)
+    except ZeroDivisionError:
+        return 0, 0  # Only with an empty input, and those are not left to unchecked code.
 
 
 def _check_indices(guard: IndexGuard, values: Mapping[int, Any], limits: list[int]) -> None:

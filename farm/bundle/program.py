@@ -74,6 +74,9 @@ class SizeGuard(Record):
     left: str
     right: str
     may_broadcast: bool
+    """The sides also agree if either is 1."""
+    unready: tuple[int, ...] = ()
+    """The steps whose code takes the sides for equal. Where one does broadcast, they run on onnxruntime."""
 
 
 class Guards(Record):
@@ -82,6 +85,8 @@ class Guards(Record):
     symbols: dict[str, tuple[int, int]] = {}
     """The input value and axis that give each symbol its size."""
     sizes: tuple[SizeGuard, ...] = ()
+    nonzero: dict[str, tuple[int, ...]] = {}
+    """Dims between clusters, each with the steps that run on onnxruntime when it is 0."""
     by_shape: IndexGuards = Field(default_factory=IndexGuards)
     """They depend only on the symbols, so they are checked once for each set of sizes."""
     by_contents: IndexGuards = Field(default_factory=IndexGuards)

@@ -24,6 +24,7 @@ from passes.edges import constant_of, operands
 from passes.indexing import CheapValues, Index
 from passes.shapes import Expr, Unknown
 from passes.shards import Use, encapsulate
+from workers.iree_backend.recipes import CAUTIOUS
 from workers.iree_backend.support import TYPES
 
 
@@ -41,7 +42,7 @@ class Wiring:
         inputs = tuple(self._input(value) for value in graph.inputs)
         steps = tuple(self._placed_step(each) for each in placed)
         outputs = tuple(self._output(value) for value in graph.outputs)
-        guards = self._guards() if any(each.part for each in placed) else Guards()
+        guards = self._guards(placed) if any(each.part for each in placed) else Guards()
         ends_fit = all(self._shapes.dtype(value) in TYPES for value in (*graph.inputs, *graph.outputs))
         return Program(
             values=tuple(Value(name=value.name or "", dtype=self._dtype(value)) for value in self._values),
@@ -88,14 +89,8 @@ class Wiring:
         )
 
     def _placed_step(self, placed: Placed) -> Step:
-        if placed.part is None:
-            return self._step(placed.use)
-        verdict = placed.part.outcome.tried.verdict
-        is_static = all(dim.isdigit() for facts in placed.use.shard.inputs if facts for dim in facts.shape)
-        compiled = {
-            "piece": placed.code.piece.prefix if placed.code else "",
-            "handles_empty": is_static or bool(verdict and verdict.handles_empty),
-        }
+        piece = placed.code.piece.prefix if placed.code else ""
+        compiled = {"piece": piece, "handles_empty": _handles_empty(placed)} if placed.part else {}
         return self._step(placed.use).model_copy(update=compiled)
 
     def _step(self, use: Use) -> Step:
@@ -108,18 +103,28 @@ class Wiring:
             outputs=tuple(map(self._number, use.outputs)),
         )
 
-    def _guards(self) -> Guards:
+    def _guards(self, placed: Sequence[Placed]) -> Guards:
         graph = self._model.graph
         cheap = CheapValues(graph, self._shapes)
         is_dynamic = any(value.shape is None or not value.shape.is_static() for value in graph.inputs)
+        # IREE assumes that a dynamic dim never broadcasts, unless it is told to be cautious.
+        strict = {
+            node: number
+            for number, each in enumerate(placed if is_dynamic else ())
+            if each.part and CAUTIOUS not in each.part.outcome.tried.recipe.name
+            for node in each.use.nodes
+        }
         sizes = tuple(
             SizeGuard(
-                node=label(node),
+                node=label(nodes[0]),
                 left=self._written(each.left),
                 right=self._written(each.right),
                 may_broadcast=each.may_broadcast,
+                unready=tuple(
+                    sorted({strict[node] for node in nodes if each.may_broadcast and node in strict})
+                ),
             )
-            for each, node in (agreements(graph, self._shapes) if is_dynamic else {}).items()
+            for each, nodes in (agreements(graph, self._shapes) if is_dynamic else {}).items()
             if cheap.are_over_input_dims([each.left, each.right])
         )
         distinct: dict[Hashable, Index] = {}
@@ -131,7 +136,19 @@ class Wiring:
             self._index_guards(cheap, [i for i in distinct.values() if cheap.read_contents(i.reads) == kind])
             for kind in (False, True)
         )
-        return Guards(symbols=self._symbols, sizes=sizes, by_shape=by_shape, by_contents=by_contents)
+        nonzero = self._nonzero(cheap, placed)
+        return Guards(
+            symbols=self._symbols, sizes=sizes, nonzero=nonzero, by_shape=by_shape, by_contents=by_contents
+        )
+
+    def _nonzero(self, cheap: CheapValues, placed: Sequence[Placed]) -> dict[str, tuple[int, ...]]:
+        steps: dict[Expr, dict[int, None]] = {}
+        for number, each in enumerate(placed):
+            for shape in () if _handles_empty(each) else map(self._shapes.shape, each.use.inputs):
+                for dim in () if isinstance(shape, Unknown) else shape:
+                    if not dim.is_known_not(0) and cheap.are_over_input_dims([dim]):
+                        steps.setdefault(dim, {})[number] = None
+        return {self._written(dim): tuple(numbers) for dim, numbers in steps.items()}
 
     def _index_guards(self, cheap: CheapValues, indices: Sequence[Index]) -> IndexGuards:
         makers = cheap.makers([value for index in indices for value in index.reads])
@@ -175,6 +192,14 @@ class Wiring:
             assert symbol.source is not None
             self._symbols[symbol.name] = (self._values[symbol.source], symbol.index)
         return str(expression)
+
+
+def _handles_empty(placed: Placed) -> bool:
+    if placed.part is None:
+        return True
+    verdict = placed.part.outcome.tried.verdict
+    is_static = all(dim.isdigit() for facts in placed.use.shard.inputs if facts for dim in facts.shape)
+    return is_static or bool(verdict and verdict.handles_empty)
 
 
 def _constant(value: ir.Value) -> Constant:

@@ -1,0 +1,73 @@
+import itertools
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import farm
+from tests.building import Built, parse
+
+
+class Shop:
+    """Builds jobs from manifests, with one cache for all these tests."""
+
+    def __init__(self, folder, address):
+        self.folder, self.address = folder, address
+        self._numbers = itertools.count()
+
+    def save(self, text, weights=None, **saving):
+        model = parse(text)
+        for name, array in (weights or {}).items():
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+        path = self._new_folder() / "model.onnx"
+        onnx.save(model, path, **saving)
+        return path
+
+    def build(self, model, *, verify=False, cache="cache", options=None, **job):
+        """`model` is a graph's text, or where to find a model; `job` has a manifest's keys."""
+        model = self.save(model) if "=>" in str(model) else model
+        folder = self._new_folder()
+        job = {
+            "name": "job",
+            "model": str(model),
+            "options": {"min_cluster_size": 1, **(options or {})},
+            **job,
+        }
+        (folder / "farm.json").write_text(json.dumps({"jobs": [job]}))
+        report = farm.build(
+            folder / "farm.json",
+            output=folder,
+            cache=self.folder / cache,
+            address=self.address,
+            verify=verify,
+        )
+        assert verify or report.ok, report.jobs[0].error
+        return Built(model, folder / "job", report)
+
+    def _new_folder(self):
+        folder = self.folder / str(next(self._numbers))
+        folder.mkdir()
+        return folder
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory, ray_address):
+    return Shop(tmp_path_factory.mktemp("bundles"), ray_address)
+
+
+@pytest.fixture(scope="session")
+def embedder(shop):
+    """Token ids through a table of 100 rows and a matrix: lengths 2 and 4, and any length."""
+    random = np.random.default_rng(0)
+    model = shop.save(
+        """g (int64[n] ids) => (float[n,256] y) {
+            e = Gather(table, ids)
+            y = MatMul(e, w)
+        }""",
+        {
+            "table": random.standard_normal((100, 256), np.float32),
+            "w": random.standard_normal((256, 256), np.float32) / 16,
+        },
+    )
+    return shop.build(model, variants=[{"n": "dynamic"}, {"n": [2, 4]}])

@@ -1,0 +1,101 @@
+"""Format 1, pinned. A change that fails here would strand the bundles that users have."""
+
+import json
+
+from farm.bundle.format import FORMAT, module_file, read_index
+from workers.iree_backend.link import number_uses
+from workers.iree_backend.parameters import SCOPE, parameter_key
+
+DIGEST = "0123456789abcdef" * 4
+
+
+def step(piece, inputs, parameters, outputs):
+    ends = {"inputs": inputs, "parameters": parameters, "outputs": outputs}
+    return {"shard": DIGEST, "piece": piece, **ends, "handles_empty": True}
+
+
+def port(value, name, default=None):
+    return {
+        "value": value,
+        "name": name,
+        "type": "tensor(int64)",
+        "shape": ["n", None, 3],
+        "default": default,
+    }
+
+
+INDEX_GUARDS = {
+    "indices": [{"node": "lookup", "value": 6, "limits": ["n + 1"], "inputs": ["x"], "when": [[7, True]]}],
+    "step": step(None, [7], [], [6]),
+    "size_tensors": {"7": {"shape": [1], "elements": ["n"]}},
+    "constants": {"8": 0},
+}
+PROGRAM = {
+    "values": [{"name": f"v{number}", "dtype": "int64"} for number in range(9)],
+    "inputs": [port(0, "x"), port(1, "w", default=0)],
+    "outputs": [port(5, "y")],
+    "steps": [
+        step("p", [1, 0], [1], [2]),
+        step("p", [2, 0], [0], [3]),
+        step(None, [3], [], [4]),
+        step("p", [4, 2], [1], [5]),
+    ],
+    "guards": {
+        "symbols": {"n": [0, 0]},
+        "sizes": [
+            {"node": "add", "left": "n", "right": "min(n, 512)", "may_broadcast": True, "unready": [1]}
+        ],
+        "nonzero": {"n - 1": [3]},
+        "by_shape": INDEX_GUARDS,
+        "by_contents": INDEX_GUARDS,
+    },
+    "is_whole": False,
+}
+TARGET = {
+    "name": "host",
+    "driver": "local-task",
+    "flags": ["--iree-llvmcpu-target-cpu=x86-64"],
+    "architecture": "x86_64",
+    "cpu": "x86-64",
+    "features": ["sse2"],
+}
+INDEX = {
+    "format": 1,
+    "name": "job",
+    "source": "model.onnx",
+    "variants": [
+        {"target": TARGET, "dims": {"b": 3}, "runtime": "3.14.0", "module": DIGEST, "program": PROGRAM}
+    ],
+    "parameters": [
+        {"offset": offset, "length": 24, "dtype": 7, "shape": [1, 1, 3]} for offset in (4096, 4160)
+    ],
+    "weights_length": 8192,
+    "shards": DIGEST,
+}
+
+
+def read(folder, index):
+    (folder / "bundle.json").write_text(json.dumps(index))
+    return read_index(folder)
+
+
+def test_the_index_has_exactly_these_fields(tmp_path):
+    assert FORMAT == 1
+    assert json.loads(read(tmp_path, INDEX).model_dump_json()) == INDEX
+
+
+def test_a_field_from_a_later_release_is_ignored(tmp_path):
+    assert read(tmp_path, INDEX | {"comment": "new"}) == read(tmp_path, INDEX)
+
+
+def test_the_names_and_numbers_that_stored_modules_rely_on(tmp_path):
+    program = read(tmp_path, INDEX).variants[0].program
+    whole = program.model_copy(update={"is_whole": True})
+    assert [(s.function, s.inputs, s.outputs) for s in (*program.segments(), *whole.segments())] == [
+        ("segment0", (1, 0), (2, 3)),
+        (None, (3,), (4,)),
+        ("segment2", (4, 2), (5,)),
+        ("main", (1, 0), (5,)),
+    ]
+    assert number_uses(s.as_call() for s in program.steps if s.piece) == {"p": {(1,): 0, (0,): 1}}
+    assert (SCOPE, parameter_key(12), module_file(DIGEST)) == ("model", "w0000012", "0123456789abcdef.vmfb")

@@ -1,0 +1,97 @@
+"""Code for other devices, run on stand-ins: aarch64 under qemu-user, and Vulkan on Mesa's software driver."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import farm
+from farm.model.source import Source
+from tests.building import MINILM, command
+from tests.farm.bundle.stock import assert_stock_agrees
+from workers.version import installed
+
+pytestmark = pytest.mark.slow
+
+RELEASE = Path(__file__).parents[3] / "jobs/release.yaml"
+ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
+
+
+@pytest.fixture(scope="module")
+def release(shop):
+    report = farm.build(
+        RELEASE, output=shop.folder / "release", cache=shop.folder / "cache", address=shop.address
+    )
+    assert report.ok
+    assert len(report.jobs[0].variants) == 12
+    return shop.folder / "release/minilm"
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return Source.find(MINILM).path
+
+
+@pytest.fixture
+def sentence():
+    ids = np.random.default_rng(0).integers(0, 30522, (1, 32))
+    return {"input_ids": ids, "attention_mask": (np.arange(32) < 27)[None] * 1, "token_type_ids": ids % 2}
+
+
+@pytest.fixture
+def arm_tool(tmp_path):
+    if not shutil.which("qemu-aarch64") or not ARM_LIBRARIES.exists():
+        pytest.skip("needs Debian's qemu-user, libc6-arm64-cross and libstdc++6-arm64-cross")
+    download = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "-d", tmp_path]
+    wanted = f"iree-base-runtime=={installed('iree-base-runtime')}"
+    subprocess.run([*download, "--platform=manylinux_2_28_aarch64", wanted], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        tool = Path(wheel.extract("iree/_runtime_libs/iree-run-module", tmp_path))
+    tool.chmod(0o755)
+    return ["qemu-aarch64", "-cpu", "cortex-a53", "-L", ARM_LIBRARIES, tool]
+
+
+@pytest.fixture
+def mesa(monkeypatch):
+    drivers = list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    if not drivers:
+        pytest.skip("needs Debian's mesa-vulkan-drivers")
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(drivers[0]))
+
+
+def test_twelve_variants_are_hardly_larger_than_the_model(release, minilm):
+    assert sum(path.stat().st_size for path in release.iterdir()) < 1.3 * minilm.stat().st_size
+
+
+def test_the_host_variants_agree_with_the_model_on_the_hub(release):
+    assert farm.verify(release, target="host").ok
+
+
+def test_minilm_under_the_stock_runtime(release, minilm, sentence, tmp_path):
+    farm.export(release, tmp_path, target="host", dims={"sequence_length": 32})
+    assert_stock_agrees(tmp_path, minilm, sentence)
+
+
+def test_minilm_for_aarch64(release, minilm, sentence, arm_tool, tmp_path):
+    farm.export(release, tmp_path, target="aarch64", dims={"sequence_length": 32})
+    assert_stock_agrees(tmp_path, minilm, sentence, tool=arm_tool)
+
+
+def test_minilm_for_vulkan(release, minilm, sentence, mesa, tmp_path):
+    farm.export(release, tmp_path, target="vulkan", dims={"sequence_length": 32})
+    assert_stock_agrees(tmp_path, minilm, sentence)
+    verified = command("verify", release, "--target=vulkan")
+    assert verified.returncode == 0, verified.stdout + verified.stderr
+
+
+def test_vulkan_keeps_all_64_bits_of_an_integer(shop, mesa, tmp_path):
+    built = shop.build("g (int64[3] a, int64[3] b) => (int64[3] y) { y = Add(a, b) }", targets="vulkan")
+    assert built.variant.fallback_nodes == 0
+    np.savez(tmp_path / "in.npz", a=[1 << 40, -(1 << 50), (1 << 32) - 1], b=[5, 7, 1])
+    ran = command("run", built.bundle, "--input", tmp_path / "in.npz", "--output", tmp_path / "out.npz")
+    assert ran.returncode == 0, ran.stderr
+    assert np.load(tmp_path / "out.npz")["y"].tolist() == [(1 << 40) + 5, 7 - (1 << 50), 1 << 32]

@@ -1,0 +1,127 @@
+"""Which variant runs a call, and when it is loaded."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import farm
+from farm.bundle import executor
+from workers import machine
+
+NEGATE = "g (float[a,b] x) => (float[a,b] y) { y = Neg(x) }"
+FOREIGN = "aarch64" if machine.host_architecture() == "x86_64" else "x86-64"
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The modules that reach IREE's runtime."""
+    seen, real = [], executor.LoadedModule
+    monkeypatch.setattr(executor, "LoadedModule", lambda *given: seen.append(given[1]) or real(*given))
+    return seen
+
+
+@pytest.fixture(scope="module")
+def two_machines(shop):
+    return shop.build(NEGATE, variants=[{"a": 1, "b": 2}, {"a": 3, "b": 4}], targets=[FOREIGN, "host"])
+
+
+def module_of(built, target="host", **dims):
+    variants = json.loads((built.bundle / "bundle.json").read_text())["variants"]
+    (digest,) = (v["module"] for v in variants if v["dims"] == dims and v["target"]["name"] == target)
+    return (built.bundle / f"{digest[:16]}.vmfb").read_bytes()
+
+
+def edited(built, folder, edit):
+    shutil.copytree(built.bundle, folder / "bundle")
+    index = json.loads((folder / "bundle/bundle.json").read_text())
+    for variant in index["variants"]:
+        edit(variant)
+    (folder / "bundle/bundle.json").write_text(json.dumps(index))
+    return folder / "bundle"
+
+
+def test_every_variant_is_right(embedder):
+    embedder.assert_agrees(*({"ids": np.arange(n) * 7} for n in (2, 4, 5, 1, 0)))
+
+
+def test_a_static_variant_comes_first_and_each_is_loaded_once_when_needed(embedder, loads):
+    session = farm.load(embedder.bundle)
+    assert loads == []
+    for length in (4, 4, 3, 7, 4):
+        session.run(None, {"ids": np.arange(length)})
+    assert loads == [module_of(embedder, n=4), module_of(embedder)]
+
+
+def test_a_variant_for_another_machine_is_passed_over(two_machines, loads):
+    assert two_machines.run(x=np.ones((1, 2), np.float32))[0].tolist() == [[-1, -1]]
+    assert loads == [module_of(two_machines, a=1, b=2)]
+
+
+def test_when_none_fits_the_error_lists_the_variants(two_machines):
+    with pytest.raises(farm.InputError) as raised:
+        two_machines.run(x=np.ones((1, 4), np.float32))
+    first, *listed = str(raised.value).splitlines()
+    assert first == 'no variant fits "x" [1, 4]. The bundle has:'
+    assert '  host a=3 b=4: "x" tensor(float) [3, 4]' in listed
+    assert len(listed) == 4
+    assert sum("not here: it is compiled for" in line for line in listed) == 2
+
+
+def test_a_target_can_be_asked_for(two_machines):
+    with pytest.raises(farm.FarmError, match=f"{FOREIGN} a=1 b=2: it is compiled for"):
+        farm.load(two_machines.bundle, target=FOREIGN)
+    with pytest.raises(farm.UsageError, match='no variant for target "hots"; did you mean "host"'):
+        farm.load(two_machines.bundle, target="hots")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda variant: variant["target"]["features"].append("avx-8192"), "this CPU lacks avx-8192"),
+        (lambda variant: variant.update(runtime="99.1.0"), "needs IREE's runtime 99.1.0, and this is"),
+        (lambda variant: variant["target"].update(driver="abacus"), "this machine has no abacus device"),
+    ],
+)
+def test_what_the_machine_lacks_is_refused_before_code_is_loaded(embedder, tmp_path, loads, edit, message):
+    with pytest.raises(farm.FarmError, match=message):
+        farm.load(edited(embedder, tmp_path, edit))
+    assert loads == []
+
+
+def test_an_input_with_unnamed_dims_can_be_reshaped(shop):
+    built = shop.build(
+        "g (float[?,?] x) => (float[?,?] y) { y = Neg(x) }", shapes={"x": ["rows", 2]}, dims={"rows": 1}
+    )
+    built.assert_agrees({"x": np.ones((1, 2), np.float32)})
+    assert farm.load(built.bundle).get_inputs()[0].shape == [1, 2]
+    assert farm.verify(built.bundle).ok
+
+
+def test_a_session_describes_what_its_variants_share(embedder):
+    session = farm.load(embedder.bundle)
+    described = [
+        (each.name, each.type, each.shape) for each in (*session.get_inputs(), *session.get_outputs())
+    ]
+    assert described == [("ids", "tensor(int64)", [None]), ("y", "tensor(float)", [None, 256])]
+
+
+def test_results_belong_to_the_caller(embedder):
+    session, ids = farm.load(embedder.bundle), np.arange(2)
+    (first,) = session.run(["y"], {"ids": ids})
+    kept = first.copy()
+    session.run(None, {"ids": ids + 1})
+    del session
+    np.testing.assert_array_equal(first, kept)
+    first[:] = 0
+
+
+def test_threads_share_a_session(embedder):
+    session = farm.load(embedder.bundle)
+    feeds = [{"ids": np.arange(1 + n % 5) + n} for n in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda each: session.run(None, each)[0], feeds))
+    for each, result in zip(feeds, results, strict=True):
+        np.testing.assert_array_equal(result, session.run(None, each)[0])
