@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from farm.report import Report
 
 StrPath = str | os.PathLike[str]
+Sample = StrPath | Mapping[str, Any]
+"""An `.npz` file, or arrays by input name."""
 DEFAULT_OUTPUT = "build"
 
 
@@ -24,7 +26,7 @@ def build(
     dims: Mapping[str, int | Sequence[int]] | None = None,
     targets: str | Sequence[str] = (),
     options: Mapping[str, object] | None = None,
-    jobs: Sequence[str] = (),
+    jobs: str | Sequence[str] = (),
     output: StrPath = DEFAULT_OUTPUT,
     cache: StrPath | None = None,
     cache_read_only: bool = False,
@@ -59,7 +61,7 @@ def plan(
     dims: Mapping[str, int | Sequence[int]] | None = None,
     targets: str | Sequence[str] = (),
     options: Mapping[str, object] | None = None,
-    jobs: Sequence[str] = (),
+    jobs: str | Sequence[str] = (),
     cache: StrPath | None = None,
     listener: Listener | None = None,
 ) -> Report:
@@ -80,14 +82,15 @@ def load(bundle: StrPath, *, target: str | None = None) -> Session:
 def verify(
     bundle: StrPath,
     *,
-    inputs: Sequence[StrPath | Mapping[str, Any]] = (),
+    inputs: Sample | Sequence[Sample] = (),
     model: StrPath | None = None,
     target: str | None = None,
 ) -> Verification:
     """Compares a bundle with onnxruntime on its source `model`, on the given inputs or on generated ones."""
     from farm.bundle.verify import verify_bundle
 
-    return verify_bundle(_path(bundle), inputs, None if model is None else os.fspath(model), target)
+    samples = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
+    return verify_bundle(_path(bundle), samples, None if model is None else os.fspath(model), target)
 
 
 def export(
@@ -104,11 +107,11 @@ def _jobs(
     dims: Mapping[str, int | Sequence[int]] | None,
     targets: str | Sequence[str],
     options: Mapping[str, object] | None,
-    only: Sequence[str],
+    only: str | Sequence[str],
 ) -> tuple[Job, ...]:
     from farm.manifest import read_jobs
 
-    targets = [targets] if isinstance(targets, str) else targets
+    targets, only = ([each] if isinstance(each, str) else each for each in (targets, only))
     return read_jobs(
         os.fspath(source), dims=dims or {}, targets=targets, options=options or {}, only=only
     ).jobs

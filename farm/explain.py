@@ -99,7 +99,9 @@ def explain_nodes(bundle: Path, pattern: str) -> list[str]:
         if pattern in (name, op) or fnmatch.fnmatchcase(name, pattern)
     ]
     if not lines:
-        names = {name for clusters in maps for group in clusters.groups for name, _ in group.nodes}
+        names = {
+            word for clusters in maps for group in clusters.groups for node in group.nodes for word in node
+        }
         raise UsageError(
             f'no node "{pattern}" is left to compute: it was folded away, or is misspelt{did_you_mean(pattern, names)}'
         )

@@ -65,13 +65,11 @@ def export(
 
 def explain(
     bundle: Bundle,
-    node: Annotated[
-        str | None, Argument(metavar="[NODE]", help="A node's name, a glob of names, or an op.")
-    ] = None,
+    node: Annotated[str | None, Argument(help="A node's name, a glob of names, or an op.")] = None,
 ) -> None:
     """Say why a node is where it is, or why a shard was compiled.
 
-    With no NODE, it goes through the shards of the last build, and names what changed in each one's key.
+    With no node, it goes through the shards of the last build, and names what changed in each one's key.
     """
     from farm.explain import explain_misses, explain_nodes
 

@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 from farm.errors import UsageError
 
-Source = Annotated[str, Argument(metavar="SOURCE", help="A manifest, a model, or hf://owner/repo/file.")]
-Model = Annotated[str, Argument(metavar="MODEL", help="A model's path, or hf://owner/repo/file.")]
-Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="A job's folder that `farm build` wrote.")]
+Source = Annotated[str, Argument(help="A manifest, a model, or hf://owner/repo/file.")]
+Model = Annotated[str, Argument(help="A model's path, or hf://owner/repo/file.")]
+Bundle = Annotated[Path, Argument(help="A job's folder that `farm build` wrote.")]
 
 Dims = Annotated[
     list[str] | None, Option("--dim", metavar="NAME=V[,V...]", help="Bind a dim; each size is a variant.")

@@ -41,6 +41,8 @@ def shapes_of(model_name: str, dims: Mapping[str, int]) -> dict[str, list[int | 
 
 
 def write_starter_manifest(model_name: str, path: Path) -> None:
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise UsageError(f"{path}: the manifest is written in YAML; end its name in .yaml")
     job, model = _open(model_name)
     place = job.model if job.model.startswith("hf://") else os.path.relpath(job.model, path.absolute().parent)
     try:
@@ -55,4 +57,9 @@ def _open(model_name: str) -> tuple[Job, ir.Model]:
     if batch.from_manifest:
         raise UsageError(f"{model_name} is a manifest; name one model")
     (job,) = batch.jobs
-    return job, load_graph(read_skeleton(Source.find(job.model)), PassRunner(), upgrade=False)[0]
+    model, _ = load_graph(read_skeleton(Source.find(job.model)), PassRunner(), upgrade=False)
+    try:
+        model.graph.sort()
+    except ValueError:
+        raise UsageError(f"{model_name}: not a valid model: its nodes form a cycle") from None
+    return job, model
