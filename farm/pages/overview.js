@@ -100,8 +100,8 @@ function memory(report) {
 
 function page(report) {
   const shards = distinctShards(report);
-  const places = new Map(report.jobs.map((job, place) => [job.name, place]));
-  const colourOf = (name) => jobColour(places.get(name) ?? 0);
+  const colours = new Map(report.jobs.map((job, n) => [job.name, job.status === "ok" ? jobColour(n) : "var(--failed)"]));
+  const colourOf = (name) => colours.get(name);
   const failed = sum(report.jobs, (job) => job.status !== "ok");
   const jobs = counted(report.jobs.length, "job");
   const when = new Date(1000 * report.start).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });

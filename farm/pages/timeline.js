@@ -1,6 +1,6 @@
 // When each job was open, and what each slot of each host did meanwhile.
 
-const CHART = { width: 1160, labels: 150, axis: 20, tallest: 400 };
+const CHART = { width: 1160, labels: 150, axis: 20, tallest: 280 };
 
 function timeline(report, colourOf) {
   const records = report.core_usage.records;
@@ -25,10 +25,8 @@ function timeline(report, colourOf) {
     svg("line", { class: "grid", x1: x(start + time), x2: x(start + time), y1: 15, y2: slots.bottom }),
     svg("text", { class: "soft", x: x(start + time), y: 11, "text-anchor": "middle" }, `${time} s`),
   ]);
-  return [
-    svg("svg", { viewBox: `0 0 ${CHART.width} ${slots.bottom}` }, ticks, jobs.drawn, slots.drawn),
-    records.length ? null : note("No worker was needed."),
-  ];
+  const chart = svg("svg", { viewBox: `0 0 ${CHART.width} ${slots.bottom}` }, ticks, jobs.drawn, slots.drawn);
+  return [html("div", { class: "scroll" }, chart), records.length ? null : note("No worker was needed.")];
 }
 
 // Lanes get thinner as they get more, and then only some are labelled.
@@ -43,7 +41,7 @@ function drawLanes(lanes, top, roomy, tallest) {
     return [
       place % labelEvery ? null : svg("text", label, name),
       lane.bars.map(({ from, to, kind, fill, tip }) => {
-        const shape = { x: from, y, width: Math.max(to - from, 1), height: thickness, rx: 2 };
+        const shape = { x: from, y, width: Math.max(to - from - 1, 1), height: thickness, rx: 2 };
         return svg("rect", { class: kind, style: `fill:${fill}`, ...shape }, svg("title", {}, tip));
       }),
     ];

@@ -26,6 +26,6 @@ def visit(pages, folder):
     host.write_text(f'<meta charset="utf-8"><body>{frames}<script>{script}</script>', encoding="utf-8")
     own = (f"--user-data-dir={folder / 'profile'}", "--enable-logging=stderr", "--dump-dom", host.as_uri())
     ran = subprocess.run([CHROMIUM, *_FLAGS, *own], capture_output=True, text=True, timeout=300, check=True)
-    complaints = re.findall(".*CONSOLE.*", ran.stderr)
+    complaints = [line for line in re.findall(".*CONSOLE.*", ran.stderr) if "source: chrome://" not in line]
     assert not complaints, complaints
     return json.loads(html.unescape(re.search("<output>(.*)</output>", ran.stdout, re.DOTALL)[1]))
