@@ -22,6 +22,7 @@ _UNEQUAL_SIZES = (3, 19, 5, 7, 11, 13, 17)
 _LARGER_SIZES = (16, 64, 256, 1024, 4096)
 _MAX_DYNAMIC_ELEMENTS = 1 << 24
 _DRAWS = 40
+_FEW_ELEMENTS = 256
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class Trials:
         self._styles = list(Style) if shard.inputs else [Style.ORDINARY]
         if shard.inputs and _floats_decide_sizes(model, shapes):
             self._styles.remove(Style.LARGE)  # They could ask for any amount of memory.
+        dims = [[dim.constant for dim in each.shape] for each in described]
+        if not self._symbols and sum(math.prod(filter(None, shape)) for shape in dims) < _FEW_ELEMENTS:
+            self._styles *= 3  # A few elements may agree by chance.
         self._generator = Generator(seed=0)
         self._symbols = sorted(
             {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}

@@ -98,7 +98,10 @@ class Generator:
         if style is Style.TIES:
             return self._random.integers(-6, 7, count) / 2
         scale = 1 if style is Style.ORDINARY else 200 if dtype == np.float16 else 40
-        return self._random.standard_normal(count) * scale
+        block = self._random.standard_normal(count) * scale
+        if style is Style.LARGE and count > 2:  # A small tensor would seldom reach these by chance.
+            block[self._random.choice(count, 2, replace=False)] = 3 * scale, -3 * scale
+        return block
 
     def _indices(self, shape: Shape, role: Role, style: Style, limits: list[int]) -> Array:
         rows = list(shape)
@@ -114,8 +117,8 @@ class Generator:
             total = math.prod(sizes)
             drawn = np.resize(self._random.choice(total, min(total, count), replace=False), count)
             indices = np.stack(np.unravel_index(drawn, sizes), axis=-1)
-        if style is Style.TIES and role.kind is not Kind.LABEL:
-            indices[::2] -= sizes
+        if style in (Style.LARGE, Style.TIES) and role.kind is not Kind.LABEL:
+            indices[style is Style.TIES :: 2] -= sizes
         if role.axis is None:
             return indices.reshape(shape)
         return np.ascontiguousarray(np.moveaxis(indices.reshape(*rows, width), -1, role.axis))

@@ -26,12 +26,10 @@ _NEEDED_BEFOREHAND: dict[str, tuple[int, ...]] = {
     "CenterCropPad": (1,),
     "Col2Im": (1, 2),
     "CumSum": (1,),
-    "DFT": (1, 2),
     "OneHot": (1,),
     "Pad": (1, 3),
     "Reshape": (1,),
     "Resize": (1, 2, 3),
-    "STFT": (1, 3),
     "Slice": (3, 4),
     "Split": (1,),
     "Squeeze": (1,),
@@ -47,6 +45,8 @@ def refusal(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
         return f"IREE has no op {op.replace('::', '.')}"
     if op in _SIZED_BY_DATA:
         return f"IREE cannot size the result of {op}, which depends on the data"
+    if op in ("DFT", "STFT"):
+        return f"rounding decides the phase of a real bin of {op}, so other code would give other phases"
     for value in (*operands(node), *(output for output in node.outputs if output.name)):
         dtype = shapes.dtype(value)
         if isinstance(dtype, Unknown):

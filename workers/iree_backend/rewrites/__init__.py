@@ -9,6 +9,7 @@ from passes.shapes import ShapeAnalysis
 from passes.shards.positions import op_name
 from workers.iree_backend.rewrites import arithmetic, contrib, reductions, spatial
 from workers.iree_backend.rewrites.site import Rewrite, Site
+from workers.iree_backend.rewrites.widening import widen_float16
 
 REWRITES: dict[str, Rewrite] = arithmetic.REWRITES | contrib.REWRITES | reductions.REWRITES | spatial.REWRITES
 
@@ -46,6 +47,7 @@ def rewrite_for_iree(model: ir.Model, shapes: ShapeAnalysis) -> None:
         detach(node)
         node.graph.remove(node)
         waiting += [made for made in reversed(site.made) if op_name(made) != op_name(node)]
+    widen_float16(model, shapes, editor)
 
 
 def _replace(old: ir.Value, new: ir.Value, site: Site) -> None:

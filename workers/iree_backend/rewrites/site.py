@@ -69,8 +69,11 @@ class Site:
 
     def positions(self, value: ir.Value, axis: int) -> ir.Value:
         """0, 1, ... along one dim of `value`, shaped to broadcast against it."""
-        line = self.op("Range", 0, self.op("Squeeze", self.size(value, axis), [0]), 1)
-        return self.along(line, axis, self.rank(value))
+        return self.along(self.counting(self.size(value, axis)), axis, self.rank(value))
+
+    def counting(self, count: ir.Value) -> ir.Value:
+        """0, 1, ... up to a count of shape [1]."""
+        return self.op("Range", 0, self.op("Squeeze", count, [0]), 1)
 
     def along(self, line: ir.Value, axis: int, rank: int) -> ir.Value:
         """A vector, shaped to broadcast along one axis of a tensor of that rank."""

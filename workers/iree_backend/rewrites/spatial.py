@@ -42,7 +42,7 @@ def _resize(site: Site) -> Replacement:
             count = site.cast(op("Mul", old, float(scales[place])), _INT64)
         new = site.cast(count, _FLOAT)
         scale = op("Div", new, old) if scales is None else site.constant(scales[place], _FLOAT)
-        at = site.cast(op("Range", 0, op("Squeeze", count, [0]), 1), _FLOAT)
+        at = site.cast(site.counting(count), _FLOAT)
         x = _sample(site, x, axis, _source(site, coordinates, at, scale, old, new), op("Sub", old, 1))
     return op("Identity", x)
 
@@ -80,32 +80,48 @@ def _sample(site: Site, x: ir.Value, axis: int, source: ir.Value, last: ir.Value
 
 
 def _pad(site: Site) -> Replacement:
-    """IREE pads only with a constant, and only outwards."""
-    op, x, rank, mode = site.op, site[0], site.rank(site[0]), site.attribute("mode", "constant")
-    pads = None if site.optional(1) is None else site.known(site[1])
+    """IREE pads only with a constant, and a negative pad makes it read out of bounds."""
+    op, x, rank = site.op, site[0], site.rank(site[0])
+    pads = None if site.optional(1) is None else site.shapes.value(site[1])
     axes = np.arange(rank) if site.optional(3) is None else site.known(site[3])
-    if pads is None or axes is None or (mode == "constant" and site.optional(3) is None and min(pads) >= 0):
+    if not isinstance(pads, tuple) or axes is None:
         return None
-    ends = np.zeros((2, rank), np.int64)
-    ends[:, axes] = pads.reshape(2, -1)
-    for axis in map(int, np.flatnonzero((ends < 0).any(axis=0))):
-        x = _trimmed(site, x, axis, *(max(-int(pad), 0) for pad in ends[:, axis]))
-    ends = np.maximum(ends, 0)
-    if mode == "constant":
-        return op("Pad", x, ends.reshape(-1), site.optional(2))
-    for axis in map(int, np.flatnonzero(ends.any(axis=0))):
-        size = op("Squeeze", site.size(x, axis), [0])
-        at = op("Range", -int(ends[0, axis]), op("Add", size, int(ends[1, axis])), 1)
-        last = op("Sub", size, 1)
-        if mode == "edge":
-            source = op("Min", op("Max", at, 0), last)
-        elif mode == "wrap":
-            source = op("Mod", at, size)
-        else:
-            turn = op("Mod", op("Abs", at), op("Max", op("Mul", last, 2), 1))
-            source = op("Sub", last, op("Abs", op("Sub", last, turn)))
-        x = op("Gather", x, source, axis=axis)
-    return op("Identity", x)
+    is_constant = site.attribute("mode", "constant") == "constant"
+    if is_constant and site.optional(3) is None and all(pad.is_known_nonnegative() for pad in pads):
+        return None
+
+    def part(at: int, sign: int) -> ir.Value:
+        """What a pad adds, or with a negative sign what it takes away."""
+        if (static := pads[at].constant) is not None:
+            return site.constant([max(sign * static, 0)])
+        return op("Max", op("Mul", op("Gather", site[1], [at]), sign), 0)
+
+    added = [site.constant([0])] * (2 * rank)
+    for head, axis in enumerate(int(axis) % rank for axis in axes):
+        tail = head + len(axes)
+        if not (pads[head].is_known_nonnegative() and pads[tail].is_known_nonnegative()):
+            x = op("Slice", x, part(head, -1), op("Sub", site.size(x, axis), part(tail, -1)), [axis])
+        added[axis], added[rank + axis] = part(head, 1), part(tail, 1)
+        if not is_constant and (pads[head].constant, pads[tail].constant) != (0, 0):
+            x = _padded_with_itself(site, x, axis, added[axis], added[rank + axis])
+    if not is_constant:
+        return op("Identity", x)
+    amounts = op("Concat", *added, axis=0)
+    static = site.known(amounts)
+    return op("Pad", x, amounts if static is None else static, site.optional(2))
+
+
+def _padded_with_itself(site: Site, x: ir.Value, axis: int, head: ir.Value, tail: ir.Value) -> ir.Value:
+    op, size, mode = site.op, site.size(x, axis), site.attribute("mode")
+    at, last = op("Sub", site.counting(op("Add", op("Add", size, head), tail)), head), op("Sub", size, 1)
+    if mode == "edge":
+        source = op("Min", op("Max", at, 0), last)
+    elif mode == "wrap":
+        source = op("Mod", at, size)
+    else:
+        turn = op("Mod", op("Abs", at), op("Max", op("Mul", last, 2), 1))
+        source = op("Sub", last, op("Abs", op("Sub", last, turn)))
+    return op("Gather", x, source, axis=axis)
 
 
 def _trimmed(site: Site, x: ir.Value, axis: int, head: int, tail: int) -> ir.Value:

@@ -1,0 +1,138 @@
+"""A back end that lies, crashes, hangs or refuses costs one node, and the report says so."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.building import FARM
+from workers.iree_backend.tools import stock_compiler
+
+AROUND_SIN = "g (float[4] x) => (float[4] y) { a = Exp(x)  b = Sin(a)  y = Add(b, x) }"
+X = {"x": np.array([-1, 0, 0.5, 2], np.float32)}
+LIE = "sed -i s/onnx.Sin/onnx.Cos/ shard.mlir"
+CRASH = "kill -SEGV $$"
+
+
+def faulty_compiler(folder, fault):
+    """The real compiler, but for shards with a Sin, of which it keeps count in `faults`."""
+    script = folder / "iree-compile"
+    script.write_text(f"""#!/bin/sh
+        if grep -qs onnx.Sin shard.mlir; then
+            echo "$(grep -c torch.operator shard.mlir)" >> {shlex.quote(str(folder / "faults"))}
+            {fault}
+        fi
+        exec {shlex.quote(stock_compiler())} "$@"
+    """)
+    script.chmod(0o755)
+    return str(script)
+
+
+def faults(lab):
+    """How many nodes each faulty compile was given."""
+    return [int(line) for line in (lab.folder / "faults").read_text().split()]
+
+
+def reproduce(lab, fallback, *first_on_path):
+    path = os.pathsep.join([*map(str, first_on_path), str(Path(FARM).parent), os.environ["PATH"]])
+    script = lab.output / "reproducers" / "model" / fallback.reproducer / "reproduce.sh"
+    return subprocess.run(["sh", script], capture_output=True, text=True, env={**os.environ, "PATH": path})
+
+
+def test_a_lie_is_caught_isolated_remembered_and_reproduced(lab):
+    options = {"compiler": faulty_compiler(lab.folder, LIE), "max_retries": 0}
+    built = lab.build(AROUND_SIN, **options)
+    built.assert_agrees(X)
+    (fallback,) = built.variant.fallbacks
+    assert (fallback.op, built.variant.clusters) == ("Sin", 2)
+    assert "mismatch" in fallback.reason
+
+    before = faults(lab)
+    # Another option makes another plan, which must come from the cached verdicts.
+    again = lab.build(AROUND_SIN, **options, max_cluster_size=99)
+    assert (again.report.compiles, again.fallback_ops, faults(lab)) == (0, ["Sin"], before)
+
+    honest = reproduce(lab, fallback)
+    assert honest.returncode == 0, honest.stdout + honest.stderr
+    assert "[FAILED]" in reproduce(lab, fallback, lab.folder).stdout
+
+
+def test_with_the_check_off_a_lie_goes_through_and_is_reported_as_unchecked(lab):
+    built = lab.build(AROUND_SIN, compiler=faulty_compiler(lab.folder, LIE), check=False)
+    assert [(shard.check, shard.unchecked_reason) for shard in built.variant.shards] == [
+        ("unchecked", "the check is off")
+    ]
+    with pytest.raises(AssertionError, match="Mismatched"):
+        built.assert_agrees(X)
+
+
+def test_a_crash_in_a_repeated_block_is_found_once(lab):
+    blocks = " ".join(
+        f"a{n} = Mul(t{n}, w{n})  b{n} = Sin(a{n})  t{n + 1} = Add(b{n}, t{n})" for n in range(4)
+    )
+    weights = ", ".join(f"float[4] w{n} = {{1, 2, 3, {n}}}" for n in range(4))
+    text = f"g (float[4] t0) => (float[4] t4) <{weights}> {{ {blocks} }}"
+    built = lab.build(text, compiler=faulty_compiler(lab.folder, CRASH), max_retries=0, max_cluster_size=3)
+    built.assert_agrees({"t0": X["x"]})
+    assert built.fallback_ops == ["Sin"] * 4
+    assert all("crashed" in fallback.reason for fallback in built.variant.fallbacks)
+    assert faults(lab).count(1) == 1
+
+
+def test_gentler_flags_are_tried_before_a_shard_is_split(lab):
+    fault = f'case "$*" in *data-tiling*) {CRASH};; esac'
+    built = lab.build(AROUND_SIN, compiler=faulty_compiler(lab.folder, fault))
+    (shard,) = built.variant.shards
+    assert (shard.nodes, shard.recipe, [each.kind for each in shard.attempts]) == (3, "default", ["crashed"])
+
+
+def test_a_hang_is_isolated_and_never_remembered(lab):
+    mended = lab.folder / "mended"
+    compiler = faulty_compiler(lab.folder, f"test -e {shlex.quote(str(mended))} || exec sleep 600")
+    text = "g (float[4] x) => (float[4] y) { a = Sin(x)  y = Exp(a) }"
+    options = {"compiler": compiler, "max_retries": 0, "shard_time_limit": 6}
+    built = lab.build(text, **options)
+    built.assert_agrees(X)
+    (fallback,) = built.variant.fallbacks
+    assert fallback.op == "Sin" and "shard_time_limit" in fallback.reason
+
+    mended.touch()
+    again = lab.build(text, **options)
+    assert (again.fallback_ops, again.variant.clusters) == ([], 1)
+
+
+REFUSED = """
+    g (float[1,1,4,4] x, float[1,2,2,2] at) => (float[1,1,2,2] y) {
+        t = Tanh(at)
+        s = GridSample<mode = "bicubic">(x, t)
+        y = Neg(s)
+    }"""
+
+
+def test_a_refusal_is_blamed_on_its_node_and_fails_with_the_stock_tools(lab):
+    built = lab.build(REFUSED)
+    (fallback,) = built.variant.fallbacks
+    assert fallback.op == "GridSample" and "refused" in fallback.reason
+    ended = reproduce(lab, fallback)
+    assert ended.returncode != 0 and "onnx.GridSample" in ended.stderr
+
+    (job,) = lab.build(REFUSED, fallback=False).report.jobs
+    assert job.status == "failed"
+    assert "fallback is off" in job.error and "GridSample" in job.error
+
+
+def test_a_shard_that_no_generated_input_fits_is_unchecked_and_not_remembered(lab):
+    text = """
+        g (float[4] x, int64[2] id) => (float[2] y) <int64 first = {1000}> {
+            at = Sub(id, first)
+            y = Gather(x, at)
+        }"""
+    for _ in range(2):
+        built = lab.build(text)
+        (shard,) = built.variant.shards
+        assert shard.check == "unchecked" and "took none of the generated inputs" in shard.unchecked_reason
+        assert built.report.core_usage.records
+    built.assert_agrees({**X, "id": np.array([1003, 1000])})

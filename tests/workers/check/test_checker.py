@@ -1,0 +1,116 @@
+"""The generated inputs show each kind of fault. onnxruntime on a slightly wrong graph plays the code."""
+
+import onnx_ir as ir
+import pytest
+
+from passes.folding import fold_shapes
+from passes.shards import encapsulate
+from tests.building import parse
+from workers.check.checker import Checker
+from workers.inference import open_shard
+from workers.isolation import Limits, Sandbox
+from workers.reference import OnnxRuntimeError, Reference
+
+
+class Impostor:
+    def __init__(self, model, weights):
+        self._names = [value.name for value in model.graph.input]
+        self._reference, self._weights = Reference(model.SerializeToString(), threads=1), weights
+
+    def run(self, inputs, _types):
+        try:
+            return self._reference.run(dict(zip(self._names, (*inputs, *self._weights), strict=True)))
+        except OnnxRuntimeError as error:
+            raise RuntimeError(error) from None
+
+
+def verdict(signature, right, code):
+    """The signature lists the inputs in the order in which `right` reads them."""
+    model = ir.serde.deserialize_model(parse(f"g {signature} {{ {right} }}"))
+    shapes = fold_shapes(model)
+    shard = encapsulate(model, shapes, [list(model.graph)])[0].shard
+    impostor = parse(f"g {signature} {{ {code} }}")
+    checker = Checker(shard, *open_shard(shard), lambda weights: Impostor(impostor, weights), threads=1)
+    return checker.verdict(Sandbox(Limits()))
+
+
+FAULTS = {
+    "an exponential that overflows": (
+        "(float[4,50] x) => (float[4,50] y) <int64[1] last = {1}>",
+        "y = Softmax(x)",
+        "e = Exp(x)  s = ReduceSum(e, last)  y = Div(e, s)",
+    ),
+    "float16 squares that overflow": (
+        "(float16[4,8] x) => (float16[1,1] y)",
+        "y = ReduceL2(x)",
+        """f = Cast<to = 1>(x)  q = Mul(f, f)  top = Constant<value_float = 65504.0>()  c = Min(q, top)
+           s = ReduceSum(c)  r = Sqrt(s)  y = Cast<to = 10>(r)""",
+    ),
+    "halves rounded upwards": (
+        "(float[32] x) => (float[32] y) <float half = {0.5}>",
+        "y = Round(x)",
+        "s = Add(x, half)  y = Floor(s)",
+    ),
+    "the last of equal elements": (
+        "(float[8,16] x) => (int64[1,16] y)",
+        "y = ArgMax(x)",
+        "y = ArgMax<select_last_index = 1>(x)",
+    ),
+    "a negative index": (
+        "(float[9] x, int64[4] i) => (float[4] y)",
+        "y = Gather(x, i)",
+        "a = Abs(i)  y = Gather(x, a)",
+    ),
+    "one value of a condition": (
+        "(bool c, float[2] a, float[2] b) => (float[2] y)",
+        "y = Where(c, a, b)",
+        "y = Identity(a)",
+    ),
+    "a dynamic dim that never broadcasts": (
+        "(float[N] a, float[M] b) => (float[?] y) <int64[1] zero = {0}>",
+        "y = Add(a, b)",
+        "n = Shape(a)  c = Slice(b, zero, n)  y = Add(a, c)",
+    ),
+    "unsigned taken for signed": (
+        "(uint32[16] a, uint32[16] b) => (bool[16] y)",
+        "y = Less(a, b)",
+        "s = Cast<to = 6>(a)  t = Cast<to = 6>(b)  y = Less(s, t)",
+    ),
+    "a NaN that is lost": (
+        "(float[16] x) => (float[16] y) <float low = {-1}, float high = {1}>",
+        "y = Asin(x)",
+        "c = Clip(x, low, high)  y = Asin(c)",
+    ),
+    "doubles computed as floats": (
+        "(double[64] a, double[64] b) => (double[64] y)",
+        "y = Mul(a, b)",
+        "s = Cast<to = 1>(a)  t = Cast<to = 1>(b)  p = Mul(s, t)  y = Cast<to = 11>(p)",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_wrong_code_fails_and_right_code_passes(fault):
+    signature, right, wrong = FAULTS[fault]
+    assert verdict(signature, right, wrong).failure.kind == "mismatch"
+    passed = verdict(signature, right, right)
+    assert (passed.failure, passed.unchecked) == (None, None)
+
+
+def test_indices_are_valid_through_a_transpose():
+    nodes = "t = Transpose(at)  y = GatherND(x, t)"
+    model = ir.serde.deserialize_model(
+        parse(f"g (int64[2,K] at, float[1,50] x) => (float[K] y) {{ {nodes} }}")
+    )
+    shard = encapsulate(model, fold_shapes(model), [list(model.graph)])[0].shard
+    code = ir.serde.serialize_model(open_shard(shard)[0])
+    checker = Checker(shard, *open_shard(shard), lambda weights: Impostor(code, weights), threads=1)
+    assert checker.verdict(Sandbox(Limits())).unchecked is None
+
+
+def test_code_is_not_held_to_a_cast_that_onnx_leaves_undefined():
+    signature = "(float[64] x) => (int32[64] y) <float top = {1e9}>"
+    passed = verdict(
+        signature, "e = Exp(x)  y = Cast<to = 6>(e)", "e = Exp(x)  m = Min(e, top)  y = Cast<to = 6>(m)"
+    )
+    assert (passed.failure, passed.unchecked) == (None, None)
