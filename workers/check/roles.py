@@ -27,6 +27,8 @@ class Kind(Enum):
     """The op says what becomes of NaN and infinity."""
     SUMMED = auto()
     """A weight of a sum of products."""
+    OFFSET = auto()
+    """An index is computed from it, so no range is known to be valid. 0 is the best guess."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,9 @@ def _is_stricter(role: Role, other: Role) -> bool:
 def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> list[tuple[ir.Value | None, Role]]:
     wanted = [roles[output] for output in node.outputs if output in roles]
     if node.op_type not in _SAME_ELEMENTS:
-        return []
+        is_index = any(role.limits or role.kind is Kind.OFFSET for role in wanted)
+        computes_index = is_index and node.op_type in ("Add", "Mul", "Sub")
+        return [(value, Role(Kind.OFFSET)) for value in node.inputs if computes_index]
     sources = node.inputs if node.op_type == "Concat" else node.inputs[:1]
     return [
         (value, replace(role, axis=_axis_before(node, role.axis))) for value in sources for role in wanted

@@ -19,8 +19,9 @@ from workers.reference import OnnxRuntimeError
 Sizes = Mapping[str, int]
 
 _UNEQUAL_SIZES = (3, 19, 5, 7, 11, 13, 17)
-_LARGER_SIZES = (16, 64, 256, 1024, 4096)
-_MAX_DYNAMIC_ELEMENTS = 1 << 24
+_SIZES = (8, 4, 2, 16, 64, 256, 1024, 4096, 1)
+"""Tried in turn, until onnxruntime takes one."""
+_MAX_DYNAMIC_ELEMENTS = 1 << 22
 _DRAWS = 40
 _FEW_ELEMENTS = 256
 
@@ -53,16 +54,16 @@ class Trials:
         described = [_operand(v, f, roles.get(v)) for v, f in zip(model.graph.inputs, facts, strict=True)]
         self._inputs, self._parameters = described[: len(shard.inputs)], described[len(shard.inputs) :]
         self._oracle = Oracle(shard.graph, model, shapes, threads)
+        self._generator = Generator(seed=0)
+        self._symbols = sorted(
+            {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}
+        )
         self._styles = list(Style) if shard.inputs else [Style.ORDINARY]
         if shard.inputs and _floats_decide_sizes(model, shapes):
             self._styles.remove(Style.LARGE)  # They could ask for any amount of memory.
         dims = [[dim.constant for dim in each.shape] for each in described]
         if not self._symbols and sum(math.prod(filter(None, shape)) for shape in dims) < _FEW_ELEMENTS:
             self._styles *= 3  # A few elements may agree by chance.
-        self._generator = Generator(seed=0)
-        self._symbols = sorted(
-            {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}
-        )
         self.refusal = "no valid sizes were found"
         """Why the last trial that was left out was not valid."""
 
@@ -79,9 +80,9 @@ class Trials:
 
     def valid(self, weights: Sequence[Array]) -> Iterator[Trial]:
         """Every style at sizes that are valid, then the sizes where dynamic code tends to go wrong."""
-        for size in (8, *_LARGER_SIZES) if self._symbols else (0,):
+        for size in _SIZES if self._symbols else (0,):
             equal = dict.fromkeys(self._symbols, size)
-            unequal = {s: size // 8 * n for s, n in zip(self._symbols, itertools.cycle(_UNEQUAL_SIZES))}
+            unequal = {s: max(size * n // 8, 1) for s, n in zip(self._symbols, itertools.cycle(_UNEQUAL_SIZES))}
             found = False
             for style, sizes in zip(self._styles, itertools.cycle((unequal, equal))):
                 trial = self._draw(sizes, style, weights)

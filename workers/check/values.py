@@ -43,6 +43,8 @@ class Generator:
             block = self._conditions(count, style)
         elif kind is Kind.COUNT:
             block = self._random.integers(1, 5, count)
+        elif kind is Kind.OFFSET and style is Style.SMALL and dtype.kind in "iu":
+            block = np.zeros(count)
         elif kind is Kind.SHIFT:
             block = self._random.integers(0, dtype.itemsize * (16 if style is Style.TIES else 8), count)
         elif dtype.kind in "iu":
