@@ -132,6 +132,8 @@ class JobMaker:
 
 
 def why_no_file(path: Path) -> str | None:
+    if any("\ud800" <= letter <= "\udfff" for letter in str(path)):
+        return f'"{path}" has a name that is not UTF-8, which no bundle or report can hold; rename it'
     try:
         if path.is_file():
             return None

@@ -49,6 +49,8 @@ def surface():
     for name, method in vars(farm.Session).items():
         if not name.startswith("_"):
             yield from _signature(f"Session.{name}", method)
+    (argument,) = typing.get_args(typing.get_type_hints(farm.Session.get_inputs)["return"])
+    yield from (f"Session.get_inputs()[0].{field.name}" for field in dataclasses.fields(argument))
     for event in typing.get_args(farm.events.Event):
         for field in dataclasses.fields(event):
             yield f"events.{event.__name__}.{field.name}: {_type(field.type)}"

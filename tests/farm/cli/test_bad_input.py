@@ -1,5 +1,6 @@
 """Bad input exits 2, is named, and leaves an earlier bundle as it was."""
 
+import os
 import random
 from pathlib import Path
 
@@ -81,6 +82,12 @@ def test_a_damaged_model(cli, built, kind, ray_address):
     for command in (("build", "--address", ray_address), ("plan",), ("shapes",), ("init",)):
         assert_refused(cli(*command, MODEL), "model.onnx", cause)
     assert contents(built) == before
+
+
+def test_a_path_that_is_not_utf8(cli):
+    folder = Path(os.fsdecode(b"caf\xe9"))
+    folder.mkdir()
+    assert_refused(cli("plan", MODEL.rename(folder / MODEL)), r"caf\udce9", "not UTF-8")
 
 
 def test_too_many_nodes(cli, built):
