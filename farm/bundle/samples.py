@@ -1,5 +1,7 @@
 """Generates inputs for a whole variant."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,34 @@ from farm.bundle.program import Port, Program
 from farm.errors import UsageError
 from passes.shapes import Expr
 
-DYNAMIC_SIZES = (16, 1, 64, 256)
+_DYNAMIC_SIZES = (16, 1, 64, 256)
 """Tried in turn, since a model may need more than some size, or just 1."""
+_MOST_VARIATIONS = 12
 
 _Dim = str | tuple[int, int]
 """A dynamic dim's name or, if it has none, its input and axis."""
+_Sizes = dict[_Dim, int]
 
 
 def generated_feeds(program: Program, size: int) -> dict[str, Any]:
-    random = np.random.default_rng(size)
     ports = [port for port in program.inputs if port.default is None]
-    sizes, limits = _sizes(program, ports, size), _limits(program)
+    return _feeds(program, ports, _sizes(program, ports, size))
+
+
+def candidate_feeds(program: Program) -> Iterator[dict[str, Any]]:
+    """The likeliest to be valid come first."""
+    ports = [port for port in program.inputs if port.default is None]
+    tried: list[_Sizes] = []
+    for size in _DYNAMIC_SIZES:
+        first = _sizes(program, ports, size)
+        for sizes in (first, *itertools.islice(_variations(first, size), _MOST_VARIATIONS)):
+            if sizes not in tried:
+                tried.append(sizes)
+                yield _feeds(program, ports, sizes)
+
+
+def _feeds(program: Program, ports: list[Port], sizes: _Sizes) -> dict[str, Any]:
+    random, limits = np.random.default_rng(0), _limits(program)
     feeds = {}
     for port in ports:
         name = program.values[port.value].dtype
@@ -45,7 +64,7 @@ def _dims(port: Port) -> list[int | _Dim]:
     return [(port.value, axis) if dim is None else dim for axis, dim in enumerate(port.shape or ())]
 
 
-def _sizes(program: Program, ports: list[Port], size: int) -> dict[_Dim, int]:
+def _sizes(program: Program, ports: list[Port], size: int) -> _Sizes:
     """A dim that only ever leads is 1, and the others are `size`, unless they must equal something else."""
     shapes = {port.value: _dims(port) for port in ports}
     later = {dim for dims in shapes.values() for dim in dims[len(dims) > 1 :]}
@@ -62,6 +81,11 @@ def _sizes(program: Program, ports: list[Port], size: int) -> dict[_Dim, int]:
             if lone in symbols:
                 sizes[symbols[lone]] = max(Expr.parse(other).evaluate(by_symbol), 1)
     return sizes
+
+
+def _variations(sizes: _Sizes, size: int) -> Iterator[_Sizes]:
+    """One dim as the sum of two others, as a mask's length is that of a cache and of the new tokens."""
+    return (sizes | {dim: 2 * size} for dim in sizes if sizes[dim] == size)
 
 
 def _limits(program: Program) -> dict[str, int]:

@@ -2,33 +2,28 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from farm.bundle.arrays import read_arrays
 from farm.bundle.choice import for_target, no_fit, why_not_here
+from farm.bundle.comparison import Comparison
 from farm.bundle.executor import Executor
 from farm.bundle.feeds import typed_feeds, why_unfit
 from farm.bundle.files import BundleFiles
 from farm.bundle.format import Variant
-from farm.bundle.samples import DYNAMIC_SIZES, generated_feeds
-from farm.bundle.yardstick import SEED, Yardstick
+from farm.bundle.samples import candidate_feeds
+from farm.bundle.yardstick import SEED, Results, Yardstick
 from farm.errors import FarmError, UsageError
 from farm.model.source import Source
 from farm.report import Agreement
-from workers.check.compare import TOLERANCES, difference, largest_error
 from workers.records import Record
 from workers.reference import OnnxRuntimeError
 
 Feeds = Mapping[str, Any]
 Sample = str | os.PathLike[str] | Feeds
-
-_LEAST_TOLERANCE = 1e-3
-"""Rounding adds up over a whole model, so it gets more room than one shard."""
 
 
 class VariantVerification(Record):
@@ -88,22 +83,32 @@ def _verify_variant(
     if obstacle := why_not_here(variant):
         return VariantVerification(variant=str(variant), skipped=obstacle)
     executor, largest, share = Executor(files, variant, seed=SEED), 0.0, 0.0
-    found = cluster = None
+    found, cluster, is_amplified = None, None, False
     for feeds, expected in _cases(variant, yardstick, given):
         try:
-            actual = executor.run(feeds)
+            actual = dict(
+                zip((port.name for port in variant.program.outputs), executor.run(feeds), strict=True)
+            )
         except FarmError as error:
             found = f"onnxruntime runs inputs that the bundle does not: {error}"
             break
         share = _fallback_share(executor, feeds)
-        pairs = [(a, e) for a, e in zip(actual, expected, strict=False) if type(a) is type(e) is np.ndarray]
-        largest = max([largest, *(largest_error(*pair) for pair in pairs)])
-        optimised = cache(partial(_optimised, yardstick, feeds))
-        if found := _first_difference(variant, actual, expected, optimised):
+        if actual.keys() != expected.keys():
+            found = f"its outputs are {', '.join(actual)}, and the model's {', '.join(expected)}"
+            break
+        comparison = Comparison(expected, partial(yardstick.rounded_otherwise, feeds))
+        differences = [(name, comparison.difference(name, result)) for name, result in actual.items()]
+        largest, is_amplified = (
+            max(largest, comparison.largest_error),
+            is_amplified or comparison.is_amplified,
+        )
+        if found := next((f'output "{name}" has {how}' for name, how in differences if how), None):
             cluster, place = _first_differing_cluster(executor, yardstick, feeds)
             found = f"{found}; {place}"
             break
     detail = found or f"the largest error is {largest:.2g}"
+    if is_amplified and not found:
+        detail += ", which is within how far onnxruntime differs from itself on this model"
     if yardstick.is_random:
         detail += "; its random ops were given the same seed on both sides"
     return VariantVerification(
@@ -114,17 +119,7 @@ def _verify_variant(
     )
 
 
-def _optimised(yardstick: Yardstick, feeds: Feeds) -> list[list[Any]]:
-    """How far this lies from the plain run shows how much the model amplifies rounding."""
-    try:
-        return [yardstick.run(feeds, optimise=True)]
-    except OnnxRuntimeError:
-        return []
-
-
-def _cases(
-    variant: Variant, yardstick: Yardstick, given: Sequence[Feeds]
-) -> Iterator[tuple[Feeds, list[Any]]]:
+def _cases(variant: Variant, yardstick: Yardstick, given: Sequence[Feeds]) -> Iterator[tuple[Feeds, Results]]:
     """The samples that fit the variant or, if none does, the first generated inputs that onnxruntime takes."""
     fitting = [feeds for feeds in given if why_unfit(variant.program, feeds) is None]
     try:
@@ -132,8 +127,7 @@ def _cases(
     except OnnxRuntimeError as error:
         raise FarmError(f"onnxruntime cannot run the source model on the sample inputs: {error}") from None
     refusal = None
-    for size in () if fitting else DYNAMIC_SIZES:
-        feeds = generated_feeds(variant.program, size)
+    for feeds in () if fitting else candidate_feeds(variant.program):
         try:
             yield feeds, yardstick.run(feeds)
             return
@@ -152,42 +146,20 @@ def _fallback_share(executor: Executor, feeds: Feeds) -> float:
     return (executor.fallback.seconds - before) / (time.perf_counter() - start)
 
 
-def _first_difference(
-    variant: Variant, actual: list[Any], expected: list[Any], otherwise: Callable[[], list[list[Any]]]
-) -> str | None:
-    if len(actual) != len(expected):
-        return f"the bundle has {len(actual)} outputs, and the model {len(expected)}"
-    for place, port in enumerate(variant.program.outputs):
-        if found := _differs(actual[place], expected[place], lambda: [run[place] for run in otherwise()]):  # noqa: B023
-            return f'output "{port.name}" has {found}'
-    return None
-
-
-def _differs(actual: Any, expected: Any, otherwise: Callable[[], list[Any]]) -> str | None:
-    if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
-        return _differs(np.array([actual[key] for key in expected]), np.array(list(expected.values())), list)
-    if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
-        return next(filter(None, (_differs(a, e, list) for a, e in zip(actual, expected, strict=True))), None)
-    if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
-        return None if actual is expected is None else "another structure than onnxruntime's"
-    tolerance = TOLERANCES.get(expected.dtype.name)
-    tolerance = tolerance and max(2 * tolerance, _LEAST_TOLERANCE)
-    return difference(actual, expected, tolerance=tolerance, equally_right=otherwise)
-
-
 def _first_differing_cluster(
     executor: Executor, yardstick: Yardstick, feeds: Feeds
 ) -> tuple[int | None, str]:
     program = executor.variant.program
     names = [program.values[value].name for step in program.steps for value in step.outputs]
     try:
-        plain, optimised = (yardstick.inner(names, feeds, optimise=optimise) for optimise in (False, True))
+        expected = yardstick.run(feeds, names)
     except OnnxRuntimeError as error:
         return None, f"onnxruntime cannot show the values between the clusters: {error}"
+    comparison = Comparison(expected, partial(yardstick.rounded_otherwise, feeds, names))
     for number, step, results in executor.trace(feeds):
         for value, actual in zip(step.outputs, results, strict=True):
             name = program.values[value].name
-            if name in plain and _differs(actual, plain[name], lambda: [optimised[name]]):  # noqa: B023
+            if name in expected and comparison.difference(name, actual):
                 kind = f"shard {step.shard[:12]}" if step.piece else "on onnxruntime"
                 return number, f'the first to differ is cluster {number} ({kind}), at "{name}"'
     return None, "no cluster differs when they are run one at a time"

@@ -108,3 +108,33 @@ def test_nothing_compared_is_no_success(shop):
         pytest.skip("this machine has the device")
     assert built.variant.verified is None
     assert (result.ok, result.variants[0].skipped) == (False, "this machine has no hip device")
+
+
+def test_amplified_rounding_is_excused_and_a_fault_in_the_same_model_is_not(shop):
+    """Every input lies on a step of Round, so a model that differs only in its last bits is a whole step off."""
+    text = """g (float[256] x) => (float[256] y) <float ten = {10}, float near = {%s}, float gain = {%s}> {
+        t = Mul(x, ten)
+        n = Mul(t, near)
+        r = Round(n)
+        y = Mul(r, gain)
+    }"""
+    built = shop.build(text % (1, 1))
+    inputs = [{"x": (np.arange(256, dtype=np.float32) % 8 * 2 + 1) / 4}]
+    excused = farm.verify(built.bundle, inputs=inputs, model=shop.save(text % (1.0000001, 1)))
+    assert excused.ok
+    assert (
+        "is 1, which is within how far onnxruntime differs from itself"
+        in excused.variants[0].agreement.detail
+    )
+    assert not farm.verify(built.bundle, inputs=inputs, model=shop.save(text % (1, 1.07))).ok
+
+
+def test_generated_inputs_find_a_dim_that_is_the_sum_of_two_others(shop):
+    text = """g (float[past] cache, float[new] x, int64[total] mask) => (int64[?] y)
+        <int64 zero = {0}, int64 one = {1}> {
+        both = Concat<axis = 0>(cache, x)
+        count = Size(both)
+        places = Range(zero, count, one)
+        y = Gather(mask, places)
+    }"""
+    assert shop.build(text, verify=True).variant.verified.ok
