@@ -11,7 +11,8 @@ def validate(model: ir.Model) -> None:
     schemas: dict[str, onnx.defs.OpSchema] = {}
     opset = model.opset_imports.get("", 0)
     for node in model.graph.all_nodes():
-        where = f'node "{node.name}" ({node.op_type})' if node.name else f"a {node.op_type} node"
+        where = f'node "{node.name}" ({node.op_type})' if node.name else f"an unnamed {node.op_type} node"
+        _require_readable(node, where)
         for value in node.inputs:
             if value is not None and not _is_defined(value):
                 raise GraphError(f'{where} reads "{value.name}", which nothing makes')
@@ -30,6 +31,22 @@ def validate(model: ir.Model) -> None:
     for value in model.graph.outputs:
         if not _is_defined(value):
             raise GraphError(f'nothing makes the output "{value.name}"')
+
+
+def _require_readable(node: ir.Node, where: str) -> None:
+    # protobuf hands over a string that is not UTF-8 as bytes.
+    values = (value for value in (*node.inputs, *node.outputs) if value is not None)
+    texts: list[object] = [node.op_type, node.domain, node.name, *node.attributes, *(v.name for v in values)]
+    if any(isinstance(text, bytes) for text in texts):
+        raise GraphError(f"{where} has a name that is not UTF-8")
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.UNDEFINED:
+            raise GraphError(f'{where}: attribute "{name}" has no type')
+    if node.op_type == "Constant" and not node.domain:
+        known = onnx.defs.get_schema("Constant").attributes
+        held = [(name, int(attribute.type)) for name, attribute in node.attributes.items()]
+        if len(held) != 1 or held[0] not in [(name, int(each.type)) for name, each in known.items()]:
+            raise GraphError(f"{where} must have one attribute, which holds its value")
 
 
 _ONNXRUNTIME_OWN = frozenset(

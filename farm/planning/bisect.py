@@ -18,6 +18,8 @@ from passes.shards import Use, encapsulate
 from workers.results import Failure
 from workers.target import Target
 
+_WORTH_QUARTERING = 32
+
 
 @dataclass(frozen=True)
 class Part:
@@ -80,18 +82,21 @@ class Bisection:
         context.listener(ShardEnded(self.tasks.job.name, shard.digest, shard.nodes, ending))
         if failure is None or len(nodes) == 1:
             return [[Part(use, outcome, cause)] for use in uses]
-        spans = list(itertools.pairwise(_cuts(nodes, failure.culprit)))
+        spans = list(itertools.pairwise(_cuts(nodes, failure)))
         settled = iter(await self.settle([use.nodes[a:b] for use in uses for a, b in spans], failure))
         return [[part for _ in spans for part in next(settled)] for _ in uses]
 
 
-def _cuts(nodes: Sequence[ir.Node], culprit: int | None) -> list[int]:
+def _cuts(nodes: Sequence[ir.Node], failure: Failure) -> list[int]:
     """Any range of a topological order is convex, so no cut here can make a cycle.
 
     A node that the compiler pointed at is cut out at once, and so are the others of its op and attributes.
     """
+    culprit = failure.culprit
     if culprit is None or culprit >= len(nodes):
-        return [0, len(nodes) // 2, len(nodes)]
+        # Past the lowering, the part that fails pays for the whole ladder again, so it should be small.
+        parts = 2 if failure.in_lowering or len(nodes) < _WORTH_QUARTERING else 4
+        return [len(nodes) * part // parts for part in range(parts + 1)]
     suspects = [place for place, node in enumerate(nodes) if _looks_like(node, nodes[culprit])]
     if len(suspects) > max(1, len(nodes) // 8):
         suspects = [culprit]

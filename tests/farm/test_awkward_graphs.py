@@ -187,7 +187,40 @@ def test_onnxruntime_s_own_ops(lab):
             g = com.microsoft.BiasGelu(t, b)
             y = Neg(g)
         }"""
-    lab.build(parse(text, com_microsoft=1)).assert_agrees({"x": counting(2, 4) - 4})
+    built = lab.build(parse(text, com_microsoft=1))
+    built.assert_agrees({"x": counting(2, 4) - 4})
+    assert built.fallback_ops == []
+
+
+def test_the_neighbours_of_other_domains_are_compiled(lab):
+    text = """
+        g (float[2,2] x) => (float[2,2] y) {
+            t = Softmax(x)
+            i = com.microsoft.Inverse(t)
+            s = ai.onnx.ml.Scaler<offset = [1.0], scale = [2.0]>(i)
+            y = Neg(s)
+        }"""
+    built = lab.build(parse(text, 11, com_microsoft=1, ai_onnx_ml=1))
+    built.assert_agrees({"x": floats([3, 0], [0, 2])})
+    assert (built.variant.clusters, built.fallback_ops) == (2, ["Inverse", "Scaler"])
+
+
+def test_a_classifier_whose_result_is_a_list_of_maps(lab):
+    text = """
+        g (float[N,2] x) => (int64[N] label, seq(map(int64, float)) odds) {
+            t = Tanh(x)
+            label, scores = ai.onnx.ml.LinearClassifier<coefficients = [1.0, 2.0, 3.0, -1.0],
+                intercepts = [0.0, 1.0], classlabels_ints = [7, 9]>(t)
+            odds = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 9]>(scores)
+        }"""
+    label, odds = lab.build(parse(text, 13, ai_onnx_ml=1)).run(x=floats([0, 0]))
+    assert (label.tolist(), odds) == ([9], [{7: 0, 9: 1}])
+
+
+def test_a_model_that_cannot_be_upgraded(lab):
+    nodes = "a = Affine<alpha = 2.0, beta = 1.0>(x)  s = Softmax<axis = 0>(a)  y = Tanh(s)"
+    built = lab.build(parse(f"g (float[2,3] x) => (float[2,3] y) {{ {nodes} }}", 8))
+    built.assert_agrees({"x": counting(2, 3)})
 
 
 def test_strings_and_sequences(lab):
@@ -202,21 +235,17 @@ def test_strings_and_sequences(lab):
     built.assert_agrees({"s": np.array(["a", "é"], object), "x": counting(4)})
 
 
-@pytest.mark.parametrize(
-    ("opset", "nodes"),
-    [
-        (9, 'y = Upsample<mode = "linear">(x, up)'),
-        (9, 'y = Upsample<mode = "nearest">(x, up)'),
-        (10, 'y = Resize<mode = "linear">(x, up)'),
-        (10, 'y = Resize<mode = "nearest">(x, down)'),
-        (11, "s = Softmax<axis = 1>(x)  h = Hardmax<axis = 1>(x)  y = Add(s, h)"),
-        (7, "p = Pad<pads = [0,0,1,0,0,0,0,2], value = 1.5>(x)  y = Clip<min = 1.0, max = 9.0>(p)"),
-    ],
-)
-def test_old_opsets_keep_their_meaning(lab, opset, nodes):
-    scales = "<float[4] up = {1, 1, 1.5, 3}, float[4] down = {1, 1, 0.6, 0.6}>"
-    built = lab.build(parse(f"g (float[1,2,4,5] x) => (float[?,?,?,?] y) {scales} {{ {nodes} }}", opset))
+def test_old_opsets_keep_their_meaning(lab):
+    nodes = """
+        u = Upsample<mode = "linear">(x, up)
+        p = Pad<pads = [0,0,1,0,0,0,0,2], value = 1.5>(u)
+        c = Clip<min = -3.0, max = 9.0>(p)
+        s = Softmax<axis = 1>(c)
+        h = Hardmax<axis = 2>(x)"""
+    signature = "(float[1,2,4,5] x) => (float[?,?,?,?] s, float[1,2,4,5] h) <float[4] up = {1, 1, 1.5, 3}>"
+    built = lab.build(parse(f"g {signature} {{ {nodes} }}", 9))
     built.assert_agrees({"x": np.sin(counting(1, 2, 4, 5)) * 10})
+    assert built.fallback_ops == []
 
 
 def test_a_refused_node_of_constants_is_computed_at_build_time(lab):

@@ -1,9 +1,10 @@
 """Runs a shard's code and onnxruntime side by side, in a child process, and gives the verdict."""
 
 import functools
+import itertools
 import mmap
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -42,8 +43,9 @@ class Checker:
             load,
             threads,
         )
-        # Shared with the child, so that a crash can be laid at the right door.
+        # Shared with the child, so that a crash can be laid at the right door, and at the right trial.
         self._stage = mmap.mmap(-1, 1)
+        self._started = np.frombuffer(mmap.mmap(-1, 8), np.int64)
 
     def verdict(self, sandbox: Sandbox) -> Verdict:
         ended = sandbox.call(lambda: self._compare().pack())
@@ -56,7 +58,9 @@ class Checker:
             return Verdict(failure=Failure(kind=ended.trouble, message=message))
         if self._stage[0] == _IN_REFERENCE:
             return Verdict(unchecked=f"no reference result: {message}")
-        return Verdict(failure=Failure(kind="run_failed", message=message, reproducer=run_files([], [], [])))
+        replayed = sandbox.call(lambda: self._crash(message).pack())
+        failure = Failure(kind="run_failed", message=message)
+        return Verdict(failure=failure if replayed.trouble else Failure.unpack(replayed.value))
 
     def latency(self, sandbox: Sandbox) -> float | None:
         """The best of several runs, in seconds. None if the code cannot be run."""
@@ -66,6 +70,18 @@ class Checker:
     @functools.cached_property
     def _trials(self) -> Trials:
         return Trials(self._shard, self._model, self._shapes, self._threads)
+
+    def _weight_sets(self) -> Iterator[list[Array]]:
+        """The second is for when the first tells nothing."""
+        styles = (Style.ORDINARY, Style.SMALL) if self._shard.parameters else (Style.ORDINARY,)
+        return map(self._trials.weights, styles)
+
+    def _crash(self, message: str) -> Failure:
+        """Draws the trials again, up to the one that took the child down."""
+        drawn = ((trial, weights) for weights in self._weight_sets() for trial in self._trials.valid(weights))
+        trial, weights = next(itertools.islice(drawn, self._started[0] - 1, None))
+        files = run_files(trial.inputs, weights, trial.expected)
+        return Failure(kind="run_failed", message=f"on {trial}: {message}", reproducer=files)
 
     def _time(self) -> float:
         weights = self._trials.weights(Style.ORDINARY)
@@ -79,8 +95,7 @@ class Checker:
 
     def _compare(self) -> Verdict:
         unchecked = ""
-        for style in (Style.ORDINARY, Style.SMALL) if self._shard.parameters else (Style.ORDINARY,):
-            weights = self._trials.weights(style)
+        for weights in self._weight_sets():
             load = functools.cache(functools.partial(self._load, weights))
             informative: set[int] = set()
             tried = False
@@ -108,6 +123,7 @@ class Checker:
     ) -> Failure | None:
         before = self._stage[0]
         self._stage[0] = max(before, _IN_CODE)
+        self._started[0] += 1
         try:
             actual = load().run(trial.inputs, [array.dtype for array in trial.expected])
         except (RuntimeError, ValueError, IndexError) as error:

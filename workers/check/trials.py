@@ -82,7 +82,9 @@ class Trials:
         """Every style at sizes that are valid, then the sizes where dynamic code tends to go wrong."""
         for size in _SIZES if self._symbols else (0,):
             equal = dict.fromkeys(self._symbols, size)
-            unequal = {s: max(size * n // 8, 1) for s, n in zip(self._symbols, itertools.cycle(_UNEQUAL_SIZES))}
+            unequal = {
+                s: max(size * n // 8, 1) for s, n in zip(self._symbols, itertools.cycle(_UNEQUAL_SIZES))
+            }
             found = False
             for style, sizes in zip(self._styles, itertools.cycle((unequal, equal))):
                 trial = self._draw(sizes, style, weights)

@@ -1,5 +1,9 @@
 """The generated inputs show each kind of fault. onnxruntime on a slightly wrong graph plays the code."""
 
+import io
+import os
+
+import numpy as np
 import onnx_ir as ir
 import pytest
 
@@ -106,6 +110,20 @@ def test_indices_are_valid_through_a_transpose():
     code = ir.serde.serialize_model(open_shard(shard)[0])
     checker = Checker(shard, *open_shard(shard), lambda weights: Impostor(code, weights), threads=1)
     assert checker.verdict(Sandbox(Limits())).unchecked is None
+
+
+def test_a_crash_keeps_the_inputs_that_caused_it():
+    class Fragile(Impostor):
+        def run(self, inputs, types):
+            return os.abort() if inputs[0].max() > 50 else super().run(inputs, types)
+
+    model = ir.serde.deserialize_model(parse("g (float[8] x) => (float[8] y) { y = Neg(x) }"))
+    shard = encapsulate(model, fold_shapes(model), [list(model.graph)])[0].shard
+    code = ir.serde.serialize_model(open_shard(shard)[0])
+    checker = Checker(shard, *open_shard(shard), lambda weights: Fragile(code, weights), threads=1)
+    failure = checker.verdict(Sandbox(Limits())).failure
+    assert failure.kind == "run_failed" and "large inputs" in failure.message
+    assert np.load(io.BytesIO(failure.reproducer["input0.npy"])).max() > 50
 
 
 def test_code_is_not_held_to_a_cast_that_onnx_leaves_undefined():
