@@ -15,7 +15,7 @@ from farm.bundle.guards import Guard
 from farm.bundle.program import Segment, Step
 from farm.errors import FarmError, InputError
 from workers.iree_backend.link import number_uses
-from workers.iree_backend.runtime import LoadedModule, is_on_device
+from workers.iree_backend.runtime import WORTH_SHARING, LoadedModule, is_on_device
 
 Values = dict[int, Any]
 
@@ -41,7 +41,7 @@ class Executor:
                         self._run_step(step, values, unready)
                 for value in dying:
                     del values[value]
-            return [self._result(port.value, values) for port in self._program.outputs]
+            return _apart([self._result(port.value, values) for port in self._program.outputs])
 
     def trace(self, feeds: Mapping[str, Any]) -> Iterator[tuple[int, Step, list[Any]]]:
         """Runs one cluster at a time, and yields each one's number and results."""
@@ -134,11 +134,25 @@ class Executor:
     def _result(self, value: int, values: Values) -> Any:
         """The caller may write to it."""
         held = values[value]
-        return (
-            held.copy()
-            if isinstance(held, np.ndarray) and value in self._given
-            else self._on_host(value, values)
-        )
+        if is_on_device(held):
+            # Compiled code copies the weights that it returns, but not its inputs, and the defaults are kept.
+            dtype = as_dtype(self._program.values[value].dtype)
+            return self._module.to_host(held, dtype, share=not self._defaults_on_device)
+        return held.copy() if isinstance(held, np.ndarray) and value in self._given else held
+
+
+def _apart(results: list[Any]) -> list[Any]:
+    """Copies any result that shares memory with another, as a tensor and its reshaped self may."""
+    if len(results) > 1:
+        arrays = [(place, each) for place, each in enumerate(results) if isinstance(each, np.ndarray)]
+        end = 0
+        for start, place in sorted(
+            (each.ctypes.data, n) for n, each in arrays if each.nbytes >= WORTH_SHARING
+        ):
+            if start < end:
+                results[place] = results[place].copy()
+            end = max(end, start + results[place].nbytes)
+    return results
 
 
 def _is_fit(steps: Sequence[Step], inputs: Sequence[int], values: Values, unready: frozenset[Step]) -> bool:

@@ -15,6 +15,9 @@ Buffer = Any
 DeviceValue = Any
 """A tensor in the device's memory."""
 
+WORTH_SHARING = 1 << 18
+"""Bytes. A smaller result is copied, and so never holds on to a larger allocation."""
+
 _BYTE = np.dtype(np.uint8)
 _HOST_VISIBLE = int(runtime.MemoryType.HOST_VISIBLE)
 _MAPPING = int(runtime.BufferUsage.MAPPING_SCOPED)
@@ -45,7 +48,7 @@ class LoadedModule:
 
     def __init__(self, driver: str, module: bytes, parameters: Sequence[Buffer]) -> None:
         instance = _instance()
-        self._device = open_device(driver)
+        self._device, self._is_cpu = open_device(driver), driver.startswith("local")
         index = runtime.ParameterIndex()
         for number, parameter in enumerate(parameters):
             if len(parameter):
@@ -75,15 +78,20 @@ class LoadedModule:
         )
         return runtime.HalBufferView(buffer, array.shape, _element_type(array.dtype))
 
-    def to_host(self, value: DeviceValue, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """IREE's integers have no sign, so the caller says what the bytes mean."""
+    def to_host(self, value: DeviceValue, dtype: np.dtype[Any], *, share: bool = False) -> NDArray[Any]:
+        """IREE's integers have no sign, so the caller says what the bytes mean.
+
+        With `share`, a large tensor that is already in the CPU's memory is not copied.
+        """
         if 0 in value.shape:
             return np.empty(value.shape, dtype)
         buffer = value.get_buffer()
         if not _is_mappable(buffer):
             buffer = self._staged(buffer, value.byte_length)
         data = buffer.map().asarray([value.byte_length], _BYTE)
-        return np.array(data).view(dtype).reshape(value.shape)
+        shared = share and self._is_cpu and value.byte_length >= WORTH_SHARING
+        data = np.asarray(_Borrowed(data, self._device)) if shared else data.copy()
+        return data.view(dtype).reshape(value.shape)
 
     def _staged(self, source: runtime.HalBuffer, length: int) -> runtime.HalBuffer:
         """The bindings' own copy hands the driver unaligned memory, which Vulkan refuses."""
@@ -97,6 +105,14 @@ class LoadedModule:
         self._device.queue_copy(source, staged, wait_semaphores=ready, signal_semaphores=copied)
         copied.wait()
         return staged
+
+
+class _Borrowed:
+    """The base of an array in a device's memory. It keeps the device open, even while Python exits."""
+
+    def __init__(self, data: NDArray[np.uint8], device: runtime.HalDevice) -> None:
+        self.__array_interface__ = data.__array_interface__
+        self._data, self._device = data, device
 
 
 class LoneShard:

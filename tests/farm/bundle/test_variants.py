@@ -108,14 +108,28 @@ def test_a_session_describes_what_its_variants_share(embedder):
     assert described == [("ids", "tensor(int64)", [None]), ("y", "tensor(float)", [None, 256])]
 
 
-def test_results_belong_to_the_caller(embedder):
-    session, ids = farm.load(embedder.bundle), np.arange(2)
-    (first,) = session.run(["y"], {"ids": ids})
-    kept = first.copy()
-    session.run(None, {"ids": ids + 1})
+@pytest.mark.parametrize("has_default", [False, True])
+def test_large_results_belong_to_the_caller_though_they_are_not_copied(shop, has_default):
+    text = """g (float[65536] x, float[65536] d)
+        => (float[65536] y, float[256,256] square, float[65536] w, float[65536] n, float[256,256] given)
+        <int64[2] sides = {256, 256}> {
+        y = Add(x, w)
+        square = Reshape(y, sides)
+        n = Neg(w)
+        given = Reshape(d, sides)
+    }"""
+    ones = np.ones(65536, np.float32)
+    built = shop.build(shop.save(text, {"w": ones * 2} | ({"d": ones} if has_default else {})))
+    session, feeds = farm.load(built.bundle), {"x": ones} | ({} if has_default else {"d": ones})
+    first = session.run(None, feeds)
+    for number, result in enumerate(first):
+        result[:] = 10 + number
+    second = session.run(None, feeds)
     del session
-    np.testing.assert_array_equal(first, kept)
-    first[:] = 0
+    farm.load(built.bundle).run(None, feeds | {"x": -ones})
+    assert [np.unique(result).tolist() for result in first] == [[10], [11], [12], [13], [14]]
+    assert [np.unique(result).tolist() for result in second] == [[3], [3], [2], [-2], [1]]
+    assert ones.max() == 1
 
 
 def test_threads_share_a_session(embedder):
