@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from passes.shapes import bind_dims
-from passes.upgrade import upgrade_opset
+from passes.upgrade import OLDEST_OPSET
 from workers.iree_backend.tools import stock_compiler
 
 _IMPORTER = str(Path(sys.executable).with_name("iree-import-onnx"))
@@ -27,7 +27,10 @@ class WholeGraph:
     def prepare(cls, model: Path, dims: Mapping[str, int], folder: Path) -> "WholeGraph":
         """Upgrades the opset and binds the dims, which IREE's tools cannot do. This part is not timed."""
         folder.mkdir(parents=True)
-        loaded = upgrade_opset(ir.from_proto(onnx.load(model)))
+        proto = onnx.load(model)
+        if any(not opset.domain and opset.version < OLDEST_OPSET for opset in proto.opset_import):
+            proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+        loaded = ir.from_proto(proto)
         bind_dims(loaded, dims)
         for node in loaded.graph:
             for value in node.outputs:

@@ -46,10 +46,16 @@ class ShardTask:
 
     def _compile(self) -> Compiled:
         request, start = self._request, time.perf_counter()
-        with self._runner.running("read_shard"):
-            model, shapes = open_shard(request.shard)
-        inferred = infer(request.shard, model, shapes, request.allowances, self._runner)
-        lowered = lower(request.shard, model, self._runner, expand=request.recipe.expand)
+        try:
+            with self._runner.running("read_shard"):
+                model, shapes = open_shard(request.shard)
+            inferred = infer(request.shard, model, shapes, request.allowances, self._runner)
+            lowered = lower(request.shard, model, self._runner, expand=request.recipe.expand)
+        except (MemoryError, OSError):
+            raise
+        except Exception as error:  # One odd node must cost the user that node, not the model.
+            failure = Failure(kind="refused", message=f"it could not be lowered: {error!r}", in_lowering=True)
+            return Compiled(failure=self._with_reproducer(failure, ""))
         mlir = self._compiler.to_mlir(lowered, len(request.shard.inputs))
         if isinstance(mlir, Failure):
             return Compiled(failure=self._with_reproducer(mlir, ""))

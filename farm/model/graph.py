@@ -48,6 +48,11 @@ def parse(skeleton: Skeleton) -> onnx.ModelProto:
         raise UsageError(f"{name}: not an ONNX model, or a damaged one: {error}") from None
     if not proto.graph.output or not proto.opset_import:
         raise UsageError(f"{name}: not an ONNX model, or a damaged one: it has no outputs or no opset")
+    try:
+        for graph in (proto.graph, *proto.functions):
+            _require_sound(graph)
+    except (TypeError, ValueError, KeyError) as error:
+        raise UsageError(f"{name}: not an ONNX model, or a damaged one: {error}") from None
     for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
         for imported in imports:
             imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
@@ -69,6 +74,27 @@ def attach_weights(model: ir.Model, extents: Sequence[Extent]) -> set[int]:
             if held is not None and isinstance(held.value, ir.ExternalTensor):
                 node.attributes["value"] = ir.AttrTensor("value", Weight(held.value, extents, read))
     return read
+
+
+def _require_sound(graph: Any) -> None:
+    """Protobuf hands back bytes for text that is not UTF-8, and does not know what a tensor should hold."""
+    tensors = list(getattr(graph, "initializer", ()))
+    texts = [tensor.name for tensor in tensors]
+    for value in (*graph.input, *graph.output) if isinstance(graph, onnx.GraphProto) else ():
+        texts += [value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)]
+    for node in graph.node:
+        texts += [node.op_type, node.name, node.domain, *node.input, *node.output]
+        for attribute in node.attribute:
+            texts.append(attribute.name)
+            if attribute.type == attribute.TENSOR and not attribute.ref_attr_name:
+                tensors.append(attribute.t)
+            elif attribute.type == attribute.GRAPH:
+                _require_sound(attribute.g)
+    if broken := next((text for text in texts if isinstance(text, bytes)), None):
+        raise ValueError(f"the name {broken!r} is not UTF-8")
+    for tensor in tensors:
+        if tensor.data_location != tensor.EXTERNAL and tensor.data_type != tensor.STRING:
+            onnx.numpy_helper.to_array(tensor)
 
 
 def _graphs(model: ir.Model) -> Iterator[ir.Graph]:

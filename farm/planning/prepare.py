@@ -36,9 +36,11 @@ def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) 
                 InlinePass()(model)
         with runner.running("load_graph", model):
             validate(model)
-        with runner.running("upgrade_opset"):
-            model = upgrade_opset(model) if upgrade else model
-            return model, attach_weights(model, skeleton.weights)
+            weights_read = attach_weights(model, skeleton.weights)
+        if upgrade:
+            with runner.running("upgrade_opset", model):
+                upgrade_opset(model)
+        return model, weights_read
     except (
         GraphError,
         ir.serde.SerdeError,
