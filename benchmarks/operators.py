@@ -18,7 +18,6 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
-from onnx.backend.test.case.test_case import TestCase
 
 import farm
 from benchmarks.standing_ray import standing_ray
@@ -33,6 +32,15 @@ Status = Literal["compiled", "fallback", "wrong", "failed"]
 
 
 @dataclass(frozen=True)
+class Case:
+    name: str
+    model: onnx.ModelProto
+    data_sets: Sequence[tuple[Sequence[Any], Sequence[Any]]]
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
 class Outcome:
     op: str
     status: Status
@@ -40,7 +48,7 @@ class Outcome:
     unchecked: bool = False
 
 
-def plain_cases() -> list[TestCase]:
+def plain_cases() -> list[Case]:
     """The node tests whose inputs and outputs are all tensors."""
     from onnx.backend.test.case.node import collect_testcases
 
@@ -48,30 +56,30 @@ def plain_cases() -> list[TestCase]:
         warnings.simplefilter("ignore")
         cases = collect_testcases()
     return [
-        case
+        Case(case.name, case.model, case.data_sets, case.rtol, case.atol)
         for case in cases
-        if all(
+        if case.model
+        and case.data_sets
+        and all(
             end.type.HasField("tensor_type") for end in (*case.model.graph.input, *case.model.graph.output)
         )
     ]
 
 
-def ops_by_name(cases: Sequence[TestCase]) -> dict[str, str]:
+def ops_by_name(cases: Sequence[Case]) -> dict[str, str]:
     """A test of an op's expanded function body counts for that op."""
     last = {case.name: case.model.graph.node[-1].op_type for case in cases}
     return {name: last.get(name.partition("_expanded")[0], op) for name, op in last.items()}
 
 
-def passes_on_onnxruntime(case: TestCase) -> bool:
+def passes_on_onnxruntime(case: Case) -> bool:
     try:
         return not _difference(case, Reference(case.model.SerializeToString(), threads=1).run)
     except OnnxRuntimeError:
         return False
 
 
-def run_cases(
-    cases: Sequence[TestCase], ops: dict[str, str], address: str, cache: Path
-) -> dict[str, Outcome]:
+def run_cases(cases: Sequence[Case], ops: dict[str, str], address: str, cache: Path) -> dict[str, Outcome]:
     """Builds the cases as the jobs of one manifest."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -89,7 +97,7 @@ def run_cases(
         }
 
 
-def _outcome(case: TestCase, op: str, job: JobReport, bundle: Path) -> Outcome:
+def _outcome(case: Case, op: str, job: JobReport, bundle: Path) -> Outcome:
     if job.status != "ok":
         return Outcome(op, "failed", job.error or "")
     (variant,) = job.variants
@@ -104,7 +112,7 @@ def _outcome(case: TestCase, op: str, job: JobReport, bundle: Path) -> Outcome:
     return Outcome(op, "fallback" if variant.fallback_nodes else "compiled", reasons, unchecked)
 
 
-def _difference(case: TestCase, run: Callable[[dict[str, Any]], Sequence[Any]]) -> str:
+def _difference(case: Case, run: Callable[[dict[str, Any]], Sequence[Any]]) -> str:
     """By the test's own tolerances, as ONNX's test runner applies them."""
     names = [value.name for value in case.model.graph.input]
     for inputs, outputs in case.data_sets:

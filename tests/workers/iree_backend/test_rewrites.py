@@ -102,6 +102,8 @@ def test_axes_given_at_run_time(kind):
         "y = SimplifiedLayerNormalization<epsilon = 0.1>(x, v)",
         "y = RMSNormalization<axis = 1>(x, v)",
         "y = Attention<q_num_heads = 2, kv_num_heads = 2, is_causal = 1>(x, x, x)",
+        'y = MaxPool<auto_pad = "SAME_UPPER", kernel_shape = [2]>(x)',
+        'y = AveragePool<auto_pad = "SAME_LOWER", kernel_shape = [3], strides = [2]>(x)',
         "y = MatMul(x, v)",
         "t = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(v, t)",
         "y = Hardmax<axis = 1>(x)",

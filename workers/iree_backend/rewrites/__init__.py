@@ -7,6 +7,7 @@ from passes.folding import fold_shapes
 from passes.folding.editor import Editor, detach
 from passes.shapes import ShapeAnalysis
 from passes.shards.positions import op_name
+from passes.upgrade import OLDEST_OPSET
 from workers.iree_backend.rewrites import arithmetic, contrib, reductions, spatial
 from workers.iree_backend.rewrites.site import Rewrite, Site
 from workers.iree_backend.rewrites.widening import widen_float16
@@ -30,11 +31,13 @@ def rewrite_for_iree(model: ir.Model, shapes: ShapeAnalysis) -> None:
         fold_shapes(model)
         shapes.reset()
     editor = Editor(model)
+    # The rewrites are written in the forms of recent opsets.
+    table = REWRITES if editor.opset >= OLDEST_OPSET else {}
     waiting = list(model.graph.all_nodes())[::-1]
     while waiting:
         node = waiting.pop()
         site = Site(node, shapes, editor)
-        rewrite = REWRITES.get(op_name(node))
+        rewrite = table.get(op_name(node))
         if rewrite is None or (results := rewrite(site)) is None:
             _name_skipped_outputs(node, editor)
             continue

@@ -35,8 +35,6 @@ def _range(site: Site) -> Replacement:
 
 def _hardmax(site: Site) -> Replacement:
     op, x, axis = site.op, site[0], site.attribute("axis", -1)
-    if site.opset < 13:
-        return None
     first = op("ArgMax", x, axis=axis, keepdims=1)
     return site.cast(op("Equal", first, site.positions(x, axis)), site.dtype(x))
 

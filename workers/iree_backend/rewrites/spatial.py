@@ -173,4 +173,29 @@ def _conv_transpose(site: Site) -> Replacement:
     return y if bias is None else op("Add", y, site.along(bias, 1, count + 2))
 
 
-REWRITES: dict[str, Rewrite] = {"ConvTranspose": _conv_transpose, "Pad": _pad, "Resize": _resize}
+def _same_padding(site: Site) -> Replacement:
+    """As explicit pads. IREE refuses `auto_pad` in some pools."""
+    mode, lengths, node = site.attribute("auto_pad", "NOTSET"), site.dims(site[0])[2:], site.node
+    ones = [1] * len(lengths)
+    if (
+        not mode.startswith("SAME")
+        or None in lengths
+        or site.wants(1)
+        or max(site.attribute("dilations", ones)) > 1
+    ):
+        return None
+    windows = zip(lengths, site.attribute("kernel_shape"), site.attribute("strides", ones), strict=True)
+    totals = [kernel - ((length or 0) % stride or stride) for length, kernel, stride in windows]
+    if min(totals) < 0:
+        return None
+    heads = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
+    pads = heads + [total - head for total, head in zip(totals, heads, strict=True)]
+    return site.op(node.op_type, site[0], pads=pads, **site.attributes("auto_pad", "pads", "ceil_mode"))
+
+
+REWRITES: dict[str, Rewrite] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _same_padding),
+    "ConvTranspose": _conv_transpose,
+    "Pad": _pad,
+    "Resize": _resize,
+}
