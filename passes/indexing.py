@@ -14,6 +14,8 @@ _CHEAP_ON_FLOATS = _SAME_ELEMENTS | {
     *("Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg"),
     *("Range", "Round", "Slice", "Split", "Sub", "Tile", "Where"),
 }
+_PICKING_ROWS = {"RoiAlign": (2, 0), "RotaryEmbedding": (3, 1)}
+"""The places of the indices, and of the tensor whose first dim they index."""
 
 Condition = tuple[ir.Value, bool]
 """A value, and whether it must be above zero."""
@@ -89,13 +91,22 @@ class CheapValues:
 
     def _indices_in(self, graph: ir.Graph, when: tuple[Condition, ...]) -> Iterator[Index]:
         for node in graph:
-            if (limits := index_limits(node, self._shapes)) and self.are_over_input_dims(limits):
-                value = self._nearest(operands(node)[1], keep_layout=len(limits) > 1)
+            operand, limits = self._index_of(node)
+            if operand is not None and limits and self.are_over_input_dims(limits):
+                value = self._nearest(operand, keep_layout=len(limits) > 1)
                 if value is not None and not self._is_safe(value, limits):
                     yield Index(node, value, limits, when)
             for body, conditions in _conditional_bodies(node):
                 if all(value in self._reads_contents for value, _ in conditions):
                     yield from self._indices_in(body, (*when, *conditions))
+
+    def _index_of(self, node: ir.Node) -> tuple[ir.Value | None, tuple[Expr, ...]]:
+        place, table = _PICKING_ROWS.get("" if node.domain else node.op_type, (1, None))
+        operand = node.inputs[place] if place < len(node.inputs) else None
+        if operand is None or table is None:
+            return operand, index_limits(node, self._shapes)
+        shape = self._shapes.shape(operands(node)[table])
+        return operand, () if isinstance(shape, Unknown) else shape[:1]
 
     def _nearest(self, value: ir.Value, *, keep_layout: bool) -> ir.Value | None:
         """A cheap value with the same elements: if there is one, one that needs no computing."""

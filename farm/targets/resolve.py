@@ -13,7 +13,15 @@ _TRIPLE = "--iree-llvmcpu-target-triple"
 _CPU = "--iree-llvmcpu-target-cpu"
 _FEATURES = "--iree-llvmcpu-target-cpu-features"
 _CHIP_FLAGS = {"cuda": "--iree-cuda-target", "hip": "--iree-rocm-target", "vulkan": "--iree-vulkan-target"}
-_PORTABLE_VULKAN = "vp_android_baseline_2022"
+_VULKAN_BASELINE = "vp_android_baseline_2022"
+# IREE's baseline, plus the 64-bit integers that every ONNX model's ids and masks are. It has no name for this.
+_VULKAN_WITH_INT64 = (
+    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {'
+    f'iree_codegen.target_info = #iree_gpu.target<arch = "{_VULKAN_BASELINE}", features = "spirv:v1.3,cap:Shader",'
+    " wgp = <compute = fp32|int64|int32, storage = b64|b32, subgroup = none, subgroup_size_choices = [64],"
+    " max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128,"
+    " max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]> : !hal.device"
+)
 
 
 def resolve_target(name: str, custom: Mapping[str, Sequence[str]] = {}) -> Target:
@@ -50,7 +58,10 @@ def _suggestion(name: str, custom: Mapping[str, Sequence[str]]) -> str:
 
 def _gpu_target(name: str) -> Target:
     driver, _, chip = name.partition("-")
-    flags = (f"--iree-hal-target-device={driver}", f"{_CHIP_FLAGS[driver]}={chip or _PORTABLE_VULKAN}")
+    if name == "vulkan":
+        return Target(name=name, driver=driver, flags=(f"--iree-hal-target-device={_VULKAN_WITH_INT64}",))
+    chip = _VULKAN_BASELINE if name == "vulkan-baseline" else chip
+    flags = (f"--iree-hal-target-device={driver}", f"{_CHIP_FLAGS[driver]}={chip}")
     return Target(name=name, driver=driver, flags=flags)
 
 

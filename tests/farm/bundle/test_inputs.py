@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import farm
+from tests.building import parse
 from workers.reference import Reference
 
 TABLE = {"table": np.arange(200, dtype=np.float32).reshape(100, 2)}
@@ -197,3 +198,25 @@ def test_code_that_was_not_checked_on_empty_tensors_never_sees_one(shop, monkeyp
     built.run(x=floats(3))
     built.run(x=floats(1))
     assert [feeds["x0"].shape for feeds in on_onnxruntime] == [(0,)]
+
+
+def test_positions_past_a_rotary_embedding_s_tables(lab):
+    text = """g (float[1,1,2,4] x, float[8,2] cos, float[8,2] sin, int64[1,2] positions) => (float[1,1,2,4] y) {
+        y = RotaryEmbedding(x, cos, sin, positions)
+    }"""
+    built = lab.build(parse(text, opset=23))
+    feeds = {"x": floats(1, 1, 2, 4), "cos": floats(8, 2), "sin": floats(8, 2)}
+    built.assert_agrees(feeds | {"positions": np.array([[0, 7]])})
+    refuses(built, "out of range", positions=np.array([[0, 8]]), **feeds)
+
+
+def test_a_session_goes_on_after_a_call_fails_half_way(shop):
+    built = shop.build("""g (float[6] x, int64[2] sides) => (float[?,?] y) {
+        n = Neg(x)
+        r = Reshape(n, sides)
+        y = Abs(r)
+    }""")
+    session = farm.load(built.bundle)
+    with pytest.raises(farm.InputError):
+        session.run(None, {"x": floats(6), "sides": np.array([100, 100])})
+    assert session.run(None, {"x": floats(6), "sides": np.array([3, 2])})[0].tolist() == [[1, 1]] * 3

@@ -27,7 +27,7 @@ def release(shop):
         RELEASE, output=shop.folder / "release", cache=shop.folder / "cache", address=shop.address
     )
     assert report.ok
-    assert len(report.jobs[0].variants) == 12
+    assert [variant.fallback_nodes for variant in report.jobs[0].variants] == [0] * 12
     return shop.folder / "release/minilm"
 
 
@@ -88,10 +88,25 @@ def test_minilm_for_vulkan(release, minilm, sentence, mesa, tmp_path):
     assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
-def test_vulkan_keeps_all_64_bits_of_an_integer(shop, mesa, tmp_path):
-    built = shop.build("g (int64[3] a, int64[3] b) => (int64[3] y) { y = Add(a, b) }", targets="vulkan")
+@pytest.mark.parametrize("target", ["vulkan", "vulkan-baseline"])
+def test_vulkan_keeps_all_64_bits_of_an_integer(shop, mesa, tmp_path, target):
+    built = shop.build("g (int64[3] a, int64[3] b) => (int64[3] y) { y = Add(a, b) }", targets=target)
     assert built.variant.fallback_nodes == 0
     np.savez(tmp_path / "in.npz", a=[1 << 40, -(1 << 50), (1 << 32) - 1], b=[5, 7, 1])
     ran = command("run", built.bundle, "--input", tmp_path / "in.npz", "--output", tmp_path / "out.npz")
     assert ran.returncode == 0, ran.stderr
     assert np.load(tmp_path / "out.npz")["y"].tolist() == [(1 << 40) + 5, 7 - (1 << 50), 1 << 32]
+
+
+def test_vulkan_with_odd_sizes_of_bools_and_a_fallback_between_clusters(shop, mesa):
+    text = """g (float[n,3] x, bool[n,3] keep) => (bool[n,3] positive, float[n,3] y) <float zero = {0}> {
+        kept = Where(keep, x, zero)
+        turned = Neg(kept)
+        positive = Greater(turned, zero)
+        y = Softmax(turned)
+    }"""
+    built = shop.build(text, targets="vulkan", variants=[{"n": 5}, {}], options={"opt_out": ["Neg"]})
+    assert [variant.fallback_nodes for variant in built.report.jobs[0].variants] == [1, 1]
+    verified = command("verify", built.bundle)
+    assert verified.returncode == 0, verified.stdout + verified.stderr
+    assert verified.stdout.count("agrees") == 2
