@@ -44,8 +44,8 @@ def _require_readable(node: ir.Node, where: str) -> None:
             raise GraphError(f'{where}: attribute "{name}" has no type')
     if node.op_type == "Constant" and not node.domain:
         known = onnx.defs.get_schema("Constant").attributes
-        held = [(name, attribute.type.name) for name, attribute in node.attributes.items()]
-        if len(held) != 1 or held[0] not in [(name, each.type.name) for name, each in known.items()]:
+        held = [(name, attribute.type.value) for name, attribute in node.attributes.items()]
+        if len(held) != 1 or held[0] not in [(name, each.type.value) for name, each in known.items()]:  # type: ignore[attr-defined]
             raise GraphError(f"{where} must have one attribute, which holds its value")
 
 

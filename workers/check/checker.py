@@ -141,8 +141,9 @@ class Checker:
                 if is_float(expected)
                 else None,
                 equally_right=lambda index=index: [run[index] for run in noisy()],  # type: ignore[misc]
-                # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it.
-                nan_is_defined=self._shard.nodes == 1,
+                # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it,
+                # and not if an overflow in onnxruntime made it.
+                nan_is_defined=self._shard.nodes == 1 and trial.style is not Style.LARGE,
             )
             if found:
                 files = run_files(trial.inputs, weights, trial.expected)

@@ -95,7 +95,7 @@ def _distance(actual: Array, expected: Array, tolerance: float, nan_is_defined: 
                 wrong = ~(error < np.abs(reference) * tolerance + floor)
                 if wrong.any():
                     wrong &= got != want
-                    wrong &= ~np.isnan(reference) | (nan_is_defined & ~np.isnan(got.astype(wide)))
+                    wrong &= ~np.isnan(reference) | (nan_is_defined & np.isfinite(got.astype(wide)))
             if wrong.any():
                 error = np.where(wrong, np.nan_to_num(error, nan=np.inf, posinf=np.inf), -1)
                 outliers += int(wrong.sum())

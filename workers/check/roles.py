@@ -11,11 +11,11 @@ from passes.shapes import Expr, ShapeAnalysis, Unknown
 
 
 class Kind(Enum):
-    INDEX = auto()
     DISTINCT_INDEX = auto()
     """Scatter's result is undefined where two indices are equal."""
     LABEL = auto()
     """An index that does not count from the end."""
+    INDEX = auto()
     AXES = auto()
     NEW_AXES = auto()
     POSITIVE = auto()
@@ -84,16 +84,17 @@ def input_roles(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[ir.Value, Role]:
     roles: dict[ir.Value, Role] = {}
     for node in reversed(list(graph.all_nodes())):
         for value, role in (*_demands(node, shapes), *_passed_on(node, roles)):
-            if value is not None and (value not in roles or _is_stricter(role, roles[value])):
-                roles[value] = role
+            if value is not None:
+                roles[value] = _both(role, roles[value]) if value in roles else role
     return roles
 
 
-def _is_stricter(role: Role, other: Role) -> bool:
-    def rank(role: Role) -> tuple[int, float]:
-        return role.kind.value, min((limit.constant or 0 for limit in role.limits), default=math.inf)
-
-    return rank(role) < rank(other)
+def _both(one: Role, other: Role) -> Role:
+    """Kinds are listed from the strictest."""
+    first, second = sorted((one, other), key=lambda role: role.kind.value)
+    if not second.limits or (first.limits, first.axis) == (second.limits, second.axis):
+        return first
+    return Role(first.kind, tuple(dict.fromkeys((*first.limits, *second.limits))))
 
 
 def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> list[tuple[ir.Value | None, Role]]:

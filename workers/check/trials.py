@@ -24,6 +24,7 @@ _SIZES = (8, 4, 2, 16, 64, 256, 1024, 4096, 1)
 _MAX_DYNAMIC_ELEMENTS = 1 << 22
 _DRAWS = 40
 _FEW_ELEMENTS = 256
+_FEW_NODES = 8
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,16 @@ class Trials:
         self._symbols = sorted(
             {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}
         )
-        self._styles = list(Style) if shard.inputs else [Style.ORDINARY]
+        self._styles = (
+            [each for each in Style if each is not Style.ZEROS] if shard.inputs else [Style.ORDINARY]
+        )
         if shard.inputs and _floats_decide_sizes(model, shapes):
             self._styles.remove(Style.LARGE)  # They could ask for any amount of memory.
         dims = [[dim.constant for dim in each.shape] for each in described]
         if not self._symbols and sum(math.prod(filter(None, shape)) for shape in dims) < _FEW_ELEMENTS:
             self._styles *= 3  # A few elements may agree by chance.
+        if shard.inputs and shard.nodes <= _FEW_NODES:  # Zeros do not reach far into a graph.
+            self._styles.append(Style.ZEROS)
         self.refusal = "no valid sizes were found"
         """Why the last trial that was left out was not valid."""
 

@@ -24,6 +24,8 @@ class Style(Enum):
     """Where a naive exponential, or a float16 square, overflows."""
     TIES = auto()
     """Halves and small integers: equal elements, zeros, and rounding exactly between two values."""
+    ZEROS = auto()
+    """Where a norm or a range is 0, and code divides by it."""
 
 
 class Generator:
@@ -85,7 +87,7 @@ class Generator:
         return np.asarray(self._random.random(count) < 0.7)
 
     def _integers(self, count: int, dtype: np.dtype[Any], style: Style) -> Array:
-        if style is Style.ORDINARY:
+        if style in (Style.ORDINARY, Style.ZEROS):
             return (self._random.random(count) < 0.8).astype(np.int64)
         if style is Style.LARGE and dtype.kind == "u":  # The top bit shows code that takes them for signed.
             return self._random.integers(0, np.iinfo(dtype).max, count, dtype, endpoint=True)
@@ -95,6 +97,8 @@ class Generator:
         return self._random.integers(low, high + 1, count)
 
     def _floats(self, count: int, dtype: np.dtype[Any], style: Style) -> Array:
+        if style is Style.ZEROS:
+            return np.zeros(count)
         if style is Style.SMALL:
             return self._random.uniform(0.05, 0.95, count)
         if style is Style.TIES:
@@ -109,7 +113,9 @@ class Generator:
         rows = list(shape)
         width = 1 if role.axis is None else rows.pop(role.axis)
         count = math.prod(rows)
-        sizes = np.maximum(limits if width == len(limits) else [min(limits)] * width, 1)
+        sizes = np.maximum(
+            limits if width == len(limits) and role.axis is not None else [min(limits)] * width, 1
+        )
         sizes += count if role.kind is Kind.NEW_AXES else 0
         if role.kind in (Kind.INDEX, Kind.LABEL):
             indices = self._random.integers(0, sizes, (count, width))

@@ -85,6 +85,11 @@ FAULTS = {
         "y = Asin(x)",
         "c = Clip(x, low, high)  y = Asin(c)",
     ),
+    "a norm of 0": (
+        "(float[4,64] x) => (float[4,64] y) <int64[1] last = {1}>",
+        "y = LpNormalization(x)",
+        "n = ReduceL2(x, last)  y = Div(x, n)",
+    ),
     "doubles computed as floats": (
         "(double[64] a, double[64] b) => (double[64] y)",
         "y = Mul(a, b)",

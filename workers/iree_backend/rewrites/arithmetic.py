@@ -47,10 +47,51 @@ def _trilu(site: Site) -> Replacement:
     return op("And", kept, x) if site.dtype(x) == ir.DataType.BOOL else op("Where", kept, x, 0)
 
 
+def _pow(site: Site) -> Replacement:
+    """Beyond a few constant exponents IREE takes the base's logarithm, even of 0 or less."""
+    op, x, dtype, known = site.op, site[0], site.dtype(site[0]), site.known(site[1])
+    if not dtype.is_floating_point() or (
+        known is not None and known.size == 1 and known.item() in (0.5, 2, 3)
+    ):
+        return None
+    y = site.cast(site[1], dtype)
+    size = op(
+        "Where", op("Or", op("Equal", y, 0), op("Equal", op("Abs", x), 1)), 1, op("Pow", op("Abs", x), y)
+    )
+    is_odd = op("Equal", op("Sub", y, op("Mul", op("Floor", op("Mul", y, 0.5)), 2)), 1)
+    has_sign = op("Less", op("Add", x, op("Reciprocal", x)), 0)  # -0 too.
+    signed = op("Where", op("And", has_sign, is_odd), op("Neg", size), size)
+    return op("Where", op("And", op("Less", x, 0), op("Less", op("Floor", y), y)), np.nan, signed)
+
+
+def _lp_normalization(site: Site) -> Replacement:
+    """IREE divides by a norm of 0."""
+    op, x = site.op, site[0]
+    norm = site.reduce(f"ReduceL{site.attribute('p', 2)}", x, [site.attribute("axis", -1)])
+    return op("Div", x, op("Where", op("Equal", norm, 0), np.inf, norm))
+
+
+def _dynamic_quantize(site: Site) -> Replacement:
+    """IREE divides by a range of 0."""
+    op, x, axes = site.op, site[0], range(site.rank(site[0]))
+    low, high = (op(kind, site.reduce(f"Reduce{kind}", x, axes, 0), 0) for kind in ("Min", "Max"))
+    scale = op("Where", op("Equal", low, high), 1, op("Div", op("Sub", high, low), 255))
+
+    def clipped(value: ir.Value) -> ir.Value:
+        return op("Min", op("Max", value, 0), 255)
+
+    zero = op("Round", clipped(op("Neg", op("Div", low, scale))))
+    quantised = clipped(op("Add", op("Round", op("Div", x, scale)), zero))
+    return site.cast(quantised, ir.DataType.UINT8), scale, site.cast(zero, ir.DataType.UINT8)
+
+
 REWRITES: dict[str, Rewrite] = {
     "BitShift": _bit_shift,
+    "DynamicQuantizeLinear": _dynamic_quantize,
     "Hardmax": _hardmax,
+    "LpNormalization": _lp_normalization,
     "MatMul": _matmul,
+    "Pow": _pow,
     "Range": _range,
     "Trilu": _trilu,
 }
