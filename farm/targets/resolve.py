@@ -59,7 +59,8 @@ def _suggestion(name: str, custom: Mapping[str, Sequence[str]]) -> str:
 def _gpu_target(name: str) -> Target:
     driver, _, chip = name.partition("-")
     if name == "vulkan":
-        return Target(name=name, driver=driver, flags=(f"--iree-hal-target-device={_VULKAN_WITH_INT64}",))
+        # Unless it is given a name, IREE names the device's global after all this text.
+        return Target(name=name, driver=driver, flags=(f"--iree-hal-target-device=gpu={_VULKAN_WITH_INT64}",))
     chip = _VULKAN_BASELINE if name == "vulkan-baseline" else chip
     flags = (f"--iree-hal-target-device={driver}", f"{_CHIP_FLAGS[driver]}={chip}")
     return Target(name=name, driver=driver, flags=flags)

@@ -70,3 +70,9 @@ def test_fallback_nodes_prevent_it_and_are_named(shop, tmp_path):
 def test_a_bundle_is_never_overwritten(embedder):
     with pytest.raises(farm.UsageError, match="holds a bundle"):
         farm.export(embedder.bundle, embedder.bundle)
+
+
+@pytest.mark.parametrize(("target", "device"), [("vulkan", "vulkan"), ("cuda-sm_80", "cuda")])
+def test_a_mask_s_cast_is_compiled_linked_and_exported_for_a_gpu(shop, tmp_path, target, device):
+    built = shop.build("g (int64[128] mask) => (float[128] y) { y = Cast<to = 1>(mask) }", targets=target)
+    assert f"--device={device}\n" in farm.export(built.bundle, tmp_path).read_text()

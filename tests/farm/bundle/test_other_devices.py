@@ -26,7 +26,7 @@ def release(shop):
     report = farm.build(
         RELEASE, output=shop.folder / "release", cache=shop.folder / "cache", address=shop.address
     )
-    assert report.ok
+    assert report.ok, report.jobs[0].error
     assert [variant.fallback_nodes for variant in report.jobs[0].variants] == [0] * 12
     return shop.folder / "release/minilm"
 
