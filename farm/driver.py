@@ -1,6 +1,7 @@
 """Runs a batch of jobs and reports on it. One job's failure does not stop the others."""
 
 import asyncio
+import errno
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from farm.manifest import Job
 from farm.output import OutputFolder
 from farm.publishing import publish_report
 from farm.report import JobReport, Report
+from farm.spool import Spool
 from workers.version import __version__
 
 
@@ -48,21 +50,25 @@ class Driver:
         cache = Cache(self.cache, read_only=self.cache_read_only or folder is None, warn=warn)
         dispatcher = Dispatcher(self.address, self.slots, self.listener, verbose=self.verbose)
         context = BuildContext(cache, dispatcher, self.listener, compiling=folder is not None)
+        finished = Spool(JobReport)
+
+        async def run(job: Job) -> None:
+            finished.add(await self._run_job(JobBuild(context, job), action, folder))
+
         self.listener(BuildStarted(len(self.jobs)))
         try:
             # With an empty cache something is sure to be compiled, so Ray can start while the driver plans.
             if context.compiling and await asyncio.to_thread(cache.is_empty):
                 dispatcher.start()
-            running = []
             async with asyncio.TaskGroup() as group:
                 for job in self.jobs:
                     await context.jobs.enter()
-                    running.append(group.create_task(self._run_job(JobBuild(context, job), action, folder)))
+                    group.create_task(run(job))
         except* UsageError as errors:
             raise _first(errors) from None
         finally:
             await context.close()
-        ledger = context.ledger
+        ledger, reports = context.ledger, {report.name: report for report in finished.drain()}
         return Report(
             version=__version__,
             start=start,
@@ -73,7 +79,7 @@ class Driver:
             pass_times=ledger.passes.seconds,
             compiler_times=ledger.compiler_passes.seconds,
             core_usage=ledger.core_usage(dispatcher.slots_by_host),
-            jobs=tuple(task.result() for task in running),
+            jobs=tuple(reports[job.name] for job in self.jobs),
         )
 
     async def _run_job(
@@ -88,7 +94,7 @@ class Driver:
             error = _first(raised)
             if isinstance(error, UsageError) and len(self.jobs) == 1:
                 raise error from None
-            failure = self._describe(error)
+            failure = self._describe(error, folder)
         finally:
             context.dispatcher.close_job(job.name)
             context.jobs.leave()
@@ -105,9 +111,11 @@ class Driver:
             variants=build.variants,
         )
 
-    def _describe(self, error: BaseException) -> str:
+    def _describe(self, error: BaseException, folder: Path | None) -> str:
         if isinstance(error, FarmError):
             return str(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and folder:
+            return f"cannot write to {error.filename or folder}: {error.strerror}"
         if isinstance(error, OSError):
             return f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror or error)
         if self.verbose:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from farm.report import CoreRecord, CoreUsage, HostUsage
+from farm.spool import Spool
 from passes.timer import PassTimer
 
 
@@ -16,14 +17,14 @@ class Ledger:
         self.used: set[str] = set()
         """Each shard, for one target, whose code is in a bundle."""
         self.links = 0
-        self._records: list[CoreRecord] = []
+        self._records = Spool(CoreRecord)
 
     @property
     def cache_hits(self) -> int:
         return len(self.used - self.compiled)
 
     def add(self, record: CoreRecord, compiler_times: Mapping[str, float], append_to: str | None) -> None:
-        self._records.append(record)
+        self._records.add(record)
         self.passes.merge(record.pass_times)
         self.compiler_passes.merge(compiler_times)
         if append_to:
@@ -31,7 +32,8 @@ class Ledger:
                 file.write(record.model_dump_json() + "\n")
 
     def core_usage(self, slots_by_host: Mapping[str, int]) -> CoreUsage:
-        records = self._records
+        """Once, when the build is over."""
+        records = tuple(self._records.drain())
         span = max(r.end for r in records) - min(r.start for r in records) if records else 0.0
 
         def share(cpu_seconds: float, slots: int) -> float:
@@ -50,7 +52,7 @@ class Ledger:
             cpu_seconds=cpu,
             utilisation=share(cpu, slots),
             hosts=tuple(hosts),
-            records=tuple(records),
+            records=records,
         )
 
 

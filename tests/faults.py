@@ -21,7 +21,7 @@ from farm.report import Report
 from tests.building import FARM, Built, parse
 from workers.iree_backend.tools import stock_compiler
 
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 100
 FEEDS = {"x": np.linspace(-2, 2, 8, dtype=np.float32)}
 
 
@@ -54,8 +54,8 @@ def assert_right(output, *models):
         built.assert_agrees(FEEDS)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def wait_until(condition, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
@@ -69,7 +69,10 @@ def is_running(process):
 
 
 def wait_until_gone(processes):
-    wait_until(lambda: not any(map(is_running, processes)))
+    deadline = time.monotonic() + 30
+    while left := [process for process in processes if is_running(process)]:
+        assert time.monotonic() < deadline, left
+        time.sleep(0.05)
 
 
 def unshare(*flags):
@@ -89,7 +92,7 @@ class Gate:
         log, opened = shlex.quote(str(self._log)), shlex.quote(str(self._open))
         self.path.write_text(
             "#!/bin/sh\n"
-            f'if [ -f "$1" ] && grep -q {word} "$1"; then\n'
+            f'if [ -f "$1" ] && grep -qi {word} "$1"; then\n'
             f"  (until [ -e {opened} ] || [ ! -e {log} ]; do sleep 0.1; done) &\n"
             f"  echo $$ $! $PPID $PWD >> {log}\n"
             "  wait\n"

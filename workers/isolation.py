@@ -14,7 +14,7 @@ from typing import IO, NoReturn
 
 import psutil
 
-from workers.lifetime import die_with_parent, guarded_group
+from workers.lifetime import die_with_parent, guard, has_exited
 from workers.results import FailureKind
 
 _POLL_SECONDS = 0.05
@@ -58,13 +58,13 @@ class Sandbox:
         """`folder` is the command's own scratch space."""
 
         def become_command() -> bytes:
-            os.setpgid(0, group)
+            enlist()
             os.chdir(folder)
             os.execve(command[0], list(command), {**os.environ, "TMPDIR": folder})
 
         if not os.access(command[0], os.X_OK):
             raise OSError(f"it cannot run {command[0]}")
-        with guarded_group(folder) as group:
+        with guard(folder) as enlist:
             return self.call(become_command)
 
     def call(self, work: Callable[[], bytes]) -> Ended:
@@ -115,12 +115,12 @@ class Sandbox:
         deadline = time.monotonic() + self._limits.seconds
         output = bytearray()
         talking = [reader]
-        while talking or not _has_exited(child):
+        while talking or not has_exited(child):
             if select.select(talking, [], [], _POLL_SECONDS if talking else 0.001)[0]:
                 chunk = os.read(reader, 1 << 16)
                 output += chunk[: _KEPT_OUTPUT_BYTES - len(output)]
                 talking = talking if chunk else []
-            elif _has_exited(child):
+            elif has_exited(child):
                 break
             if time.monotonic() > deadline:
                 return "timed_out", ""
@@ -136,10 +136,6 @@ class Sandbox:
         self.cpu_seconds += usage.ru_utime + usage.ru_stime
         self.peak_memory_bytes = max(self.peak_memory_bytes, usage.ru_maxrss * 1024)
         return status
-
-
-def _has_exited(child: int) -> bool:
-    return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 
 def _memory_of(child: int) -> int:

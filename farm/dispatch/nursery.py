@@ -33,8 +33,8 @@ class Nursery:
         with socket.socket(socket.AF_UNIX) as door:
             door.bind(str(self._socket))
             door.listen(socket.SOMAXCONN)
-            self._pid = os.fork()
-            if self._pid == 0:
+            self.pid = os.fork()
+            if self.pid == 0:
                 try:
                     for descriptor in closing:
                         os.close(descriptor)
@@ -48,9 +48,6 @@ class Nursery:
     def command(self) -> list[str]:
         """To be followed by the worker's script and its arguments."""
         return [sys.executable, "-I", "-S", str(self._stub), str(self._socket)]
-
-    def is_alive(self) -> bool:
-        return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
 
 def _serve(door: socket.socket) -> NoReturn:

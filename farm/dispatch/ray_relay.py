@@ -35,7 +35,7 @@ import psutil
 from farm.dispatch.nursery import Nursery
 from farm.dispatch.ray_settings import AGENT_PORTS, QUIET, lean_raylet, make_private
 from farm.errors import FarmError
-from workers.lifetime import adopt_orphans
+from workers.lifetime import adopt_orphans, has_exited
 
 _NODE_POLL_SECONDS = 1.0
 _KNOCK_SECONDS = 5.0
@@ -64,7 +64,8 @@ class Relay:
         self._running: dict[int, Any] = {}
         self._nodes: list[dict[str, Any]] | None = None
         self._environment: dict[str, str] = {}
-        self._nursery: Nursery | None = None
+        self._services: dict[str, int] = {}
+        """The pids of the processes that a private Ray cannot do without."""
         self._backlog = 0
 
     def serve(self) -> NoReturn:
@@ -107,8 +108,9 @@ class Relay:
         threading.Thread(target=self._listen, daemon=True).start()
         import ray
 
-        self._nursery = Nursery(home, closing=(self._in.fileno(), self._out.fileno()))
-        _leave_out_services(self._nursery)
+        nursery = Nursery(home, closing=(self._in.fileno(), self._out.fileno()))
+        self._services["nursery"] = nursery.pid
+        _leave_out_services(nursery, self._services)
         self._inbox.get()
         ray.init(
             address="local",
@@ -128,8 +130,6 @@ class Relay:
         polled = 0.0
         while True:
             if time.monotonic() - polled > _NODE_POLL_SECONDS:
-                if self._nursery and not self._nursery.is_alive():
-                    raise FarmError("the process that starts its workers ended")
                 self._report_nodes()
                 polled = time.monotonic()
             with contextlib.suppress(queue.Empty):
@@ -138,6 +138,9 @@ class Relay:
     def _report_nodes(self) -> None:
         import ray
 
+        for name, pid in self._services.items():
+            if has_exited(pid):
+                raise FarmError(f"its {name} process ended; is the machine out of memory, or /tmp full?")
         nodes = [
             {
                 "id": node["NodeID"],
@@ -223,7 +226,7 @@ class Relay:
             self._obey({"cancel": task})
 
 
-def _leave_out_services(nursery: Nursery) -> None:
+def _leave_out_services(nursery: Nursery, started: dict[str, int]) -> None:
     """Ray has no switch for five Python processes that a build never uses, and that cost more than a shard.
 
     This reaches into Ray, which is one reason why its version is pinned.
@@ -245,7 +248,9 @@ def _leave_out_services(nursery: Nursery) -> None:
             for port in AGENT_PORTS:
                 _raylet.persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
             command = lean_raylet(command, [*nursery.command, worker])
-        return start_process(command, kind, **options)
+        service = start_process(command, kind, **options)
+        started[kind] = service.process.pid
+        return service
 
     setattr(services, "start_ray_process", start_lean)  # noqa: B010
 
