@@ -173,28 +173,32 @@ def _conv_transpose(site: Site) -> Replacement:
     return y if bias is None else op("Add", y, site.along(bias, 1, count + 2))
 
 
-def _same_padding(site: Site) -> Replacement:
-    """As explicit pads. IREE refuses `auto_pad` in some pools."""
-    mode, lengths, node = site.attribute("auto_pad", "NOTSET"), site.dims(site[0])[2:], site.node
+def _pool(site: Site) -> Replacement:
+    """IREE refuses `auto_pad` in some pools, and in MaxPool pads that differ at the two ends."""
+    x, kind, count = site[0], site.node.op_type, site.rank(site[0]) - 2
+    same = _same_pads(site)
+    pads = same or list(site.attribute("pads", ()))
+    is_uneven = kind == "MaxPool" and pads[:count] != pads[count:] and site.dtype(x).is_floating_point()
+    if site.wants(1) or site.attribute("ceil_mode") or not (same or is_uneven):
+        return None
+    if is_uneven:
+        x, pads = site.op("Pad", x, [0, 0, *pads[:count], 0, 0, *pads[count:]], -np.inf), [0] * 2 * count
+    return site.op(kind, x, pads=pads, **site.attributes("auto_pad", "pads"))
+
+
+def _same_pads(site: Site) -> list[int] | None:
+    mode, lengths = site.attribute("auto_pad", "NOTSET"), site.dims(site[0])[2:]
     ones = [1] * len(lengths)
-    if (
-        not mode.startswith("SAME")
-        or None in lengths
-        or site.wants(1)
-        or max(site.attribute("dilations", ones)) > 1
-    ):
+    if not mode.startswith("SAME") or None in lengths or max(site.attribute("dilations", ones)) > 1:
         return None
     windows = zip(lengths, site.attribute("kernel_shape"), site.attribute("strides", ones), strict=True)
     totals = [kernel - ((length or 0) % stride or stride) for length, kernel, stride in windows]
-    if min(totals) < 0:
-        return None
     heads = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
-    pads = heads + [total - head for total, head in zip(totals, heads, strict=True)]
-    return site.op(node.op_type, site[0], pads=pads, **site.attributes("auto_pad", "pads", "ceil_mode"))
+    return None if min(totals) < 0 else heads + [n - head for n, head in zip(totals, heads, strict=True)]
 
 
 REWRITES: dict[str, Rewrite] = {
-    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _same_padding),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "ConvTranspose": _conv_transpose,
     "Pad": _pad,
     "Resize": _resize,
