@@ -163,12 +163,21 @@ def table(outcomes: Iterable[Outcome]) -> str:
     )
 
 
+def write_page(plain: int, valid: int, outcomes: Sequence[Outcome]) -> None:
+    scope = f"onnx {onnx.__version__} has {plain} tests on plain tensors, and onnxruntime passes {valid}."
+    if len(outcomes) < valid:
+        scope += f" **Only {len(outcomes)} of those were run.**"
+    prose = PAGE.read_text().partition(_TABLE_MARK)[0]
+    PAGE.write_text(f"{prose}{_TABLE_MARK}{scope}\n{summary(outcomes)}\n\n{table(outcomes)}\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--op", help="only these ops, with commas between")
     parser.add_argument("--sample", type=int, help="only this many tests, drawn with a fixed seed")
     parser.add_argument("--resume", action="store_true", help="only tests that have no result yet")
     parser.add_argument("--again", action="store_true", help="only tests that were not wholly compiled")
+    parser.add_argument("--write-page", action="store_true", help="even if some tests have no result")
     parser.add_argument("--slots", type=int, default=2)
     parser.add_argument("--results", type=Path, default=Path("build/operators.json"))
     parser.add_argument("--cache", type=Path, help="a cache to keep; by default an empty one")
@@ -189,12 +198,8 @@ def main() -> None:
             outcomes |= run_cases(cases[start : start + _BATCH], ops, address, arguments.cache or Path(empty))
             arguments.results.write_text(json.dumps({k: asdict(v) for k, v in outcomes.items()}, indent=1))
             print(summary(outcomes.values()), flush=True)
-    if len(outcomes) == len(valid):
-        scope = f"onnx {onnx.__version__} has {len(plain)} tests on plain tensors; onnxruntime passes {len(valid)}."
-        prose = PAGE.read_text().partition(_TABLE_MARK)[0]
-        PAGE.write_text(
-            f"{prose}{_TABLE_MARK}{scope}\n{summary(outcomes.values())}\n\n{table(outcomes.values())}\n"
-        )
+    if len(outcomes) == len(valid) or arguments.write_page:
+        write_page(len(plain), len(valid), list(outcomes.values()))
     bad = [
         f"{name}: {o.status}: {o.detail}" for name, o in outcomes.items() if o.status in ("wrong", "failed")
     ]

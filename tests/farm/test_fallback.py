@@ -11,7 +11,7 @@ import pytest
 from tests.building import FARM
 from workers.iree_backend.tools import stock_compiler
 
-AROUND_SIN = "g (float[4] x) => (float[4] y) { a = Exp(x)  b = Sin(a)  y = Add(b, x) }"
+AROUND_SIN = "g (float[4] x) => (float[4] y) { a = Tanh(x)  b = Sin(a)  y = Add(b, x) }"
 X = {"x": np.array([-1, 0, 0.5, 2], np.float32)}
 LIE = "sed -i s/onnx.Sin/onnx.Cos/ shard.mlir"
 CRASH = "kill -SEGV $$"
@@ -100,7 +100,7 @@ def test_a_hang_is_isolated_and_never_remembered(lab):
     assert fallback.op == "Sin" and "shard_time_limit" in fallback.reason
 
     mended.touch()
-    again = lab.build(text, **options)
+    again = lab.build(text, **options | {"shard_time_limit": 600})  # The limit is in no key.
     assert (again.fallback_ops, again.variant.clusters) == ([], 1)
 
 

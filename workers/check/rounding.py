@@ -6,6 +6,8 @@ from onnx import TensorProto, helper
 _EPSILON = {TensorProto.DOUBLE: 2.0**-52, TensorProto.FLOAT: 2.0**-23, TensorProto.FLOAT16: 2.0**-10}
 _ROUNDED_ONCE = frozenset({"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub", "Sum"})
 _QUANTISING = frozenset({"DynamicQuantizeLinear", "QuantizeLinear"})
+_AMPLIFYING = frozenset({"Attention", "FlexAttention", "GRU", "LSTM", "LinearAttention", "RNN", "Tan"})
+"""These round early and then amplify, so their first operand is disturbed too."""
 _EXACT = frozenset(
     """Abs Cast CastLike Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Dropout
     Expand EyeLike Flatten Floor Gather GatherElements GatherND GlobalMaxPool Hardmax Identity If Loop Max
@@ -22,7 +24,8 @@ def with_random_rounding(model: onnx.ModelProto, types: dict[str, int]) -> bytes
     noisy.CopyFrom(model)
     nodes = []
     for seed, node in enumerate(noisy.graph.node):
-        if node.op_type in _QUANTISING and types.get(node.input[0]) in _EPSILON:
+        rounds_within = node.op_type in _QUANTISING or node.op_type in _AMPLIFYING or bool(node.domain)
+        if rounds_within and node.input and types.get(node.input[0]) in _EPSILON:
             disturbed = f"{node.output[0]}.disturbed"
             nodes += _disturb(node.input[0], disturbed, types[node.input[0]], 4, seed)
             node.input[0] = disturbed

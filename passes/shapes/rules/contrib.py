@@ -1,4 +1,4 @@
-"""onnxruntime's own ops, which its optimiser and quantiser write into models."""
+"""onnxruntime's own ops, which its optimiser and quantiser write into models, and a few of ai.onnx.ml."""
 
 from passes.shapes.broadcasting import broadcast
 from passes.shapes.call import Call, Rule, UndecidedError, describe
@@ -130,6 +130,10 @@ def _gather_quantised(call: Call) -> Result:
     return Result(call.dtype(2), [*data[:axis], *call.shape(1), *data[axis + 1 :]])
 
 
+def _as_floats(call: Call) -> Result:
+    return Result(DT.FLOAT, call.shape())
+
+
 _SHAPE_KEEPING = (
     "Gelu", "FastGelu", "BiasGelu", "QuickGelu", "BiasAdd", "BiasSoftmax", "RotaryEmbedding", "GroupNorm",
     "Trilu", "Inverse", "MoE", "QMoE", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax",
@@ -167,5 +171,8 @@ _MICROSOFT: dict[str, Rule] = {
 
 RULES: dict[tuple[str, str], Rule] = {
     **{("com.microsoft", op): rule for op, rule in _MICROSOFT.items()},
+    ("ai.onnx.ml", "Imputer"): like_first,
+    ("ai.onnx.ml", "Normalizer"): _as_floats,
+    ("ai.onnx.ml", "Scaler"): _as_floats,
     ("", "SimplifiedLayerNormalization"): _simplified_normalization,
 }
