@@ -33,6 +33,7 @@ from tests.layers import layered_model, sample_input
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^( *)```([^\n]*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
+COMMENT = re.compile(r"(?<!\S)#.*")
 REACHES_OUT = re.compile(
     r"://|import ray|(?:^|[;&|] *)(?:pip|make|git|ray|ssh|sudo|docker|apt)\b", re.MULTILINE
 )
@@ -92,7 +93,9 @@ def test_examples(page, scratch):
         runs = "no-run" not in block.marks
         assert block.language not in ("bash", "shell", "console", "py", "yml"), "use sh, python or yaml"
         if runs and block.language in ("python", "sh"):
-            assert not REACHES_OUT.search(block.code), f"mark this block no-run:\n{block.code}"
+            assert not REACHES_OUT.search(COMMENT.sub("", block.code)), (
+                f"mark this block no-run:\n{block.code}"
+            )
         if block.language == "python":
             code = compile(block.code, f"an example of {page.name}", "exec")
             if runs:
@@ -145,7 +148,7 @@ def test_what_is_named_exists(page):
 
 def unknown_names(script):
     """The commands and flags of `farm`, options, make targets and modules that a script names in vain."""
-    script = re.sub(r"(^|\s)#.*", "", script)
+    script = COMMENT.sub("", script)
     flags = {name: {"-h", "--help"}.union(*(p.opts for p in each.params)) for name, each in commands()}
     for line in re.findall(r"(?:^|[;&|(] *|/bin/)(farm [^\n;&|]*)", script, re.MULTILINE):
         name = max((name for name in flags if f"{line} ".startswith(f"{name} ")), key=len)
