@@ -190,8 +190,8 @@ def main() -> None:
     cases = random.Random(0).sample(valid, len(valid))[: arguments.sample]
     cases = [case for case in cases if not arguments.op or ops[case.name] in arguments.op.split(",")]
     cases = [case for case in cases if not (arguments.resume and case.name in outcomes)]
-    compiled = {name for name, each in outcomes.items() if each.status == "compiled" and not each.unchecked}
-    cases = [case for case in cases if not (arguments.again and case.name in compiled)]
+    unsettled = {name for name, each in outcomes.items() if each.status != "compiled" or each.unchecked}
+    cases = [case for case in cases if not arguments.again or case.name in unsettled]
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     with standing_ray(arguments.slots) as address, tempfile.TemporaryDirectory() as empty:
         for start in range(0, len(cases), _BATCH):

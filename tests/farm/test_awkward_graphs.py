@@ -139,6 +139,13 @@ def test_dynamic_dims_may_broadcast(lab):
         built.run(a=counting(2, 3), b=counting(3, 3))
 
 
+def test_dynamic_dims_that_merge_beside_static_ones(lab):
+    built = lab.build("""
+        g (float[B,S,3,4] x) => (float[?,12] y) <int64[2] rows = {-1, 12}> { r = Reshape(x, rows)  y = Relu(r) }""")
+    built.assert_agrees({"x": counting(2, 5, 3, 4)})
+    assert (built.variant.clusters, built.fallback_ops) == (1, [])
+
+
 def test_shapes_that_depend_on_data(lab):
     built = lab.build("""
         g (float[N] x) => (float[1,?] y) {

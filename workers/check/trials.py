@@ -85,24 +85,31 @@ class Trials:
 
     def valid(self, weights: Sequence[Array]) -> Iterator[Trial]:
         """Every style at sizes that are valid, then the sizes where dynamic code tends to go wrong."""
-        for size in _SIZES if self._symbols else (0,):
-            equal = dict.fromkeys(self._symbols, size)
+        for size, doubled in self._starting_sizes():
+            even = {s: size * (1 + (s == doubled)) for s in self._symbols}
             unequal = {
                 s: max(size * n // 8, 1) for s, n in zip(self._symbols, itertools.cycle(_UNEQUAL_SIZES))
             }
             found = False
-            for style, sizes in zip(self._styles, itertools.cycle((unequal, equal))):
+            for style, sizes in zip(self._styles, itertools.cycle((unequal, even))):
                 trial = self._draw(sizes, style, weights)
-                if trial := trial or (self._draw(equal, style, weights) if sizes != equal else None):
+                if trial := trial or (self._draw(even, style, weights) if sizes != even else None):
                     found = True
                     yield trial
             if found:
-                yield from self._with_each(1, equal, weights)
-                if len(self._symbols) > 1 and (
-                    trial := self._draw(dict.fromkeys(equal, 1), Style.SMALL, weights)
-                ):
+                yield from self._with_each(1, even, weights)
+                least = {symbol: each // size for symbol, each in even.items()}
+                if len(self._symbols) > 1 and (trial := self._draw(least, Style.SMALL, weights)):
                     yield trial
                 return
+
+    def _starting_sizes(self) -> list[tuple[int, str | None]]:
+        """A size for all dims, and which has twice that: it may be the sum of two, as a decoder's mask is."""
+        if not self._symbols:
+            return [(0, None)]
+        usual, *others = _SIZES
+        doubled = self._symbols if len(self._symbols) > 1 else []
+        return [(usual, None), *((usual, symbol) for symbol in doubled), *((size, None) for size in others)]
 
     def empty(self, weights: Sequence[Array]) -> Iterator[Trial]:
         return self._with_each(0, dict.fromkeys(self._symbols, 4), weights)

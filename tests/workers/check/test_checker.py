@@ -117,6 +117,12 @@ def test_indices_are_valid_through_a_transpose():
     assert checker.verdict(Sandbox(Limits())).unchecked is None
 
 
+def test_a_dim_that_is_the_sum_of_two_others():
+    signature = "(float[P,2] past, float[S,2] new, float[T,2] mask) => (float[?,4] y)"
+    right = "all = Concat<axis = 0>(past, new)  y = Concat<axis = 1>(all, mask)"
+    assert verdict(signature, right, right).unchecked is None
+
+
 def test_a_crash_keeps_the_inputs_that_caused_it():
     class Fragile(Impostor):
         def run(self, inputs, types):

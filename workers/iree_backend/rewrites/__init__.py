@@ -8,11 +8,13 @@ from passes.folding.editor import Editor, detach
 from passes.shapes import ShapeAnalysis
 from passes.shards.positions import op_name
 from passes.upgrade import OLDEST_OPSET
-from workers.iree_backend.rewrites import arithmetic, contrib, reductions, spatial
+from workers.iree_backend.rewrites import arithmetic, contrib, layout, reductions, spatial
 from workers.iree_backend.rewrites.site import Rewrite, Site
 from workers.iree_backend.rewrites.widening import widen_float16
 
-REWRITES: dict[str, Rewrite] = arithmetic.REWRITES | contrib.REWRITES | reductions.REWRITES | spatial.REWRITES
+REWRITES: dict[str, Rewrite] = (
+    arithmetic.REWRITES | contrib.REWRITES | layout.REWRITES | reductions.REWRITES | spatial.REWRITES
+)
 
 # IREE refuses most forms of these. Waiting for that would cost a bisection, and the fusion with neighbours.
 _EXPANDED = frozenset(
