@@ -97,11 +97,11 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 
 
 def measured_jobs(reports: Sequence[Path]) -> list[list[float]]:
-    """The seconds that each shard took, by job."""
+    """The CPU seconds that each shard took, by job. A slot is one core."""
     jobs = defaultdict(list)
     for path in reports:
         for record in json.loads(path.read_text())["core_usage"]["records"]:
-            jobs[path, record["job"]].append(record["end"] - record["start"])
+            jobs[path, record["job"]].append(record["cpu_seconds"])
     return list(jobs.values())
 
 

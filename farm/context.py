@@ -19,6 +19,8 @@ from workers.target import Target
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
+_REMEMBERED_KINDS = ("code", "verdict", "tuning")
+"""What only a worker can make again."""
 _REMEMBERED_BYTES = 16 << 20
 _LEAST_IN_FLIGHT = 4
 
@@ -85,7 +87,7 @@ class BuildContext:
 
     async def put(self, key: Key, record: Record) -> None:
         packed = record.pack()
-        if key.digest not in self._recent:
+        if key.kind in _REMEMBERED_KINDS and key.digest not in self._recent:
             self._recent[key.digest] = packed
             self._recent_bytes += len(packed)
         while self._recent_bytes > _REMEMBERED_BYTES:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Generic, TypeVar
@@ -33,7 +34,11 @@ class Spool(Generic[R]):
 
     def drain(self) -> Iterator[R]:
         """All the records in order, once."""
-        unpacker = msgpack.Unpacker(max_buffer_size=0)
+        unpacker = msgpack.Unpacker(
+            max_buffer_size=0,
+            list_hook=lambda items: list(map(_shared, items)),
+            object_hook=lambda fields: {name: _shared(value) for name, value in fields.items()},
+        )
         for chunk in self._chunks():
             unpacker.feed(chunk)
             yield from map(self._kind.model_validate, unpacker)
@@ -45,3 +50,8 @@ class Spool(Generic[R]):
                 while chunk := file.read(_CHUNK_BYTES):
                     yield chunk
         yield self._unwritten
+
+
+def _shared(value: object) -> object:
+    """Records repeat the same flags, features and digests."""
+    return sys.intern(value) if isinstance(value, str) else value

@@ -1,7 +1,9 @@
 """Workers, nodes and drivers that die in mid-build, and shards that pass their limits."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +20,7 @@ from tests.faults import (
     extra_node,
     manifest,
     report_in,
+    unshare,
     wait_until,
     wait_until_gone,
 )
@@ -25,6 +28,11 @@ from tests.faults import (
 
 def building(lab, source, address=None):
     return RunningBuild(source, lab.output, lab.cache, "--address", address or lab.address)
+
+
+def still_there(pids):
+    wanted = set(map(int, pids))
+    return [process for process in psutil.process_iter() if process.pid in wanted]
 
 
 def test_a_killed_worker_costs_only_its_shard(lab):
@@ -66,7 +74,7 @@ def test_a_killed_driver_leaves_nothing_and_the_next_build_resumes(lab, number):
         os.killpg(build.process.pid, number)
         build.ends_with(130 if number == signal.SIGINT else -number)
         wait_until_gone(family)
-    assert home.startswith("/tmp/farm-") and not os.path.exists(home)  # noqa: PTH110
+    assert home.startswith("/tmp/farm-") and not Path(home).exists()
     assert not any(scratch.iterdir())
     assert not (lab.output / "model").exists()
 
@@ -96,11 +104,11 @@ def test_losing_the_private_ray_is_an_error_not_a_hang(tmp_path, victim):
     with RunningBuild(source, tmp_path / "out", tmp_path / "cache") as build:
         home = gate.holds()[2].cwd()
         family = build.process.children(recursive=True)
-        next(p for p in family if p.pid in psutil.pids() and p.name() == victim).kill()
+        next(p for p in psutil.process_iter(["name"]) if p in family and p.info["name"] == victim).kill()
         build.ends_with(1)
         wait_until_gone(family)
     assert "the local Ray" in report_in(tmp_path / "out").jobs[0].error
-    assert not os.path.exists(home)  # noqa: PTH110
+    assert not Path(home).exists()
 
 
 def test_a_shard_past_its_time_limit_is_ended_with_its_children(lab):
@@ -109,10 +117,7 @@ def test_a_shard_past_its_time_limit_is_ended_with_its_children(lab):
     assert "shard_time_limit" in built.variant.fallbacks[0].reason
     built.assert_agrees(FEEDS)
     assert gate.arrivals
-    for _, child, *_ in gate.arrivals:
-        wait_until(
-            lambda: not psutil.pid_exists(int(child)) or psutil.Process(int(child)).status() == "zombie"
-        )
+    wait_until_gone(still_there(child for _, child, *_ in gate.arrivals))
 
     gate.open()  # A limit says nothing about the shard, so it was not cached.
     assert lab.build(model, compiler=str(gate.path), max_retries=0).variant.fallback_nodes == 0
@@ -129,9 +134,7 @@ def test_the_memory_limit_counts_the_compilers_children(lab):
     built = lab.build(model, compiler=str(greedy), shard_memory_limit="700MiB", max_retries=0)
     assert "shard_memory_limit" in built.variant.fallbacks[0].reason
     built.assert_agrees(FEEDS)
-    wait_until_gone(
-        [psutil.Process(pid) for pid in map(int, pids.read_text().split()) if psutil.pid_exists(pid)]
-    )
+    wait_until_gone(still_there(pids.read_text().split()))
 
 
 @pytest.mark.slow
@@ -182,4 +185,20 @@ def test_the_others_do_a_refused_workers_share(tmp_path, fault):
         places = ("-o", output, "--cache", tmp_path / "cache", "--address", address)
         done = command("build", manifest(tmp_path, model), *places)
     assert ("it has iree-base-compiler 3.0.0" if fault == "version" else "not installed there") in done.stderr
+    assert_right(output, model)
+
+
+def test_a_worker_that_cannot_run_the_code_does_not_say_that_it_did(tmp_path):
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    if " avx2 " not in cpuinfo:
+        pytest.skip("needs a CPU with AVX2 to hide")
+    (tmp_path / "cpuinfo").write_text(re.sub(r" avx\w*", "", cpuinfo))
+    older_cpu = [*unshare("--mount"), "sh", "-c", 'mount --bind "$0" /proc/cpuinfo && exec "$@"']
+    model, output = chain(tmp_path, "model", "Tanh"), tmp_path / "out"
+    with standing_ray(through=[*older_cpu, tmp_path / "cpuinfo"]) as address:
+        places = ("-o", output, "--cache", tmp_path / "cache", "--address", address)
+        command("build", manifest(tmp_path, model), *places)
+    (shard,) = report_in(output).jobs[0].variants[0].shards
+    assert shard.check == "passed_on_host"
+    assert "+avx2" in str(shard.key)
     assert_right(output, model)
