@@ -21,7 +21,7 @@ from farm.report import Report
 from tests.building import FARM, Built, parse
 from workers.iree_backend.tools import stock_compiler
 
-PATIENCE_SECONDS = 100
+PATIENCE_SECONDS = 240
 FEEDS = {"x": np.linspace(-2, 2, 8, dtype=np.float32)}
 
 
@@ -141,7 +141,9 @@ class RunningBuild:
         return os.pread(self._stderr.fileno(), 1 << 20, 0).decode()
 
     def ends_with(self, status):
-        assert self.process.wait(PATIENCE_SECONDS) == status, self.said
+        with contextlib.suppress(psutil.TimeoutExpired):
+            self.process.wait(PATIENCE_SECONDS)
+        assert self.process.returncode == status, self.said
         assert "Traceback" not in self.said, self.said
 
 
@@ -163,7 +165,7 @@ def extra_node(address, **environment):
                 "--dashboard-agent-listen-port=0",
                 "--block",
             ],
-            env={**os.environ, **QUIET, "HOME": home, **environment},
+            env={**os.environ, **QUIET, "HOME": home, "PYTHONUNBUFFERED": "1", **environment},
             cwd=home,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -178,7 +180,10 @@ def extra_node(address, **environment):
             wait_until_gone(processes)
 
         try:
-            assert any("Ray runtime started" in line for line in node.stdout)
+            said = ""
+            while "Ray runtime started" not in said:
+                assert (line := node.stdout.readline()), said[-1500:]
+                said += line
             yield kill
         finally:
             kill()

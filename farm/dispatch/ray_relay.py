@@ -40,6 +40,7 @@ from workers.lifetime import adopt_orphans, has_exited
 _NODE_POLL_SECONDS = 1.0
 _KNOCK_SECONDS = 5.0
 _OBJECT_STORE_BYTES = 256 << 20
+_ROOM_FOR_LOGS_BYTES = 4 << 20
 _WARM_WORKERS = 4
 
 
@@ -102,6 +103,8 @@ class Relay:
         ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
 
     def _start(self, home: Path) -> None:
+        if shutil.disk_usage(home).free < _ROOM_FOR_LOGS_BYTES:  # Ray's processes would crash, unexplained.
+            raise FarmError(f"No space left in {home.parent}, where Ray keeps its logs")
         scratch = self._new_folder(None)
         self._environment = make_private(home, scratch)
         tempfile.tempdir = str(scratch)
@@ -246,7 +249,7 @@ def _leave_out_services(nursery: Nursery, started: dict[str, int]) -> None:
         if kind == "raylet":
             flags = dict(argument.partition("=")[::2] for argument in command)
             for port in AGENT_PORTS:
-                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
+                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], port, -1)  # type: ignore[attr-defined]
             command = lean_raylet(command, [*nursery.command, worker])
         service = start_process(command, kind, **options)
         started[kind] = service.process.pid

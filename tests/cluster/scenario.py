@@ -89,7 +89,9 @@ def main(project, folder, wheelhouse):
     print("waiting for the head to set up the workers", flush=True)
     wait_until(lambda: all(host.runs("raylet") for host in hosts) or time.sleep(1), _STEP_SECONDS)
     said = launcher.ray("submit", "jobs/submit.py", "--", "jobs/batch.yaml")
-    print(said[said.index("building on") :])
+    print(
+        *(line for line in said.splitlines() if "building on" in line or "from the cache" in line), sep="\n"
+    )
     launcher.ray("rsync-down", "~/build/", "build/")
 
     report = report_in(launcher.checkout / "build")

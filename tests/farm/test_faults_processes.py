@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.standing_ray import standing_ray
 from farm.dispatch.dispatcher import MAX_ATTEMPTS
+from farm.targets import resolve_target
 from tests.building import command
 from tests.faults import (
     FEEDS,
@@ -200,5 +201,5 @@ def test_a_worker_that_cannot_run_the_code_does_not_say_that_it_did(tmp_path):
         command("build", manifest(tmp_path, model), *places)
     (shard,) = report_in(output).jobs[0].variants[0].shards
     assert shard.check == "passed_on_host"
-    assert "+avx2" in str(shard.key)
+    assert f"cpu={resolve_target('host').cpu}" in str(shard.key)
     assert_right(output, model)

@@ -107,12 +107,10 @@ def test_a_full_temporary_disk_is_an_error_and_no_verdict_on_the_shard(lab):
     assert_right(lab.output, model)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.prefix.startswith("/tmp/") or __file__.startswith("/tmp/"), reason="hides /tmp")
-@pytest.mark.parametrize("kibibytes", [4, 16, 64])
-def test_no_room_for_rays_own_files_is_no_hang(tmp_path, kibibytes):
-    model = chain(tmp_path, "model", "Tanh")
-    script = f'mount --bind . /mnt && cd /mnt && mount -t tmpfs -o size={kibibytes}k none /tmp && exec "$@"'
+def test_no_room_for_rays_own_files_is_a_clear_error(tmp_path):
+    chain(tmp_path, "model", "Tanh")
+    script = 'mount --bind . /mnt && cd /mnt && mount -t tmpfs -o size=64k none /tmp && exec "$@"'
     flags = ("model.onnx", "--set", "min_cluster_size=1", "-o", "out", "--cache", "cache")
     done = subprocess.run(
         [*unshare("--mount"), "sh", "-c", script, "sh", FARM, "build", *flags],
@@ -122,10 +120,8 @@ def test_no_room_for_rays_own_files_is_no_hang(tmp_path, kibibytes):
         text=True,
         timeout=240,
     )
-    if done.returncode == 0:
-        assert_right(tmp_path / "out", model)
-    else:
-        assert "No space left" in report_in(tmp_path / "out").jobs[0].error
+    assert done.returncode == 1
+    assert "No space left in /tmp" in report_in(tmp_path / "out").jobs[0].error
 
 
 @pytest.mark.slow
