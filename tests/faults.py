@@ -1,7 +1,9 @@
 """Real parts that can be stopped in mid-build: a compiler with a gate, a running `farm build`, more nodes."""
 
 import contextlib
+import json
 import os
+import secrets
 import shlex
 import signal
 import subprocess
@@ -9,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -147,44 +150,53 @@ class RunningBuild:
         assert "Traceback" not in self.said, self.said
 
 
+_CLUSTER = """
+import json, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for line in sys.stdin:
+    node = cluster.add_node(num_cpus=1, include_dashboard=False, temp_dir=sys.argv[1], env_vars=json.loads(line))
+    print("added", cluster.address, node.all_processes["raylet"][0].process.pid, flush=True)
+"""
+
+
+def kill_family(parent):
+    processes = [parent, *parent.children(recursive=True)]
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_until_gone(processes)
+
+
 @contextlib.contextmanager
-def extra_node(address, **environment):
-    """A node of one CPU that joins the Ray at `address`. Yields a function that kills it."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+def many_nodes():
+    """Ray's own test cluster, on loopback. Yields a function that adds a node of one CPU.
+
+    It takes the node's environment variables, and returns the cluster's address and the node's raylet.
+    """
+    shared = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as home,
+        mock.patch.dict(os.environ, shared, RAY_AUTH_TOKEN=secrets.token_hex()),
+    ):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        ray = str(Path(sys.executable).with_name("ray"))
-        node = psutil.Popen(
-            [
-                ray,
-                "start",
-                f"--address={address}",
-                "--num-cpus=1",
-                "--object-store-memory=80000000",
-                "--min-worker-port=0",
-                "--max-worker-port=0",
-                "--dashboard-agent-listen-port=0",
-                "--block",
-            ],
-            env={**os.environ, **QUIET, "HOME": home, "PYTHONUNBUFFERED": "1", **environment},
+        owner = psutil.Popen(
+            [sys.executable, "-c", _CLUSTER, f"{home}/ray"],
+            env={**os.environ, **QUIET, "HOME": home, "RAY_TMPDIR": home},
             cwd=home,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
             text=True,
         )
 
-        def kill():
-            processes = [node, *node.children(recursive=True)] if is_running(node) else []
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            wait_until_gone(processes)
+        def add_node(**environment):
+            print(json.dumps(environment), file=owner.stdin, flush=True)
+            _, address, pid = next(line for line in owner.stdout if line.startswith("added ")).split()
+            return address, psutil.Process(int(pid))
 
         try:
-            said = ""
-            while "Ray runtime started" not in said:
-                assert (line := node.stdout.readline()), said[-1500:]
-                said += line
-            yield kill
+            yield add_node
         finally:
-            kill()
-            node.communicate()
+            kill_family(owner)
+            owner.wait()

@@ -18,8 +18,9 @@ from tests.faults import (
     RunningBuild,
     assert_right,
     chain,
-    extra_node,
+    kill_family,
     manifest,
+    many_nodes,
     report_in,
     unshare,
     wait_until,
@@ -142,17 +143,16 @@ def test_the_memory_limit_counts_the_compilers_children(lab):
 def test_nodes_join_and_die_in_mid_build(tmp_path):
     gate, model = Gate(tmp_path), chain(tmp_path, "model", "Relu", "Tanh")
     source, output = manifest(tmp_path, model, compiler=str(gate.path)), tmp_path / "out"
-    with (
-        standing_ray(slots=1) as address,
-        RunningBuild(source, output, tmp_path / "cache", "--address", address) as build,
-    ):
-        gate.holds(1)
-        with extra_node(address) as kill:
+    with many_nodes() as add_node:
+        address, _ = add_node()
+        with RunningBuild(source, output, tmp_path / "cache", "--address", address) as build:
+            gate.holds(1)
+            _, raylet = add_node()
             gate.holds(2)
-            kill()
-        gate.open()
-        build.ends_with(0)
-        assert "left; its shards go to the others" in build.said
+            kill_family(raylet)
+            gate.open()
+            build.ends_with(0)
+            assert "left; its shards go to the others" in build.said
     assert len(gate.arrivals) == 3
     assert_right(output, model)
 
@@ -182,7 +182,9 @@ def test_the_others_do_a_refused_workers_share(tmp_path, fault):
         (tmp_path / "other/workers/__init__.py").touch()
     path = other_iree(tmp_path) if fault == "version" else str(tmp_path / "other")
     model, output = chain(tmp_path, "model", "Relu", "Tanh"), tmp_path / "out"
-    with standing_ray(slots=1) as address, extra_node(address, PYTHONPATH=path):
+    with many_nodes() as add_node:
+        address, _ = add_node()
+        add_node(PYTHONPATH=path)
         places = ("-o", output, "--cache", tmp_path / "cache", "--address", address)
         done = command("build", manifest(tmp_path, model), *places)
     assert ("it has iree-base-compiler 3.0.0" if fault == "version" else "not installed there") in done.stderr
