@@ -183,7 +183,7 @@ def many_nodes():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         owner = psutil.Popen(
             [sys.executable, "-c", _CLUSTER, f"{home}/ray"],
-            env={**os.environ, **QUIET, "HOME": home, "RAY_TMPDIR": home},
+            env={**os.environ, **QUIET, "HOME": home, "RAY_TMPDIR": home, "TMPDIR": home},
             cwd=home,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
