@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXPORT_VENV ?= .venv-export
 MODELS ?= models
+WEED ?= $(or $(shell command -v weed),build/seaweedfs/bin/weed)
 
-.PHONY: demo test lint bench models clean
+.PHONY: demo test lint test-operators test-models test-faults test-cluster test-install bench models clean
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -20,6 +21,22 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+test-operators: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.operators
+
+test-models: $(VENV)/.installed models
+	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/passes tests/farm/bundle tests/farm/targets \
+		tests/farm/test_exported_models.py tests/farm/test_unbound_models.py
+
+test-faults: $(VENV)/.installed $(WEED)
+	WEED=$(abspath $(WEED)) $(BIN)/pytest -m slow tests/farm/cache tests/farm/test_faults_*.py
+
+test-cluster: $(VENV)/.installed
+	$(BIN)/python -m tests.cluster
+
+test-install: $(VENV)/.installed
+	$(BIN)/pytest -m slow tests/test_install.py
+
 bench: $(VENV)/.installed models
 	$(BIN)/python -m benchmarks --models $(MODELS) --chart docs/depth.svg
 
@@ -27,14 +44,17 @@ models: $(MODELS)/.exported
 
 $(MODELS)/.exported: | $(EXPORT_VENV)/.installed
 	for exporter in torchscript dynamo; do \
-		$(EXPORT_VENV)/bin/python -m benchmarks.export_models bert gpt2 smollm2 smollm2-kv resnet50 \
-			--exporter $$exporter -o $(MODELS) || exit; \
+		export="$(EXPORT_VENV)/bin/python -m benchmarks.export_models --exporter $$exporter -o $(MODELS)"; \
+		$$export bert gpt2 smollm2 smollm2-kv resnet50 && $$export bert gpt2 smollm2 --layers 2 || exit; \
 	done
 	touch $@
 
+build/seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix $(abspath build/seaweedfs) --channel conda-forge seaweedfs
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,s3]'
 	touch $@
 
 $(EXPORT_VENV)/.installed: pyproject.toml

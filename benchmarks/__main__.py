@@ -55,7 +55,7 @@ def _measure(bench: Workbench, sections: tuple[str, ...], names: list[str], char
         chart.write_text(depth_chart(DEPTHS, series))
     if "latency" in sections:
         _say(f"\n{latency.HEAD}")
-        gains = []
+        gains: list[float] = []
         for name in names:
             measured = latency.latency(bench, name, tune=name in REAL)
             gains += filter(None, [measured.ratio("defaults", "tuned")])

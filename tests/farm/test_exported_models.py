@@ -9,7 +9,7 @@ import pytest
 import farm
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])]
-MODELS = Path(os.environ.get("FARM_MODELS", "models"))
+MODELS = Path(os.environ.get("FARM_TEST_MODELS", "models"))
 TRANSFORMERS = ("bert", "gpt2", "smollm2")
 DIMS = {"batch_size": 1, "sequence_length": 128}
 

@@ -1,4 +1,4 @@
-"""A seeded sample of ONNX's node tests. `python -m benchmarks.operators` runs them all."""
+"""A seeded sample of ONNX's node tests. `make test-operators` runs them all."""
 
 import itertools
 import random

@@ -59,7 +59,7 @@ class Trials:
         self._symbols = sorted(
             {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}
         )
-        self._styles = (
+        self._styles: list[Style] = (
             [each for each in Style if each is not Style.ZEROS] if shard.inputs else [Style.ORDINARY]
         )
         if shard.inputs and _floats_decide_sizes(model, shapes):
