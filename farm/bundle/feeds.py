@@ -12,7 +12,7 @@ from farm.errors import InputError, did_you_mean
 
 @cache
 def as_dtype(name: str) -> np.dtype[Any]:
-    if not hasattr(np, name) and name != "object":
+    if name != "object" and not hasattr(np, name):
         import ml_dtypes  # noqa: F401  (It teaches NumPy the names of the narrow types.)
     return np.dtype(name)
 

@@ -13,6 +13,7 @@ from farm.model.graph import attach_weights, parse
 from farm.model.skeleton import Skeleton
 from passes.edges import GraphError
 from passes.folding import fold_shapes
+from passes.maps import set_maps_aside
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
 from passes.upgrade import upgrade_opset
@@ -30,7 +31,9 @@ def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) 
     """Also returns a set that fills with the numbers of the weights that passes read."""
     try:
         with runner.running("load_graph"):
-            model = ir.serde.deserialize_model(parse(skeleton))
+            proto = parse(skeleton)
+            set_maps_aside(proto.graph)
+            model = ir.serde.deserialize_model(proto)
         if model.functions:
             with runner.running("inline_functions", model):
                 InlinePass()(model)

@@ -6,6 +6,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from passes.maps import map_type
 from passes.shapes.answers import Facts
 from passes.shapes.expr import Expr, Symbol
 from passes.shapes.info import Result
@@ -63,6 +64,10 @@ class SymbolTable:
                 return Result(ir.DataType(facts.dtype), shape)
             elements = [Expr.parse(text, self._given_symbols) for text in facts.value]
             return Result(ir.DataType(facts.dtype), shape, elements)
+        if value.type is None and (held := map_type(value)):
+            return Result(
+                None, None, reason=f'input "{value.name}" is a map', container=held.SerializeToString()
+            )
         if value.type is None:
             return Result(None, None, reason=f'input "{value.name}" declares no type')
         if not isinstance(value.type, ir.TensorType):

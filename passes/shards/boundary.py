@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from passes.edges import constant_of, operands
+from passes.maps import holds_map, map_type
 from passes.shapes import Facts, ShapeAnalysis
 from passes.shards.encoding import anonymous_type, serialised
 from passes.shards.writing import Boundary
@@ -40,6 +41,9 @@ class Boundaries:
         return self._types[value]
 
     def _recall(self, value: ir.Value) -> bool:
+        if held := map_type(value):
+            self._types[value] = held
+            return True
         kind = value.type
         if kind is None and (tensor := constant_of(value)) is not None:
             kind = ir.TensorType(tensor.dtype)
@@ -65,6 +69,8 @@ class Boundaries:
         for value in node.outputs:
             if not self._recall(value):
                 found = inferred.get(value.name or "", onnx.TypeProto())
-                is_map = found.HasField("map_type") or found.sequence_type.elem_type.HasField("map_type")
-                kind = None if is_map else ir.serde.deserialize_type_proto_for_type(found)
-                self._types[value] = anonymous_type(kind, None)
+                self._types[value] = (
+                    found
+                    if holds_map(found)
+                    else anonymous_type(ir.serde.deserialize_type_proto_for_type(found), None)
+                )

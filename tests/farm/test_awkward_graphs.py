@@ -224,6 +224,16 @@ def test_a_classifier_whose_result_is_a_list_of_maps(lab):
     assert (label.tolist(), odds) == ([9], [{7: 0, 9: 1}])
 
 
+def test_features_that_are_given_as_a_map(lab):
+    text = """
+        g (map(string, float) features) => (float[1,2] y) {
+            row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["age", "size"]>(features)
+            y = Neg(row)
+        }"""
+    built = lab.build(parse(text, 13, ai_onnx_ml=1))
+    assert built.run(features={"size": 3.0, "age": 2.0})[0].tolist() == [[-2, -3]]
+
+
 def test_a_model_that_cannot_be_upgraded(lab):
     nodes = "a = Affine<alpha = 2.0, beta = 1.0>(x)  s = Softmax<axis = 0>(a)  y = Tanh(s)"
     built = lab.build(parse(f"g (float[2,3] x) => (float[2,3] y) {{ {nodes} }}", 8))

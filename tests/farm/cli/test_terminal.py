@@ -35,7 +35,12 @@ def on_a_terminal(*arguments, **environment):
         return seen
 
     with subprocess.Popen(
-        [FARM, *arguments], stdout=subprocess.PIPE, stderr=theirs, env=environment
+        [FARM, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=theirs,
+        env=environment,
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         os.close(theirs)
         try:
