@@ -10,7 +10,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from passes.shapes import bind_dims
+from passes.folding import fold_shapes
+from passes.shapes import annotate, bind_dims
 from passes.upgrade import OLDEST_OPSET
 from workers.iree_backend.tools import stock_compiler
 
@@ -32,11 +33,10 @@ class WholeGraph:
             proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
         loaded = ir.from_proto(proto)
         bind_dims(loaded, dims)
-        for node in loaded.graph:
-            for value in node.outputs:
-                # Stale symbolic dims would keep the importer from seeing that the sizes are static.
-                value.shape = value.shape if value.shape is not None and value.shape.is_static() else None
-        ir.save(loaded, folder / "model.onnx", external_data="model.data")
+        # As if it had been exported with these sizes. Without that, IREE fails on GPT-2.
+        annotate(loaded, fold_shapes(loaded))
+        # The importer wants a tensor of under 100 elements in the model's own file.
+        ir.save(loaded, folder / "model.onnx", external_data="model.data", size_threshold_bytes=800)
         return cls(folder)
 
     @property

@@ -1,7 +1,10 @@
 """How fast the results run: the farm's bundle, the whole graph's module, and onnxruntime."""
 
+import operator
+import random
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +21,10 @@ from farm.bundle.samples import generated_feeds
 from workers.reference import Reference
 
 Runner = Callable[[], Any]
-_ROUNDS = 7
-_ROUND_SECONDS = 0.25
+_ROUNDS = 25
+_CALLS = 3
+_SPINNING_SECONDS = 0.1
+"""onnxruntime's threads go on spinning after a call, at the cost of whatever runs next."""
 
 HEAD = (
     "| Model | Farm | Whole graph, same flags | Ratio | Farm, `tuning=tune` | Whole graph, IREE's defaults"
@@ -33,8 +38,10 @@ class Latency:
     times: Mapping[str, Samples]
 
     def ratio(self, slower: str, faster: str) -> float | None:
-        known = slower in self.times and faster in self.times
-        return self.times[slower].median / self.times[faster].median if known else None
+        """Round by round, so that a drifting machine cancels out."""
+        if slower not in self.times or faster not in self.times:
+            return None
+        return statistics.median(map(operator.truediv, self.times[slower].values, self.times[faster].values))
 
     def row(self) -> str:
         def shown(name: str) -> str:
@@ -74,14 +81,13 @@ def latency(bench: Workbench, name: str, *, tune: bool) -> Latency:
 
 def _take_turns(runners: Mapping[str, Runner]) -> dict[str, Samples]:
     medians: dict[str, list[float]] = {label: [] for label in runners}
+    order = random.Random(0)
     for _ in range(_ROUNDS):
-        for label, run in runners.items():
-            times: list[float] = []
-            while len(times) < 2 or sum(times) < _ROUND_SECONDS:
-                start = time.perf_counter()
-                run()
-                times.append(time.perf_counter() - start)
-            medians[label].append(statistics.median(times[1:]))
+        for label in order.sample(list(runners), len(runners)):
+            _warm_up, *times = timeit.repeat(runners[label], number=1, repeat=1 + _CALLS)
+            medians[label].append(statistics.median(times))
+            if label == "onnxruntime":
+                time.sleep(_SPINNING_SECONDS)
     return {label: Samples(tuple(times)) for label, times in medians.items()}
 
 

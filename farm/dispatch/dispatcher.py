@@ -18,6 +18,7 @@ CONNECT_SECONDS = 90.0
 NO_SLOT_SECONDS = 600.0
 """Long enough for an autoscaler to bring up a first worker."""
 _MAX_THREADS = 8
+_CLEARLY_LONGER = 1.2
 
 
 @dataclass(frozen=True)
@@ -235,7 +236,7 @@ class Dispatcher:
         if work.alone:
             return len(node.slots)
         outstanding = sum(task.work.cost for task in self._tasks.values())
-        ends_last = not self._scheduler.backlog or work.cost * self.slots >= outstanding
+        ends_last = work.cost * self.slots >= _CLEARLY_LONGER * outstanding
         return min(len(node.slots), _MAX_THREADS) if ends_last else 1
 
     def _abandon(self, ticket: int) -> None:

@@ -43,8 +43,8 @@ async def plan_variant(tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int]
 
 
 def _mark(prepared: Prepared, skeleton: Skeleton, options: Options, runner: PassRunner) -> list[Cluster]:
-    chosen = {field.name: getattr(options, field.name, None) for field in fields(ClusteringOptions)}
-    clustering = ClusteringOptions(**{name: value for name, value in chosen.items() if value is not None})
+    chosen = {field.name: getattr(options, field.name) for field in fields(ClusteringOptions)}
+    clustering = ClusteringOptions(**chosen)
     while True:
         model, shapes = prepared.model, prepared.shapes
         with runner.running("mark_for_compilation", model):

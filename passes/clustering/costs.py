@@ -19,6 +19,9 @@ CONTRACTION = 0.1
 SHAPE_ARITHMETIC = 0.002
 _ELEMENTWISE = 0.01
 
+MOST_CONTRACTIONS = 40
+"""IREE keeps little more than one core busy, so two workers finish a cluster with more of them sooner."""
+
 CONTRACTIONS = frozenset(
     {
         *("Conv", "ConvInteger", "ConvTranspose", "DeformConv", "FusedConv", "QLinearConv", "Einsum"),

@@ -11,7 +11,7 @@ from passes.clustering.growing import grow, is_counted
 from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
 from passes.clustering.repeats import Repeats
-from passes.clustering.splitting import split
+from passes.clustering.splitting import halve, split
 from passes.shapes import ShapeAnalysis
 from passes.shards.collector import collector_paused
 
@@ -32,7 +32,7 @@ def mark_for_compilation(
     standings = _fuelled(flow, [candidates.standing(node) for node in flow.nodes], options.fuel)
     repeats = Repeats(flow)
     if options.find_repeats:
-        repeats.find(standings, shapes, options.max_cluster_size)
+        repeats.find(standings, shapes, options.largest)
 
     outside = {node: each.refusal for node, each in zip(flow.nodes, standings, strict=True) if each.refusal}
     homes: dict[ir.Node, Hashable] = {}
@@ -43,7 +43,9 @@ def mark_for_compilation(
             if reason is not None:
                 outside.update((flow.nodes[node], reason) for node in nodes)
                 continue
-            pieces = split(flow, glued_to, nodes, options.max_cluster_size)
+            pieces = split(flow, glued_to, nodes, options.largest)
+            if options.max_cluster_size is None:
+                pieces = [half for piece in pieces for half in halve(flow, glued_to, piece)]
             for number, piece in enumerate(pieces, 1):
                 why = region + (f'; scope "{scope}"' if scope else "")
                 why += f"; piece {number} of {len(pieces)} (max_cluster_size)" if len(pieces) > 1 else ""

@@ -1,7 +1,9 @@
-"""Splits a cluster that is too large into even pieces, at narrow places."""
+"""Splits a cluster that is too large, or too slow to compile, into even pieces at narrow places."""
 
+import itertools
 import math
 
+from passes.clustering import costs
 from passes.clustering.dataflow import NONE, Dataflow
 from passes.clustering.growing import is_counted
 from passes.clustering.widths import spans_over
@@ -16,11 +18,7 @@ def split(flow: Dataflow, glued_to: dict[int, int], nodes: list[int], largest: i
     counted = [place for place, node in enumerate(nodes) if is_counted(flow, node)]
     if len(counted) <= largest:
         return [nodes]
-    places = {node: place for place, node in enumerate(nodes)}
-    last_reads = (max(places.get(r, NONE) for r in (node, *flow.readers[node])) for node in nodes)
-    crossing = spans_over(enumerate(last_reads), len(nodes))
-    torn = spans_over(enumerate(places.get(glued_to.get(node, NONE), NONE) for node in nodes), len(nodes))
-
+    widths = _widths(flow, glued_to, nodes)
     cuts = [0]
     done = 0
     while (left := len(counted) - done) > largest:
@@ -28,9 +26,31 @@ def split(flow: Dataflow, glued_to: dict[int, int], nodes: list[int], largest: i
         least = max(round(aim * (1 - _LEEWAY)), 1)
         most = max(min(round(aim * (1 + _LEEWAY)), largest), least)
         *_, size = min(
-            (torn[counted[done + size - 1]], crossing[counted[done + size - 1]], abs(size - aim), size)
-            for size in range(least, most + 1)
+            (widths[counted[done + size - 1]], abs(size - aim), size) for size in range(least, most + 1)
         )
         done += size
         cuts.append(counted[done - 1] + 1)
     return [nodes[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(nodes)], strict=True)]
+
+
+def halve(flow: Dataflow, glued_to: dict[int, int], nodes: list[int]) -> list[list[int]]:
+    """Halves `nodes` until no piece is slow to compile. The count is even, as that of most machines' cores is."""
+    so_far = list(itertools.accumulate(flow.costs[node] >= costs.CONTRACTION for node in nodes))
+    total = so_far[-1]
+    if total <= costs.MOST_CONTRACTIONS:
+        return [nodes]
+    *_, last = min(
+        (width, abs(2 * count - total), place)
+        for place, (width, count) in enumerate(zip(_widths(flow, glued_to, nodes), so_far, strict=True))
+        if abs(2 * count - total) <= _LEEWAY * total
+    )
+    return [*halve(flow, glued_to, nodes[: last + 1]), *halve(flow, glued_to, nodes[last + 1 :])]
+
+
+def _widths(flow: Dataflow, glued_to: dict[int, int], nodes: list[int]) -> list[tuple[int, int]]:
+    """For the cut after each node: how many glued pairs it would part, and how many results would cross it."""
+    places = {node: place for place, node in enumerate(nodes)}
+    last_reads = (max(places.get(r, NONE) for r in (node, *flow.readers[node])) for node in nodes)
+    glued = (places.get(glued_to.get(node, NONE), NONE) for node in nodes)
+    torn, crossing = (spans_over(enumerate(ends), len(nodes)) for ends in (glued, last_reads))
+    return list(zip(torn, crossing, strict=True))

@@ -255,6 +255,16 @@ def test_splits_never_part_a_matmul_from_its_weight_bias_or_activation():
     assert {(c.nodes[0].op_type, c.nodes[-1].op_type) for c in clusters} == {("Transpose", "Relu")}
 
 
+@pytest.mark.parametrize(("products", "pieces"), [(40, 1), (42, 2), (100, 4)])
+def test_many_products_are_shared_out_unless_a_size_is_given(products, pieces):
+    blocks = " ".join(f"m{i} = MatMul(v{i}, v{i}) v{i + 1} = Relu(m{i})" for i in range(products))
+    model = graph(blocks, f"v{products}", "float[2,2] v0")
+    clusters = mark(model, find_repeats=False)
+    assert [len(cluster.nodes) for cluster in clusters] == [2 * products // pieces] * pieces
+    assert {cluster.nodes[-1].op_type for cluster in clusters} == {"Relu"}
+    assert len(mark(model, find_repeats=False, max_cluster_size=500)) == 1
+
+
 def test_a_deep_graph_needs_no_deep_stack():
     assert sum(len(cluster.nodes) for cluster in mark(chain(3000))) == 3000
 
