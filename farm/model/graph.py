@@ -1,6 +1,5 @@
 """Turns a skeleton into a graph that the passes can work on."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from farm.errors import UsageError
 from farm.model.skeleton import Extent, Skeleton
+from farm.model.sparse import make_dense
 
 
 class Weight(ir.ExternalTensor):
@@ -48,17 +48,16 @@ def parse(skeleton: Skeleton) -> onnx.ModelProto:
         raise UsageError(f"{name}: not an ONNX model, or a damaged one: {error}") from None
     if not proto.graph.output or not proto.opset_import:
         raise UsageError(f"{name}: not an ONNX model, or a damaged one: it has no outputs or no opset")
+    graphs: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
     try:
-        for graph in (proto.graph, *proto.functions):
+        for graph in graphs:
+            make_dense(graph)
             _require_sound(graph)
-    except (TypeError, ValueError, KeyError) as error:
+    except (TypeError, ValueError, LookupError) as error:
         raise UsageError(f"{name}: not an ONNX model, or a damaged one: {error}") from None
     for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
         for imported in imports:
             imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
-    for sparse in proto.graph.sparse_initializer:
-        proto.graph.initializer.append(_dense(sparse))
-    proto.graph.ClearField("sparse_initializer")
     return proto
 
 
@@ -100,12 +99,3 @@ def _require_sound(graph: Any) -> None:
 def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
     yield model.graph
     yield from model.graph.subgraphs()
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    values, indices = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
-    dense = np.zeros(math.prod(sparse.dims), values.dtype)
-    dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tuple(sparse.dims))] = (
-        values
-    )
-    return onnx.numpy_helper.from_array(dense.reshape(sparse.dims), sparse.values.name)

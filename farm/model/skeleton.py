@@ -118,12 +118,12 @@ class _Reader:
         self._depth += 1
         if self._depth > MAX_NESTING + 1:
             raise UsageError(f"{self._source.name}: its bodies are nested more than {MAX_NESTING} deep")
-        graph = self._message(field, {1: self._node, 5: self._weight})
+        graph = self._message(field, {1: self._node, 5: self._weight, 15: self._sparse})
         self._depth -= 1
         return graph
 
     def _function(self, field: Field) -> bytes:
-        return self._message(field, {7: self._node})
+        return self._message(field, {7: self._node, 11: self._attribute})
 
     def _node(self, field: Field) -> bytes:
         self._nodes += 1
@@ -139,8 +139,15 @@ class _Reader:
         if not any(part.number == 5 for part in parts):
             return data[field.start : field.end]
         is_constant = any(part.number == 4 and data[part.payload : part.end] == b"Constant" for part in parts)
-        inside = {5: self._weight if is_constant else self._inlined, 6: self._graph, 11: self._graph}
-        return self._message(field, {5: lambda attribute: self._message(attribute, inside)})
+        return self._message(field, {5: lambda attribute: self._attribute(attribute, is_weight=is_constant)})
+
+    def _attribute(self, field: Field, *, is_weight: bool = False) -> bytes:
+        """Every tensor is visited, or a later reader would open its external data unchecked."""
+        tensors = {5: self._weight if is_weight else self._inlined, 10: self._inlined}
+        return self._message(field, tensors | {6: self._graph, 11: self._graph, 22: self._sparse})
+
+    def _sparse(self, field: Field) -> bytes:
+        return self._message(field, {1: self._inlined, 2: self._inlined})
 
     def _weight(self, field: Field) -> bytes:
         return self._tensor(field, MAX_INLINE_ELEMENTS)

@@ -51,7 +51,10 @@ def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) 
         ir.passes.InvariantError,
         ValueError,
     ) as error:
-        raise UsageError(f"{skeleton.source.name}: not a valid model: {error.__cause__ or error}") from None
+        cause: BaseException = error
+        while cause.__cause__:  # `onnx_ir` wraps it at each level, and quotes the whole message that it read.
+            cause = cause.__cause__
+        raise UsageError(f"{skeleton.source.name}: not a valid model: {cause}") from None
 
 
 def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner) -> Prepared:

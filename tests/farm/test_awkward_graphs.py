@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
 import farm
 from tests.building import parse
@@ -273,3 +274,24 @@ def test_a_refused_node_of_constants_is_computed_at_build_time(lab):
         }""")
     assert built.run(x=floats(2, 3))[0].tolist() == [3, 6]
     assert (built.variant.nodes, built.fallback_ops) == (1, [])
+
+
+def test_sparse_constants_at_any_depth(lab):
+    model = parse("""
+        g (float[2,2] x, bool c) => (float[2,2] y) {
+            k = Constant()
+            a = Add(x, k)
+            b = Mul(a, w)
+            y = If(c) <then_branch = t () => (float[2,2] p) { p = Add(b, inner) },
+                       else_branch = e () => (float[2,2] q) { q = Neg(b) }>
+        }""")
+
+    def sparse(name, values, indices):
+        parts = (numpy_helper.from_array(floats(*values), name), numpy_helper.from_array(np.array(indices)))
+        return helper.make_sparse_tensor(*parts, [2, 2])
+
+    constant, *_, branching = model.graph.node
+    constant.attribute.append(helper.make_attribute("sparse_value", sparse("k", [1, 2], [0, 3])))
+    model.graph.sparse_initializer.append(sparse("w", [2, 3], [[0, 0], [1, 1]]))
+    branching.attribute[0].g.sparse_initializer.append(sparse("inner", [7], [1]))
+    assert lab.build(model).run(x=counting(2, 2), c=np.array(True))[0].tolist() == [[2, 7], [0, 15]]

@@ -94,3 +94,24 @@ def test_external_data_is_not_read_through_a_link_out_of_the_folder(tmp_path):
     (folder / "data").symlink_to(tmp_path / "elsewhere")
     with pytest.raises(UsageError, match="outside the model's folder"):
         read_skeleton(Source.find(str(folder / "m.onnx")))
+
+
+@pytest.mark.parametrize("place", ["sparse initializer", "sparse value", "tensors", "function's default"])
+def test_no_tensor_anywhere_reads_outside_the_folder(tmp_path, place):
+    (tmp_path / "secret").write_bytes(b"1234")
+    tensor = onnx.TensorProto(name="t", data_type=1, dims=[1], data_location=onnx.TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value="../secret")
+    sparse = onnx.helper.make_sparse_tensor(tensor, onnx.numpy_helper.from_array(np.array([0])), [1])
+    model = model_with(0)[0]
+    if place == "sparse initializer":
+        model.graph.sparse_initializer.append(sparse)
+    elif place == "function's default":
+        model.functions.add().attribute_proto.append(onnx.helper.make_attribute("a", tensor))
+    else:
+        held = sparse if place == "sparse value" else [tensor]
+        model.graph.node.append(onnx.helper.make_node("Constant", [], ["k"], held=held))
+    path = tmp_path / "model" / "m.onnx"
+    path.parent.mkdir()
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(UsageError, match="outside the model's folder"):
+        read_skeleton(Source.find(str(path)))
