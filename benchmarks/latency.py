@@ -1,6 +1,5 @@
 """How fast the results run: the farm's bundle, the whole graph's module, and onnxruntime."""
 
-import operator
 import random
 import statistics
 import time
@@ -18,7 +17,7 @@ from benchmarks.measure import Samples, seconds_of
 from benchmarks.workbench import Workbench, iree_flags, usual_dims
 from farm.bundle.format import read_index
 from farm.bundle.samples import generated_feeds
-from workers.reference import Reference
+from workers.reference import onnxruntime  # type: ignore[attr-defined]  # With its telemetry off.
 
 Runner = Callable[[], Any]
 _ROUNDS = 25
@@ -41,7 +40,8 @@ class Latency:
         """Round by round, so that a drifting machine cancels out."""
         if slower not in self.times or faster not in self.times:
             return None
-        return statistics.median(map(operator.truediv, self.times[slower].values, self.times[faster].values))
+        rounds = zip(self.times[slower].values, self.times[faster].values, strict=True)
+        return statistics.median(slow / fast for slow, fast in rounds)
 
     def row(self) -> str:
         def shown(name: str) -> str:
@@ -65,7 +65,7 @@ def latency(bench: Workbench, name: str, *, tune: bool) -> Latency:
         output = bench.fresh(f"out-{label}")
         bundles[label] = output / bench.build(model, usual_dims(name), cache, output, flags)[1].jobs[0].name
     feeds = generated_feeds(read_index(bundles["farm"]).variants[0].program, 128)
-    reference = Reference(str(model), optimise=True)
+    reference = onnxruntime.InferenceSession(model)
     runners = {label: _bundle_runner(bundle, feeds) for label, bundle in bundles.items()}
     if not whole.weights.exists():
         seconds_of(whole.import_command())
@@ -73,10 +73,10 @@ def latency(bench: Workbench, name: str, *, tune: bool) -> Latency:
         runners["whole"] = _module_runner(whole.module(), whole.weights, feeds)
     if tune and whole.try_compile(iree_flags(tuned=False), "defaults"):
         runners["defaults"] = _module_runner(whole.module("defaults"), whole.weights, feeds)
-    expected = reference.run(feeds)[0]
+    expected = reference.run(None, feeds)[0]
     for label, run in runners.items():
         np.testing.assert_allclose(run()[0], expected, rtol=2e-3, atol=2e-3, err_msg=f"{name}: {label}")
-    return Latency(name, _take_turns(runners | {"onnxruntime": lambda: reference.run(feeds)}))
+    return Latency(name, _take_turns(runners | {"onnxruntime": lambda: reference.run(None, feeds)}))
 
 
 def _take_turns(runners: Mapping[str, Runner]) -> dict[str, Samples]:

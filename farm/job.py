@@ -48,8 +48,8 @@ class JobBuild:
                 require_compiled(variant, job.options)
                 require_memory(variant, job.options)
             contents = await link_variants(self.context, planned)
-            recipe = contents.digest(job)
-            self.unchanged = receipt is not None and receipt.recipe == recipe
+            digest = contents.digest(job)
+            self.unchanged = receipt is not None and receipt.contents == digest
             if not self.unchanged:
                 archive = await staging.weights()
                 with self.context.ledger.passes.timed("write_bundle"):
@@ -59,7 +59,7 @@ class JobBuild:
             if not self.unchanged:
                 _require_unchanged(skeleton)
                 stamps = skeleton.stamps if skeleton.is_settled else None
-                await asyncio.to_thread(output.publish, staging.folder, job.name, recipe, stamps)
+                await asyncio.to_thread(output.publish, staging.folder, job.name, digest, stamps)
 
     async def _read_model(self) -> Skeleton:
         source = await asyncio.to_thread(Source.find, self.job.model)

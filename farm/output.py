@@ -22,7 +22,7 @@ class Receipt(Record):
     """Lets the next build see that a bundle is up to date. It lies outside the bundle, which has no times."""
 
     format: int = 1
-    recipe: str
+    contents: str
     """A digest of all that the bundle was made from, weights aside."""
     sources: tuple[Stamp, ...]
     files: tuple[Stamp, ...]
@@ -65,12 +65,12 @@ class OutputFolder:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def publish(self, staged: Path, job: str, recipe: str, sources: tuple[Stamp, ...] | None) -> None:
+    def publish(self, staged: Path, job: str, contents: str, sources: tuple[Stamp, ...] | None) -> None:
         """`sources` is None if their stamps cannot be trusted."""
         with _locked(self._own / "lock"):
             self._swap_in(staged, self.path / job)
             files = tuple(Stamp.of(file) for file in sorted((self.path / job).iterdir()))
-            receipt = Receipt(recipe=recipe if sources else "", sources=sources or (), files=files)
+            receipt = Receipt(contents=contents if sources else "", sources=sources or (), files=files)
             self.write(self._receipt_file(job), receipt.pack())
 
     def current_receipt(self, job: str, sources: tuple[Stamp, ...]) -> Receipt | None:

@@ -6,21 +6,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from passes.ops import BROADCASTING
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from passes.shapes.expr import extremum, product, total
 
-_BROADCASTING = frozenset(
-    {
-        *("Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater"),
-        *("GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "PRelu", "Pow"),
-        *("Sub", "Sum", "Where", "Xor"),
-    }
-)
 _WINDOWED = frozenset({"AveragePool", "Conv", "LpPool", "MaxPool"})
 _RESHAPING = frozenset({"Expand", "Reshape", "Squeeze"})
-_COVERED = (
-    _BROADCASTING | _WINDOWED | _RESHAPING | {"Concat", "Gemm", "LayerNormalization", "MatMul", "Split"}
-)
+_COVERED = {*BROADCASTING, *_WINDOWED, *_RESHAPING, "Concat", "Gemm", "LayerNormalization", "MatMul", "Split"}
 
 
 @dataclass(frozen=True)

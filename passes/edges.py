@@ -5,6 +5,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 _BODY_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+_LITERAL_TYPES = {
+    "value_int": ir.DataType.INT64,
+    "value_float": ir.DataType.FLOAT,
+    "value_string": ir.DataType.STRING,
+}
 
 
 class GraphError(ValueError):
@@ -85,7 +90,16 @@ def constant_of(value: ir.Value) -> ir.TensorProtocol | None:
         return None if value.is_graph_input() else value.const_value
     if not is_constant(producer):
         return None
-    return ir.convenience.get_const_tensor(value)
+    return next((attribute_tensor(*held) for held in producer.attributes.items()), None)
+
+
+def attribute_tensor(name: str, attribute: ir.Attr) -> ir.TensorProtocol | None:
+    """The tensor that a Constant's attribute stands for, unless it is sparse."""
+    if name == "value":
+        tensor: ir.TensorProtocol = attribute.value  # as_tensor() checks a protocol, which is slow
+        return tensor
+    dtype = _LITERAL_TYPES.get(name.removesuffix("s"))
+    return None if dtype is None else ir.tensor(attribute.value, dtype=dtype)
 
 
 def is_constant(node: ir.Node) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from passes.edges import nested_nodes, operands, post_order
+from passes.ops import RANDOM
 from passes.shapes import ShapeAnalysis
 from passes.sizes import byte_size
 
 MAX_FOLDED_BYTES = 64 << 20
-_RANDOM = ("Random", "Bernoulli", "Dropout", "Multinomial")
 
 
 def foldable(graph: ir.Graph, shapes: ShapeAnalysis, candidates: Collection[ir.Node]) -> list[ir.Node]:
@@ -17,7 +17,7 @@ def foldable(graph: ir.Graph, shapes: ShapeAnalysis, candidates: Collection[ir.N
     constant = {value for value in graph.initializers.values() if not value.is_graph_input()}
     folded = set()
     for node in graph:
-        is_random = any(inner.op_type.startswith(_RANDOM) for inner in (node, *nested_nodes(node)))
+        is_random = any(inner.op_type in RANDOM for inner in (node, *nested_nodes(node)))
         if not is_random and all(value in constant for value in operands(node)):
             constant.update(node.outputs)
             folded.add(node)

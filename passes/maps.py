@@ -9,7 +9,7 @@ _KEY = "farm.map_type"
 def holds_map(kind: onnx.TypeProto) -> bool:
     while (outer := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, outer).elem_type
-    return outer == "map_type"
+    return kind.HasField("map_type")
 
 
 def set_maps_aside(graph: onnx.GraphProto) -> None:

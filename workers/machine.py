@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workers.cpu_features import kernel_names, shown_by_kernel, without_harmless
-from workers.probe import ProbeError, describe_device
+from workers.iree_backend.probe import ProbeError, describe_device
 from workers.target import Target
 
 CPU_DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")

@@ -3,20 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from passes.ops import RANDOM
+
 if TYPE_CHECKING:
     import onnx
 
-_RANDOM_OPS = (
-    *("Bernoulli", "Dropout", "Multinomial"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-)
 SEEDS = 1 << 24
 """A seed is a float, which holds the integers below this exactly."""
 
 
 def may_be_random(serialised: bytes) -> bool:
     """A quick test that needs no parser."""
-    return any(op.encode() in serialised for op in _RANDOM_OPS)
+    return any(op.encode() in serialised for op in RANDOM)
 
 
 def seed_random_ops(model: "onnx.ModelProto", seed: Callable[[], int]) -> bool:
@@ -45,4 +43,4 @@ def all_nodes(model: "onnx.ModelProto") -> Iterator["onnx.NodeProto"]:
 def _is_random(node: "onnx.NodeProto") -> bool:
     # Only its third operand can turn Dropout on.
     is_on = node.op_type != "Dropout" or any(node.input[2:])
-    return node.op_type in _RANDOM_OPS and node.domain in ("", "ai.onnx") and is_on
+    return node.op_type in RANDOM and node.domain in ("", "ai.onnx") and is_on

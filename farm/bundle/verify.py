@@ -1,12 +1,12 @@
 """Compares a whole bundle with onnxruntime on its source model, and finds the first cluster that differs."""
 
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from farm.api import Sample
 from farm.bundle.arrays import read_arrays
 from farm.bundle.choice import for_target, no_fit, why_not_here
 from farm.bundle.comparison import Comparison
@@ -23,7 +23,6 @@ from workers.records import Record
 from workers.reference import OnnxRuntimeError
 
 Feeds = Mapping[str, Any]
-Sample = str | os.PathLike[str] | Feeds
 
 
 class VariantVerification(Record):

@@ -42,7 +42,8 @@ class Cache:
 
     def put(self, key: Key, payload: bytes) -> None:
         """Leaves a sound entry as it is, and replaces a damaged one."""
-        if not self._can_write or self._entry(key) not in (None, Unusable.DAMAGED) or not self._can_write:
+        is_wanted = self._can_write and self._entry(key) in (None, Unusable.DAMAGED)
+        if not (is_wanted and self._can_write):  # The read may have found the store out of reach.
             return
         try:
             self._store.write(entry_name(key.digest), encode(key, payload))

@@ -14,11 +14,10 @@ from farm.manifest.job import Job
 from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import Settings
+from farm.model.source import HUB
 from farm.options import Options
 from farm.targets import resolve_target
 from workers.target import Target
-
-_HUB = "hf://"
 
 
 @dataclass(frozen=True)
@@ -85,8 +84,8 @@ class JobMaker:
         model, place = layer.settings.model, layer.place.at("model")
         if "://" not in model:
             return model and str(self._existing(layer.path(model), place, "model"))
-        parts = model.removeprefix(_HUB).split("/")
-        if not model.startswith(_HUB) or len(parts) < 3 or {"", ".", ".."} & set(parts):
+        parts = model.removeprefix(HUB).split("/")
+        if not model.startswith(HUB) or len(parts) < 3 or {"", ".", ".."} & set(parts):
             self._problems.add(place, f'model "{model}" should be a path, or hf://owner/repo/file')
         return model
 

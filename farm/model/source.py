@@ -7,7 +7,7 @@ from pathlib import Path
 
 from farm.errors import UsageError
 
-_HUB = "hf://"
+HUB = "hf://"
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Source:
 
     @classmethod
     def find(cls, name: str) -> "Source":
-        path = _download(name) if name.startswith(_HUB) else Path(name)
+        path = _download(name) if name.startswith(HUB) else Path(name)
         if not path.is_file():
             raise UsageError(f"{name}: there is no such model file")
         return cls(name, path)
@@ -29,7 +29,7 @@ class Source:
         outside = f'{self.name}: its external data "{location}" is outside the model\'s folder'
         if posixpath.isabs(relative) or relative.split("/")[0] == ".." or "\0" in relative:
             raise UsageError(outside)
-        if self.name.startswith(_HUB):
+        if self.name.startswith(HUB):
             return _download(posixpath.join(posixpath.dirname(self.name), relative))
         path = Path(os.path.realpath(self.path.parent / relative))
         # A model that is itself a link, as in the Hub's cache, has its data beside its target.
@@ -45,7 +45,7 @@ class Source:
 def _download(url: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    owner, _, rest = url.removeprefix(_HUB).partition("/")
+    owner, _, rest = url.removeprefix(HUB).partition("/")
     repository, _, file = rest.partition("/")
     repository, _, revision = repository.partition("@")
     try:

@@ -6,7 +6,7 @@ from farm.errors import UsageError, did_you_mean
 from farm.targets.catalogue import CPUS, GPUS, canonical_name, known_targets
 from workers import machine
 from workers.cpu_features import without_harmless
-from workers.probe import ProbeError, describe_device
+from workers.iree_backend.probe import ProbeError, describe_device
 from workers.target import Target
 
 _TRIPLE = "--iree-llvmcpu-target-triple"

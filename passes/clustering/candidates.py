@@ -12,12 +12,9 @@ from passes.clustering import marks
 from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
 from passes.edges import GraphError, bodies, constant_of, nested_nodes
+from passes.ops import RANDOM
 
 Refusal = Callable[[ir.Node], str | None]
-
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 
 
 class Standing(NamedTuple):
@@ -93,10 +90,12 @@ def _is_set(node: ir.Node, key: str) -> bool:
 
 
 def _is_random(node: ir.Node) -> bool:
-    if node.op_type == "Dropout" and len(node.inputs) > 2 and (training := node.inputs[2]) is not None:
-        mode = constant_of(training)
-        return mode is None or bool(mode.numpy().any())
-    return node.op_type in _RANDOM and not node.domain
+    if node.op_type != "Dropout":
+        return node.op_type in RANDOM and not node.domain
+    if len(node.inputs) < 3 or (training := node.inputs[2]) is None:
+        return False
+    mode = constant_of(training)
+    return mode is None or bool(mode.numpy().any())
 
 
 def _callees_first(model: ir.Model) -> list[ir.OperatorIdentifier]:

@@ -12,8 +12,8 @@ from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
 from passes.clustering.repeats import Repeats
 from passes.clustering.splitting import halve, split
+from passes.collector import collector_paused
 from passes.shapes import ShapeAnalysis
-from passes.shards.collector import collector_paused
 
 
 @collector_paused()

@@ -2,13 +2,12 @@
 
 import onnx_ir as ir
 
-from passes.edges import bodies, canonical_order, nested_nodes, operands
+from passes.edges import bodies, canonical_order, constant_of, nested_nodes, operands
 from passes.folding.branches import inline_known_branches
 from passes.folding.editor import Editor, detach
 from passes.folding.no_ops import drop_empty_operands, passed_on
 from passes.folding.operands import is_symbolic, rebuild_operands, settle_reshape
 from passes.shapes import ShapeAnalysis
-from passes.shapes.info import constant_tensor
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 
@@ -91,7 +90,7 @@ class _Sweep:
 
     def _lift(self, node: ir.Node) -> bool:
         output = node.outputs[0]
-        if (tensor := constant_tensor(output)) is None:
+        if (tensor := constant_of(output)) is None:
             return False
         name = output.name or ""
         if output.is_graph_output() or not name:
@@ -115,7 +114,7 @@ class _Sweep:
     def _fold_scales(self, node: ir.Node) -> None:
         """A Resize's scales decide its code, so they are no weights, whatever they were put together from."""
         for index, value in enumerate(node.inputs):
-            if index == 0 or value is None or constant_tensor(value) is not None:
+            if index == 0 or value is None or constant_of(value) is not None:
                 continue
             if (array := self._analysis.info(value).array()) is not None:
                 node.replace_input_with(index, self._editor.constant(node, array))

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
+from passes.edges import constant_of
 from passes.shapes.expr import Expr, extremum
-from passes.shapes.info import MAX_ELEMENTS, Element, Info, Result, constant_tensor
+from passes.shapes.info import MAX_ELEMENTS, Element, Info, Result
 from passes.shapes.symbols import SymbolTable
 
 
@@ -80,7 +81,7 @@ class Call:
         value = self.node.inputs[index]
         if value is not None and count > MAX_ELEMENTS:
             self.reusable = False
-            if (tensor := constant_tensor(value)) is not None:
+            if (tensor := constant_of(value)) is not None:
                 return [Expr.of(n) if isinstance(n, int) else n for n in tensor.numpy().ravel().tolist()]
         return [None] * count
 

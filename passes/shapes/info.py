@@ -97,27 +97,3 @@ def describe_tensor(tensor: ir.TensorProtocol) -> Result:
         return Result(dtype, dims)
     numbers = tensor.numpy().ravel().tolist() if size else []
     return Result(dtype, dims, numbers if dtype in FLOATS else [Expr.of(int(number)) for number in numbers])
-
-
-_LITERAL_TYPES = {"value_int": DT.INT64, "value_float": DT.FLOAT, "value_string": DT.STRING}
-
-
-def attribute_tensor(name: str, attribute: ir.Attr) -> ir.TensorProtocol | None:
-    """The tensor that a Constant's attribute stands for, unless it is sparse."""
-    if name == "value":
-        tensor: ir.TensorProtocol = attribute.value  # as_tensor() checks a protocol, which is slow
-        return tensor
-    dtype = _LITERAL_TYPES.get(name.removesuffix("s"))
-    return None if dtype is None else ir.tensor(attribute.value, dtype=dtype)
-
-
-def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor behind an initializer that no input overrides, or behind a Constant."""
-    node = value.producer()
-    if node is None:
-        return None if value.is_graph_input() else value.const_value
-    if node.op_type == "Constant" and not node.domain:
-        for name, attribute in node.attributes.items():
-            if not attribute.is_ref():
-                return attribute_tensor(name, attribute)
-    return None

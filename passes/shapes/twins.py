@@ -7,10 +7,10 @@ from collections.abc import Hashable, Mapping
 
 import onnx_ir as ir
 
+from passes.ops import RANDOM
 from passes.shapes.info import Info
 from passes.shapes.rules import RULES
 
-_RANDOM = frozenset({"RandomNormalLike", "RandomUniformLike", "Bernoulli", "Dropout"})
 _ORDER_KEEPING = frozenset({"Identity", "Reshape", "Expand", "Cast"})  # copies, if shape and dtype stay
 
 
@@ -56,7 +56,7 @@ class Twins:
 
 
 def _is_deterministic(node: ir.Node) -> bool:
-    return not node.domain and ("", node.op_type) in RULES and node.op_type not in _RANDOM
+    return not node.domain and ("", node.op_type) in RULES and node.op_type not in RANDOM
 
 
 def fingerprint(attribute: ir.Attr) -> Hashable:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from passes.collector import collector_paused
 from passes.edges import is_constant, nested_nodes
 from passes.shapes import Facts, ShapeAnalysis
 from passes.shards.baking import Baked, bake
 from passes.shards.boundary import Boundaries
-from passes.shards.collector import collector_paused
 from passes.shards.order import order_group
 from passes.shards.outline import Outline, Traced, trace
 from passes.shards.roles import roles_of

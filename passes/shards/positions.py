@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from passes.ops import REDUCTIONS
 from passes.shards.encoding import tensor_data
 
 
@@ -13,12 +14,10 @@ def op_name(node: ir.Node) -> str:
     return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
-
 # Operands that set a shape, an axis, a mode or an exponent. An op's older opsets take the same
 # things as attributes, or at positions that are listed too.
 DECIDING: dict[str, tuple[int, ...]] = {
-    **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS},
+    **dict.fromkeys(REDUCTIONS, (1,)),
     "AffineGrid": (1,),
     "BlackmanWindow": (0,),
     "CenterCropPad": (1,),

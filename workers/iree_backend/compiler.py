@@ -74,7 +74,7 @@ def _relocate(bytecode: bytes, prefix: str) -> Built:
 
 
 def _pass_times(output: str) -> dict[str, float]:
-    """Each pass with all that is nested in it, so that they add up. A pipeline is only its passes."""
+    """Each outermost pass, with all that is nested in it. A pipeline is only its passes."""
     times: dict[str, float] = {}
     counted_at = None
     for seconds, indent, name in _TIMING_ROW.findall(output):

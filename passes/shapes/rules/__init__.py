@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from passes.ops import BROADCASTING
 from passes.shapes.call import Rule
 from passes.shapes.rules import contrib, creation, elementwise, indexing, layout, linear, spatial
 
@@ -13,7 +14,7 @@ class Entry(NamedTuple):
 
 # Before these opsets, the ops took other operands or broadcast in another way.
 _SINCE = {"Reshape": 5, "Tile": 6, "Cast": 6, "Pad": 2, "Split": 2, "Upsample": 7, "Concat": 4}
-_SINCE |= dict.fromkeys(elementwise.BROADCASTING, 7)
+_SINCE |= dict.fromkeys(BROADCASTING, 7)
 
 RULES: dict[tuple[str, str], Entry] = {
     ("", op): Entry(rule, _SINCE.get(op, 1))

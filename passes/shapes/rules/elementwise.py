@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from passes.ops import BROADCASTING
 from passes.shapes.broadcasting import broadcast
 from passes.shapes.call import Call, Rule
 from passes.shapes.info import DT, Result
@@ -10,11 +11,6 @@ from passes.shapes.rules import arithmetic
 from passes.shapes.rules.contents import grid, small_shape
 
 _PREDICATES = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf")
-BROADCASTING = (
-    "Add", "Sub", "Mul", "Div", "Mod", "Pow", "And", "Or", "Xor", "BitShift", "BitwiseAnd", "BitwiseOr",
-    "BitwiseXor", "Min", "Max", "Sum", "Mean", "Where", "Equal", "Greater", "GreaterOrEqual", "Less",
-    "LessOrEqual", "PRelu",
-)  # fmt: skip
 _COMPUTED = (
     "Neg", "Abs", "Sign", "Relu", "Not", "Sqrt", "Reciprocal", "Floor", "Ceil", "Round", "IsNaN", "IsInf",
 )  # fmt: skip

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from passes.ops import REDUCTIONS
 from passes.shapes.broadcasting import agree, broadcast
 from passes.shapes.call import Call, MisfitError, Rule, UndecidedError, describe
 from passes.shapes.expr import ONE, Expr, product, total
@@ -134,10 +135,8 @@ def _attention(call: Call) -> list[Result]:
     ]
 
 
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
-
 RULES: dict[str, Rule] = {
-    **{f"Reduce{name}": _reduce for name in _REDUCTIONS},
+    **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(["RNN", "GRU", "LSTM"], recurrent),
     "MatMul": _matmul,
     "MatMulInteger": _matmul,

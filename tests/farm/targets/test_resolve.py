@@ -6,7 +6,7 @@ import pytest
 from farm.errors import UsageError
 from farm.targets import baseline_target, canonical_name, known_targets, resolve_target
 from workers import machine
-from workers.probe import describe_device
+from workers.iree_backend.probe import describe_device
 
 CPU = list(machine.CPU_DEVICE_FLAGS)
 NAMES = [name for name, _ in known_targets()]

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from passes.ops import REDUCTIONS
 from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
-_KINDS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 _INT64 = ir.DataType.INT64
 
 
@@ -73,4 +73,4 @@ def _along_run_time_axes(site: Site, axes: ir.Value) -> Replacement:
     return op("Reshape", result, target, allowzero=1)
 
 
-REWRITES: dict[str, Rewrite] = {f"Reduce{kind}": _reduction for kind in _KINDS}
+REWRITES: dict[str, Rewrite] = dict.fromkeys(REDUCTIONS, _reduction)

@@ -14,18 +14,8 @@ _NARROW, _WIDE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _MOVING = frozenset(
     {
-        *(
-            "Concat",
-            "Expand",
-            "Flatten",
-            "Gather",
-            "GatherElements",
-            "GatherND",
-            "Identity",
-            "Pad",
-            "Reshape",
-        ),
-        *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+        *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad"),
+        *("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
     }
 )
 _TYPED = frozenset(

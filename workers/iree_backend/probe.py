@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib.machinery
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from workers.records import Record
+from workers.user_cache import user_cache_folder
 
 _FORMAT = 1
 _PROGRAM = """
@@ -56,10 +56,6 @@ def describe_device(flags: Sequence[str], *, machine: str = "", trial: bool = Fa
         memo.parent.mkdir(parents=True, exist_ok=True)
         memo.write_text(device.model_dump_json())
     return device
-
-
-def user_cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "compile-farm"
 
 
 def _compiler_package() -> Path:
