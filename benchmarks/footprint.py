@@ -12,12 +12,12 @@ from farm.bundle.format import read_index
 from farm.report import Report
 
 _DRIVER = """
-import resource, sys
 from farm.cli import main
 try:
     main()
 finally:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    # Not getrusage, whose peak starts at the size of the process that started this one.
+    print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024)
 """
 _PLANNING = (
     *("read_model", "load_graph", "upgrade_opset", "bind_dims", "fold_shapes", "mark_for_compilation"),

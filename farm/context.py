@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TypeVar
@@ -65,6 +65,7 @@ class BuildContext:
         # Spares later jobs a compile when the cache is read-only or out of reach.
         self._recent: OrderedDict[str, bytes] = OrderedDict()
         self._recent_bytes = 0
+        self._being_made: dict[str, asyncio.Event] = {}
 
     @cached_property
     def host(self) -> Target:
@@ -85,14 +86,28 @@ class BuildContext:
         packed = self._recent.get(key.digest)
         return None if packed is None else kind.unpack(packed)
 
-    async def put(self, key: Key, record: Record) -> None:
+    def put(self, key: Key, record: Record) -> Awaitable[None]:
+        """`recall` finds it at once, so there is no moment at which it is neither running nor known."""
         packed = record.pack()
         if key.kind in _REMEMBERED_KINDS and key.digest not in self._recent:
             self._recent[key.digest] = packed
             self._recent_bytes += len(packed)
         while self._recent_bytes > _REMEMBERED_BYTES:
             self._recent_bytes -= len(self._recent.popitem(last=False)[1])
-        await asyncio.to_thread(self.cache.put, key, packed)
+        return asyncio.to_thread(self.cache.put, key, packed)
+
+    @contextlib.asynccontextmanager
+    async def making(self, key: Key) -> AsyncIterator[None]:
+        """Waits for a job that is already making this entry, so that the block finds it in the cache."""
+        if first := self._being_made.get(key.digest):
+            await first.wait()
+            yield
+            return
+        self._being_made[key.digest] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._being_made.pop(key.digest).set()
 
     async def close(self) -> None:
         self._planner.shutdown(wait=False, cancel_futures=True)

@@ -12,6 +12,7 @@ from farm.bundle import format as bundle_format
 from farm.bundle.format import Index, Variant, describe_variant
 from farm.bundle.program import Program
 from farm.bundle.weights import WeightArchive
+from farm.cache import Key
 from farm.context import BuildContext
 from farm.errors import FarmError
 from farm.manifest import Job
@@ -107,13 +108,16 @@ async def _link(context: BuildContext, program: Program, pieces: Mapping[str, Pi
     async with context.variants.place():
         text = link_text(pieces, functions)
         key = keys.link_key(text)
-        if linked := await context.get(key, Linked):
-            return linked.module
-        try:
-            with context.ledger.passes.timed("link"):
-                module = await asyncio.to_thread(serialise, text)
-        except LinkError as error:
-            raise FarmError(f"cannot link: {error}") from None
+        async with context.making(key):
+            return (await context.get(key, Linked) or await _serialise(context, key, text)).module
+
+
+async def _serialise(context: BuildContext, key: Key, text: str) -> Linked:
+    try:
+        with context.ledger.passes.timed("link"):
+            linked = Linked(module=await asyncio.to_thread(serialise, text))
+    except LinkError as error:
+        raise FarmError(f"cannot link: {error}") from None
     context.ledger.links += 1
-    await context.put(key, Linked(module=module))
-    return module
+    await context.put(key, linked)
+    return linked

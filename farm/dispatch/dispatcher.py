@@ -144,7 +144,7 @@ class Dispatcher:
         try:
             return await asyncio.shield(task.future)
         finally:
-            # Only now, so that other jobs find the result here until this one has stored it.
+            # Only now, so that other jobs find the result here until this one is about to store it.
             if task.future.done() and self._tasks.get(work.name) is task:
                 del self._tasks[work.name]
 

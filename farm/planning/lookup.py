@@ -19,7 +19,7 @@ async def find_plan(
     context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], target: Target
 ) -> Planned:
     key = keys.plan_key(skeleton.digest, job, dims, target, context.host)
-    async with context.variants.place():
+    async with context.making(key), context.variants.place():
         if not job.options.dump_pass_ir and (planned := await _cached(context, job, key)):
             return planned
         # Only now are onnx and the passes imported, and off the loop, which has Ray to attend to.
@@ -28,8 +28,8 @@ async def find_plan(
         from farm.planning.variant import plan_variant
 
         planned = await plan_variant(Tasks(context, job), skeleton, dims, target)
-    if context.compiling and planned.is_repeatable:
-        await context.put(key, planned.plan)
+        if context.compiling and planned.is_repeatable:
+            await context.put(key, planned.plan)
     return planned
 
 

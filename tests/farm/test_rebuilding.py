@@ -1,5 +1,6 @@
 """What a second build does, and does not, do again."""
 
+import json
 import os
 import shutil
 import time
@@ -9,7 +10,7 @@ import onnx
 import pytest
 
 from benchmarks.decoder import write_decoder
-from tests.building import Lab
+from tests.building import Built, Lab
 
 FEEDS = {"input_ids": np.arange(8)[None]}
 
@@ -104,3 +105,16 @@ def test_a_large_constant_that_decides_code_is_never_taken_from_an_old_plan(lab)
     x = np.arange(68, dtype=np.float32)
     assert built_with(2, 3).run(x=x)[0].tolist() == [0, -1]
     assert built_with(3, 2).run(x=x)[0].tolist() == [0, -1, -2]
+
+
+def test_fine_tunes_in_one_batch_share_each_compile_and_the_link(lab):
+    models = [
+        write_decoder(lab.folder / f"tune{seed}.onnx", 3, width=128, vocabulary=64, seed=seed)
+        for seed in range(4)
+    ]
+    manifest = lab.folder / "batch.json"
+    manifest.write_text(json.dumps({"jobs": [{"model": str(model)} for model in models]}))
+    report = lab.build(manifest, dims={"batch_size": 1, "sequence_length": 8}).report
+    assert (len(report.core_usage.records), report.compiles, report.links) == (3, 3, 1)
+    for model in models:
+        Built(model, lab.output / model.stem, report).assert_agrees(FEEDS)
