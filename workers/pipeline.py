@@ -4,8 +4,9 @@ import time
 from collections.abc import Sequence
 
 from passes.runner import PassRunner
-from workers.check.checker import Checker
+from workers.check.checker import Checker, Loader
 from workers.check.compare import Array
+from workers.check.trials import Trials
 from workers.core_usage import Meter
 from workers.inference import infer, open_shard
 from workers.iree_backend.compiler import Compiler
@@ -18,6 +19,7 @@ from workers.isolation import Sandbox
 from workers.machine import why_not_runnable
 from workers.requests import Request
 from workers.results import Code, Compiled, Failure, Result, Verdict
+from workers.timing import time_rivals
 
 
 class ShardTask:
@@ -37,7 +39,7 @@ class ShardTask:
         return Result(
             compiled=compiled,
             verdict=self._check(code) if code and request.check else None,
-            latencies=tuple(map(self._measure, request.rivals)),
+            latencies=self._measure(request.rivals) if request.rivals else (),
             pass_times=self._runner.timer.seconds,
             compiler_times=self._compiler_times,
             dumps=tuple(self._runner.dumps),
@@ -70,18 +72,26 @@ class ShardTask:
         if obstacle := why_not_runnable(self._request.target):
             return Verdict(unchecked=f"the worker cannot run it: {obstacle}", cannot_run=True)
         with self._runner.running("check"):
-            verdict = self._checker(code).verdict(self._sandbox)
+            shard = self._request.shard
+            verdict = Checker(shard, *open_shard(shard), self._loader(code), self._threads).verdict(
+                self._sandbox
+            )
         return (
             Verdict(failure=self._with_reproducer(verdict.failure, code.mlir)) if verdict.failure else verdict
         )
 
-    def _measure(self, code: Code) -> float | None:
+    def _measure(self, rivals: Sequence[Code]) -> tuple[float | None, ...]:
+        shard = self._request.shard
         if why_not_runnable(self._request.target):
-            return None
+            return (None,) * len(rivals)
         with self._runner.running("measure"):
-            return self._checker(code).latency(self._sandbox)
+            return time_rivals(
+                lambda: Trials(shard, *open_shard(shard), self._threads),
+                list(map(self._loader, rivals)),
+                self._sandbox,
+            )
 
-    def _checker(self, code: Code) -> Checker:
+    def _loader(self, code: Code) -> Loader:
         shard = self._request.shard
 
         def load(weights: Sequence[Array]) -> LoneShard:
@@ -93,7 +103,7 @@ class ShardTask:
             use_threads(self._threads)
             return LoneShard(self._request.target.driver, serialise(text), weights)
 
-        return Checker(shard, *open_shard(shard), load, self._threads)
+        return load
 
     def _with_reproducer(self, failure: Failure, mlir: str) -> Failure:
         # The data of a larger shard would never be used: it is split until single nodes fail.

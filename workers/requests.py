@@ -29,6 +29,6 @@ class Request(Record):
     """Already compiled: only check it."""
     check: bool = True
     rivals: tuple[Code, ...] = ()
-    """Only time these, one after the other."""
+    """Only time these, each against the first."""
     limits: Limits
     dump: bool = False

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import mmap
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -24,8 +23,6 @@ from workers.results import Failure, Verdict
 
 _IN_REFERENCE, _IN_CODE, _PASSED = range(3)
 _NOISY_RUNS = 3
-_TIMED_RUNS = 5
-_TIMED_SECONDS = 0.2
 
 Loader = Callable[[Sequence[Array]], LoneShard]
 
@@ -62,11 +59,6 @@ class Checker:
         failure = Failure(kind="run_failed", message=message)
         return Verdict(failure=failure if replayed.trouble else Failure.unpack(replayed.value))
 
-    def latency(self, sandbox: Sandbox) -> float | None:
-        """The best of several runs, in seconds. None if the code cannot be run."""
-        ended = sandbox.call(lambda: repr(self._time()).encode())
-        return None if ended.trouble else float(ended.value)
-
     @functools.cached_property
     def _trials(self) -> Trials:
         return Trials(self._shard, self._model, self._shapes, self._threads)
@@ -82,16 +74,6 @@ class Checker:
         trial, weights = next(itertools.islice(drawn, self._started[0] - 1, None))
         files = run_files(trial.inputs, weights, trial.expected)
         return Failure(kind="run_failed", message=f"on {trial}: {message}", reproducer=files)
-
-    def _time(self) -> float:
-        weights = self._trials.weights(Style.ORDINARY)
-        code, inputs = self._load(weights), next(self._trials.valid(weights)).inputs
-        seconds: list[float] = []
-        while len(seconds) < _TIMED_RUNS or (sum(seconds) < _TIMED_SECONDS and len(seconds) < 200):
-            start = time.perf_counter()
-            code.call(inputs)
-            seconds.append(time.perf_counter() - start)
-        return min(seconds)
 
     def _compare(self) -> Verdict:
         unchecked = ""
