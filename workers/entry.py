@@ -6,6 +6,7 @@ import os
 
 import msgpack
 
+from workers.late_sympy import import_with_late_sympy
 from workers.results import Result
 from workers.version import versions
 
@@ -21,8 +22,7 @@ def warm_up() -> None:
     # A fork leaves threads behind, and nothing here multiplies matrices with numpy.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()
-    import workers.pipeline  # noqa: F401
-
+    import_with_late_sympy("workers.pipeline")
     gc.freeze()
     gc.enable()
 

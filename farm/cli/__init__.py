@@ -26,3 +26,5 @@ def main() -> None:
     except OSError as error:
         tell(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
         sys.exit(1)
+    finally:
+        gc.freeze()  # Or Python would take the graph apart, object by object, before it exits.

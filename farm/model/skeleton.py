@@ -7,6 +7,7 @@ have the same skeleton, byte for byte, however each stores its weights.
 import hashlib
 import math
 import mmap
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +24,9 @@ MAX_INLINE_ELEMENTS = 64
 """Smaller tensors stay in the graph, because shapes may be computed from them."""
 
 _LFS_POINTER = b"version https://git-lfs"
-_SMALL_NODE_BYTES = 128
+_SHORT_NODE_BYTES = 4096
+_MAY_HOLD_TENSORS = re.compile(rb"\xa0\x01[\x04\x05\x09-\x0c]|location")
+"""An attribute's type field that says tensor or graph. Searching for it is quicker than parsing a node."""
 _DIMS, _DATA_TYPE, _FLOAT_DATA, _NAME, _RAW_DATA, _DOUBLE_DATA = 1, 2, 4, 8, 9, 10
 _EXTERNAL_DATA, _DATA_LOCATION = 13, 14
 _DATA = (_FLOAT_DATA, _RAW_DATA, _DOUBLE_DATA)
@@ -130,9 +133,8 @@ class _Reader:
         if self._nodes > MAX_NODES:
             raise UsageError(f"{self._source.name}: it has more than {MAX_NODES:,} nodes")
         data = self._data
-        if (
-            field.end - field.payload < _SMALL_NODE_BYTES
-            and data.find(b"location", field.payload, field.end) < 0
+        if field.end - field.payload < _SHORT_NODE_BYTES and not _MAY_HOLD_TENSORS.search(
+            data, field.payload, field.end
         ):
             return data[field.start : field.end]
         parts = list(fields(data, field.payload, field.end))

@@ -1,7 +1,6 @@
 """Takes a variant's plan from the cache, or has it made."""
 
 import asyncio
-import importlib
 from collections.abc import Mapping
 
 from farm import keys
@@ -11,6 +10,7 @@ from farm.events import ShardEnded, ShardsFound
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton
 from farm.planning.plan import Plan, Planned
+from workers.late_sympy import import_with_late_sympy
 from workers.results import Compiled, Verdict
 from workers.target import Target
 
@@ -23,7 +23,7 @@ async def find_plan(
         if not job.options.dump_pass_ir and (planned := await _cached(context, job, key)):
             return planned
         # Only now are onnx and the passes imported, and off the loop, which has Ray to attend to.
-        await context.on_graph(lambda: importlib.import_module("farm.planning.variant"))
+        await context.on_graph(lambda: import_with_late_sympy("farm.planning.variant"))
         from farm.planning.tasks import Tasks
         from farm.planning.variant import plan_variant
 
