@@ -1,6 +1,7 @@
 """One compile, check or timing of a shard: looked up in the cache, or else sent to a worker and recorded."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,14 +15,18 @@ from farm.manifest import Job
 from farm.options import Options
 from farm.report import CoreRecord
 from passes.analyses import Allowances
+from passes.shapes import Facts
 from passes.shards import Shard
 from workers.isolation import Limits
 from workers.requests import Recipe, Request
 from workers.results import Code, Compiled, Failure, Result, Verdict
 from workers.target import Target
 
-_SECONDS_TO_START = 0.4
-_SECONDS_PER_NODE = 0.025
+_SECONDS_TO_START = 0.8
+_SECONDS_PER_NODE = 0.05
+_SECONDS_PER_WEIGHT = 2e-8
+_SECONDS_PER_RESULT = 4e-7
+"""The check makes up each weight once, and computes and compares each element of the results several times."""
 _TRIES_IF_INTERRUPTED = 2
 _TIMED_STEPS = 5
 """A task has this many steps, each with the shard's time limit of its own."""
@@ -50,7 +55,15 @@ class Tried:
 
 
 def estimated_seconds(shard: Shard) -> float:
-    return _SECONDS_TO_START + _SECONDS_PER_NODE * shard.nodes
+    checking = _SECONDS_PER_WEIGHT * _elements(shard.parameters) + _SECONDS_PER_RESULT * _elements(
+        shard.outputs
+    )
+    return _SECONDS_TO_START + _SECONDS_PER_NODE * shard.nodes + checking
+
+
+def _elements(tensors: Sequence[Facts | None]) -> int:
+    """A dynamic dim counts as 1: it is checked at small sizes."""
+    return sum(math.prod(int(dim) for dim in facts.shape if dim.isdigit()) for facts in tensors if facts)
 
 
 def allowances(options: Options) -> Allowances:

@@ -21,6 +21,8 @@ _ELEMENTWISE = 0.01
 
 MOST_CONTRACTIONS = 40
 """IREE keeps little more than one core busy, so two workers finish a cluster with more of them sooner."""
+NEW_KERNEL = 6
+"""How many times longer a product takes to compile than a further copy of it in the same cluster."""
 
 CONTRACTIONS = frozenset(
     {

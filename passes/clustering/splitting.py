@@ -2,15 +2,20 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 
 from passes.clustering import costs
 from passes.clustering.dataflow import NONE, Dataflow
 from passes.clustering.growing import is_counted
 from passes.clustering.widths import spans_over
+from passes.edges import constant_of
+from passes.shards.encoding import plain_attributes
 
 # Pieces aim at this share of the limit, and a cut may stray this far from its aim to find a narrow place.
 _FILL = 0.8
 _LEEWAY = 0.3
+_PER_CROSSING = 0.03
+"""Halves may differ by this share of the work to have one result fewer cross their cut."""
 
 
 def split(flow: Dataflow, glued_to: dict[int, int], nodes: list[int], largest: int) -> list[list[int]]:
@@ -35,16 +40,31 @@ def split(flow: Dataflow, glued_to: dict[int, int], nodes: list[int], largest: i
 
 def halve(flow: Dataflow, glued_to: dict[int, int], nodes: list[int]) -> list[list[int]]:
     """Halves `nodes` until no piece is slow to compile. The count is even, as that of most machines' cores is."""
-    so_far = list(itertools.accumulate(flow.costs[node] >= costs.CONTRACTION for node in nodes))
-    total = so_far[-1]
-    if total <= costs.MOST_CONTRACTIONS:
+    if sum(flow.costs[node] >= costs.CONTRACTION for node in nodes) <= costs.MOST_CONTRACTIONS:
         return [nodes]
+    so_far = list(itertools.accumulate(_kernel_work(flow, nodes)))
+    total = so_far[-1]
     *_, last = min(
-        (width, abs(2 * count - total), place)
-        for place, (width, count) in enumerate(zip(_widths(flow, glued_to, nodes), so_far, strict=True))
+        (torn, abs(2 * count - total) + _PER_CROSSING * total * crossing, place)
+        for place, ((torn, crossing), count) in enumerate(
+            zip(_widths(flow, glued_to, nodes), so_far, strict=True)
+        )
         if abs(2 * count - total) <= _LEEWAY * total
     )
     return [*halve(flow, glued_to, nodes[: last + 1]), *halve(flow, glued_to, nodes[last + 1 :])]
+
+
+def _kernel_work(flow: Dataflow, nodes: list[int]) -> Iterator[int]:
+    """Products with like weights are likely to be one kernel, whose code IREE generates once."""
+    seen = set()
+    for node in nodes:
+        if flow.costs[node] < costs.CONTRACTION:
+            yield 0
+            continue
+        weights = tuple(each.shape.dims for each in map(constant_of, flow.reads[node]) if each is not None)
+        kernel = (flow.nodes[node].op_type, plain_attributes(flow.nodes[node]), weights)
+        yield 1 if kernel in seen else costs.NEW_KERNEL
+        seen.add(kernel)
 
 
 def _widths(flow: Dataflow, glued_to: dict[int, int], nodes: list[int]) -> list[tuple[int, int]]:
