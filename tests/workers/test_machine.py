@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from farm.targets import baseline_target, resolve_target
-from workers import machine, probe
+from workers import machine
 from workers.cpu_features import kernel_names
+from workers.iree_backend import probe
 from workers.target import Target
 
 HASWELL = "sse2 pni ssse3 sse4_1 sse4_2 popcnt cx16 lahf_lm avx avx2 fma f16c bmi1 bmi2 abm movbe pclmulqdq"
