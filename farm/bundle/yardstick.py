@@ -90,7 +90,8 @@ def _rounding_at_random(model: onnx.ModelProto) -> bytes:
     graph = onnx.shape_inference.infer_shapes(model).graph
     values = (*graph.input, *graph.output, *graph.value_info)
     types = {value.name: kind for value in values if (kind := value.type.tensor_type.elem_type)}
-    return with_random_rounding(model, types)
+    stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    return with_random_rounding(model, stored | types)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from passes.shapes import ShapeAnalysis, Unknown
+from passes.shapes import ShapeAnalysis
 from passes.shards import Shard
 from workers.check.compare import TOLERANCES, Array, difference, is_float
+from workers.check.oracle import element_types
 from workers.check.rounding import with_random_rounding
 from workers.check.trials import Trial, Trials
 from workers.check.values import Style
@@ -136,9 +137,10 @@ class Checker:
 
     @functools.cached_property
     def _types(self) -> dict[str, ir.DataType]:
-        values = [*self._model.graph.inputs, *(value for node in self._model.graph for value in node.outputs)]
-        types = {value.name: self._shapes.dtype(value) for value in values if value.name}
-        return {name: dtype for name, dtype in types.items() if not isinstance(dtype, Unknown)}
+        graph = self._model.graph
+        types = element_types(self._model, self._shapes)
+        # A baked constant is exact, whatever its type.
+        return {name: t for name, t in types.items() if name not in graph.initializers or t.is_integer()}
 
     @functools.cached_property
     def _tolerance(self) -> float:

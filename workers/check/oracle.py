@@ -6,10 +6,19 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from passes.shapes import ShapeAnalysis
+from passes.shapes import ShapeAnalysis, Unknown
 from workers.check.compare import Array
+from workers.check.exact_products import make_products_exact
 from workers.check.roles import truncates
 from workers.reference import OnnxRuntimeError, Reference
+
+
+def element_types(model: ir.Model, shapes: ShapeAnalysis) -> dict[str, ir.DataType]:
+    """By name, for the main graph's tensors."""
+    graph = model.graph
+    values = [*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+    types = {value.name: shapes.dtype(value) for value in values if value.name}
+    return {name: dtype for name, dtype in types.items() if not isinstance(dtype, Unknown)}
 
 
 class Oracle:
@@ -27,6 +36,7 @@ class Oracle:
                 )
                 proto.graph.output.append(onnx.helper.make_tensor_value_info(watched, to, None))
                 self._ranges.append((target.min - 1.0, target.max + 1.0))
+        make_products_exact(proto.graph, element_types(model, shapes))
         self._reference = Reference(proto.SerializeToString(), threads=threads)
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:

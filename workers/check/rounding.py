@@ -3,6 +3,8 @@
 import onnx
 from onnx import TensorProto, helper
 
+from workers.check.exact_products import make_products_exact
+
 _EPSILON = {TensorProto.DOUBLE: 2.0**-52, TensorProto.FLOAT: 2.0**-23, TensorProto.FLOAT16: 2.0**-10}
 _ROUNDED_ONCE = frozenset({"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub", "Sum"})
 _QUANTISING = frozenset({"DynamicQuantizeLinear", "QuantizeLinear"})
@@ -22,6 +24,7 @@ def with_random_rounding(model: onnx.ModelProto, types: dict[str, int]) -> bytes
     """`types` names the values to disturb, with their element types. Each run of the result differs."""
     noisy = onnx.ModelProto()
     noisy.CopyFrom(model)
+    make_products_exact(noisy.graph, types)
     nodes = []
     for seed, node in enumerate(noisy.graph.node):
         rounds_within = node.op_type in _QUANTISING or node.op_type in _AMPLIFYING or bool(node.domain)
