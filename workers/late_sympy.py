@@ -13,6 +13,8 @@ class _StandIn(ModuleType):
     is_importing = True
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__file__":  # `inspect` asks every module.
+            raise AttributeError(name)
         if self.is_importing and name in _TABULATED:
             return lambda *arguments, **keywords: self._real(name)(*arguments, **keywords)
         return self._real(name)

@@ -42,14 +42,13 @@ def halve(flow: Dataflow, glued_to: dict[int, int], nodes: list[int]) -> list[li
     """Halves `nodes` until no piece is slow to compile. The count is even, as that of most machines' cores is."""
     if sum(flow.costs[node] >= costs.CONTRACTION for node in nodes) <= costs.MOST_CONTRACTIONS:
         return [nodes]
-    so_far = list(itertools.accumulate(_kernel_work(flow, nodes)))
-    total = so_far[-1]
+    before = list(itertools.accumulate(_kernel_work(flow, nodes)))
+    after = [0, *itertools.accumulate(_kernel_work(flow, nodes[::-1]))][-2::-1]
+    total, widths = before[-1], _widths(flow, glued_to, nodes)
     *_, last = min(
-        (torn, abs(2 * count - total) + _PER_CROSSING * total * crossing, place)
-        for place, ((torn, crossing), count) in enumerate(
-            zip(_widths(flow, glued_to, nodes), so_far, strict=True)
-        )
-        if abs(2 * count - total) <= _LEEWAY * total
+        (torn, abs(left - right) + _PER_CROSSING * total * crossing, place)
+        for place, ((torn, crossing), left, right) in enumerate(zip(widths, before, after, strict=True))
+        if abs(left - right) <= _LEEWAY * total
     )
     return [*halve(flow, glued_to, nodes[: last + 1]), *halve(flow, glued_to, nodes[last + 1 :])]
 
