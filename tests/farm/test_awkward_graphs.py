@@ -295,3 +295,9 @@ def test_sparse_constants_at_any_depth(lab):
     model.graph.sparse_initializer.append(sparse("w", [2, 3], [[0, 0], [1, 1]]))
     branching.attribute[0].g.sparse_initializer.append(sparse("inner", [7], [1]))
     assert lab.build(model).run(x=counting(2, 2), c=np.array(True))[0].tolist() == [[2, 7], [0, 15]]
+
+
+def test_floats_are_cast_to_the_upper_half_of_uint8(lab):
+    built = lab.build("g (float[64] x) => (uint8[64] y) { y = Cast<to = 2>(x) }")
+    assert built.run(x=counting(64) * 4)[0].tolist() == list(range(0, 256, 4))
+    assert [shard.attempts for shard in built.variant.shards] == [()]

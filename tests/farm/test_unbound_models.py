@@ -35,7 +35,9 @@ def test_minilm(lab, source):
         }
         for size in sizes
     ]
-    assert farm.verify(build(lab, source, 1).bundle, inputs=inputs).ok
+    built = build(lab, source, 1)
+    assert built.variant.distinct_clusters <= 4
+    assert farm.verify(built.bundle, inputs=inputs).ok
 
 
 def test_piper(lab):

@@ -26,6 +26,14 @@ def _bit_shift(site: Site) -> Replacement:
     return shifted if fills_with_sign else op("Where", beyond, 0, shifted)
 
 
+def _cast(site: Site) -> Replacement:
+    """IREE converts a float to uint8 as to int8, so what becomes of 128 and more depends on the CPU."""
+    target = site.dtype(site.node.outputs[0])
+    if target != ir.DataType.UINT8 or not site.dtype(site[0]).is_floating_point():
+        return None
+    return site.cast(site.cast(site[0], ir.DataType.INT32), target)
+
+
 def _range(site: Site) -> Replacement:
     dtype = site.dtype(site[0])
     if dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
@@ -87,6 +95,7 @@ def _dynamic_quantize(site: Site) -> Replacement:
 
 REWRITES: dict[str, Rewrite] = {
     "BitShift": _bit_shift,
+    "Cast": _cast,
     "DynamicQuantizeLinear": _dynamic_quantize,
     "Hardmax": _hardmax,
     "LpNormalization": _lp_normalization,
