@@ -19,6 +19,8 @@ _CPU = ("--iree-llvmcpu-debug-symbols=false", "--iree-llvmcpu-stack-allocation-l
 _DATA_TILING = ("--iree-global-opt-data-tiling",)
 """Of IREE's ways to tile data, the one that takes attention with a mask and dynamic dims."""
 _FUSED_DATA_TILING = ("--iree-opt-data-tiling",)
+_LARGE_TILES = (f"--iree-llvmcpu-matmul-tile-bytes={4 << 20}",)
+"""Rereads a product's operands less, but leaves fewer tiles to spread over the cores, so only timing can choose it."""
 _CAUTIOUS = (
     "--iree-torch-use-strict-symbolic-shapes=false",
     "--iree-opt-const-expr-hoisting=false",
@@ -55,6 +57,7 @@ def candidates(
     settings = {"default": (), "O3": ("--iree-opt-level=O3", *convolving), "im2col": convolving}
     if data_tiling and not {"Conv", "Einsum", "Gemm", "MatMul", "MatMulInteger"}.isdisjoint(ops):
         settings["fused-data-tiling"] = (*_FUSED_DATA_TILING, *convolving)
+        settings["large-tiles"] = (*_DATA_TILING, *_LARGE_TILES, *convolving)
         if convolving:
             settings["channels-last"] = (*_DATA_TILING, *_CHANNELS_LAST, *_IM2COL)
     by_flags = {flags: name for name, flags in reversed(settings.items())}
