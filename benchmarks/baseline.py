@@ -11,8 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from passes.folding import fold_shapes
+from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import annotate, bind_dims
-from passes.upgrade import OLDEST_OPSET
 from workers.iree_backend.tools import stock_compiler
 
 _IMPORTER = str(Path(sys.executable).with_name("iree-import-onnx"))

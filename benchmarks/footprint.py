@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.decoder import write_decoder
 from benchmarks.workbench import Workbench, usual_dims
-from farm.bundle.format import read_index
-from farm.report import Report
+from farm.reporting.report import Report
+from farm_runtime.bundle.format import read_index
 
 _DRIVER = """
 from farm.cli import main

@@ -15,9 +15,9 @@ import numpy as np
 import farm
 from benchmarks.measure import Samples, seconds_of
 from benchmarks.workbench import Workbench, iree_flags, usual_dims
-from farm.bundle.format import read_index
-from farm.bundle.samples import generated_feeds
-from workers.reference import onnxruntime  # type: ignore[attr-defined]  # With its telemetry off.
+from farm.verifying.samples import generated_feeds
+from farm_runtime.bundle.format import read_index
+from farm_runtime.engines.reference import onnxruntime  # type: ignore[attr-defined]  # With its telemetry off.
 
 Runner = Callable[[], Any]
 _ROUNDS = 25

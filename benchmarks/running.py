@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from farm.bundle.choice import by_preference, why_not_here
-from farm.bundle.files import BundleFiles
-from farm.bundle.samples import generated_feeds
-from farm.bundle.session import Session
-from workers.iree_backend.runtime import LoadedModule
+from farm.verifying.samples import generated_feeds
+from farm_runtime.bundle.files import BundleFiles
+from farm_runtime.engines.iree_module import LoadedModule
+from farm_runtime.serving.choice import by_preference, why_not_here
+from farm_runtime.serving.session import Session
 
 
 def mebibytes(field: str) -> float:

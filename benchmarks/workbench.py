@@ -11,7 +11,7 @@ from benchmarks.baseline import WholeGraph
 from benchmarks.decoder import write_decoder
 from benchmarks.measure import seconds_of
 from farm.model.source import Source
-from farm.report import Report
+from farm.reporting.report import Report
 from farm.targets import resolve_target
 from workers.iree_backend import recipes
 

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from farm.api import build, export, load, plan, verify
-from farm.errors import FarmError, InputError, UsageError
+from farm_runtime.errors import FarmError, InputError, UsageError
 from workers.version import __version__
 
 __all__ = [
@@ -26,13 +26,17 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {"Report": "farm.report", "Session": "farm.bundle.session", "Verification": "farm.bundle.verify"}
+_HOMES = {
+    "Report": "farm.reporting.report",
+    "Session": "farm_runtime.serving.session",
+    "Verification": "farm.verifying.verify",
+}
 
 if TYPE_CHECKING:
     from farm import events
-    from farm.bundle.session import Session
-    from farm.bundle.verify import Verification
-    from farm.report import Report
+    from farm.reporting.report import Report
+    from farm.verifying.verify import Verification
+    from farm_runtime.serving.session import Session
 else:
 
     def __getattr__(name: str) -> object:

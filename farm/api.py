@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from farm.bundle.session import Session
-    from farm.bundle.verify import Verification
     from farm.events import Listener
     from farm.manifest import Job
-    from farm.report import Report
+    from farm.reporting.report import Report
+    from farm.verifying.verify import Verification
+    from farm_runtime.serving.session import Session
 
 StrPath = str | os.PathLike[str]
 Sample = StrPath | Mapping[str, Any]
@@ -41,7 +41,7 @@ def build(
     Raises UsageError for a bad manifest, or a lone job's bad model or dims. Any other failure of a job is
     in the report. With no `address`, it uses the Ray that this program has joined, or else a private one.
     """
-    from farm.driver import Driver
+    from farm.building.driver import Driver
 
     driver = Driver(
         _jobs(source, dims, targets, options, jobs),
@@ -66,7 +66,7 @@ def plan(
     listener: Listener | None = None,
 ) -> Report:
     """What `build` would do. It compiles nothing and writes nothing; shards still to compile are "pending"."""
-    from farm.driver import Driver
+    from farm.building.driver import Driver
 
     batch = _jobs(source, dims, targets, options, jobs)
     return Driver(batch, listener or _ignore, cache=None if cache is None else os.fspath(cache)).plan()
@@ -74,7 +74,7 @@ def plan(
 
 def load(bundle: StrPath, *, target: str | None = None) -> Session:
     """Opens a bundle to be run like an `onnxruntime.InferenceSession`. It needs no Ray and no compiler."""
-    from farm.bundle.session import Session
+    from farm_runtime.serving.session import Session
 
     return Session(_path(bundle), target)
 
@@ -87,7 +87,7 @@ def verify(
     target: str | None = None,
 ) -> Verification:
     """Compares a bundle with onnxruntime on its source `model`, on the given inputs or on generated ones."""
-    from farm.bundle.verify import verify_bundle
+    from farm.verifying.verify import verify_bundle
 
     samples = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
     return verify_bundle(_path(bundle), samples, None if model is None else os.fspath(model), target)
@@ -97,7 +97,7 @@ def export(
     bundle: StrPath, output: StrPath, *, target: str | None = None, dims: Mapping[str, int] | None = None
 ) -> Path:
     """Writes one variant for the stock IREE runtime, and returns the path of its `run.flags`."""
-    from farm.bundle.export import export_variant
+    from farm.output.export import export_variant
 
     return export_variant(_path(bundle), _path(output), target, dims or {})
 

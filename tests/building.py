@@ -10,7 +10,7 @@ import onnx
 import onnx.parser
 
 import farm
-from workers.reference import Reference
+from farm_runtime.engines.reference import Reference
 
 FARM = str(Path(sys.executable).with_name("farm"))
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"

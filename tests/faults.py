@@ -20,7 +20,7 @@ import pytest
 import yaml
 
 from farm.dispatch.ray_settings import QUIET
-from farm.report import Report
+from farm.reporting.report import Report
 from tests.building import FARM, Built, parse
 from workers.iree_backend.tools import stock_compiler
 

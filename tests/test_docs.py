@@ -25,7 +25,7 @@ import yaml
 import farm
 import farm.dispatch.dispatcher
 from farm.manifest import manifest_schema, read_jobs
-from farm.options import Options
+from farm.manifest.options import Options
 from tests.building import FARM
 from tests.farm.cli.surface import commands
 from tests.layers import layered_model, sample_input

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from farm.model.source import Source
+from farm_runtime.engines.reference import Reference
 from tests.building import MINILM
-from workers.reference import Reference
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import os
 
 import msgpack
 
-from workers.late_sympy import import_with_late_sympy
-from workers.results import Result
+from workers.host.late_sympy import import_with_late_sympy
+from workers.messages.results import Result
 from workers.version import versions
 
 
@@ -22,7 +22,7 @@ def warm_up() -> None:
     # A fork leaves threads behind, and nothing here multiplies matrices with numpy.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()
-    import_with_late_sympy("workers.pipeline")
+    import_with_late_sympy("workers.tasks.shard_task")
     gc.freeze()
     gc.enable()
 
@@ -32,8 +32,8 @@ def serve(packed: bytes) -> bytes:
     for name, own in versions().items():
         if (wanted := message["versions"].get(name)) != own:
             return Result(error=f"it has {name} {own}, and the driver has {wanted}").pack()
-    from workers.pipeline import ShardTask
-    from workers.requests import Request
+    from workers.messages.requests import Request
+    from workers.tasks.shard_task import ShardTask
 
     try:
         return ShardTask(Request.unpack(message["request"]), message["threads"]).run().pack()

@@ -3,12 +3,12 @@
 import onnx_ir as ir
 
 from passes.analyses import Allowances, Step, plan_memory
-from passes.edges import operands
+from passes.graph.edges import operands
 from passes.runner import PassRunner
 from passes.shapes import Expr, ShapeAnalysis, Unknown
+from passes.shapes.sizes import byte_size
 from passes.shards import Shard
-from passes.sizes import byte_size
-from workers.results import Inferred, Spent
+from workers.messages.results import Inferred, Spent
 
 
 def open_shard(shard: Shard) -> tuple[ir.Model, ShapeAnalysis]:

@@ -7,11 +7,11 @@ from datetime import timedelta
 from pathlib import Path
 
 from farm.cache import upkeep
-from farm.cache.entry import Entry, Unusable, decode, encode
+from farm.cache.entry_format import Entry, Unusable, decode, encode
 from farm.cache.key import Key
 from farm.cache.location import chosen_location, open_store, without_credentials
 from farm.cache.store import entry_name
-from farm.errors import FarmError, UsageError
+from farm_runtime.errors import FarmError, UsageError
 
 
 class Cache:

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from farm.cache.folder import FolderStore
 from farm.cache.store import Store
-from workers.user_cache import user_cache_folder
+from workers.host.user_cache import user_cache_folder
 
 _USER = re.compile(r"(?<=://)(\S*)@")
 _QUERY = re.compile(r"\?(\S+)")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from farm.cache.store import ENTRIES, StoredFile, own_file, temporary_name
-from farm.errors import UsageError, did_you_mean
+from farm_runtime.errors import UsageError, did_you_mean
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from farm.cache.entry import Unusable, decode
+from farm.cache.entry_format import Unusable, decode
 from farm.cache.store import Store
 
 _ABANDONED_AFTER_SECONDS = 3600

@@ -5,7 +5,7 @@ import os
 import sys
 
 from farm.cli.streams import tell
-from farm.errors import FarmError, UsageError
+from farm_runtime.errors import FarmError, UsageError
 
 _INTERRUPTED = 130
 

@@ -40,9 +40,9 @@ def build(
     ] = False,
 ) -> None:
     """Build a bundle for each job."""
+    from farm.building.driver import Driver
     from farm.cli.progress import progress
     from farm.cli.summary import build_summary
-    from farm.driver import Driver
 
     if not verbose:
         silence_libraries()
@@ -77,9 +77,9 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what a build would do and cost. Compiles nothing."""
+    from farm.building.driver import Driver
     from farm.cli.progress import progress
     from farm.cli.summary import plan_summary
-    from farm.driver import Driver
 
     jobs = _jobs(source, dim, target, settings, job)
     with progress(quiet=True) as listener:

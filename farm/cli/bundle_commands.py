@@ -11,7 +11,7 @@ from farm.cli.flags import Bundle, Json, OneSizeDims, OneTarget, single_sizes
 from farm.cli.streams import show, show_json
 
 if TYPE_CHECKING:
-    from farm.bundle.verify import Verification
+    from farm.verifying.verify import Verification
 
 
 def run(
@@ -23,7 +23,7 @@ def run(
     target: OneTarget = None,
 ) -> None:
     """Run a bundle, on the variant that fits."""
-    from farm.bundle.arrays import read_arrays, write_arrays
+    from farm.verifying.arrays import read_arrays, write_arrays
 
     session = api.load(bundle, target=target)
     results = session.run(None, read_arrays(inputs) if inputs else {})
@@ -71,7 +71,7 @@ def explain(
 
     With no node, it goes through the shards of the last build, and names what changed in each one's key.
     """
-    from farm.explain import explain_misses, explain_nodes
+    from farm.reporting.explain import explain_misses, explain_nodes
 
     bundle = bundle.expanduser()
     show(explain_misses(bundle) if node is None else explain_nodes(bundle, node))

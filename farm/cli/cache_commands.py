@@ -10,7 +10,7 @@ import typer
 from farm.cli.flags import CacheFlag, Json
 from farm.cli.streams import show, show_json, tell
 from farm.cli.text import size
-from farm.errors import UsageError
+from farm_runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from farm.cache import Cache

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from farm.errors import UsageError
+from farm_runtime.errors import UsageError
 
 Source = Annotated[str, Argument(help="A manifest, a model, or hf://owner/repo/file.")]
 Model = Annotated[str, Argument(help="A model's path, or hf://owner/repo/file.")]

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from farm.bundle.format import describe_variant
+from farm.building.diagnostics import REPRODUCERS
 from farm.cli.text import counted, duration
-from farm.diagnostics import REPRODUCERS
-from farm.publishing import PAGE
-from farm.report import JobReport, Report, ShardReport, VariantReport
+from farm.output.publishing import PAGE
+from farm.reporting.report import JobReport, Report, ShardReport, VariantReport
+from farm_runtime.bundle.format import describe_variant
 
 _SLOWEST = 5
 _MOST_LINES = 5

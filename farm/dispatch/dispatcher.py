@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from farm.dispatch.connection import Connection, address_of_own_ray
-from farm.errors import FarmError
 from farm.events import Listener, Notice, TaskEnded, TaskStarted
 from farm.scheduling import Scheduler
+from farm_runtime.errors import FarmError
 from workers.entry import envelope
-from workers.results import Result
+from workers.messages.results import Result
 
 MAX_ATTEMPTS = 4
 CONNECT_SECONDS = 90.0

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from workers.lifetime import die_with_parent
+from workers.host.lifetime import die_with_parent
 
 # Ray runs this in place of a worker. A worker registers under its own pid, so Ray still controls it.
 _ASK_FOR_WORKER = """

@@ -34,8 +34,8 @@ import psutil
 
 from farm.dispatch.nursery import Nursery
 from farm.dispatch.ray_settings import AGENT_PORTS, QUIET, lean_raylet, make_private
-from farm.errors import FarmError
-from workers.lifetime import adopt_orphans, has_exited
+from farm_runtime.errors import FarmError
+from workers.host.lifetime import adopt_orphans, has_exited
 
 _NODE_POLL_SECONDS = 1.0
 _KNOCK_SECONDS = 5.0

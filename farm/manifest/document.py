@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
-from farm.errors import UsageError
 from farm.manifest.limits import MAX_DEPTH, MAX_VALUES
 from farm.manifest.places import LinedDict, LinedList, Located, Problems
+from farm_runtime.errors import UsageError
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _SURROGATE_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)

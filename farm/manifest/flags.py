@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any, get_args
 
+from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import is_list_option
-from farm.options import Options
 
 
 def parse_dim_flags(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:

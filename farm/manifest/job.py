@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.manifest.limits import MAX_NAME_BYTES
-from farm.options import Options
-from workers.target import Target
+from farm.manifest.options import Options
+from farm_runtime.bundle.target import Target
 
 _WRITTEN_BY_THE_BUILD = ("report.json", "report.html", "trace.json", "reproducers", "ir")
 

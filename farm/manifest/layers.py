@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from farm.errors import UsageError, did_you_mean
 from farm.manifest.job import Job
 from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
+from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import Settings
 from farm.model.source import HUB
-from farm.options import Options
 from farm.targets import resolve_target
-from workers.target import Target
+from farm_runtime.bundle.target import Target
+from farm_runtime.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)

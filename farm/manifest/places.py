@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from farm.errors import UsageError
+from farm_runtime.errors import UsageError
 
 _MAX_SHOWN = 50
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.errors import UsageError, did_you_mean
 from farm.manifest.job import Batch, folder_identity, why_unfit_for_folder
 from farm.manifest.layers import JobMaker, Layer, stem_of, topmost, why_no_file
 from farm.manifest.limits import MAX_BYTES, MAX_JOBS, MAX_VALUES
@@ -15,6 +14,7 @@ from farm.manifest.places import Located, Problems
 from farm.manifest.sections import FORMAT, JobSection, Manifest, Settings, is_ignored_key, listed
 from farm.manifest.validate import validated
 from farm.targets import canonical_name
+from farm_runtime.errors import UsageError, did_you_mean
 
 _MANIFEST_SUFFIXES = (".yaml", ".yml", ".json")
 

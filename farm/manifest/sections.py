@@ -14,7 +14,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from farm.options import Options
+from farm.manifest.options import Options
 
 FORMAT = 1
 DYNAMIC = "dynamic"

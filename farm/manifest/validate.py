@@ -7,10 +7,10 @@ from typing import TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from farm.errors import did_you_mean
+from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import Manifest, Section, Settings
-from farm.options import Options
+from farm_runtime.errors import did_you_mean
 
 S = TypeVar("S", bound=Section)
 

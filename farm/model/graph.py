@@ -8,9 +8,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from farm.errors import UsageError
 from farm.model.skeleton import Extent, Skeleton
 from farm.model.sparse import make_dense
+from farm_runtime.errors import UsageError
 
 
 class Weight(ir.ExternalTensor):

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from farm.errors import UsageError
 from farm.model.source import Source
 from farm.model.stamp import Stamp
 from farm.model.wire import LENGTH_DELIMITED, Field, WireError, bytes_field, fields, varint_field, varints
+from farm_runtime.errors import UsageError
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 24

@@ -5,7 +5,7 @@ import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.errors import UsageError
+from farm_runtime.errors import UsageError
 
 HUB = "hf://"
 

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from workers.records import Record
+from farm_runtime.records import Record
 
 _SECOND = 10**9
 _FINE_TICK = _SECOND // 50

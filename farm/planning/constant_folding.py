@@ -4,19 +4,19 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from farm.planning.prepare import Prepared
-from passes.evaluation import foldable, replace_with_constants
+from farm.planning.prepare import VariantGraph
 from passes.folding import fold_shapes
+from passes.folding.evaluation import foldable, replace_with_constants
 from passes.shards import encapsulate
 
 
-def fold_constants(prepared: Prepared, outside: Collection[ir.Node]) -> bool:
+def fold_constants(prepared: VariantGraph, outside: Collection[ir.Node]) -> bool:
     """Returns whether the graph changed."""
     model = prepared.model
     nodes = foldable(model.graph, prepared.shapes, outside) if outside else []
     if not nodes:
         return False
-    from workers.reference import OnnxRuntimeError, Reference
+    from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
     (use,) = encapsulate(model, prepared.shapes, [nodes])
     feeds = {

@@ -5,16 +5,24 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from farm.planning.bisect import Part
-from farm.planning.placed import Placed, label
-from farm.planning.tasks import estimated_seconds
-from farm.report import ClusterMap, ClusterReport, Fallback, Memory, NodeGroup, ShardReport, VariantReport
+from farm.compiling.bisect import SettledCluster
+from farm.compiling.tasks import estimated_seconds
+from farm.planning.placed import Placement, label
+from farm.reporting.report import (
+    ClusterMap,
+    ClusterReport,
+    Fallback,
+    Memory,
+    NodeGroup,
+    ShardReport,
+    VariantReport,
+)
+from farm_runtime.bundle.target import Target
 from passes.clustering import marks
-from workers.target import Target
 
 
 def describe(
-    placed: Sequence[Placed], memory: Memory, dims: Mapping[str, int], target: Target
+    placed: Sequence[Placement], memory: Memory, dims: Mapping[str, int], target: Target
 ) -> tuple[VariantReport, ClusterMap, dict[str, bytes]]:
     """Also returns the files of the reproducers."""
     parts = [each.part for each in placed if each.part]
@@ -71,7 +79,7 @@ def _counts(node: ir.Node) -> bool:
     return node.op_type not in ("Constant", "Identity")
 
 
-def _shard(part: Part, uses: int, target: Target) -> ShardReport:
+def _shard(part: SettledCluster, uses: int, target: Target) -> ShardReport:
     outcome, shard = part.outcome, part.use.shard
     tried, code = outcome.tried, outcome.tried.code
     unchecked = (
@@ -98,7 +106,7 @@ def _shard(part: Part, uses: int, target: Target) -> ShardReport:
     )
 
 
-def _groups(number: int, placed: Placed) -> list[NodeGroup]:
+def _groups(number: int, placed: Placement) -> list[NodeGroup]:
     reasons = {item.node: item.reason for item in placed.outside}
     if placed.part:
         cause = placed.part.split_because

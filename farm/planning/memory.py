@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.planning.placed import Placed, label
-from farm.planning.prepare import Prepared
-from farm.report import LiveTensor, Memory
+from farm.planning.placed import Placement, label
+from farm.planning.prepare import VariantGraph
+from farm.reporting.report import LiveTensor, Memory
 from passes.analyses import Allowances, Step, plan_memory
-from passes.sizes import byte_size
-from workers.results import Spent
+from passes.shapes.sizes import byte_size
+from workers.messages.results import Spent
 
 _LISTED_TENSORS = 10
 
 
 def order_by_memory(
-    prepared: Prepared, placed: Sequence[Placed], allowances: Allowances
-) -> tuple[list[Placed], Memory]:
+    prepared: VariantGraph, placed: Sequence[Placement], allowances: Allowances
+) -> tuple[list[Placement], Memory]:
     graph = prepared.model.graph
     values = [*graph.inputs, *(value for each in placed for value in each.use.outputs)]
     known = {_name(value): byte_size(value, prepared.shapes) for value in values}
@@ -55,7 +55,7 @@ def order_by_memory(
     return [placed[place] for place in estimate.order], memory
 
 
-def _inside_at_peak(placed: Sequence[Placed], live: Sequence[str]) -> dict[str, int]:
+def _inside_at_peak(placed: Sequence[Placement], live: Sequence[str]) -> dict[str, int]:
     """The tensors inside the cluster that runs at the peak: the last one whose results are live then."""
     names = set(live)
     for each in reversed(placed):

@@ -6,33 +6,33 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from farm.errors import FarmError
-from farm.planning.bisect import Part
+from farm.compiling.bisect import SettledCluster
+from farm.compiling.tasks import Tasks, allowances
 from farm.planning.describe import describe
 from farm.planning.memory import order_by_memory
-from farm.planning.placed import Outside, Placed
-from farm.planning.plan import Plan, StoredKey
-from farm.planning.prepare import Prepared
-from farm.planning.tasks import Tasks, allowances
+from farm.planning.placed import Outside, Placement
+from farm.planning.plan import StoredKey, VariantPlan
+from farm.planning.prepare import VariantGraph
 from farm.planning.wiring import Wiring
+from farm_runtime.bundle.target import Target
+from farm_runtime.errors import FarmError
 from passes.clustering import Cluster
 from passes.runner import PassRunner
 from passes.shapes import Expr
 from passes.shards import Shard, encapsulate
-from workers.results import Inferred, Piece
-from workers.target import Target
+from workers.messages.results import Inferred, Piece
 
 _ROUND_SIZES = (1, 2, 720720)
 
 
 def merge(
-    prepared: Prepared,
-    parts: Sequence[Part | Cluster],
+    prepared: VariantGraph,
+    parts: Sequence[SettledCluster | Cluster],
     dims: Mapping[str, int],
     target: Target,
     tasks: Tasks,
     runner: PassRunner,
-) -> tuple[Plan, dict[str, Piece]]:
+) -> tuple[VariantPlan, dict[str, Piece]]:
     with runner.running("merge"):
         placed = _place(prepared, parts)
         outcomes = {each.use.shard: each.part.outcome for each in placed if each.part}
@@ -44,7 +44,7 @@ def merge(
         program = wiring.program(placed)
         report, clusters, reproducers = describe(placed, memory, dims, target)
         tried = [outcome.tried for outcome in outcomes.values()]
-        plan = Plan(
+        plan = VariantPlan(
             program=program,
             constants=tuple(wiring.constants),
             shards=wiring.shards,
@@ -61,22 +61,22 @@ def merge(
     return plan, {each.code.piece.prefix: each.code.piece for each in tried if each.code}
 
 
-def _place(prepared: Prepared, parts: Sequence[Part | Cluster]) -> list[Placed]:
+def _place(prepared: VariantGraph, parts: Sequence[SettledCluster | Cluster]) -> list[Placement]:
     """Fallback nodes in a row become one step, so that onnxruntime is entered once for them."""
     items = [_outside(part) or part for part in parts]
-    placed: list[Placed] = []
+    placed: list[Placement] = []
     for is_outside, run in itertools.groupby(items, lambda item: isinstance(item, Outside)):
         members = list(run)
         if is_outside:
             outside = tuple(item for item in members if isinstance(item, Outside))
             (use,) = encapsulate(prepared.model, prepared.shapes, [[item.node for item in outside]])
-            placed.append(Placed(use, None, outside))
+            placed.append(Placement(use, None, outside))
         else:
-            placed += [Placed(item.use, item, ()) for item in members if isinstance(item, Part)]
+            placed += [Placement(item.use, item, ()) for item in members if isinstance(item, SettledCluster)]
     return [each for each in placed if each.use.outputs]
 
 
-def _outside(part: Part | Cluster) -> Outside | None:
+def _outside(part: SettledCluster | Cluster) -> Outside | None:
     if isinstance(part, Cluster):
         return Outside(part.nodes[0], part.reason or "")
     failure = part.outcome.tried.failure
@@ -117,10 +117,10 @@ def _are_equal(own: Expr, stated: Expr) -> bool:
     return False
 
 
-def _require_runnable(placed: Sequence[Placed], runner: PassRunner) -> None:
+def _require_runnable(placed: Sequence[Placement], runner: PassRunner) -> None:
     """A bundle that cannot run should fail its build, not its user."""
     for each in {each.use.shard: each for each in placed if each.outside}.values():
-        from workers.reference import OnnxRuntimeError, Reference
+        from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
         try:
             with runner.running("check_fallback"):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from farm.planning.bisect import Part
+from farm.compiling.bisect import SettledCluster
 from passes.shards import Use
-from workers.results import Code
+from workers.messages.results import Code
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class Outside:
 
 
 @dataclass(frozen=True)
-class Placed:
+class Placement:
     """One step of a variant: a compiled `part`, or a run of nodes `outside` compilation."""
 
     use: Use
-    part: Part | None
+    part: SettledCluster | None
     outside: tuple[Outside, ...]
 
     @property

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from farm.bundle.program import Program
 from farm.cache import Key
-from farm.report import ClusterMap, VariantReport
-from workers.records import Record
-from workers.results import Piece
+from farm.reporting.report import ClusterMap, VariantReport
+from farm_runtime.bundle.program import Program
+from farm_runtime.records import Record
+from workers.messages.results import Piece
 
 
 class Constant(Record):
@@ -32,7 +32,7 @@ class StoredKey(Record):
         return Key(self.kind, self.ingredients)
 
 
-class Plan(Record):
+class VariantPlan(Record):
     program: Program
     constants: tuple[Constant, ...]
     """The program's parameters are indices into these."""
@@ -47,8 +47,8 @@ class Plan(Record):
 
 
 @dataclass(frozen=True)
-class Planned:
-    plan: Plan
+class PlanWithCode:
+    plan: VariantPlan
     pieces: dict[str, Piece]
     is_repeatable: bool = True
     """Whether any later build would plan the same, so that the plan may be cached."""

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from farm.errors import UsageError, did_you_mean
 from farm.manifest import Job
 from farm.model.graph import attach_weights, parse
 from farm.model.skeleton import Skeleton
-from passes.edges import GraphError
+from farm_runtime.errors import UsageError, did_you_mean
 from passes.folding import fold_shapes
-from passes.maps import set_maps_aside
+from passes.graph.edges import GraphError
+from passes.graph.maps import set_maps_aside
+from passes.graph.validation import validate
+from passes.opsets.upgrade import upgrade_opset
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
-from passes.upgrade import upgrade_opset
-from passes.validation import validate
 
 
 @dataclass
-class Prepared:
+class VariantGraph:
     model: ir.Model
     shapes: ShapeAnalysis
     weights_read: set[int]
@@ -57,7 +57,7 @@ def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) 
         raise UsageError(f"{skeleton.source.name}: not a valid model: {cause}") from None
 
 
-def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner) -> Prepared:
+def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner) -> VariantGraph:
     model, weights_read = load_graph(skeleton, runner)
     with runner.running("bind_dims", model):
         _reshape_inputs(model.graph, job)
@@ -66,7 +66,7 @@ def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassR
     try:
         with runner.running("fold_shapes", model):
             _copy_constant_outputs(model.graph)
-            return Prepared(model, fold_shapes(model), weights_read)
+            return VariantGraph(model, fold_shapes(model), weights_read)
     except GraphError as error:
         raise UsageError(f"{skeleton.source.name}: not a valid model: {error}") from None
     except ShapeError as error:

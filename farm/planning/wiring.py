@@ -4,24 +4,24 @@ from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
-from farm.bundle.program import (
+from farm.model.graph import Weight
+from farm.planning.placed import Placement, label
+from farm.planning.plan import Constant
+from farm.planning.prepare import VariantGraph
+from farm_runtime.bundle.program import (
     Guards,
     IndexGuard,
     IndexGuards,
     Port,
     Program,
+    ProgramStep,
     SizeGuard,
     SizeTensor,
-    Step,
     Value,
 )
-from farm.model.graph import Weight
-from farm.planning.placed import Placed, label
-from farm.planning.plan import Constant
-from farm.planning.prepare import Prepared
-from passes.agreements import agreements
-from passes.edges import constant_of, operands
-from passes.indexing import CheapValues, Index
+from passes.assumptions.agreements import agreements
+from passes.assumptions.indexing import CheapValues, Index
+from passes.graph.edges import constant_of, operands
 from passes.shapes import Expr, Unknown
 from passes.shards import Use, encapsulate
 from workers.iree_backend.recipes import CAUTIOUS
@@ -29,7 +29,7 @@ from workers.iree_backend.support import TYPES
 
 
 class Wiring:
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: VariantGraph) -> None:
         self._model, self._shapes = prepared.model, prepared.shapes
         self._values: dict[ir.Value, int] = {}
         self._parameters: dict[ir.Value, int] = {}
@@ -37,7 +37,7 @@ class Wiring:
         self.constants: list[Constant] = []
         self.shards: dict[str, bytes] = {}
 
-    def program(self, placed: Sequence[Placed]) -> Program:
+    def program(self, placed: Sequence[Placement]) -> Program:
         graph = self._model.graph
         inputs = tuple(self._input(value) for value in graph.inputs)
         steps = tuple(self._placed_step(each) for each in placed)
@@ -88,14 +88,14 @@ class Wiring:
             else tuple(str(dim) if dim.constant is None else dim.constant for dim in shape),
         )
 
-    def _placed_step(self, placed: Placed) -> Step:
+    def _placed_step(self, placed: Placement) -> ProgramStep:
         piece = placed.code.piece.prefix if placed.code else ""
         compiled = {"piece": piece, "handles_empty": _handles_empty(placed)} if placed.part else {}
         return self._step(placed.use).model_copy(update=compiled)
 
-    def _step(self, use: Use) -> Step:
+    def _step(self, use: Use) -> ProgramStep:
         self.shards[use.shard.digest] = use.shard.graph
-        return Step(
+        return ProgramStep(
             shard=use.shard.digest,
             piece=None,
             inputs=tuple(map(self._number, use.inputs)),
@@ -103,7 +103,7 @@ class Wiring:
             outputs=tuple(map(self._number, use.outputs)),
         )
 
-    def _guards(self, placed: Sequence[Placed]) -> Guards:
+    def _guards(self, placed: Sequence[Placement]) -> Guards:
         graph = self._model.graph
         cheap = CheapValues(graph, self._shapes)
         is_dynamic = any(value.shape is None or not value.shape.is_static() for value in graph.inputs)
@@ -141,7 +141,7 @@ class Wiring:
             symbols=self._symbols, sizes=sizes, nonzero=nonzero, by_shape=by_shape, by_contents=by_contents
         )
 
-    def _nonzero(self, cheap: CheapValues, placed: Sequence[Placed]) -> dict[str, tuple[int, ...]]:
+    def _nonzero(self, cheap: CheapValues, placed: Sequence[Placement]) -> dict[str, tuple[int, ...]]:
         steps: dict[Expr, dict[int, None]] = {}
         for number, each in enumerate(placed):
             for shape in () if _handles_empty(each) else map(self._shapes.shape, each.use.inputs):
@@ -194,7 +194,7 @@ class Wiring:
         return str(expression)
 
 
-def _handles_empty(placed: Placed) -> bool:
+def _handles_empty(placed: Placement) -> bool:
     if placed.part is None:
         return True
     verdict = placed.part.outcome.tried.verdict

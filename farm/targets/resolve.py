@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from farm.errors import UsageError, did_you_mean
 from farm.targets.catalogue import CPUS, GPUS, canonical_name, known_targets
-from workers import machine
-from workers.cpu_features import without_harmless
+from farm_runtime.bundle.target import Target
+from farm_runtime.engines import machine
+from farm_runtime.engines.cpu_features import without_harmless
+from farm_runtime.errors import UsageError, did_you_mean
 from workers.iree_backend.probe import ProbeError, describe_device
-from workers.target import Target
 
 _TRIPLE = "--iree-llvmcpu-target-triple"
 _CPU = "--iree-llvmcpu-target-cpu"

@@ -1,7 +1,7 @@
 """Memory analyses whose cost is capped by a budget. See docs/analyses.md."""
 
 from passes.analyses.budget import ANALYSES, Allowances, Budget, Spending
-from passes.analyses.dataflow import Step
 from passes.analyses.memory_plan import MemoryPlan, plan_memory
+from passes.analyses.steps import Step
 
 __all__ = ["ANALYSES", "Allowances", "Budget", "MemoryPlan", "Spending", "Step", "plan_memory"]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from passes.analyses.dataflow import Dataflow
+from passes.analyses.steps import StepGraph
 
 
 class Liveness:
@@ -12,7 +12,7 @@ class Liveness:
     So a step's operands, results and scratch are all live together: nothing is computed in place.
     """
 
-    def __init__(self, flow: Dataflow, order: Sequence[int]) -> None:
+    def __init__(self, flow: StepGraph, order: Sequence[int]) -> None:
         self.order = tuple(order)
         # With no steps there is still one moment, at which the inputs are handed out.
         self.duration = max(len(order), 1)

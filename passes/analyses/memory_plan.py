@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from passes.analyses.budget import Allowances, Budget, Spending
 from passes.analyses.buffer_assignment import Buffer, assign_offsets
-from passes.analyses.dataflow import Dataflow, Step
 from passes.analyses.memory_scheduling import is_proven_minimal, schedule
 from passes.analyses.reachability import Reachability
+from passes.analyses.steps import Step, StepGraph
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def plan_memory(
         spending.append(Spending(name, budget.allowance, budget.spent, capped=not budget.can_continue()))
 
     with analysis("reachability") as budget:
-        flow = Dataflow(steps, sizes, outputs)
+        flow = StepGraph(steps, sizes, outputs)
         reachability = Reachability(flow, budget)
     with analysis("memory_scheduling") as budget:
         liveness = schedule(flow, reachability, budget)

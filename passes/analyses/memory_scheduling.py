@@ -4,12 +4,12 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 
 from passes.analyses.budget import Budget
-from passes.analyses.dataflow import Dataflow
 from passes.analyses.liveness import Liveness
 from passes.analyses.reachability import Reachability
+from passes.analyses.steps import StepGraph
 
 
-def schedule(flow: Dataflow, reachability: Reachability, budget: Budget) -> Liveness:
+def schedule(flow: StepGraph, reachability: Reachability, budget: Budget) -> Liveness:
     """The order with the lowest peak. The order as given wins ties, and is the answer when capped."""
     heuristics: tuple[Callable[[], Sequence[int]], ...] = (
         lambda: list_order(flow),
@@ -30,7 +30,7 @@ def schedule(flow: Dataflow, reachability: Reachability, budget: Budget) -> Live
     return best
 
 
-def is_proven_minimal(flow: Dataflow, liveness: Liveness, reachability: Reachability) -> bool:
+def is_proven_minimal(flow: StepGraph, liveness: Liveness, reachability: Reachability) -> bool:
     """Whether all that is live at the peak is live at that step in every order, so that none does better."""
     if not liveness.order:
         return True
@@ -47,7 +47,7 @@ def is_proven_minimal(flow: Dataflow, liveness: Liveness, reachability: Reachabi
     return all(map(always_live, liveness.live_at_peak()))
 
 
-def list_order(flow: Dataflow) -> list[int]:
+def list_order(flow: StepGraph) -> list[int]:
     """Of the steps that are ready, always run the one that leaves the fewest bytes live."""
     readers_left = [len(readers) for readers in flow.readers]
     producers_left = [len(producers) for producers in flow.producers]
@@ -85,18 +85,18 @@ def list_order(flow: Dataflow) -> list[int]:
     return order
 
 
-def depth_first_order(flow: Dataflow, reachability: Reachability) -> list[int]:
+def depth_first_order(flow: StepGraph, reachability: Reachability) -> list[int]:
     """Compute the operand with the most work behind it first, so that no other waits through that work."""
     lightness = [-reachability.ancestors_at_most(step) for step in range(len(flow))]
     return _operands_first(flow, lambda steps: iter(sorted(steps, key=lightness.__getitem__)))
 
 
-def post_order(flow: Dataflow) -> list[int]:
+def post_order(flow: StepGraph) -> list[int]:
     """Compute each step's operands from left to right, just before it."""
     return _operands_first(flow, iter)
 
 
-def _operands_first(flow: Dataflow, in_turn: Callable[[Sequence[int]], Iterator[int]]) -> list[int]:
+def _operands_first(flow: StepGraph, in_turn: Callable[[Sequence[int]], Iterator[int]]) -> list[int]:
     seen = [False] * len(flow)
     order = []
     for sink in in_turn([step for step, consumers in enumerate(flow.consumers) if not consumers]):

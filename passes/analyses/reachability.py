@@ -1,7 +1,7 @@
 """Which steps run before which in every valid order."""
 
 from passes.analyses.budget import Budget
-from passes.analyses.dataflow import Dataflow
+from passes.analyses.steps import StepGraph
 
 _WORD_BITS = 64
 
@@ -12,7 +12,7 @@ class Reachability:
     When the budget ends, the remaining steps get no set, and both questions get their cautious answer.
     """
 
-    def __init__(self, flow: Dataflow, budget: Budget) -> None:
+    def __init__(self, flow: StepGraph, budget: Budget) -> None:
         self._ancestors: list[int] = []
         for producers in flow.producers:
             if not budget.deduct(1 + sum(1 + producer // _WORD_BITS for producer in producers)):

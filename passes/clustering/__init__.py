@@ -3,6 +3,6 @@
 from passes.clustering.marking import mark_for_compilation
 from passes.clustering.marks import Cluster, clusters_of, explanation
 from passes.clustering.options import ClusteringOptions
-from passes.edges import GraphError
+from passes.graph.edges import GraphError
 
 __all__ = ["Cluster", "ClusteringOptions", "GraphError", "clusters_of", "explanation", "mark_for_compilation"]

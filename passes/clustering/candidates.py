@@ -11,8 +11,8 @@ import onnx_ir as ir
 from passes.clustering import marks
 from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
-from passes.edges import GraphError, bodies, constant_of, nested_nodes
-from passes.ops import RANDOM
+from passes.graph.edges import GraphError, bodies, constant_of, nested_nodes
+from passes.graph.ops import RANDOM
 
 Refusal = Callable[[ir.Node], str | None]
 

@@ -7,7 +7,7 @@ import math
 
 import onnx_ir as ir
 
-from passes.edges import nested_nodes
+from passes.graph.edges import nested_nodes
 
 COMPILE_START = 0.5
 """What a compile costs before any work."""

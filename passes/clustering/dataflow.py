@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.clustering import costs
-from passes.edges import constant_of, is_constant
+from passes.graph.edges import constant_of, is_constant
 from passes.shards.positions import FILLING, MEASURING, SHAPE_ARITHMETIC, decides
 
 NONE = -1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from passes.clustering.candidates import Standing
 from passes.clustering.contraction import Contraction
 from passes.clustering.dataflow import NONE, Dataflow
-from passes.edges import bodies
+from passes.graph.edges import bodies
 from passes.shards.positions import MEASURING
 
 # A merge that one round refuses can become possible once the clusters on the other path have merged.

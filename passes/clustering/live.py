@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from passes.edges import GraphError, operands
+from passes.graph.edges import GraphError, operands
 
 _LONGEST_CYCLE_SHOWN = 12
 

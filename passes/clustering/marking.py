@@ -12,7 +12,7 @@ from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
 from passes.clustering.repeats import Repeats
 from passes.clustering.splitting import halve, split
-from passes.collector import collector_paused
+from passes.graph.collector import collector_paused
 from passes.shapes import ShapeAnalysis
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.clustering.live import describe, live_nodes
-from passes.edges import GraphError
+from passes.graph.edges import GraphError
 
 # A user may set these three before marking.
 FORCE = "farm.force"

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from passes.clustering.dataflow import NONE, Dataflow
-from passes.edges import constant_of
+from passes.graph.edges import constant_of
 from passes.shapes import Facts, ShapeAnalysis
 
 

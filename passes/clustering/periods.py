@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from passes.clustering.candidates import Standing
 from passes.clustering.dataflow import NONE, Dataflow
-from passes.edges import bodies, canonical_order, constant_of
+from passes.graph.edges import bodies, canonical_order, constant_of
 from passes.shards.encoding import plain_attributes
 from passes.shards.positions import DECIDING, deciding_data, op_name
 

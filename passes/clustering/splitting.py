@@ -8,7 +8,7 @@ from passes.clustering import costs
 from passes.clustering.dataflow import NONE, Dataflow
 from passes.clustering.growing import is_counted
 from passes.clustering.widths import spans_over
-from passes.edges import constant_of
+from passes.graph.edges import constant_of
 from passes.shards.encoding import plain_attributes
 
 # Pieces aim at this share of the limit, and a cut may stray this far from its aim to find a narrow place.

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from passes.edges import bodies, canonical_order, nested_nodes
 from passes.folding.editor import Editor, detach
+from passes.graph.edges import bodies, canonical_order, nested_nodes
 from passes.shapes import ShapeAnalysis
 from passes.shapes.control_flow import known_condition
 

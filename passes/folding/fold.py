@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
-from passes.edges import bodies, canonical_order, constant_of, nested_nodes, operands
 from passes.folding.branches import inline_known_branches
 from passes.folding.editor import Editor, detach
 from passes.folding.no_ops import drop_empty_operands, passed_on
 from passes.folding.operands import is_symbolic, rebuild_operands, settle_reshape
+from passes.graph.edges import bodies, canonical_order, constant_of, nested_nodes, operands
 from passes.shapes import ShapeAnalysis
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")

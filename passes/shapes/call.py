@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from passes.edges import constant_of
+from passes.graph.edges import constant_of
 from passes.shapes.expr import Expr, extremum
 from passes.shapes.info import MAX_ELEMENTS, Element, Info, Result
 from passes.shapes.symbols import SymbolTable

@@ -5,7 +5,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from passes.edges import attribute_tensor, bodies, captures
+from passes.graph.edges import attribute_tensor, bodies, captures
 from passes.shapes import builtin, control_flow
 from passes.shapes.answers import ShapeError
 from passes.shapes.call import Call, MisfitError, UndecidedError, describe

@@ -6,7 +6,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from passes.maps import map_type
+from passes.graph.maps import map_type
 from passes.shapes.answers import Facts
 from passes.shapes.expr import Expr, Symbol
 from passes.shapes.info import Result

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 
 import onnx_ir as ir
 
-from passes.ops import RANDOM
+from passes.graph.ops import RANDOM
 from passes.shapes.info import Info
 from passes.shapes.rules import RULES
 

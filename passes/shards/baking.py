@@ -5,17 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from passes.shards.constant_roles import ConstantRole
 from passes.shards.encoding import tensor_data
-from passes.shards.roles import Role
 
 Baked = dict[int, bytes | tuple[bytes, ...]]
 """The data of each baked slot."""
 
 
-def bake(roles: list[Role], uses: Sequence[Sequence[ir.TensorProtocol]]) -> Iterator[tuple[Baked, list[int]]]:
+def bake(
+    roles: list[ConstantRole], uses: Sequence[Sequence[ir.TensorProtocol]]
+) -> Iterator[tuple[Baked, list[int]]]:
     """Sorts uses, each given as its slots' tensors, into shards: what is baked, and which uses share it."""
-    deciding = [i for i, role in enumerate(roles) if role is Role.DECIDING]
-    scalars = [i for i, role in enumerate(roles) if role is Role.SCALAR]
+    deciding = [i for i, role in enumerate(roles) if role is ConstantRole.DECIDING]
+    scalars = [i for i, role in enumerate(roles) if role is ConstantRole.SCALAR]
     alike: dict[tuple[bytes | tuple[bytes, ...], ...], list[int]] = {}
     for use, tensors in enumerate(uses):
         alike.setdefault(tuple(tensor_data(tensors[i]) for i in deciding), []).append(use)

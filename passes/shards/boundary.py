@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
-from passes.edges import constant_of, operands
-from passes.maps import holds_map, map_type
+from passes.graph.edges import constant_of, operands
+from passes.graph.maps import holds_map, map_type
 from passes.shapes import Facts, ShapeAnalysis
 from passes.shards.encoding import anonymous_type, serialised
 from passes.shards.writing import Boundary

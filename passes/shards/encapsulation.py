@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from passes.collector import collector_paused
-from passes.edges import is_constant, nested_nodes
+from passes.graph.collector import collector_paused
+from passes.graph.edges import is_constant, nested_nodes
 from passes.shapes import Facts, ShapeAnalysis
 from passes.shards.baking import Baked, bake
 from passes.shards.boundary import Boundaries
+from passes.shards.constant_roles import roles_of
 from passes.shards.order import order_group
 from passes.shards.outline import Outline, Traced, trace
-from passes.shards.roles import roles_of
 from passes.shards.writing import Boundary, write_model
 
 _FORMAT = 1

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from passes.edges import constant_of, operands
+from passes.graph.edges import constant_of, operands
 from passes.shapes import ShapeAnalysis
 from passes.shards.encoding import plain_attributes
 from passes.shards.positions import deciding_data

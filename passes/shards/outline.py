@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from passes.edges import GraphError, canonical_order, constant_of, is_constant, nested_nodes
+from passes.graph.edges import GraphError, canonical_order, constant_of, is_constant, nested_nodes
 from passes.shards.encoding import anonymous_type, attribute_bytes, plain_attributes, serialised
 from passes.shards.positions import awaits_scale, op_name
 
@@ -25,7 +25,7 @@ class Slot(NamedTuple):
     is_scale: bool
 
 
-class Step(NamedTuple):
+class OutlineNode(NamedTuple):
     """A node. Its operands and results are canonical names; a skipped one is empty."""
 
     op: str
@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 class Body(NamedTuple):
     inputs: tuple[tuple[str, bytes], ...]  # name, TypeProto
-    steps: tuple[Step, ...]
+    steps: tuple[OutlineNode, ...]
     outputs: tuple[tuple[str, bytes], ...]
 
 
@@ -51,7 +51,7 @@ class Function(NamedTuple):
 
 
 class Outline(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[OutlineNode, ...]
     slots: tuple[Slot, ...]
     functions: tuple[Function, ...]
     opsets: tuple[tuple[str, int], ...]
@@ -104,7 +104,7 @@ class _Tracer:
         self.tensors: list[ir.TensorProtocol] = []
         self.functions: list[Function] = []
 
-    def step(self, node: ir.Node, scope: _Scope) -> Step:
+    def step(self, node: ir.Node, scope: _Scope) -> OutlineNode:
         is_scale = node.op_type == "Mul" and any(v is not None and awaits_scale(v) for v in node.inputs)
         operands = _trimmed(["" if v is None else self._operand(v, scope, is_scale) for v in node.inputs])
         if self._model.functions and node.op_identifier() in self._model.functions:
@@ -126,7 +126,7 @@ class _Tracer:
                 graphs = [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
                 bodies.append((name, int(attribute.type), tuple(self._body(g, scope) for g in graphs)))
         results = _trimmed([self._define(value) for value in node.outputs])
-        return Step(op, operands, results, plain, tuple(bodies), tuple(references))
+        return OutlineNode(op, operands, results, plain, tuple(bodies), tuple(references))
 
     def _define(self, value: ir.Value) -> str:
         if value not in self.names:
@@ -158,12 +158,12 @@ class _Tracer:
             name = self._operand(value, scope)
             if name not in produced:  # A body may return only what its own nodes make, each once.
                 scope.use_opset("")
-                steps.append(Step("Identity", (name,), (name := next(self._fresh),)))
+                steps.append(OutlineNode("Identity", (name,), (name := next(self._fresh),)))
             produced.discard(name)
             outputs.append((name, _declared(value)))
         return Body(inputs, tuple(steps), tuple(outputs))
 
-    def _own_initializers(self, graph: ir.Graph, nodes: list[ir.Node], scope: _Scope) -> list[Step]:
+    def _own_initializers(self, graph: ir.Graph, nodes: list[ir.Node], scope: _Scope) -> list[OutlineNode]:
         """The initializers of a body within a function, as Constant steps."""
         readers = [each for node in nodes for each in (node, *nested_nodes(node))]
         steps = []
@@ -173,7 +173,7 @@ class _Tracer:
             if value.is_initializer() and value.const_value is not None:
                 scope.use_opset("")
                 held = attribute_bytes("value", ir.AttrTensor("value", value.const_value))
-                steps.append(Step("Constant", (), (self._define(value),), (held,)))
+                steps.append(OutlineNode("Constant", (), (self._define(value),), (held,)))
         return steps
 
     def _callee(self, identifier: ir.OperatorIdentifier) -> tuple[int, dict[str, str]]:

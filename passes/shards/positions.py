@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from passes.ops import REDUCTIONS
+from passes.graph.ops import REDUCTIONS
 from passes.shards.encoding import tensor_data
 
 

@@ -7,7 +7,7 @@ import onnx
 from passes.shapes import Facts
 from passes.shards.baking import Baked
 from passes.shards.encoding import packed_tensor, serialised
-from passes.shards.outline import FUNCTION_DOMAIN, Body, Function, Outline, Step
+from passes.shards.outline import FUNCTION_DOMAIN, Body, Function, Outline, OutlineNode
 
 # The first with function overloads and 4-bit types. A newer opset may ask for a later one.
 _IR_VERSION = 10
@@ -46,7 +46,7 @@ class _Writer:
         self._parameter_names = parameter_names
         self._baked = {f"c{i}": (outline.slots[i], data) for i, data in baked.items()}
 
-    def add_steps(self, graph: onnx.GraphProto, steps: tuple[Step, ...]) -> None:
+    def add_steps(self, graph: onnx.GraphProto, steps: tuple[OutlineNode, ...]) -> None:
         for step in steps:
             # In the graph that reads it, since shape inference in a body cannot see outer data.
             for name in filter(self._baked.__contains__, step.operands):
@@ -67,7 +67,7 @@ class _Writer:
         for step in function.body.steps:
             self._fill_node(proto.node.add(), step)
 
-    def _fill_node(self, node: onnx.NodeProto, step: Step) -> None:
+    def _fill_node(self, node: onnx.NodeProto, step: OutlineNode) -> None:
         domain, _, node.op_type = step.op.rpartition("::")
         if domain:
             node.domain = domain

@@ -3,9 +3,9 @@ import sys
 
 PROGRAM = """
 import sys
-from workers.late_sympy import import_with_late_sympy
+from workers.host.late_sympy import import_with_late_sympy
 
-import_with_late_sympy("farm.planning.variant")
+import_with_late_sympy("farm.building.variant")
 print("sympy" in sys.modules)
 import onnx_ir
 print((onnx_ir.SymbolicDim("max(n, 3)") + 1).evaluate({"n": 7}))

@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from farm_runtime.engines.iree_module import LoneShard
+from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.shapes import ShapeAnalysis
 from passes.shards import Shard
 from workers.check.compare import TOLERANCES, Array, difference, is_float
@@ -16,11 +18,9 @@ from workers.check.oracle import element_types
 from workers.check.rounding import with_random_rounding
 from workers.check.trials import Trial, Trials
 from workers.check.values import Style
+from workers.host.isolation import Sandbox
 from workers.iree_backend.reproducer import run_files
-from workers.iree_backend.runtime import LoneShard
-from workers.isolation import Sandbox
-from workers.reference import OnnxRuntimeError, Reference
-from workers.results import Failure, Verdict
+from workers.messages.results import Failure, Verdict
 
 _IN_REFERENCE, _IN_CODE, _PASSED = range(3)
 _NOISY_RUNS = 3

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.shapes import ShapeAnalysis, Unknown
 from workers.check.compare import Array
 from workers.check.exact_products import make_products_exact
 from workers.check.roles import truncates
-from workers.reference import OnnxRuntimeError, Reference
 
 
 def element_types(model: ir.Model, shapes: ShapeAnalysis) -> dict[str, ir.DataType]:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from passes.indexing import index_limits
+from passes.assumptions.indexing import index_limits
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 
 

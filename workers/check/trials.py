@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from farm_runtime.engines.reference import OnnxRuntimeError
 from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
 from workers.check.compare import Array
 from workers.check.oracle import Oracle
 from workers.check.roles import Role, input_roles, truncates
 from workers.check.values import Generator, Style
-from workers.reference import OnnxRuntimeError
 
 Sizes = Mapping[str, int]
 

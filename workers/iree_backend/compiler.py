@@ -7,13 +7,13 @@ from pathlib import Path
 
 import onnx
 
+from farm_runtime.records import Record
 from passes.runner import PassRunner
+from workers.host.isolation import Ended, Sandbox
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.relocate import ShardModule
 from workers.iree_backend.tools import stock_compiler
-from workers.isolation import Ended, Sandbox
-from workers.records import Record
-from workers.results import Failure, Kernel, Piece
+from workers.messages.results import Failure, Kernel, Piece
 
 _NODE_LOCATION = re.compile(r'loc\((?:callsite\(|fused\[)*"n(\d+)')
 _LOWERING_ERROR = re.compile(r"'(torch|torch_c|func)\.[\w.]+'|!torch\.")

@@ -7,7 +7,7 @@ import onnx
 from iree.compiler import ir as mlir
 from iree.compiler.extras import onnx_importer
 
-from workers.iree_backend.parameters import SCOPE, parameter_key
+from farm_runtime.bundle.parameters import SCOPE, parameter_key
 
 
 class _InlineConstants(onnx_importer.ContextCache):  # type: ignore[misc]

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from workers.iree_backend.parameters import parameter_key
+from farm_runtime.bundle.parameters import parameter_key
 from workers.iree_backend.vm_text import DEVICE, FENCE, FUNCTION_ATTRIBUTES, VIEW, awaiting
-from workers.results import Piece
+from workers.messages.results import Piece
 
 _GLUE_IMPORTS = {
     "hal.devices.get": f"(%index : i32) -> {DEVICE} attributes {{nosideeffects}}",

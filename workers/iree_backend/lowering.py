@@ -3,8 +3,8 @@
 import onnx
 import onnx_ir as ir
 
-from passes.expansion import expand_functions
 from passes.folding import fold_shapes
+from passes.opsets.expansion import expand_functions
 from passes.runner import PassRunner
 from passes.shapes import annotate
 from passes.shards import Shard

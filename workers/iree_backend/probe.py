@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from workers.records import Record
-from workers.user_cache import user_cache_folder
+from farm_runtime.records import Record
+from workers.host.user_cache import user_cache_folder
 
 _FORMAT = 1
 _PROGRAM = """

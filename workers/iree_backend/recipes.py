@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from workers.requests import Recipe
-from workers.target import Target
+from farm_runtime.bundle.target import Target
+from workers.messages.requests import Recipe
 
 CAUTIOUS = "cautious"
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 
 from iree.compiler import ir as mlir
 
-from workers.iree_backend.parameters import KEY_LENGTH, parameter_index
+from farm_runtime.bundle.parameters import KEY_LENGTH, parameter_index
 from workers.iree_backend.vm_text import FUNCTION_ATTRIBUTES, VIEW, awaiting
-from workers.results import Kernel, Piece
+from workers.messages.results import Kernel, Piece
 
 _KEY_DATA_OPERAND = {"io_parameters.load": 9, "io_parameters.gather": 7}
 _ALLOCATION_SIZE_OPERAND = 7

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.iree_backend.parameters import SCOPE, ArchiveLayout
+from farm_runtime.bundle.parameters import SCOPE, ArchiveLayout
 
 _MAX_DATA_BYTES = 8 << 20
 _RUN_FLAGS = "run.flags"

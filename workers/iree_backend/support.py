@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from passes.edges import constant_of, operands
+from passes.graph.edges import constant_of, operands
 from passes.shapes import ShapeAnalysis, Unknown
 from passes.shards.positions import op_name
 from workers.iree_backend.rewrites import REWRITES

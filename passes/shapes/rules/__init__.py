@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from passes.ops import BROADCASTING
+from passes.graph.ops import BROADCASTING
 from passes.shapes.call import Rule
 from passes.shapes.rules import contrib, creation, elementwise, indexing, layout, linear, spatial
 

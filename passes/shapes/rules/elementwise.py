@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from passes.ops import BROADCASTING
+from passes.graph.ops import BROADCASTING
 from passes.shapes.broadcasting import broadcast
 from passes.shapes.call import Call, Rule
 from passes.shapes.info import DT, Result

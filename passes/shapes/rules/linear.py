@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from passes.ops import REDUCTIONS
+from passes.graph.ops import REDUCTIONS
 from passes.shapes.broadcasting import agree, broadcast
 from passes.shapes.call import Call, MisfitError, Rule, UndecidedError, describe
 from passes.shapes.expr import ONE, Expr, product, total

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from workers.reference import Reference
+from farm_runtime.engines.reference import Reference
 
 RUN_MODULE = [str(Path(sys.executable).with_name("iree-run-module"))]
 

@@ -2,9 +2,9 @@
 
 import json
 
-from farm.bundle.format import FORMAT, module_file, read_index
+from farm_runtime.bundle.format import FORMAT, module_file, read_index
+from farm_runtime.bundle.parameters import SCOPE, parameter_key
 from workers.iree_backend.link import number_uses
-from workers.iree_backend.parameters import SCOPE, parameter_key
 
 DIGEST = "0123456789abcdef" * 4
 

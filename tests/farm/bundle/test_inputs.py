@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import farm
+from farm_runtime.engines.reference import Reference
 from tests.building import parse
-from workers.reference import Reference
 
 TABLE = {"table": np.arange(200, dtype=np.float32).reshape(100, 2)}
 

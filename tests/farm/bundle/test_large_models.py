@@ -11,9 +11,9 @@ import yaml
 import farm
 from benchmarks.decoder import write_decoder
 from examples.generate import greedy_tokens
+from farm_runtime.engines.reference import onnxruntime
 from tests.building import MINILM
 from tests.farm.bundle.stock import assert_stock_agrees
-from workers.reference import onnxruntime
 
 pytestmark = pytest.mark.slow
 

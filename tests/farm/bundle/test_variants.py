@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import farm
-from farm.bundle import executor
-from workers import machine
+from farm_runtime.engines import machine
+from farm_runtime.serving import executor
 
 NEGATE = "g (float[a,b] x) => (float[a,b] y) { y = Neg(x) }"
 FOREIGN = "aarch64" if machine.host_architecture() == "x86_64" else "x86-64"

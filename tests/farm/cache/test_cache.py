@@ -12,9 +12,10 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from farm.cache import Cache, Key, Pruned, Verified, entry, remote
+from farm.cache import Cache, Key, Pruned, Verified, remote
+from farm.cache import entry_format as entry
 from farm.cache.store import entry_name, temporary_name
-from farm.errors import FarmError, UsageError
+from farm_runtime.errors import FarmError, UsageError
 
 KEY = Key("code", {"graph": "a", "target": "b"})
 OTHER = Key("code", {"graph": "c", "target": "b"})

@@ -11,7 +11,7 @@ import typer.main
 
 import farm
 from farm.cli.commands import app
-from farm.options import Options
+from farm.manifest.options import Options
 
 PINNED = Path(__file__).with_name("surface.txt")
 

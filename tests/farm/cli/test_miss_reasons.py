@@ -2,9 +2,9 @@
 
 import pytest
 
-from farm.bundle.format import CLUSTERS
-from farm.explain import MissExplainer
-from farm.report import ClusterMap, ClusterMaps, NodeGroup
+from farm.reporting.explain import MissExplainer
+from farm.reporting.report import ClusterMap, ClusterMaps, NodeGroup
+from farm_runtime.bundle.format import CLUSTERS
 
 KEY = {"boundary": "b", "compiler": "3.14.0", "flags": '["--a"]', "opsets": '{"": 17}'}
 

@@ -6,8 +6,8 @@ import pytest
 
 from farm.cli.summary import build_summary
 from farm.cli.text import duration, size
-from farm.report import Candidate, Fallback
-from workers.results import Spent
+from farm.reporting.report import Candidate, Fallback
+from workers.messages.results import Spent
 
 
 @pytest.fixture

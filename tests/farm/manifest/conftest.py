@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from farm.errors import UsageError
 from farm.manifest import read_jobs
+from farm_runtime.errors import UsageError
 
 
 @pytest.fixture

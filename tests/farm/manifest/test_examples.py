@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from farm.manifest import limits, manifest_schema, read_jobs
-from farm.options import Effect, Options
+from farm.manifest.options import Effect, Options
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs" / "manifests.md").read_text()

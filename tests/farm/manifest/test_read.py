@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from farm.errors import UsageError
 from farm.manifest import parse_dim_flags, parse_set_flags, read_jobs, starter_manifest
-from farm.options import Options
+from farm.manifest.options import Options
+from farm_runtime.errors import UsageError
 
 PLAIN = "jobs:\n  - name: café\n    model: m.onnx\n    dims: {n: [8]}\n    targets: [host]\n"
 AS_JSON = {"jobs": [{"name": "café", "model": "m.onnx", "dims": {"n": 8}}]}

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from farm.errors import UsageError
 from farm.manifest import read_jobs
 from farm.manifest.sections import JobSection, Manifest
+from farm_runtime.errors import UsageError
 
 
 def test_every_problem_is_reported_at_once(refusal, tmp_path):

@@ -3,11 +3,11 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from farm.errors import UsageError
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.planning.prepare import load_graph
-from passes.edges import constant_of
+from farm_runtime.errors import UsageError
+from passes.graph.edges import constant_of
 from passes.runner import PassRunner
 from tests.building import parse
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from farm.errors import UsageError
 from farm.targets import baseline_target, canonical_name, known_targets, resolve_target
-from workers import machine
+from farm_runtime.engines import machine
+from farm_runtime.errors import UsageError
 from workers.iree_backend.probe import describe_device
 
 CPU = list(machine.CPU_DEVICE_FLAGS)

@@ -1,14 +1,14 @@
 from passes.analyses import Budget, Step
-from passes.analyses.dataflow import Dataflow
 from passes.analyses.memory_scheduling import depth_first_order, list_order, post_order, schedule
 from passes.analyses.reachability import Reachability
+from passes.analyses.steps import StepGraph
 
 
 def test_each_heuristic_is_valid_and_the_best_is_chosen(random_problem):
     sole_winners = set()
     for seed in range(200):
         problem = random_problem(seed, most_steps=25)
-        flow = Dataflow(problem.steps, problem.sizes, problem.outputs)
+        flow = StepGraph(problem.steps, problem.sizes, problem.outputs)
         reachability = Reachability(flow, Budget())
         orders = {
             "given": list(range(len(flow))),
@@ -32,12 +32,12 @@ def test_depth_first_starts_with_the_operand_that_has_most_ancestors():
         Step((), ("shallow",)),
         Step(("shallow", "deep"), ("y",)),
     ]
-    flow = Dataflow(steps, {}, ["y"])
+    flow = StepGraph(steps, {}, ["y"])
     assert post_order(flow) == [2, 0, 1, 3]
     assert depth_first_order(flow, Reachability(flow, Budget())) == [0, 1, 2, 3]
 
 
 def test_list_order_prefers_a_step_once_it_becomes_the_last_reader():
     steps = [Step(("big",), ("a",)), Step((), ("b",)), Step(("big",), ("c",))]
-    flow = Dataflow(steps, {"big": 100, "a": 1, "b": 2, "c": 3}, ["a", "b", "c"])
+    flow = StepGraph(steps, {"big": 100, "a": 1, "b": 2, "c": 3}, ["a", "b", "c"])
     assert list_order(flow) == [0, 2, 1]

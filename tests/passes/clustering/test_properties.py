@@ -9,7 +9,7 @@ import pytest
 
 from passes.clustering import contraction
 from passes.clustering.contraction import Contraction
-from passes.edges import operands
+from passes.graph.edges import operands
 from tests.passes.clustering.cutting import (
     UNCOMPILABLE,
     assert_same_answers,

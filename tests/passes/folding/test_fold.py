@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from passes.edges import canonical_order
 from passes.folding import fold_shapes
+from passes.graph.edges import canonical_order
 from passes.shapes import ShapeError, bind_dims
 from tests.passes.shapes.oracle import check_folding, named, parse, random_feeds
 

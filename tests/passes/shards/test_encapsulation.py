@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from passes.edges import GraphError
+from passes.graph.edges import GraphError
 from passes.shapes import Facts, ShapeAnalysis
 from passes.shards import encapsulate
 from tests.passes.clustering.cutting import (

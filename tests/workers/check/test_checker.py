@@ -7,13 +7,14 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.folding import fold_shapes
 from passes.shards import encapsulate
 from tests.building import parse
 from workers.check.checker import Checker
+from workers.host.isolation import Sandbox
 from workers.inference import open_shard
-from workers.isolation import Limits, Sandbox
-from workers.reference import OnnxRuntimeError, Reference
+from workers.messages.requests import Limits
 
 
 class Impostor:

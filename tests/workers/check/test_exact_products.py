@@ -3,9 +3,9 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from farm_runtime.engines.reference import Reference
 from tests.building import parse
 from workers.check.exact_products import make_products_exact
-from workers.reference import Reference
 
 CASES = {
     "MatMulInteger": ("int32", "y = MatMulInteger(a, b)"),

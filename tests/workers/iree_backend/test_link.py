@@ -8,15 +8,16 @@ import onnx
 import pytest
 
 from farm.targets import resolve_target
+from farm_runtime.bundle.parameters import ArchiveLayout, parameter_key
+from farm_runtime.engines.iree_module import LoadedModule, raw_bytes
 from passes.runner import PassRunner
 from tests.building import parse
+from workers.host.isolation import Sandbox
 from workers.iree_backend import recipes
 from workers.iree_backend.compiler import Compiler
 from workers.iree_backend.link import Call, Function, link_text, number_uses
-from workers.iree_backend.parameters import ArchiveLayout, parameter_key
-from workers.iree_backend.runtime import LoadedModule, raw_bytes
 from workers.iree_backend.tools import serialise
-from workers.isolation import Limits, Sandbox
+from workers.messages.requests import Limits
 
 FLOAT = np.dtype(np.float32)
 

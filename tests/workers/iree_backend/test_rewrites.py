@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from farm_runtime.engines.reference import Reference
 from passes.folding import fold_shapes
 from passes.shapes import ShapeAnalysis, annotate
 from tests.building import parse
 from workers.iree_backend.rewrites import rewrite_for_iree
-from workers.reference import Reference
 
 _TYPES = {"f": "float", "e": "float16", "l": "int64", "I": "uint32", "B": "uint8", "b": "int8", "?": "bool"}
 

@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from passes.expansion import expand_functions
 from passes.folding import fold_shapes
 from passes.folding.editor import Editor, detach
+from passes.opsets.expansion import expand_functions
+from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import ShapeAnalysis
 from passes.shards.positions import op_name
-from passes.upgrade import OLDEST_OPSET
 from workers.iree_backend.rewrites import arithmetic, contrib, layout, reductions, spatial
 from workers.iree_backend.rewrites.site import Rewrite, Site
 from workers.iree_backend.rewrites.widening import widen_float16

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from passes.ops import REDUCTIONS
+from passes.graph.ops import REDUCTIONS
 from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
 _INT64 = ir.DataType.INT64

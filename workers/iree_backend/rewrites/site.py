@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from passes.edges import constant_of
 from passes.folding.editor import Editor
+from passes.graph.edges import constant_of
 from passes.shapes import ShapeAnalysis, Unknown
 
 Operand = ir.Value | float | Sequence[int] | NDArray[Any] | None

@@ -6,8 +6,8 @@ and so do their products, which IREE sums in float32 anyway.
 
 import onnx_ir as ir
 
-from passes.edges import bodies
 from passes.folding.editor import Editor
+from passes.graph.edges import bodies
 from passes.shapes import ShapeAnalysis
 
 _NARROW, _WIDE = ir.DataType.FLOAT16, ir.DataType.FLOAT

@@ -1,0 +1,1 @@
+"""Runs a batch: each job is read, planned, compiled, linked and written."""

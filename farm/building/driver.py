@@ -1,0 +1,145 @@
+"""Runs a batch of jobs and reports on it. One job's failure does not stop the others."""
+
+import asyncio
+import errno
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.building.job_build import JobBuild
+from farm.cache import Cache
+from farm.compiling.context import BuildContext
+from farm.compiling.spool import Spool
+from farm.dispatch.dispatcher import Dispatcher
+from farm.events import BuildStarted, JobEnded, JobStarted, Listener, Notice
+from farm.manifest import Job
+from farm.output.folder import OutputFolder
+from farm.output.publishing import publish_report
+from farm.reporting.report import JobReport, Report
+from farm_runtime.errors import FarmError, UsageError
+from workers.version import __version__
+
+
+@dataclass(frozen=True)
+class Driver:
+    jobs: Sequence[Job]
+    listener: Listener
+    cache: str | Path | None = None
+    cache_read_only: bool = False
+    address: str | None = None
+    slots: int | None = None
+    verbose: bool = False
+
+    def build(self, folder: Path, *, verify: bool) -> Report:
+        with OutputFolder(folder) as output:
+            report = _wait_for(self._run(lambda job: job.build(output, verify=verify), output.path))
+            publish_report(output, report)
+        return report
+
+    def plan(self) -> Report:
+        return _wait_for(self._run(JobBuild.plan, None))
+
+    async def _run(self, action: Callable[[JobBuild], Awaitable[None]], folder: Path | None) -> Report:
+        start, loop = time.time(), asyncio.get_running_loop()
+
+        def warn(message: str) -> None:
+            loop.call_soon_threadsafe(self.listener, Notice(message, is_warning=True))
+
+        cache = Cache(self.cache, read_only=self.cache_read_only or folder is None, warn=warn)
+        dispatcher = Dispatcher(self.address, self.slots, self.listener, verbose=self.verbose)
+        context = BuildContext(cache, dispatcher, self.listener, compiling=folder is not None)
+        finished = Spool(JobReport)
+
+        async def run(job: Job) -> None:
+            finished.add(await self._run_job(JobBuild(context, job), action, folder))
+
+        self.listener(BuildStarted(len(self.jobs)))
+        try:
+            # With an empty cache something is sure to be compiled, so Ray can start while the driver plans.
+            if context.compiling and await asyncio.to_thread(cache.is_empty):
+                dispatcher.start()
+            async with asyncio.TaskGroup() as group:
+                for job in self.jobs:
+                    await context.jobs.enter()
+                    group.create_task(run(job))
+        except* UsageError as errors:
+            raise _first(errors) from None
+        finally:
+            await context.close()
+        ledger, reports = context.ledger, {report.name: report for report in finished.drain()}
+        return Report(
+            version=__version__,
+            start=start,
+            end=time.time(),
+            compiles=len(ledger.compiled),
+            cache_hits=ledger.cache_hits,
+            links=ledger.links,
+            pass_times=ledger.passes.seconds,
+            compiler_times=ledger.compiler_passes.seconds,
+            core_usage=ledger.core_usage(dispatcher.slots_by_host),
+            jobs=tuple(reports[job.name] for job in self.jobs),
+        )
+
+    async def _run_job(
+        self, build: JobBuild, action: Callable[[JobBuild], Awaitable[None]], folder: Path | None
+    ) -> JobReport:
+        context, job, start, failure = build.context, build.job, time.time(), None
+        context.dispatcher.open_job(job.name)
+        self.listener(JobStarted(job.name, len(job.targets) * len(job.bindings)))
+        try:
+            await action(build)
+        except Exception as raised:
+            error = _first(raised)
+            if isinstance(error, UsageError) and len(self.jobs) == 1:
+                raise error from None
+            failure = self._describe(error, folder)
+        finally:
+            context.dispatcher.close_job(job.name)
+            context.jobs.leave()
+        self.listener(JobEnded(job.name, failure))
+        return JobReport(
+            name=job.name,
+            status="failed" if failure else "ok",
+            model=job.model,
+            error=failure,
+            bundle=None if failure or folder is None else job.name,
+            unchanged=build.unchanged,
+            start=start,
+            end=time.time(),
+            variants=build.variants,
+        )
+
+    def _describe(self, error: BaseException, folder: Path | None) -> str:
+        if isinstance(error, FarmError):
+            return str(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and folder:
+            return f"cannot write to {error.filename or folder}: {error.strerror}"
+        if isinstance(error, OSError):
+            return f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror or error)
+        if self.verbose:
+            import traceback
+
+            return "".join(traceback.format_exception(error))
+        return f"internal error ({type(error).__name__}: {error}); --verbose shows where"
+
+
+def _first(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def _wait_for(running: Awaitable[Report]) -> Report:
+    async def awaited() -> Report:
+        return await running
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # A notebook's own loop holds this thread.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, awaited()).result()
+    return asyncio.run(awaited())

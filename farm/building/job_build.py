@@ -1,0 +1,159 @@
+"""Builds one job: read the model, plan its variants, link them, and write the bundle."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.building.diagnostics import write_dumps, write_reproducers
+from farm.building.gates import require_compiled, require_memory
+from farm.building.lookup import find_plan
+from farm.building.writer import LinkableVariant, link_variants, write_bundle
+from farm.compiling.context import BuildContext
+from farm.compiling.ledger import shard_id
+from farm.manifest import Job
+from farm.model.skeleton import Skeleton, read_skeleton
+from farm.model.source import Source
+from farm.output.folder import OutputFolder
+from farm.output.weights import WeightArchive
+from farm.reporting.explain import MissExplainer
+from farm.reporting.report import VariantReport
+from farm_runtime.bundle.format import WEIGHTS, describe_variant
+from farm_runtime.errors import FarmError
+
+
+@dataclass
+class JobBuild:
+    """`variants` fills as they are planned, so that a failed job still reports what it can."""
+
+    context: BuildContext
+    job: Job
+    variants: tuple[VariantReport, ...] = ()
+    unchanged: bool = False
+
+    async def plan(self) -> None:
+        await self._plan(await self._read_model(), None)
+
+    async def build(self, output: OutputFolder, *, verify: bool) -> None:
+        job = self.job
+        output.require_replaceable(job.name)
+        skeleton = await self._read_model()
+        receipt = output.current_receipt(job.name, skeleton.stamps)
+        async with self._staging(output, skeleton, eagerly=receipt is None) as staging:
+            planned = await self._plan(skeleton, output.path / job.name)
+            await asyncio.to_thread(self._leave_diagnostics, output, planned)
+            for variant in self.variants:
+                require_compiled(variant, job.options)
+                require_memory(variant, job.options)
+            contents = await link_variants(self.context, planned)
+            digest = contents.digest(job)
+            self.unchanged = receipt is not None and receipt.contents == digest
+            if not self.unchanged:
+                archive = await staging.weights()
+                with self.context.ledger.passes.timed("write_bundle"):
+                    await asyncio.to_thread(write_bundle, staging.folder, job, contents, archive)
+            if verify or job.inputs:
+                await self._verify(output.path / job.name if self.unchanged else staging.folder, skeleton)
+            if not self.unchanged:
+                _require_unchanged(skeleton)
+                stamps = skeleton.stamps if skeleton.is_settled else None
+                await asyncio.to_thread(output.publish, staging.folder, job.name, digest, stamps)
+
+    async def _read_model(self) -> Skeleton:
+        source = await asyncio.to_thread(Source.find, self.job.model)
+        with self.context.ledger.passes.timed("read_model"):
+            return await asyncio.to_thread(read_skeleton, source)
+
+    async def _plan(self, skeleton: Skeleton, earlier_bundle: Path | None) -> list[LinkableVariant]:
+        context, job = self.context, self.job
+        wanted = [(target, dict(dims)) for target in job.targets for dims in job.bindings]
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(find_plan(context, job, skeleton, dims, target)) for target, dims in wanted
+            ]
+        planned = [LinkableVariant(*each, task.result()) for each, task in zip(wanted, tasks, strict=True)]
+        explainer = MissExplainer(earlier_bundle)
+        self.variants = tuple(self._report(each, explainer) for each in planned)
+        return planned
+
+    def _report(self, variant: LinkableVariant, explainer: MissExplainer) -> VariantReport:
+        """A plan is the same whoever made it. This adds what is particular to this build."""
+        plan, ledger = variant.planned.plan, self.context.ledger
+        shards = []
+        for shard in plan.report.shards:
+            identity = shard_id(shard.digest, variant.target.flags)
+            if shard.origin == "cached":
+                ledger.used.add(identity)
+            if identity in ledger.compiled:
+                why = explainer.why(
+                    describe_variant(variant.target.name, variant.dims), plan.clusters, shard.digest
+                )
+                shard = shard.model_copy(update={"origin": "compiled", "recompiled_because": why})
+            shards.append(shard)
+        own = {"target": variant.target.name, "cpu": variant.target.cpu, "shards": tuple(shards)}
+        return plan.report.model_copy(update=own)
+
+    def _leave_diagnostics(self, output: OutputFolder, planned: Sequence[LinkableVariant]) -> None:
+        write_reproducers(output, self.job, planned)
+        write_dumps(output, self.job, planned)
+
+    async def _verify(self, bundle: Path, skeleton: Skeleton) -> None:
+        from farm.verifying.verify import verify_for_build
+
+        with self.context.ledger.passes.timed("verify"):
+            results = await asyncio.to_thread(verify_for_build, bundle, skeleton.source, self.job.inputs)
+        self.variants = tuple(
+            variant.model_copy(update={"verified": result})
+            for variant, result in zip(self.variants, results, strict=True)
+        )
+        for variant in self.variants:
+            if variant.verified and not variant.verified.ok:
+                name = describe_variant(variant.target, variant.dims)
+                raise FarmError(f"variant {name} differs from onnxruntime: {variant.verified.detail}")
+
+    @contextlib.asynccontextmanager
+    async def _staging(
+        self, output: OutputFolder, skeleton: Skeleton, *, eagerly: bool
+    ) -> AsyncIterator["_Staging"]:
+        with output.staging() as folder:
+            staging = _Staging(self.context, folder, skeleton)
+            if eagerly:
+                staging.weights()
+            try:
+                yield staging
+            finally:
+                await staging.stop()
+
+
+class _Staging:
+    """A bundle in the making. Its weights are copied in the background."""
+
+    def __init__(self, context: BuildContext, folder: Path, skeleton: Skeleton) -> None:
+        self.folder = folder
+        self._context, self._skeleton = context, skeleton
+        self._cancelled = threading.Event()
+        self._copying: asyncio.Future[WeightArchive] | None = None
+
+    def weights(self) -> asyncio.Future[WeightArchive]:
+        if self._copying is None:
+            self._copying = asyncio.ensure_future(self._copy())
+        return self._copying
+
+    async def stop(self) -> None:
+        self._cancelled.set()
+        if self._copying is not None:
+            await asyncio.gather(self._copying, return_exceptions=True)
+
+    async def _copy(self) -> WeightArchive:
+        with self._context.ledger.passes.timed("copy_weights"):
+            archive = await asyncio.to_thread(WeightArchive, self._skeleton.weights)
+            await asyncio.to_thread(archive.copy_weights, self.folder / WEIGHTS, self._cancelled)
+        return archive
+
+
+def _require_unchanged(skeleton: Skeleton) -> None:
+    for stamp in skeleton.stamps:
+        if not stamp.is_current():
+            raise FarmError(f"{stamp.path} changed during the build; build again")

@@ -1,0 +1,123 @@
+"""Links a job's variants, and writes them with its weights as a bundle."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgpack
+
+from farm.cache import Key
+from farm.compiling import keys
+from farm.compiling.context import BuildContext
+from farm.manifest import Job
+from farm.output.weights import WeightArchive
+from farm.planning.plan import Constant, PlanWithCode
+from farm.reporting.report import ClusterMaps
+from farm_runtime.bundle import format as bundle_format
+from farm_runtime.bundle.format import Index, Variant, describe_variant
+from farm_runtime.bundle.program import Program
+from farm_runtime.bundle.target import Target
+from farm_runtime.errors import FarmError
+from farm_runtime.records import Record
+from workers.iree_backend.link import link_text
+from workers.iree_backend.tools import LinkError, serialise
+from workers.messages.results import Piece
+from workers.version import installed
+
+
+class Linked(Record):
+    module: bytes
+
+
+@dataclass(frozen=True)
+class LinkableVariant:
+    target: Target
+    dims: dict[str, int]
+    planned: PlanWithCode
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A bundle, but for where its weights lie."""
+
+    variants: tuple[Variant, ...]
+    constants: tuple[Constant, ...]
+    files: dict[str, bytes]
+
+    def digest(self, job: Job) -> str:
+        parts = [*(record.pack() for record in (*self.variants, *self.constants)), *self.files.values()]
+        return keys.digest(msgpack.packb([bundle_format.FORMAT, job.name, job.model, *parts]))
+
+
+async def link_variants(context: BuildContext, planned: Sequence[LinkableVariant]) -> Contents:
+    numbers: dict[Constant, int] = {}
+    programs = []
+    for each in planned:
+        shared = [numbers.setdefault(constant, len(numbers)) for constant in each.planned.plan.constants]
+        programs.append(each.planned.plan.program.with_parameters(shared.__getitem__))
+    modules = await asyncio.gather(
+        *(
+            _link(context, program, each.planned.pieces)
+            for each, program in zip(planned, programs, strict=True)
+        )
+    )
+    variants = tuple(
+        Variant(
+            target=each.target,
+            dims=each.dims,
+            runtime=installed("iree-base-compiler"),
+            module=keys.digest(module) if module else None,
+            program=program,
+        )
+        for each, program, module in zip(planned, programs, modules, strict=True)
+    )
+    maps = tuple(
+        each.planned.plan.clusters.model_copy(
+            update={"variant": describe_variant(each.target.name, each.dims)}
+        )
+        for each in planned
+    )
+    shards = {digest: graph for each in planned for digest, graph in each.planned.plan.shards.items()}
+    files = {variant.module_file: module for variant, module in zip(variants, modules, strict=True) if module}
+    files[bundle_format.SHARDS] = msgpack.packb(dict(sorted(shards.items())))
+    files[bundle_format.CLUSTERS] = ClusterMaps(variants=maps).model_dump_json().encode()
+    return Contents(variants, tuple(numbers), files)
+
+
+def write_bundle(folder: Path, job: Job, contents: Contents, archive: WeightArchive) -> None:
+    """The model's weights must already be in the folder's archive."""
+    parameters = archive.lay_out(contents.constants)
+    archive.write_rest(folder / bundle_format.WEIGHTS)
+    index = Index(
+        name=job.name,
+        source=job.model,
+        variants=contents.variants,
+        parameters=parameters,
+        weights_length=archive.length,
+        shards=keys.digest(contents.files[bundle_format.SHARDS]),
+    )
+    for name, content in (contents.files | {bundle_format.INDEX: index.model_dump_json().encode()}).items():
+        (folder / name).write_bytes(content)
+
+
+async def _link(context: BuildContext, program: Program, pieces: Mapping[str, Piece]) -> bytes | None:
+    functions = program.functions()
+    if not functions:
+        return None
+    async with context.variants.place():
+        text = link_text(pieces, functions)
+        key = keys.link_key(text)
+        async with context.making(key):
+            return (await context.get(key, Linked) or await _serialise(context, key, text)).module
+
+
+async def _serialise(context: BuildContext, key: Key, text: str) -> Linked:
+    try:
+        with context.ledger.passes.timed("link"):
+            linked = Linked(module=await asyncio.to_thread(serialise, text))
+    except LinkError as error:
+        raise FarmError(f"cannot link: {error}") from None
+    context.ledger.links += 1
+    await context.put(key, linked)
+    return linked

@@ -1,1 +1,0 @@
-"""A bundle: its format, how it is written, and what can be done with it. See docs/bundles.md."""

@@ -1,0 +1,1 @@
+"""Gets right code for each shard, from the cache or from the workers."""

@@ -1,0 +1,182 @@
+"""One compile, check or timing of a shard: looked up in the cache, or else sent to a worker and recorded."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from farm.cache import Key
+from farm.compiling import keys
+from farm.compiling.context import BuildContext
+from farm.compiling.ledger import shard_id
+from farm.dispatch.dispatcher import Done, Work
+from farm.manifest import Job
+from farm.manifest.options import Options
+from farm.reporting.report import CoreRecord
+from farm_runtime.bundle.target import Target
+from passes.analyses import Allowances
+from passes.shapes import Facts
+from passes.shards import Shard
+from workers.messages.requests import Limits, Recipe, Request
+from workers.messages.results import Code, Compiled, Failure, Result, Verdict
+
+_SECONDS_TO_START = 0.8
+_SECONDS_PER_NODE = 0.05
+_SECONDS_PER_WEIGHT = 2e-8
+_SECONDS_PER_RESULT = 4e-7
+"""The check makes up each weight once, and computes and compares each element of the results several times."""
+_TRIES_IF_INTERRUPTED = 2
+_TIMED_STEPS = 5
+"""A task has this many steps, each with the shard's time limit of its own."""
+
+
+@dataclass(frozen=True)
+class RecipeResult:
+    """One recipe on one shard. With no code and no failure, it is yet to be compiled."""
+
+    recipe: Recipe
+    key: Key
+    compiled: Compiled | None
+    verdict: Verdict | None
+
+    @property
+    def code(self) -> Code | None:
+        return self.compiled.code if self.compiled else None
+
+    @property
+    def failure(self) -> Failure | None:
+        return (self.compiled and self.compiled.failure) or (self.verdict and self.verdict.failure) or None
+
+    @property
+    def has_passed(self) -> bool:
+        return self.verdict is not None and not self.verdict.failure and not self.verdict.unchecked
+
+
+def estimated_seconds(shard: Shard) -> float:
+    checking = _SECONDS_PER_WEIGHT * _elements(shard.parameters) + _SECONDS_PER_RESULT * _elements(
+        shard.outputs
+    )
+    return _SECONDS_TO_START + _SECONDS_PER_NODE * shard.nodes + checking
+
+
+def _elements(tensors: Sequence[Facts | None]) -> int:
+    """A dynamic dim counts as 1: it is checked at small sizes."""
+    return sum(math.prod(int(dim) for dim in facts.shape if dim.isdigit()) for facts in tensors if facts)
+
+
+def allowances(options: Options) -> Allowances:
+    usual = Allowances()
+    rate = usual.sampling_rate if options.analysis_sampling_rate is None else options.analysis_sampling_rate
+    return Allowances(rate, {**usual.by_pass, **{str(k): v for k, v in options.analysis_allowances.items()}})
+
+
+@dataclass
+class Tasks:
+    context: BuildContext
+    job: Job
+    dumps: dict[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
+    """The workers' IR dumps, by shard and recipe."""
+
+    @property
+    def options(self) -> Options:
+        return self.job.options
+
+    async def compile(self, shard: Shard, target: Target, recipe: Recipe, *, check: bool) -> RecipeResult:
+        known = await self._look_up(recipe, keys.code_key(shard, target, recipe, self.options), check=check)
+        needs_verdict = check and not known.verdict and not known.failure
+        if not self.context.compiling or (known.compiled and not needs_verdict):
+            return known
+        wanted = {"code": known.code, "check": check and not known.verdict}
+        request = self._request(shard, target, recipe, known.key).model_copy(update=wanted)
+        for _ in range(_TRIES_IF_INTERRUPTED):
+            result = await self._run(request, "check" if known.code else "compile")
+            tried = RecipeResult(
+                recipe, known.key, result.compiled or known.compiled, result.verdict or known.verdict
+            )
+            if not (tried.failure and tried.failure.kind == "interrupted"):
+                break
+        if result.compiled:
+            self.context.ledger.compiled.add(shard_id(shard.digest, target.flags))
+            self.dumps[f"shard-{shard.digest[:12]}-{recipe.name}"] = result.dumps
+        await self._store(known.key, result)
+        return tried
+
+    async def _look_up(self, recipe: Recipe, key: Key, *, check: bool) -> RecipeResult:
+        context, verdict_key = self.context, keys.verdict_key(key)
+        if self.options.dump_pass_ir and context.compiling:
+            return RecipeResult(recipe, key, None, None)
+        compiled, verdict = await asyncio.gather(
+            context.get(key, Compiled), context.get(verdict_key, Verdict)
+        )
+        # Another job may have finished it meanwhile.
+        compiled = compiled or context.recall(key, Compiled)
+        verdict = verdict or context.recall(verdict_key, Verdict)
+        return RecipeResult(recipe, key, compiled, verdict if check and compiled else None)
+
+    async def _store(self, key: Key, result: Result) -> None:
+        """Only what would come out the same on any machine, at any time."""
+        answers = {key: result.compiled, keys.verdict_key(key): result.verdict}
+        await asyncio.gather(
+            *(
+                self.context.put(place, answer)
+                for place, answer in answers.items()
+                if answer is not None
+                and (answer.failure is None or answer.failure.is_verdict)
+                and not (isinstance(answer, Verdict) and answer.unchecked)
+            )
+        )
+
+    async def measure(
+        self, shard: Shard, target: Target, rivals: list[RecipeResult], key: Key
+    ) -> tuple[float | None, ...]:
+        request = self._request(shard, target, Recipe(name="all candidates", flags=()), key)
+        timed = request.model_copy(update={"rivals": tuple(tried.code for tried in rivals)})
+        return (await self._run(timed, "measure")).latencies
+
+    def _request(self, shard: Shard, target: Target, recipe: Recipe, key: Key) -> Request:
+        options = self.options
+        return Request(
+            shard=shard,
+            target=target,
+            recipe=recipe,
+            key=key.digest,
+            compiler=options.compiler,
+            allowances=allowances(options),
+            limits=Limits(options.shard_time_limit, options.shard_memory_limit),
+            dump=options.dump_pass_ir,
+        )
+
+    async def _run(self, request: Request, task: Literal["compile", "check", "measure"]) -> Result:
+        shard = request.shard
+        work = Work(
+            name=f"{task} {request.key} {request.check} {request.dump} {request.limits}",
+            label=f"{task} {shard.digest[:8]} ({shard.nodes} nodes, {request.target.name}, {request.recipe.name})",
+            request=request.pack(),
+            cost=estimated_seconds(shard),
+            seconds=request.limits.seconds * (_TIMED_STEPS + len(request.rivals)) + 120,
+            alone=task == "measure",
+        )
+        done = await self.context.dispatcher.run(self.job.name, work)
+        if done.claim():
+            self._record(request, task, done)
+        return done.result
+
+    def _record(self, request: Request, task: Literal["compile", "check", "measure"], done: Done) -> None:
+        result = done.result
+        assert result.usage is not None
+        code = result.compiled.code if result.compiled else request.code
+        widths = [kernel.workgroups for kernel in (code.kernels if code else ()) if kernel.workgroups]
+        record = CoreRecord(
+            job=self.job.name,
+            shard=request.shard.digest,
+            target=request.target.name,
+            recipe=request.recipe.name,
+            task=task,
+            slot=done.slot,
+            **dict(result.usage),
+            least_workgroups=min(widths, default=None),
+            most_workgroups=max(widths, default=None),
+            pass_times=result.pass_times,
+        )
+        self.context.ledger.add(record, result.compiler_times, self.options.record_core)

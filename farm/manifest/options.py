@@ -1,0 +1,72 @@
+"""Every option, with its type, default and meaning."""
+
+from enum import Enum
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field
+
+
+class Effect(Enum):
+    """What an option can change. Each option declares one."""
+
+    PLAN = "the cuts or the code, so it is part of the cache's keys"
+    BUILD = "only how the build runs or what it reports"
+
+
+class Options(BaseModel):
+    """Layered: these defaults, then the manifest's, then the job's, then `--set`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+    min_cluster_size: Annotated[int, Effect.PLAN] = Field(4, ge=1)
+    """A smaller cluster that borders only fallback nodes falls back with them."""
+    max_cluster_size: Annotated[int | None, Effect.PLAN] = Field(None, ge=1)
+    """The most nodes in one cluster. Unset, the cost model's limit holds."""
+    find_repeats: Annotated[bool, Effect.PLAN] = True
+    """Cut at repeated blocks, so that each is compiled once."""
+    fuel: Annotated[int | None, Effect.PLAN] = Field(None, ge=0)
+    """Mark only this many nodes for compilation, to bisect a fault by hand."""
+    force: Annotated[tuple[str, ...], Effect.PLAN] = ()
+    """Glob patterns of node names or op types to compile, however small their cluster."""
+    opt_out: Annotated[tuple[str, ...], Effect.PLAN] = ()
+    """Glob patterns of node names or op types to run on onnxruntime."""
+    scopes: Annotated[dict[str, tuple[str, ...]], Effect.PLAN] = {}
+    """Glob patterns by scope name. Nodes of different scopes never share a cluster."""
+
+    data_tiling: Annotated[bool, Effect.PLAN] = True
+    """Repack weights for the CPU's vector units at load. Off, they stay mapped from disk and run slower."""
+    compiler_flags: Annotated[tuple[str, ...], Effect.PLAN] = ()
+    """Further flags for every run of `iree-compile`."""
+    compiler: Annotated[str | None, Effect.PLAN] = None
+    """The path of another `iree-compile` of the same release, present on the driver and on every worker."""
+    max_retries: Annotated[int, Effect.PLAN] = Field(2, ge=0)
+    """How many gentler sets of flags to try on a shard that fails, before it is split."""
+    tuning: Annotated[Literal["none", "general", "candidates", "tune"], Effect.PLAN] = "none"
+    """`general` shows each shard's flags, `candidates` the alternatives too; `tune` times them all."""
+    check: Annotated[bool, Effect.PLAN] = True
+    """Compare each compiled shard with onnxruntime on its worker."""
+    analysis_sampling_rate: Annotated[int | None, Effect.PLAN] = None
+    """An analysis may spend at least one unit for this many nodes. 0 lifts every cap."""
+    analysis_allowances: Annotated[
+        dict[Literal["reachability", "memory_scheduling", "buffer_assignment"], int], Effect.PLAN
+    ] = {}
+    """The cost units that each capped analysis may spend. A negative number lifts its cap."""
+
+    fallback: Annotated[bool, Effect.BUILD] = True
+    """Run what cannot be compiled on onnxruntime. Off, any such node fails the job."""
+    memory_limit: Annotated[ByteSize | None, Effect.BUILD] = None
+    """Fail a variant whose activations need more than this, such as `512MiB`."""
+    shard_time_limit: Annotated[float, Effect.BUILD] = Field(600, gt=0, allow_inf_nan=False)
+    """Seconds for one compile or one check of a shard."""
+    shard_memory_limit: Annotated[ByteSize | None, Effect.BUILD] = None
+    """Memory for one compile or one check of a shard, child processes included."""
+    record_core: Annotated[str | None, Effect.BUILD] = None
+    """A file to which each core record is appended, as a line of JSON."""
+    dump_pass_ir: Annotated[bool, Effect.BUILD] = False
+    """Write the graph after each pass, the workers' too. Shards are compiled even if cached."""
+    dump_ir_dir: Annotated[str | None, Effect.BUILD] = None
+    """Where those files go. Unset, `ir/` in the output folder."""
+
+    def affecting_plan(self) -> dict[str, Any]:
+        names = {name for name, field in type(self).model_fields.items() if Effect.PLAN in field.metadata}
+        return self.model_dump(mode="json", include=names)

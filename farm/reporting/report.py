@@ -1,0 +1,196 @@
+"""The fields of `report.json`, and of a bundle's `clusters.json`. docs/report.md describes them."""
+
+from typing import Literal
+
+from farm_runtime.records import Record
+from workers.messages.results import Kernel, Spent
+
+FORMAT = 1
+
+
+class Attempt(Record):
+    """A set of flags that did not work."""
+
+    recipe: str
+    kind: str
+    message: str
+
+
+class Candidate(Record):
+    recipe: str
+    flags: tuple[str, ...]
+    latency: float | None = None
+    """Seconds for one call, if it was timed."""
+
+
+class ShardReport(Record):
+    digest: str
+    nodes: int
+    uses: int
+    ops: dict[str, int]
+    origin: Literal["compiled", "cached", "pending"]
+    """`pending` is for `farm plan`: a build would compile it."""
+    recompiled_because: str | None = None
+    recipe: str
+    flags: tuple[str, ...]
+    key: dict[str, str]
+    attempts: tuple[Attempt, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    check: Literal["passed", "passed_on_host", "unchecked"]
+    """`passed_on_host`: the same MLIR was right when built for a CPU; the target's own code has not run."""
+    unchecked_reason: str | None = None
+    compile_seconds: float
+    """Measured when it was compiled, in this build or an earlier one. For a pending shard, an estimate."""
+    peak_bytes: int | None = None
+    allocated_bytes: int | None = None
+    analyses: tuple[Spent, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
+
+
+class Fallback(Record):
+    node: str
+    op: str
+    reason: str
+    reproducer: str | None = None
+    """A folder under the job's folder of reproducers."""
+
+
+class LiveTensor(Record):
+    name: str
+    bytes: int
+
+
+class Memory(Record):
+    """Of activations. Each size is None where it depends on the inputs."""
+
+    estimated_peak_bytes: int | None
+    allocated_bytes: int | None
+    """The peak by the sizes of IREE's own allocations."""
+    live_at_peak: tuple[LiveTensor, ...]
+    analyses: tuple[Spent, ...]
+    """Spent on ordering the clusters."""
+
+
+class ClusterReport(Record):
+    shard: str | None
+    """None for a run of fallback nodes."""
+    nodes: int
+    after: tuple[int, ...]
+    """The clusters whose results it reads."""
+
+
+class Agreement(Record):
+    """The linked variant against onnxruntime on the source model."""
+
+    ok: bool
+    largest_error: float
+    detail: str
+
+
+class VariantReport(Record):
+    target: str
+    cpu: str = ""
+    dims: dict[str, int]
+    nodes: int
+    fallback_nodes: int
+    clusters: int
+    distinct_clusters: int
+    shards: tuple[ShardReport, ...]
+    fallbacks: tuple[Fallback, ...]
+    graph: tuple[ClusterReport, ...]
+    memory: Memory
+    verified: Agreement | None = None
+
+
+class JobReport(Record):
+    name: str
+    status: Literal["ok", "failed"]
+    model: str
+    error: str | None = None
+    bundle: str | None = None
+    unchanged: bool = False
+    """The bundle was up to date, and was left alone."""
+    start: float
+    end: float
+    variants: tuple[VariantReport, ...] = ()
+
+
+class CoreRecord(Record):
+    """One task on a worker. Times are seconds since the epoch, by the worker's clock."""
+
+    job: str
+    shard: str
+    target: str
+    recipe: str
+    task: Literal["compile", "check", "measure"]
+    host: str
+    slot: str
+    threads: int
+    start: float
+    end: float
+    cpu_seconds: float
+    peak_memory_bytes: int
+    least_workgroups: int | None = None
+    most_workgroups: int | None = None
+    """How many cores the generated code's narrowest and widest kernels can use."""
+    pass_times: dict[str, float]
+
+
+class HostUsage(Record):
+    host: str
+    slots: int
+    tasks: int
+    busy_seconds: float
+    cpu_seconds: float
+    utilisation: float
+    """CPU seconds over slots times the span from the farm's first task to its last."""
+
+
+class CoreUsage(Record):
+    slots: int
+    cpu_seconds: float
+    utilisation: float
+    hosts: tuple[HostUsage, ...]
+    records: tuple[CoreRecord, ...]
+
+
+class Report(Record):
+    format: int = FORMAT
+    version: str
+    start: float
+    end: float
+    compiles: int
+    cache_hits: int
+    links: int
+    pass_times: dict[str, float]
+    """Seconds by pass, added up over the driver and all workers."""
+    compiler_times: dict[str, float]
+    """The `iree_compile` pass, divided among IREE's own."""
+    core_usage: CoreUsage
+    jobs: tuple[JobReport, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(job.status == "ok" for job in self.jobs)
+
+
+class NodeGroup(Record):
+    """Nodes that are in one place for one reason."""
+
+    cluster: int
+    shard: str | None
+    why: str
+    nodes: tuple[tuple[str, str], ...]
+    """Name and op."""
+
+
+class ClusterMap(Record):
+    variant: str = ""
+    groups: tuple[NodeGroup, ...]
+    keys: dict[str, dict[str, str]]
+    """The ingredients of each shard's key."""
+
+
+class ClusterMaps(Record):
+    format: int = FORMAT
+    variants: tuple[ClusterMap, ...]

@@ -1,0 +1,1 @@
+"""Compares a whole bundle with onnxruntime on its source model."""

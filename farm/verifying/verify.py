@@ -1,0 +1,164 @@
+"""Compares a whole bundle with onnxruntime on its source model, and finds the first cluster that differs."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from farm.api import Sample
+from farm.model.source import Source
+from farm.reporting.report import Agreement
+from farm.verifying.arrays import read_arrays
+from farm.verifying.comparison import Comparison
+from farm.verifying.samples import candidate_feeds
+from farm.verifying.yardstick import SEED, Results, Yardstick
+from farm_runtime.bundle.files import BundleFiles
+from farm_runtime.bundle.format import Variant
+from farm_runtime.engines.reference import OnnxRuntimeError
+from farm_runtime.errors import FarmError, UsageError
+from farm_runtime.records import Record
+from farm_runtime.serving.choice import for_target, no_fit, why_not_here
+from farm_runtime.serving.executor import Executor
+from farm_runtime.serving.feeds import typed_feeds, why_unfit
+
+Feeds = Mapping[str, Any]
+
+
+class VariantVerification(Record):
+    variant: str
+    skipped: str | None = None
+    """Why it was not run."""
+    agreement: Agreement | None = None
+    first_differing_cluster: int | None = None
+    fallback_share: float = 0.0
+    """Of the time of a run, the part spent on onnxruntime."""
+
+
+class Verification(Record):
+    variants: tuple[VariantVerification, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Something was compared, and all of it agreed."""
+        compared = [each.agreement for each in self.variants if each.agreement]
+        return bool(compared) and all(agreement.ok for agreement in compared)
+
+
+def verify_bundle(
+    bundle: Path, samples: Sequence[Sample], model: str | None, target: str | None
+) -> Verification:
+    files = BundleFiles(bundle)
+    try:
+        source = Source.find(model or files.index.source)
+    except UsageError as error:
+        raise UsageError(f"{error}; say where the source model is with --model") from None
+    return _verify(files, source, samples, for_target(files.index.variants, target))
+
+
+def verify_for_build(bundle: Path, source: Source, samples: Sequence[Path]) -> list[Agreement | None]:
+    """One for each variant: None if it cannot run on this machine."""
+    files = BundleFiles(bundle)
+    return [each.agreement for each in _verify(files, source, samples, files.index.variants).variants]
+
+
+def _verify(
+    files: BundleFiles, source: Source, samples: Sequence[Sample], variants: Sequence[Variant]
+) -> Verification:
+    program = variants[0].program
+    given = [typed_feeds(program, s if isinstance(s, Mapping) else read_arrays(Path(s))) for s in samples]
+    for feeds in given:
+        if all(why_unfit(variant.program, feeds) for variant in variants):
+            raise no_fit(variants, feeds)
+    yardstick = Yardstick(source, [port.name for port in program.inputs if port.default is None])
+    return Verification(
+        variants=tuple(_verify_variant(files, variant, yardstick, given) for variant in variants)
+    )
+
+
+def _verify_variant(
+    files: BundleFiles, variant: Variant, yardstick: Yardstick, given: Sequence[Feeds]
+) -> VariantVerification:
+    if obstacle := why_not_here(variant):
+        return VariantVerification(variant=str(variant), skipped=obstacle)
+    executor, largest, share = Executor(files, variant, seed=SEED), 0.0, 0.0
+    found, cluster, is_amplified = None, None, False
+    for feeds, expected in _cases(variant, yardstick, given):
+        try:
+            actual = dict(
+                zip((port.name for port in variant.program.outputs), executor.run(feeds), strict=True)
+            )
+        except FarmError as error:
+            found = f"onnxruntime runs inputs that the bundle does not: {error}"
+            break
+        share = _fallback_share(executor, feeds)
+        if actual.keys() != expected.keys():
+            found = f"its outputs are {', '.join(actual)}, and the model's {', '.join(expected)}"
+            break
+        comparison = Comparison(expected, partial(yardstick.rounded_otherwise, feeds))
+        differences = [(name, comparison.difference(name, result)) for name, result in actual.items()]
+        largest, is_amplified = (
+            max(largest, comparison.largest_error),
+            is_amplified or comparison.is_amplified,
+        )
+        if found := next((f'output "{name}" has {how}' for name, how in differences if how), None):
+            cluster, place = _first_differing_cluster(executor, yardstick, feeds)
+            found = f"{found}; {place}"
+            break
+    detail = found or f"the largest error is {largest:.2g}"
+    if is_amplified and not found:
+        detail += ", which is within how far onnxruntime differs from itself on this model"
+    if yardstick.is_random:
+        detail += "; its random ops were given the same seed on both sides"
+    return VariantVerification(
+        variant=str(variant),
+        agreement=Agreement(ok=not found, largest_error=largest, detail=detail),
+        first_differing_cluster=cluster,
+        fallback_share=share,
+    )
+
+
+def _cases(variant: Variant, yardstick: Yardstick, given: Sequence[Feeds]) -> Iterator[tuple[Feeds, Results]]:
+    """The samples that fit the variant or, if none does, the first generated inputs that onnxruntime takes."""
+    fitting = [feeds for feeds in given if why_unfit(variant.program, feeds) is None]
+    try:
+        yield from ((feeds, yardstick.run(feeds)) for feeds in fitting)
+    except OnnxRuntimeError as error:
+        raise FarmError(f"onnxruntime cannot run the source model on the sample inputs: {error}") from None
+    refusal = None
+    for feeds in () if fitting else candidate_feeds(variant.program):
+        try:
+            yield feeds, yardstick.run(feeds)
+            return
+        except OnnxRuntimeError as error:
+            refusal = refusal or error
+    if refusal:
+        raise FarmError(f"onnxruntime takes none of the generated inputs; give sample inputs: {refusal}")
+
+
+def _fallback_share(executor: Executor, feeds: Feeds) -> float:
+    """Of a second run: the first also loaded the variant."""
+    if not executor.fallback.seconds:
+        return 0.0
+    before, start = executor.fallback.seconds, time.perf_counter()
+    executor.run(feeds)
+    return (executor.fallback.seconds - before) / (time.perf_counter() - start)
+
+
+def _first_differing_cluster(
+    executor: Executor, yardstick: Yardstick, feeds: Feeds
+) -> tuple[int | None, str]:
+    program = executor.variant.program
+    names = [program.values[value].name for step in program.steps for value in step.outputs]
+    try:
+        expected = yardstick.run(feeds, names)
+    except OnnxRuntimeError as error:
+        return None, f"onnxruntime cannot show the values between the clusters: {error}"
+    comparison = Comparison(expected, partial(yardstick.rounded_otherwise, feeds, names))
+    for number, step, results in executor.trace(feeds):
+        for value, actual in zip(step.outputs, results, strict=True):
+            name = program.values[value].name
+            if name in expected and comparison.difference(name, actual):
+                kind = f"shard {step.shard[:12]}" if step.piece else "on onnxruntime"
+                return number, f'the first to differ is cluster {number} ({kind}), at "{name}"'
+    return None, "no cluster differs when they are run one at a time"

@@ -1,0 +1,70 @@
+"""Sizes that must agree for a graph to run, where the shapes alone do not prove that they do."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from passes.graph.ops import BROADCASTING
+from passes.shapes import Expr, ShapeAnalysis, Unknown
+from passes.shapes.expr import extremum, product, total
+
+_WINDOWED = frozenset({"AveragePool", "Conv", "LpPool", "MaxPool"})
+_RESHAPING = frozenset({"Expand", "Reshape", "Squeeze"})
+_COVERED = {*BROADCASTING, *_WINDOWED, *_RESHAPING, "Concat", "Gemm", "LayerNormalization", "MatMul", "Split"}
+
+
+@dataclass(frozen=True)
+class Agreement:
+    left: Expr
+    right: Expr
+    may_broadcast: bool
+    """They also agree if either is 1."""
+
+
+def agreements(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
+    """Each with the nodes that need it."""
+    found: dict[Agreement, list[ir.Node]] = {}
+    for node in graph:
+        for left, right, may_broadcast in _pairs(node, shapes):
+            if left != right and not (may_broadcast and (left.is_constant(1) or right.is_constant(1))):
+                found.setdefault(Agreement(left, right, may_broadcast), []).append(node)
+    return found
+
+
+def _pairs(node: ir.Node, shapes: ShapeAnalysis) -> Iterator[tuple[Expr, Expr, bool]]:
+    op = "" if node.domain else node.op_type
+    if op not in _COVERED:
+        return
+    values = [*node.inputs[: 1 if op in _RESHAPING or op == "Split" else None]]
+    values += node.outputs if op in _RESHAPING or op in _WINDOWED or op == "Split" else ()
+    answers = [shapes.shape(value) for value in values if value is not None]
+    known = [shape for shape in answers if not isinstance(shape, Unknown)]
+    if len(known) < len(answers):
+        return
+    if op in ("Reshape", "Squeeze"):
+        yield product(known[0]), product(known[1]), False
+    elif op in _WINDOWED:
+        if op == "Conv":
+            yield known[0][1], known[1][1] * node.attributes.get_int("group", 1), False
+        # An image that is smaller than the window gives a negative size.
+        yield from ((dim, extremum("max", [dim, 0]), False) for dim in known[-1][2:])
+    elif op == "Split":
+        axis = node.attributes.get_int("axis", 0)
+        yield known[0][axis], total(part[axis] for part in known[1:]), False
+    elif op == "Concat":
+        axis = node.attributes.get_int("axis", 0) % len(known[0])
+        for other in known[1:]:
+            yield from (
+                (a, b, False) for i, (a, b) in enumerate(zip(known[0], other, strict=False)) if i != axis
+            )
+    elif op == "Gemm":
+        transposed = [bool(node.attributes.get_int(name, 0)) for name in ("transA", "transB")]
+        yield known[0][not transposed[0]], known[1][transposed[1]], False
+    else:
+        if op == "MatMul":
+            yield known[0][-1], known[1][-min(2, len(known[1]))], False
+            known = [shape[:-2] for shape in known]
+        for first, second in itertools.combinations(dict.fromkeys(known), 2):
+            yield from ((a, b, True) for a, b in zip(reversed(first), reversed(second), strict=False))

@@ -1,0 +1,134 @@
+"""Which of an outline's constants decide the code, which may be baked, and which are weights."""
+
+import enum
+import math
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+from passes.shards.outline import FUNCTION_DOMAIN, Body, Outline, OutlineNode, Slot
+from passes.shards.positions import (
+    DECIDING,
+    FILLING,
+    LONGEST_SHAPE,
+    MEASURING,
+    SHAPE_ARITHMETIC,
+    is_quantised,
+    may_decide,
+)
+
+_INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_ARITHMETIC = SHAPE_ARITHMETIC | FILLING
+_KEEPS_A_SCALE = frozenset({"Cast", "Identity", "Mul", "Div", "Reciprocal", "Reshape", "Unsqueeze", "Expand"})
+
+
+class ConstantRole(enum.Enum):
+    DECIDING = enum.auto()  # always baked
+    SCALAR = enum.auto()  # baked if the uses agree on it
+    WEIGHT = enum.auto()  # always a parameter
+
+
+def roles_of(outline: Outline, shape_outputs: Iterable[str]) -> list[ConstantRole]:
+    """One role for each slot. `shape_outputs` are the outputs whose values the boundary facts state."""
+    steps = list(_flattened(outline, outline.steps, set()))
+    slots = {f"c{i}": slot for i, slot in enumerate(outline.slots)}
+    sources: dict[str, list[OutlineNode]] = {}
+    for step in steps:
+        for name in step.results:
+            sources.setdefault(name, []).append(step)
+    deciding = _deciding(steps, sources, slots, shape_outputs)
+    scales = _scales(steps, sources)
+
+    def role(name: str, slot: Slot) -> ConstantRole:
+        if name in deciding and may_decide(slot.dtype, slot.dims):
+            return ConstantRole.DECIDING
+        # No parameter file can hold a string, and an empty tensor has nothing to hold.
+        if slot.dtype == ir.DataType.STRING or 0 in slot.dims:
+            return ConstantRole.DECIDING
+        return ConstantRole.WEIGHT if slot.dims or slot.is_scale or name in scales else ConstantRole.SCALAR
+
+    return [role(name, slot) for name, slot in slots.items()]
+
+
+def _deciding(
+    steps: list[OutlineNode],
+    sources: dict[str, list[OutlineNode]],
+    slots: dict[str, Slot],
+    seeds: Iterable[str],
+) -> set[str]:
+    indices = {name for name, slot in slots.items() if _is_index(slot)}
+    found: set[str] = set()
+    data_free = {"", *slots}
+    measures: set[str] = set()
+    for step in steps:
+        others = set(step.operands) - indices
+        if step.op in MEASURING or (step.op in SHAPE_ARITHMETIC and others and others <= measures):
+            measures.update(step.results)
+            found.update(indices.intersection(step.operands))
+        is_closed = step.op in _ARITHMETIC and data_free.issuperset(step.operands)
+        if is_closed or step.op in MEASURING or step.op == "Constant":
+            data_free.update(step.results)
+
+    pending = [*seeds]
+    for step in steps:
+        pending += [step.operands[i] for i in DECIDING.get(step.op, ()) if i < len(step.operands)]
+    seen = set(pending)
+    found.update(pending)
+    while pending:
+        name = pending.pop()
+        for step in sources.get(name, ()):
+            if step.op not in _ARITHMETIC:
+                continue
+            # Where data flows in, as into a predicted length, the floats beside it are weights.
+            is_closed = name in data_free or step.op == "Identity"
+            found.update(operand for operand in step.operands if is_closed or operand in indices)
+            pending += [operand for operand in step.operands if operand not in seen]
+            seen.update(step.operands)
+    return found
+
+
+def _is_index(slot: Slot) -> bool:
+    return slot.dtype in _INDEX_TYPES and len(slot.dims) <= 1 and math.prod(slot.dims) <= LONGEST_SHAPE
+
+
+def _scales(steps: list[OutlineNode], sources: dict[str, list[OutlineNode]]) -> set[str]:
+    """The scales and zero points of quantised ops, and the constants that they are computed from."""
+    found = {step.operands[0] for step in steps if is_quantised(step.op) and step.operands}
+    pending = [name for step in steps if is_quantised(step.op) for name in step.operands[1:]]
+    seen = set(pending)
+    while pending:
+        for step in sources.get(pending.pop(), ()):
+            if step.op in _KEEPS_A_SCALE:
+                pending += [operand for operand in step.operands if operand not in seen]
+                seen.update(step.operands)
+    return found | seen
+
+
+def _flattened(outline: Outline, steps: tuple[OutlineNode, ...], called: set[str]) -> Iterator[OutlineNode]:
+    """Steps at every depth, with an Identity wherever a value passes into or out of a body or a call."""
+    for step in steps:
+        if step.op.startswith(f"{FUNCTION_DOMAIN}::f") and outline.functions:
+            body = outline.functions[int(step.op.rpartition("f")[2])].body
+            yield from _copies(step.operands, _input_names(body))
+            if step.op not in called:
+                called.add(step.op)
+                yield from _flattened(outline, body.steps, called)
+            yield from _copies([name for name, _ in body.outputs], step.results)
+        for _, _, graphs in step.bodies:
+            for body in graphs:
+                if step.op == "Loop":  # Operand 0 is the trip count, and input 0 the iteration.
+                    yield from _copies(step.operands[1:], _input_names(body)[1:])
+                elif step.op == "Scan":
+                    yield from _copies(step.operands, _input_names(body))
+                yield from _flattened(outline, body.steps, called)
+                if step.op == "If":
+                    yield from _copies([name for name, _ in body.outputs], step.results)
+        yield step
+
+
+def _input_names(body: Body) -> list[str]:
+    return [name for name, _ in body.inputs]
+
+
+def _copies(sources: Iterable[str], targets: Iterable[str]) -> Iterator[OutlineNode]:
+    return (OutlineNode("Identity", (a,), (b,)) for a, b in zip(sources, targets, strict=False) if a and b)

@@ -1,0 +1,1 @@
+"""The stored form of a bundle: its files, its index and its programs."""

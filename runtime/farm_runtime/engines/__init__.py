@@ -1,0 +1,1 @@
+"""What does the computing: IREE's runtime, onnxruntime, and this machine's CPU."""

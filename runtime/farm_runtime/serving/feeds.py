@@ -1,0 +1,85 @@
+"""Checks a caller's inputs before compiled code, which trusts them, reads them."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from farm_runtime.bundle.program import Port, Program
+from farm_runtime.errors import InputError, did_you_mean
+
+
+@cache
+def as_dtype(name: str) -> np.dtype[Any]:
+    if name != "object" and not hasattr(np, name):
+        import ml_dtypes  # noqa: F401  (It teaches NumPy the names of the narrow types.)
+    return np.dtype(name)
+
+
+def typed_feeds(program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Names and types are the same in every variant, so any one's program will do."""
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"expected the inputs as a dict of arrays by name, got a {type(feeds).__name__}")
+    ports = {port.name: port for port in program.inputs}
+    for name in feeds:
+        if name not in ports:
+            raise InputError(f'the model has no input "{name}"{did_you_mean(str(name), ports)}')
+    required = [
+        port for port in ports.values() if port.default is None and not port.type.startswith("optional")
+    ]
+    if missing := [port for port in required if port.name not in feeds]:
+        raise InputError(f"missing input: expected {', '.join(map(describe_port, missing))}")
+    return {
+        name: _typed(ports[name], program.values[ports[name].value].dtype, given)
+        for name, given in feeds.items()
+    }
+
+
+def describe_port(port: Port) -> str:
+    dims = (
+        ""
+        if port.shape is None
+        else f" [{', '.join('?' if dim is None else str(dim) for dim in port.shape)}]"
+    )
+    return f'"{port.name}" {port.type}{dims}'
+
+
+def why_unfit(program: Program, feeds: Mapping[str, Any]) -> str | None:
+    named: dict[str, tuple[int, str]] = {}
+    for port in program.inputs:
+        array = feeds.get(port.name)
+        if port.shape is None or not isinstance(array, np.ndarray):
+            continue
+        pairs = list(zip(port.shape, array.shape, strict=False))
+        if array.ndim != len(port.shape) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
+            return f"expected {describe_port(port)}, got shape {list(array.shape)}"
+        for dim, size in pairs:
+            if isinstance(dim, str) and named.setdefault(dim, (size, port.name))[0] != size:
+                return f'{dim} is {named[dim][0]} in "{named[dim][1]}" but {size} in "{port.name}"'
+    return None
+
+
+def _typed(port: Port, dtype: str, given: Any) -> Any:
+    if not dtype:
+        return given
+    if given is None:
+        raise InputError(f"expected {describe_port(port)}, got None")
+    expected = as_dtype(dtype)
+    if isinstance(given, np.ndarray | np.generic):
+        array = np.asarray(given)
+        if expected.kind == "O" and array.dtype.kind in "US":
+            return array.astype(str).astype(object)
+        is_raw = array.dtype.kind == "V" and array.dtype.isbuiltin != 2
+        if is_raw and expected.isbuiltin == 2 and array.itemsize == expected.itemsize:
+            return array.view(expected)  # How an .npz file keeps the types that NumPy lacks.
+        if array.dtype.newbyteorder("=") != expected:
+            raise InputError(f"expected {describe_port(port)} as {expected}, got {array.dtype}")
+        return array.astype(expected, copy=False)
+    try:
+        # Without this, NumPy would round 1.5 to a token id.
+        if expected.kind in "iub" and (found := np.asarray(given)).size and found.dtype.kind not in "iub":
+            raise TypeError(f"got {found.dtype}")
+        return np.asarray(given, expected)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"expected {describe_port(port)}: {error}") from None

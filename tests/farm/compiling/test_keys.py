@@ -1,0 +1,88 @@
+import onnx_ir as ir
+import pytest
+
+from farm.compiling import keys
+from farm.manifest import Job
+from farm.manifest.options import Effect, Options
+from farm.targets import resolve_target
+from passes.shapes import ShapeAnalysis
+from passes.shards import encapsulate
+from tests.building import parse
+from workers.messages.requests import Recipe
+
+RECIPE = Recipe(name="any", flags=("--a",))
+OTHER_VALUES = {
+    "min_cluster_size": 9,
+    "max_cluster_size": 9,
+    "find_repeats": False,
+    "fuel": 9,
+    "force": ("a",),
+    "opt_out": ("a",),
+    "scopes": {"a": ("b",)},
+    "data_tiling": False,
+    "compiler_flags": ("--b",),
+    "compiler": __file__,
+    "max_retries": 0,
+    "tuning": "tune",
+    "check": False,
+    "analysis_sampling_rate": 9,
+    "analysis_allowances": {"reachability": 9},
+}
+
+
+def code_key(
+    text="g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=18, target="x86-64-v3", recipe=RECIPE
+):
+    model = ir.from_proto(parse(text, opset))
+    (use,) = encapsulate(model, ShapeAnalysis(model), [list(model.graph)])
+    return keys.code_key(use.shard, resolve_target(target), recipe, Options())
+
+
+def plan_key(**options):
+    host = resolve_target("host")
+    return keys.plan_key(
+        "digest", Job("job", "/model.onnx", ({},), {}, (host,), Options(**options), ()), {}, host, host
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "ingredients"),
+    [
+        ({"text": "g (float[2] a) => (float[2] b) { b = Relu(a) }"}, set()),
+        ({"recipe": Recipe(name="renamed", flags=("--a",))}, set()),
+        ({"text": "g (float[2] x) => (float[2] y) { y = Tanh(x) }"}, {"graph"}),
+        ({"text": "g (float[3] x) => (float[3] y) { y = Relu(x) }"}, {"graph", "boundary"}),
+        ({"opset": 19}, {"graph", "opsets"}),
+        ({"target": "x86-64-v4"}, {"target"}),
+        ({"recipe": Recipe(name="any", flags=("--b",))}, {"flags"}),
+        ({"recipe": Recipe(name="any", flags=("--a",), expand=True)}, {"flags"}),
+    ],
+)
+def test_a_change_shows_in_the_ingredient_that_names_it(change, ingredients):
+    before, after = code_key(), code_key(**change)
+    assert {
+        name for name, value in before.ingredients.items() if after.ingredients[name] != value
+    } == ingredients
+    assert (before.digest == after.digest) == (not ingredients)
+
+
+def test_host_is_resolved_in_the_key():
+    assert "host" not in code_key(target="host").ingredients["target"]
+
+
+def test_each_option_declares_whether_it_is_in_the_keys():
+    effects = {
+        name: [m for m in field.metadata if isinstance(m, Effect)]
+        for name, field in Options.model_fields.items()
+    }
+    assert all(len(declared) == 1 for declared in effects.values())
+    assert {name for name, declared in effects.items() if declared == [Effect.PLAN]} == set(OTHER_VALUES)
+
+
+@pytest.mark.parametrize("option", OTHER_VALUES)
+def test_an_option_that_affects_the_code_changes_the_plan_s_key(option):
+    assert plan_key(**{option: OTHER_VALUES[option]}) != plan_key()
+
+
+def test_the_other_options_do_not():
+    assert plan_key(fallback=False, shard_time_limit=1, memory_limit=1, record_core="/f") == plan_key()

@@ -1,0 +1,159 @@
+"""Runs work that may crash, hang or eat all memory in a child process, and accounts for what it used."""
+
+import contextlib
+import faulthandler
+import os
+import select
+import signal
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, NoReturn
+
+import psutil
+
+from workers.host.lifetime import die_with_parent, guard, has_exited
+from workers.messages.requests import Limits
+from workers.messages.results import FailureKind
+
+_POLL_SECONDS = 0.05
+_KEPT_OUTPUT_BYTES = 1 << 22
+_FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGBUS, signal.SIGTRAP)
+_OUT_OF_MEMORY = ("out of memory", "bad_alloc", "MemoryError", "Cannot allocate memory", "Unable to allocate")
+_HOST_TROUBLE = (
+    "No space left on device",
+    "Disk quota exceeded",
+    "File too large",
+    "Too many open files",
+    "Resource temporarily unavailable",
+)
+
+
+@dataclass(frozen=True)
+class Ended:
+    """How a child ended. `trouble` is None if it did its work."""
+
+    trouble: FailureKind | None
+    value: bytes
+    output: str
+
+
+class Sandbox:
+    """Forks, so that a child starts with every import and all data in place."""
+
+    def __init__(self, limits: Limits, threads: int | None = None) -> None:
+        self.cpu_seconds = 0.0
+        self.peak_memory_bytes = 0
+        self._limits = limits
+        self._threads = threads
+
+    def execute(self, command: Sequence[str], folder: str) -> Ended:
+        """`folder` is the command's own scratch space."""
+
+        def become_command() -> bytes:
+            enlist()
+            os.chdir(folder)
+            os.execve(command[0], list(command), {**os.environ, "TMPDIR": folder})
+
+        if not os.access(command[0], os.X_OK):
+            raise OSError(f"it cannot run {command[0]}")
+        with guard(folder) as enlist:
+            return self.call(become_command)
+
+    def call(self, work: Callable[[], bytes]) -> Ended:
+        reader, writer = os.pipe()
+        with tempfile.TemporaryFile() as value:
+            parent = os.getpid()
+            child = os.fork()
+            if child == 0:
+                self._be_child(work, parent, writer, value)
+            os.close(writer)
+            try:
+                stopped, output = self._watch(child, reader)
+            finally:
+                os.close(reader)
+                status = self._reap(child)
+            value.seek(0)
+            return _ended(stopped, os.waitstatus_to_exitcode(status), value.read(), output, self._limits)
+
+    def _be_child(self, work: Callable[[], bytes], parent: int, writer: int, value: IO[bytes]) -> NoReturn:
+        status = 1
+        try:
+            os.setpgid(0, 0)
+            die_with_parent()
+            if os.getppid() == parent:
+                os.dup2(writer, 1)
+                os.dup2(writer, 2)
+                # Ray's handlers would report the child's crash as the worker's.
+                faulthandler.disable()
+                for number in (*_FAULTS, signal.SIGTERM, signal.SIGINT):
+                    signal.signal(number, signal.SIG_DFL)
+                self._keep_to_granted_cores()
+                value.write(work())
+                value.flush()
+                status = 0
+        except BaseException as error:
+            os.write(2, "".join(traceback.format_exception_only(error)).encode(errors="replace"))
+        finally:
+            os._exit(status)
+
+    def _keep_to_granted_cores(self) -> None:
+        """LLVM has no flag for the size of its thread pool: it counts the cores that it may run on."""
+        cores = sorted(os.sched_getaffinity(0))
+        if self._threads is not None and 1 < self._threads < len(cores):
+            first = os.getpid() % len(cores)
+            os.sched_setaffinity(0, (cores * 2)[first : first + self._threads])
+
+    def _watch(self, child: int, reader: int) -> tuple[FailureKind | None, str]:
+        deadline = time.monotonic() + self._limits.seconds
+        output = bytearray()
+        talking = [reader]
+        while talking or not has_exited(child):
+            if select.select(talking, [], [], _POLL_SECONDS if talking else 0.001)[0]:
+                chunk = os.read(reader, 1 << 16)
+                output += chunk[: _KEPT_OUTPUT_BYTES - len(output)]
+                talking = talking if chunk else []
+            elif has_exited(child):
+                break
+            if time.monotonic() > deadline:
+                return "timed_out", ""
+            if self._limits.memory_bytes is not None and _memory_of(child) > self._limits.memory_bytes:
+                return "out_of_memory", ""
+        return None, output.decode(errors="replace")
+
+    def _reap(self, child: int) -> int:
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(ProcessLookupError):
+                kill(child, signal.SIGKILL)
+        _, status, usage = os.wait4(child, 0)
+        self.cpu_seconds += usage.ru_utime + usage.ru_stime
+        self.peak_memory_bytes = max(self.peak_memory_bytes, usage.ru_maxrss * 1024)
+        return status
+
+
+def _memory_of(child: int) -> int:
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(child)
+        return sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
+    return 0
+
+
+def _ended(stopped: FailureKind | None, code: int, value: bytes, output: str, limits: Limits) -> Ended:
+    if stopped == "timed_out":
+        return Ended(stopped, b"", f"not done after {limits.seconds:g} s (shard_time_limit)")
+    if stopped == "out_of_memory":
+        return Ended(stopped, b"", f"used over {limits.memory_bytes} bytes (shard_memory_limit)")
+    if code == 0:
+        return Ended(None, value, output)
+    if any(sign in output for sign in _HOST_TROUBLE):
+        raise OSError(next(line for line in output.splitlines() if any(s in line for s in _HOST_TROUBLE)))
+    if any(sign in output for sign in _OUT_OF_MEMORY):
+        return Ended("out_of_memory", b"", output)
+    # A shell reports its child's signal as 128 plus the number.
+    number = -code if code < 0 else code - 128
+    if number not in signal.valid_signals():
+        return Ended("refused", b"", output)
+    kind: FailureKind = "crashed" if number in _FAULTS else "interrupted"
+    return Ended(kind, b"", f"ended by signal {number} ({signal.strsignal(number)})\n{output}")

@@ -1,0 +1,41 @@
+"""What a worker is asked to do."""
+
+from dataclasses import dataclass
+
+from farm_runtime.bundle.target import Target
+from farm_runtime.records import Record
+from passes.analyses import Allowances
+from passes.shards import Shard
+from workers.messages.results import Code
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 600
+    memory_bytes: int | None = None
+
+
+class Recipe(Record):
+    """One way to compile a shard."""
+
+    name: str
+    flags: tuple[str, ...]
+    expand: bool = False
+    """First replace each op that has a standard function body with that body."""
+
+
+class Request(Record):
+    shard: Shard
+    target: Target
+    recipe: Recipe
+    key: str
+    """The digest of the code's key, which makes its symbols unique in a link."""
+    compiler: str | None = None
+    allowances: Allowances
+    code: Code | None = None
+    """Already compiled: only check it."""
+    check: bool = True
+    rivals: tuple[Code, ...] = ()
+    """Only time these, each against the first."""
+    limits: Limits
+    dump: bool = False

@@ -1,0 +1,130 @@
+"""What a worker sends back. `Compiled` and `Verdict` are also what the cache holds."""
+
+from typing import Literal
+
+from farm_runtime.records import Record
+
+FailureKind = Literal[
+    "refused", "crashed", "mismatch", "run_failed", "timed_out", "out_of_memory", "interrupted"
+]
+
+_WHAT_HAPPENED = {
+    "refused": "IREE refused it",
+    "crashed": "IREE's compiler crashed",
+    "mismatch": "IREE's code gave a mismatch",
+    "run_failed": "IREE's code failed to run",
+    "timed_out": "it timed out",
+    "out_of_memory": "it ran out of memory",
+    "interrupted": "it was interrupted",
+}
+
+
+class Failure(Record):
+    kind: FailureKind
+    message: str
+    in_lowering: bool = False
+    """It came before any optimisation, so other flags would not help."""
+    culprit: int | None = None
+    """The node that the compiler's message points at, by its place in the shard."""
+    reproducer: dict[str, bytes] = {}
+    """Files, by name, that fail the same way without the farm."""
+
+    @property
+    def is_verdict(self) -> bool:
+        """Whether it would happen again on any machine. Only then may it be cached."""
+        return self.kind in ("refused", "crashed", "mismatch", "run_failed")
+
+    def describe(self) -> str:
+        return f"{_WHAT_HAPPENED[self.kind]}: {self.message}"
+
+
+class Piece(Record):
+    """A shard's finished code, ready to be linked any number of times with any weights."""
+
+    prefix: str
+    """Starts every symbol in `body`."""
+    body: str
+    """Operations of IREE's VM dialect."""
+    imports: dict[str, str]
+    key_layout: tuple[int, ...]
+    """The parameters whose keys the code reads for each use, in the order in which it reads them."""
+
+
+class Spent(Record):
+    analysis: str
+    allowance: int | None
+    spent: int
+    capped: bool
+
+
+class Inferred(Record):
+    """What the worker worked out about a shard from its boundary facts alone."""
+
+    output_types: tuple[int | None, ...]
+    output_shapes: tuple[tuple[str | None, ...] | None, ...]
+    """Expressions over the inputs' symbols; None for what these do not decide."""
+    peak_bytes: int | None
+    """Of the tensors made in the shard. None if a size is dynamic."""
+    arena_bytes: int | None
+    live_at_peak: tuple[tuple[int, int], ...]
+    """The place in the shard of each live tensor's producer, and the tensor's size."""
+    spending: tuple[Spent, ...]
+
+
+class Kernel(Record):
+    name: str
+    workgroups: int | None
+    """How many cores it can keep busy. None if that depends on the inputs."""
+
+
+class Code(Record):
+    piece: Piece
+    inferred: Inferred
+    allocated_bytes: int | None
+    """What IREE allocates for one call, results included. None if that depends on the inputs."""
+    kernels: tuple[Kernel, ...]
+    mlir: str
+    """What the compiler was given, for the reproducer of a later check."""
+    seconds: float
+    """What making it took, and so what each reuse saves."""
+
+
+class Compiled(Record):
+    """The compiler's answer: one of the two."""
+
+    code: Code | None = None
+    failure: Failure | None = None
+
+
+class Verdict(Record):
+    """The check's answer. With neither a failure nor a reason, the code passed."""
+
+    failure: Failure | None = None
+    unchecked: str | None = None
+    """Why nothing could be compared."""
+    cannot_run: bool = False
+    """It is unchecked because this worker's CPU cannot run the code."""
+    handles_empty: bool = False
+    """The code was also right with each dynamic dim at 0."""
+
+
+class Usage(Record):
+    host: str
+    threads: int
+    start: float
+    end: float
+    cpu_seconds: float
+    peak_memory_bytes: int
+
+
+class Result(Record):
+    compiled: Compiled | None = None
+    verdict: Verdict | None = None
+    latencies: tuple[float | None, ...] = ()
+    """Seconds for one call of each rival, or None where it could not be run."""
+    pass_times: dict[str, float] = {}
+    compiler_times: dict[str, float] = {}
+    dumps: tuple[tuple[str, str], ...] = ()
+    usage: Usage | None = None
+    error: str | None = None
+    """Why this worker cannot do the work at all: another version, say, or a full disk."""

@@ -1,0 +1,1 @@
+"""The work that a driver can ask for."""
