@@ -1,0 +1,108 @@
+"""All that release 5b447a4 stored opens whole, and all that it promised is still there."""
+
+import json
+
+import numpy as np
+import pytest
+
+import farm
+from farm.cache import Cache, Key
+from farm.cache.entry_format import decode
+from farm.manifest import read_jobs
+from farm.reporting.explain import explain_misses, explain_nodes
+from tests.farm.cli.surface import surface as farm_surface
+from tests.passes.surface import surface as passes_surface
+from tests.releases.models import weights
+from tests.releases.stored import RELEASED
+
+BUILD = RELEASED / "build"
+
+
+def lookup(ids, gain=None):
+    held = weights("lookup")
+    rows = held["table"][ids + 2] + held["place_table"][: ids.shape[1]]
+    return np.maximum(rows * (held["gain"] if gain is None else gain) @ held["w"], 0)
+
+
+def assert_holds(opened, stored, place=""):
+    """Later releases may add fields, and raise the format."""
+    if isinstance(stored, dict):
+        for key in stored.keys() - {"format"}:
+            assert key in opened, f"{place}.{key}"
+            assert_holds(opened[key], stored[key], f"{place}.{key}")
+    elif isinstance(stored, list):
+        for number, pair in enumerate(zip(opened, stored, strict=True)):
+            assert_holds(*pair, f"{place}[{number}]")
+    else:
+        assert opened == stored, place
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (3, 7), (2, 16)])
+def test_a_bundle_gives_the_right_numbers(shape):
+    session = farm.load(BUILD / "lookup")
+    ids = np.random.default_rng(0).integers(-22, 18, shape)
+    gain = np.arange(8, dtype=np.float32)
+    np.testing.assert_array_equal(session.run(None, {"ids": ids})[0], lookup(ids), strict=True)
+    np.testing.assert_array_equal(session.run(None, {"ids": ids, "gain": gain})[0], lookup(ids, gain))
+    assert [each.name for each in session.get_inputs()] == ["ids"]
+    assert [each.name for each in session.get_overridable_initializers()] == ["gain"]
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        (np.full((1, 4), 18), 'node "words" the index 20'),
+        (np.full((2, 3), -23), 'node "words" the index -21'),
+        (np.zeros((1, 17), np.int64), 'node "positions" the index 16'),
+    ],
+)
+def test_a_bundle_keeps_its_index_guards(ids, message):
+    with pytest.raises(farm.InputError, match=message):
+        farm.load(BUILD / "lookup").run(None, {"ids": ids})
+
+
+def test_a_bundle_runs_its_fallback_steps():
+    held, x = weights("mixed"), np.random.default_rng(0).standard_normal((5, 8), np.float32)
+    product = x @ held["w"]
+    (y,) = farm.load(BUILD / "mixed").run(None, {"x": x})
+    np.testing.assert_allclose(y, product / (1 + abs(product)) + held["bias"], atol=1e-5, strict=True)
+    (y,) = farm.load(BUILD / "rejected").run(None, {"x": x[0, :4]})
+    np.testing.assert_array_equal(y, np.maximum(x[0, :4], 0))
+
+
+def test_a_bundle_is_verified_explained_and_exported(tmp_path):
+    assert farm.verify(BUILD / "mixed", model=RELEASED / "mixed.onnx").ok
+    assert ["opted out" in line for line in explain_nodes(BUILD / "mixed", "Softsign")] == [True, True]
+    assert len(explain_misses(BUILD / "lookup")) == 4
+    flags = farm.export(BUILD / "lookup", tmp_path, target="aarch64", dims={"batch": 1, "length": 4})
+    assert "--function=main" in flags.read_text()
+
+
+def test_every_cache_entry_opens():
+    cache = Cache(RELEASED / "cache", read_only=True, warn=pytest.fail)
+    entries = [decode(file.read_bytes(), file.name) for file in RELEASED.glob("cache/entries/*/*")]
+    assert {entry.key.kind for entry in entries} == {"code", "verdict", "plan", "link"}
+    assert (cache.verify().sound, cache.stats().entries) == (len(entries), len(entries))
+    for entry in entries:
+        assert cache.get(Key(entry.key.kind, entry.key.ingredients)) == entry.payload
+
+
+def test_the_manifest_gives_the_same_jobs():
+    first, second, third = read_jobs(RELEASED / "jobs.yaml").jobs
+    assert (first.name, first.model) == ("lookup", str(RELEASED.resolve() / "lookup.onnx"))
+    assert first.bindings == ({"batch": 1, "length": 4}, {})
+    assert [target.name for target in second.targets] == ["x86-64", "aarch64"]
+    assert (second.options.min_cluster_size, second.options.opt_out) == (1, ("Softsign",))
+    assert (third.options.compiler_flags, third.options.dump_pass_ir) == (("--iree-no-such-flag",), True)
+
+
+def test_the_report_opens_with_every_field():
+    text = (BUILD / "report.json").read_text()
+    report = farm.Report.model_validate_json(text)
+    assert report.ok
+    assert_holds(report.model_dump(mode="json"), json.loads(text))
+
+
+def test_every_public_name_is_still_there():
+    promised = set((RELEASED / "surface.txt").read_text().splitlines())
+    assert promised - {*farm_surface(), *passes_surface()} == set()
