@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,9 @@ import onnx
 import onnx.parser
 
 import farm
+from farm.events import Notice
 from farm_runtime.engines.reference import Reference
+from tests.local_workers import local_workers
 
 FARM = str(Path(sys.executable).with_name("farm"))
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
@@ -33,6 +36,11 @@ class Built:
     model: Path
     bundle: Path
     report: object
+    events: Sequence[object] = ()
+
+    @property
+    def warnings(self):
+        return [event.message for event in self.events if isinstance(event, Notice) and event.is_warning]
 
     @property
     def variant(self):
@@ -60,8 +68,16 @@ class Built:
 
 @dataclass
 class Lab:
+    """`build` uses local workers. Only `address` and `command` need `ray`: an address, or a function for one."""
+
     folder: Path
-    address: str
+    ray: str | Callable[[], str] | None = None
+    prelude: str = ""
+    """Python that the local workers run first."""
+
+    @property
+    def address(self):
+        return self.ray() if callable(self.ray) else self.ray
 
     @property
     def cache(self):
@@ -79,18 +95,20 @@ class Lab:
     def build(self, model, *, dims=None, targets=(), verify=False, **options):
         """`model` is a path, a proto or a graph's text. `min_cluster_size` is 1 unless given."""
         path = model if isinstance(model, Path) else self.save(model)
-        report = farm.build(
-            path,
-            dims=dims,
-            targets=targets,
-            options={"min_cluster_size": 1, **options},
-            output=self.output,
-            cache=self.cache,
-            address=self.address,
-            verify=verify,
-            verbose=True,
-        )
-        return Built(path, self.output / report.jobs[0].name, report)
+        events = []
+        with local_workers(2, prelude=self.prelude):
+            report = farm.build(
+                path,
+                dims=dims,
+                targets=targets,
+                options={"min_cluster_size": 1, **options},
+                output=self.output,
+                cache=self.cache,
+                verify=verify,
+                verbose=True,
+                listener=events.append,
+            )
+        return Built(path, self.output / report.jobs[0].name, report, events)
 
     def command(self, *arguments, **options):
         """`farm build` with this lab's folders and Ray."""

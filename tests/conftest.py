@@ -17,6 +17,6 @@ def ray_address():
 
 
 @pytest.fixture
-def lab(tmp_path, ray_address):
-    """Builds in a folder and a cache of the test's own."""
-    return Lab(tmp_path, ray_address)
+def lab(tmp_path, request):
+    """Builds in a folder and a cache of the test's own. Ray starts only if the test asks for its address."""
+    return Lab(tmp_path, lambda: request.getfixturevalue("ray_address"))

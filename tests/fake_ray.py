@@ -1,0 +1,66 @@
+"""Takes Ray's place behind the dispatcher. All else in a build is real."""
+
+import asyncio
+import contextlib
+from unittest import mock
+
+
+class Lost(Exception):
+    """Raised by a worker to have its task reported as lost."""
+
+
+class FakeRay:
+    """Speaks the relay's protocol. `serve(payload, node)` is awaited for each task, and gives its answer."""
+
+    def __init__(self, serve, **cores_by_node):
+        self._serve, self.nodes = serve, cores_by_node or {"here": 1}
+        self._running, self._outbox = {}, None
+        self.cancelled, self.backlogs, self.closed = [], [], False
+
+    @contextlib.contextmanager
+    def in_place(self):
+        """Any dispatcher in this process now connects to this."""
+        with mock.patch("farm.dispatch.dispatcher.Connection", self._connect):
+            yield self
+
+    def _connect(self, *_, **__):
+        self._outbox, self.closed = asyncio.Queue(), False
+        self.set_nodes(**self.nodes)
+        return self
+
+    def set_nodes(self, **cores_by_node):
+        self.nodes = cores_by_node
+        self.say(nodes=[{"id": name, "host": name, "cores": cores} for name, cores in self.nodes.items()])
+
+    def say(self, **message):
+        self._outbox.put_nowait(message)
+
+    def start_private_ray(self):
+        pass
+
+    async def messages(self):
+        while True:
+            yield await self._outbox.get()
+
+    def send(self, **message):
+        if "run" in message:
+            self._running[message["run"]] = asyncio.create_task(self._run(**message))
+        elif "cancel" in message:
+            self.cancelled.append(message["cancel"])
+            self._running[message["cancel"]].cancel()
+        else:
+            self.backlogs.append(message["backlog"])
+
+    async def _run(self, run, node, payload):
+        try:
+            self.say(done=run, payload=await self._serve(payload, node))
+        except Lost as lost:
+            self.say(lost=run, reason=str(lost))
+        except Exception as error:
+            self.say(fatal=f"the test's worker raised {error!r}")
+
+    async def close(self):
+        for task in self._running.values():
+            task.cancel()
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
+        self._running, self.closed = {}, True
