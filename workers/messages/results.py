@@ -96,6 +96,13 @@ class Compiled(Record):
     failure: Failure | None = None
 
 
+class UnseenPath(Record):
+    node: int
+    """The place in the shard of the node that is, or that holds, the If, Loop, Scan or Where."""
+    what: str
+    """Such as "the else branch of If"."""
+
+
 class Verdict(Record):
     """The check's answer. With neither a failure nor a reason, the code passed."""
 
@@ -106,6 +113,8 @@ class Verdict(Record):
     """It is unchecked because this worker's CPU cannot run the code."""
     handles_empty: bool = False
     """The code was also right with each dynamic dim at 0."""
+    unseen: tuple[UnseenPath, ...] = ()
+    """Paths that never reached a compared result. All else agreed, and it would be the same again."""
 
 
 class Usage(Record):
