@@ -5,7 +5,7 @@ import contextlib
 from unittest import mock
 
 
-class Lost(Exception):
+class LostError(Exception):
     """Raised by a worker to have its task reported as lost."""
 
 
@@ -54,7 +54,7 @@ class FakeRay:
     async def _run(self, run, node, payload):
         try:
             self.say(done=run, payload=await self._serve(payload, node))
-        except Lost as lost:
+        except LostError as lost:
             self.say(lost=run, reason=str(lost))
         except Exception as error:
             self.say(fatal=f"the test's worker raised {error!r}")

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 import msgpack
 
-from tests.fake_ray import FakeRay, Lost
+from tests.fake_ray import FakeRay, LostError
 
 _PROGRAM = """
 import os, sys, msgpack
@@ -39,7 +39,7 @@ class _Worker:
             self._process.stdin.write(msgpack.packb(payload))
             self._process.stdin.flush()
             return next(self._answers)
-        raise Lost(f"the worker ended with status {self._process.wait()}")
+        raise LostError(f"the worker ended with status {self._process.wait()}")
 
     def end(self):
         self._process.kill()
