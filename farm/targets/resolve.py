@@ -5,23 +5,8 @@ from collections.abc import Mapping, Sequence
 from farm.targets.catalogue import CPUS, GPUS, canonical_name, known_targets
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines import machine
-from farm_runtime.engines.cpu_features import without_harmless
 from farm_runtime.errors import UsageError, did_you_mean
-from workers.iree_backend.probe import ProbeError, describe_device
-
-_TRIPLE = "--iree-llvmcpu-target-triple"
-_CPU = "--iree-llvmcpu-target-cpu"
-_FEATURES = "--iree-llvmcpu-target-cpu-features"
-_CHIP_FLAGS = {"cuda": "--iree-cuda-target", "hip": "--iree-rocm-target", "vulkan": "--iree-vulkan-target"}
-_VULKAN_BASELINE = "vp_android_baseline_2022"
-# IREE's baseline, plus the 64-bit integers that every ONNX model's ids and masks are. It has no name for this.
-_VULKAN_WITH_INT64 = (
-    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {'
-    f'iree_codegen.target_info = #iree_gpu.target<arch = "{_VULKAN_BASELINE}", features = "spirv:v1.3,cap:Shader",'
-    " wgp = <compute = fp32|int64|int32, storage = b64|b32, subgroup = none, subgroup_size_choices = [64],"
-    " max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128,"
-    " max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]> : !hal.device"
-)
+from workers import backend
 
 
 def resolve_target(name: str, custom: Mapping[str, Sequence[str]] = {}) -> Target:
@@ -29,17 +14,17 @@ def resolve_target(name: str, custom: Mapping[str, Sequence[str]] = {}) -> Targe
     try:
         for own_name, flags in custom.items():
             if own_name.lower() == name.lower():
-                return _custom_target(own_name, flags)
+                return backend.custom_target(own_name, flags)
         listed = canonical_name(name)
         if listed is None:
             raise UsageError(f'unknown target "{name}"{_suggestion(name, custom)}')
         if listed == "host":
-            return _host_target()
+            return backend.host_target()
         if listed in GPUS:
-            return _gpu_target(listed)
+            return backend.gpu_target(listed)
         architecture = next(architecture for architecture, named in CPUS.items() if listed in named)
-        return _cpu_target(listed, architecture, "generic" if listed == "aarch64" else listed)
-    except ProbeError as error:
+        return backend.cpu_target(listed, architecture, "generic" if listed == "aarch64" else listed)
+    except backend.ProbeError as error:
         raise UsageError(f'target "{name}": {error}') from error
 
 
@@ -54,89 +39,3 @@ def _suggestion(name: str, custom: Mapping[str, Sequence[str]]) -> str:
     prefix = "cuda-" if name.lower().startswith("sm") else "hip-" if name.lower().startswith("gfx") else ""
     nearest = did_you_mean(prefix + name, [*custom, *(listed for listed, _ in known_targets())])
     return nearest if nearest.endswith("?") else "; `farm targets` lists them"
-
-
-def _gpu_target(name: str) -> Target:
-    driver, _, chip = name.partition("-")
-    if name == "vulkan":
-        # Unless it is given a name, IREE names the device's global after all this text.
-        return Target(name=name, driver=driver, flags=(f"--iree-hal-target-device=gpu={_VULKAN_WITH_INT64}",))
-    chip = _VULKAN_BASELINE if name == "vulkan-baseline" else chip
-    flags = (f"--iree-hal-target-device={driver}", f"{_CHIP_FLAGS[driver]}={chip}")
-    return Target(name=name, driver=driver, flags=flags)
-
-
-def _cpu_target(name: str, architecture: str, cpu: str, *more_flags: str) -> Target:
-    triple = f"{_TRIPLE}={architecture}-unknown-linux-gnu"
-    return _described(name, (*machine.CPU_DEVICE_FLAGS, triple, f"{_CPU}={cpu}", *more_flags))
-
-
-def _described(name: str, flags: tuple[str, ...], *, trial: bool = False) -> Target:
-    device = describe_device(flags, trial=trial)
-    return Target(
-        name=name,
-        driver="local-task",
-        flags=flags,
-        architecture=machine.architecture_named(device.architecture),
-        cpu=device.cpu,
-        features=device.features,
-    )
-
-
-def _host_target() -> Target:
-    """The CPU's model, and only the differences from it that can change the code.
-
-    So two machines of one model share their keys, whatever system features a hypervisor hides from one.
-    """
-    cpu = machine.host_cpu()
-    model = _cpu_target("host", cpu.architecture, cpu.name)
-    usual = without_harmless(cpu.architecture, model.features)
-    usable = without_harmless(cpu.architecture, cpu.features)
-    # A loader with no compiler to ask would refuse code that needs what the kernel does not report.
-    if (confirmed := machine.confirmed_features()) is not None:
-        usable &= confirmed
-    # Removals come last: adding a feature also adds those that it builds on.
-    changes = [f"+{added}" for added in sorted(usable - usual)] + [
-        f"-{gone}" for gone in sorted(usual - usable)
-    ]
-    if not changes:
-        return model
-    return _cpu_target("host", cpu.architecture, cpu.name, f"{_FEATURES}={','.join(changes)}")
-
-
-def _custom_target(name: str, flags: Sequence[str]) -> Target:
-    for flag in flags:
-        # A flag file's content would be in no key, and on no worker.
-        if not flag.startswith("--iree-"):
-            raise UsageError(f'target "{name}": write each flag as --iree-NAME=VALUE, not "{flag}"')
-    values = _by_flag(flags)
-    if "host" in (values.get(_CPU), values.get(_FEATURES)):
-        flags = _with_host_resolved(name, flags)
-
-    device = describe_device(flags)
-    if device.kind in _CHIP_FLAGS:
-        describe_device(flags, trial=True)
-        return Target(name=name, driver=device.kind, flags=tuple(flags))
-    if device.backend != "llvm-cpu":
-        raise UsageError(
-            f'target "{name}": the back end must be llvm-cpu, CUDA, HIP or Vulkan, not {device.backend}'
-        )
-    if _TRIPLE not in _by_flag(flags):
-        # Left out, it would be that of whichever worker compiles.
-        flags = [*flags, f"{_TRIPLE}={machine.host_architecture()}-unknown-linux-gnu"]
-    return _described(name, tuple(flags), trial=True)
-
-
-def _with_host_resolved(name: str, flags: Sequence[str]) -> list[str]:
-    given, host = _by_flag(flags), _host_target()
-    architecture = machine.architecture_named(given.get(_TRIPLE, host.architecture).partition("-")[0])
-    if architecture != host.architecture or given.get(_CPU, "host") != "host":
-        raise UsageError(f'target "{name}": "host" cannot be combined with another CPU or architecture')
-    features = [_by_flag(host.flags).get(_FEATURES, ""), *given.get(_FEATURES, "").split(",")]
-    listed = ",".join(entry for entry in features if entry not in ("", "host"))
-    others = [flag for flag in flags if flag.partition("=")[0] not in (_CPU, _FEATURES)]
-    return [*others, f"{_CPU}={host.cpu}", *([f"{_FEATURES}={listed}"] if listed else [])]
-
-
-def _by_flag(flags: Sequence[str]) -> dict[str, str]:
-    return {name: value for name, _, value in (flag.partition("=") for flag in flags)}

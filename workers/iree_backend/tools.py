@@ -5,9 +5,15 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+from workers.version import installed
+
 
 class LinkError(Exception):
     """IREE did not accept the linked module."""
+
+
+def compiler_release() -> str:
+    return installed("iree-base-compiler")
 
 
 @cache

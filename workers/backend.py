@@ -1,0 +1,67 @@
+"""All that the driver may ask of the back end. Its insides are in `workers.iree_backend`.
+
+A build where nothing changed imports this, so whatever needs onnx is imported only when it is called.
+"""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from farm_runtime.bundle.target import Target
+from workers.iree_backend.link import link_text
+from workers.iree_backend.probe import ProbeError
+from workers.iree_backend.targets import cpu_target, custom_target, gpu_target, host_target
+from workers.iree_backend.tools import LinkError, compiler_release, serialise
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from passes.shapes import ShapeAnalysis
+    from workers.messages.requests import Recipe
+
+__all__ = [
+    "LinkError",
+    "ProbeError",
+    "candidates",
+    "compiler_release",
+    "cpu_target",
+    "custom_target",
+    "gpu_target",
+    "host_target",
+    "ladder",
+    "link_text",
+    "refusal",
+    "serialise",
+    "takes_type",
+]
+
+
+def refusal(node: "ir.Node", shapes: "ShapeAnalysis") -> str | None:
+    """Why `node` cannot be compiled, or None if it is worth a try."""
+    from workers.iree_backend import support
+
+    return support.refusal(node, shapes)
+
+
+def takes_type(dtype: object) -> bool:
+    """Whether compiled code can take and return tensors of this element type."""
+    from workers.iree_backend import support
+
+    return dtype in support.TYPES
+
+
+def ladder(
+    target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]
+) -> list["Recipe"]:
+    """The recipes for a shard with these ops, from fast to gentle."""
+    from workers.iree_backend import recipes
+
+    return recipes.ladder(target, ops, data_tiling=data_tiling, extra=extra)
+
+
+def candidates(
+    target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]
+) -> list["Recipe"]:
+    """The recipes that are worth timing on a shard with these ops."""
+    from workers.iree_backend import recipes
+
+    return recipes.candidates(target, ops, data_tiling=data_tiling, extra=extra)
