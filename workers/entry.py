@@ -2,11 +2,12 @@
 
 import functools
 import gc
+import importlib
 import os
 
 import msgpack
 
-from workers.host.late_sympy import import_with_late_sympy
+from workers.host.late_sympy import put_off_sympy
 from workers.messages.results import Result
 from workers.version import versions
 
@@ -22,7 +23,8 @@ def warm_up() -> None:
     # A fork leaves threads behind, and nothing here multiplies matrices with numpy.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()
-    import_with_late_sympy("workers.tasks.shard_task")
+    put_off_sympy()
+    importlib.import_module("workers.tasks.shard_task")
     gc.freeze()
     gc.enable()
 

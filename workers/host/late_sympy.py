@@ -7,33 +7,34 @@ from typing import Any
 
 _TABULATED = ("Max", "Min", "Mod", "floor", "sqrt")
 """All that `onnx_ir` takes from SymPy while it is imported, to call later."""
+_ASKED_OF_EVERY_MODULE = ("__file__", "__warningregistry__")
 
 
 class _StandIn(ModuleType):
-    is_importing = True
-
     def __getattr__(self, name: str) -> Any:
-        if name == "__file__":  # `inspect` asks every module.
+        if name in _ASKED_OF_EVERY_MODULE:
             raise AttributeError(name)
-        if self.is_importing and name in _TABULATED:
+        asker = sys._getframe(1)
+        is_import_of_onnx_ir = asker.f_code.co_name == "<module>" and asker.f_globals["__name__"].startswith(
+            "onnx_ir."
+        )
+        if name in _TABULATED and is_import_of_onnx_ir:
             return lambda *arguments, **keywords: self._real(name)(*arguments, **keywords)
         return self._real(name)
 
-    def withdraw(self) -> None:
-        self.is_importing = False
+    def _real(self, name: str) -> Any:
         if sys.modules.get("sympy") is self:
             del sys.modules["sympy"]
-
-    def _real(self, name: str) -> Any:
-        self.withdraw()
         return getattr(importlib.import_module("sympy"), name)
 
 
+def put_off_sympy() -> None:
+    """SymPy will be imported when something first uses it, if ever.
+
+    This plants a stand-in in `sys.modules`, so it is only for the farm's own processes: the command and the workers.
+    """
+    sys.modules.setdefault("sympy", _StandIn("sympy"))
+
+
 def import_with_late_sympy(module: str) -> None:
-    """SymPy is imported when something first uses it, if ever."""
-    stand_in = _StandIn("sympy")
-    sys.modules.setdefault("sympy", stand_in)
-    try:
-        importlib.import_module(module)
-    finally:
-        stand_in.withdraw()
+    importlib.import_module(module)
