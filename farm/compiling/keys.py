@@ -34,7 +34,7 @@ def code_key(shard: "Shard", target: Target, recipe: "Recipe", options: Options)
         "opsets": _text(opsets),
         "boundary": digest(_text(boundary)),
         "target": _text(target.flags),
-        "flags": _text([*recipe.flags, *(["expand"] if recipe.expand else [])]),
+        "flags": _text([*recipe.flags, *(step for step in ("expand", "kernels") if getattr(recipe, step))]),
         "allowances": _text([options.analysis_sampling_rate, options.analysis_allowances]),
     }
     return Key("code", ingredients | _toolchain(options))

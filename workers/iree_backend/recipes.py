@@ -21,10 +21,8 @@ _DATA_TILING = ("--iree-global-opt-data-tiling",)
 _FUSED_DATA_TILING = ("--iree-opt-data-tiling",)
 _LARGE_TILES = (f"--iree-llvmcpu-matmul-tile-bytes={4 << 20}",)
 """Rereads a product's operands less, but leaves fewer tiles to spread over the cores, so only timing can choose it."""
-_CAUTIOUS = (
-    "--iree-torch-use-strict-symbolic-shapes=false",
-    "--iree-opt-const-expr-hoisting=false",
-)
+_STRICT_SHAPES = "iree-torch-use-strict-symbolic-shapes"
+_CAUTIOUS = (f"--{_STRICT_SHAPES}=false", "--iree-opt-const-expr-hoisting=false")
 _CAUTIOUS_CPU = (
     "--iree-llvmcpu-fail-on-out-of-bounds-stack-allocation=false",
     "--iree-llvmcpu-fail-on-large-vector=false",
@@ -35,8 +33,13 @@ _CHANNELS_LAST = (
 )
 
 
-def ladder(target: Target, *, data_tiling: bool, extra: tuple[str, ...]) -> list[Recipe]:
-    """Each rung is tried if the one before fails."""
+def ladder(
+    target: Target, ops: Collection[str] = (), *, data_tiling: bool, extra: tuple[str, ...]
+) -> list[Recipe]:
+    """For a shard with these ops. Each rung is tried if the one before fails.
+
+    Rungs of one name do the same on every target, so one of them can be checked in the place of another.
+    """
     base = _base(target)
     rungs = {
         "default": base,
@@ -44,7 +47,7 @@ def ladder(target: Target, *, data_tiling: bool, extra: tuple[str, ...]) -> list
     }
     if target.is_cpu and data_tiling:
         rungs = {"data-tiling": (*base, *_DATA_TILING, *_IM2COL), **rungs}
-    return [Recipe(name=name, flags=(*flags, *extra)) for name, flags in rungs.items()]
+    return [_recipe(target, name, (*flags, *extra)) for name, flags in rungs.items()]
 
 
 def candidates(
@@ -61,7 +64,14 @@ def candidates(
         if convolving:
             settings["channels-last"] = (*_DATA_TILING, *_CHANNELS_LAST, *_IM2COL)
     by_flags = {flags: name for name, flags in reversed(settings.items())}
-    return [Recipe(name=name, flags=(*_base(target), *flags, *extra)) for flags, name in by_flags.items()]
+    return [_recipe(target, name, (*_base(target), *flags, *extra)) for flags, name in by_flags.items()]
+
+
+def _recipe(target: Target, name: str, flags: tuple[str, ...]) -> Recipe:
+    # The last mention of a flag holds, and it may be the user's.
+    values = dict(flag.lstrip("-").partition("=")[::2] for flag in (*target.flags, *flags))
+    is_strict = values.get(_STRICT_SHAPES, "").lower() not in ("false", "0")
+    return Recipe(name=name, flags=flags, assumes_no_broadcast=is_strict)
 
 
 def _base(target: Target) -> tuple[str, ...]:

@@ -22,6 +22,10 @@ class Recipe(Record):
     flags: tuple[str, ...]
     expand: bool = False
     """First replace each op that has a standard function body with that body."""
+    kernels: bool = False
+    """Lower what the farm has its own kernels for to those, and not to IREE's."""
+    assumes_no_broadcast: bool = True
+    """The code is right only if no dynamic dim broadcasts, so a bundle must guard against one that does."""
 
 
 class Request(Record):
