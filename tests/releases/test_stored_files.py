@@ -1,6 +1,7 @@
 """All that release 5b447a4 stored opens whole, and all that it promised is still there."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -103,6 +104,13 @@ def test_the_report_opens_with_every_field():
     assert_holds(report.model_dump(mode="json"), json.loads(text))
 
 
+def promises(lines):
+    """A field may gain values, and may lose none."""
+    for line in lines:
+        head, is_choice, values = line.partition("Literal[")
+        yield from (head + value for value in re.findall("'[^']*'", values)) if is_choice else [line]
+
+
 def test_every_public_name_is_still_there():
-    promised = set((RELEASED / "surface.txt").read_text().splitlines())
-    assert promised - {*farm_surface(), *passes_surface()} == set()
+    promised = set(promises((RELEASED / "surface.txt").read_text().splitlines()))
+    assert promised - set(promises([*farm_surface(), *passes_surface()])) == set()
