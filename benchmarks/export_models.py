@@ -97,6 +97,11 @@ def _image_classifier(model: Any) -> _Signature:
     return _by_keyword(model, inputs, {"logits": _BATCH_AXIS})
 
 
+def _sound_to_letters(model: Any) -> _Signature:
+    inputs = {"input_values": (torch.randn(_BATCH, 16000), _BATCH_AXIS | {1: "samples"})}
+    return _by_keyword(model, inputs, {"logits": _BATCH_AXIS | {1: "frames"}})
+
+
 def _speech_to_text(model: Any) -> _Signature:
     features = torch.randn(_BATCH, model.config.num_mel_bins, 2 * model.config.max_source_positions)
     inputs = {"input_features": (features, _BATCH_AXIS), "decoder_input_ids": (_tokens(), _TOKEN_AXES)}
@@ -111,7 +116,8 @@ def _text_to_text(model: Any) -> _Signature:
 
 @dataclass(frozen=True)
 class _Source:
-    repository: str
+    repository: str | None
+    """None for EfficientNet-B0 with random weights."""
     loader: str
     signature: Callable[[Any], _Signature]
     depth_settings: tuple[str, ...] = ("num_hidden_layers",)
@@ -125,6 +131,8 @@ MODELS = {
     "smollm2-kv": _Source(_SMOLLM2, "AutoModelForCausalLM", _cached_language_model),
     "resnet50": _Source("microsoft/resnet-50", "AutoModelForImageClassification", _image_classifier, ()),
     "vit": _Source("google/vit-base-patch16-224", "AutoModelForImageClassification", _image_classifier),
+    "efficientnet": _Source(None, "AutoModelForImageClassification", _image_classifier, ()),
+    "wav2vec2": _Source("facebook/wav2vec2-base-960h", "AutoModelForCTC", _sound_to_letters),
     "whisper": _Source(
         "openai/whisper-tiny",
         "AutoModelForSpeechSeq2Seq",
@@ -150,6 +158,8 @@ class _FlatModule(torch.nn.Module):  # type: ignore[misc]
 def load_model(name: str, layers: int | None = None) -> Any:
     """The torch model with its published weights, in float32, cut to its first `layers` if given."""
     source = MODELS[name]
+    if source.repository is None:
+        return _random_efficientnet()
     config = transformers.AutoConfig.from_pretrained(source.repository)
     config.use_cache = False
     if layers is not None:
@@ -157,6 +167,22 @@ def load_model(name: str, layers: int | None = None) -> Any:
             setattr(config, setting, layers)
     loader = getattr(transformers, source.loader)
     return loader.from_pretrained(source.repository, config=config, dtype=torch.float32).eval()
+
+
+def _random_efficientnet() -> Any:
+    """Its norms learn the statistics of one batch, so that activations neither vanish nor explode."""
+    torch.manual_seed(0)
+    config = transformers.EfficientNetConfig(
+        width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280, num_labels=1000
+    )
+    model = transformers.EfficientNetForImageClassification(config)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.reset_parameters()
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    return model.eval()
 
 
 def export_model(name: str, exporter: str, folder: Path, layers: int | None = None) -> Path:
