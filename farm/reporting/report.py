@@ -36,9 +36,11 @@ class ShardReport(Record):
     key: dict[str, str]
     attempts: tuple[Attempt, ...] = ()
     candidates: tuple[Candidate, ...] = ()
-    check: Literal["passed", "passed_on_host", "unchecked"]
-    """`passed_on_host`: the same MLIR was right when built for a CPU; the target's own code has not run."""
+    check: Literal["passed", "passed_on_host", "unchecked", "partly_checked"]
+    """`passed_on_host`: the same MLIR was right when built for a CPU; the target's own code has not run.
+    `partly_checked`: all that was compared agreed, but some path never reached a result."""
     unchecked_reason: str | None = None
+    unseen_paths: tuple[str, ...] = ()
     compile_seconds: float
     """Measured when it was compiled, in this build or an earlier one. For a pending shard, an estimate."""
     peak_bytes: int | None = None

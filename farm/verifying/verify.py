@@ -1,12 +1,12 @@
 """Compares a whole bundle with onnxruntime on its source model, and finds the first cluster that differs."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from farm.api import Sample
 from farm.model.source import Source
 from farm.reporting.report import Agreement
 from farm.verifying.arrays import read_arrays
@@ -23,6 +23,8 @@ from farm_runtime.serving.executor import Executor
 from farm_runtime.serving.feeds import typed_feeds, why_unfit
 
 Feeds = Mapping[str, Any]
+Sample = str | os.PathLike[str] | Feeds
+"""An `.npz` file, or arrays by input name."""
 
 
 class VariantVerification(Record):

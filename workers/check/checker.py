@@ -26,14 +26,22 @@ _IN_REFERENCE, _IN_CODE, _PASSED = range(3)
 _NOISY_RUNS = 3
 
 Loader = Callable[[Sequence[Array]], LoneShard]
+Builder = Callable[[Shard], Loader | Failure]
 
 
 class Checker:
-    """`load` loads the code with the given weights."""
+    """`load` loads the code with the given weights. `build` compiles another shard with the same flags."""
 
     def __init__(
-        self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, load: Loader, threads: int
+        self,
+        shard: Shard,
+        model: ir.Model,
+        shapes: ShapeAnalysis,
+        load: Loader,
+        threads: int,
+        build: Builder | None = None,
     ) -> None:
+        self._build = build
         self._shard, self._model, self._shapes, self._load, self._threads = (
             shard,
             model,

@@ -1,7 +1,11 @@
 // The list of jobs, and all that the report says of each variant.
 
 const OPEN_JOBS = 5;
-const CHECKS = { passed: "passed", passed_on_host: "passed as built for a CPU; this code has not run" };
+const CHECKS = {
+  passed: "passed",
+  passed_on_host: "passed as built for a CPU; this code has not run",
+  partly_checked: "partly checked: a path was not seen",
+};
 
 const variantName = (variant) =>
   [variant.target, ...Object.entries(variant.dims).map(([name, length]) => `${name}=${length}`)].join(" ");
@@ -31,13 +35,15 @@ function jobList(report, colourOf) {
 
 function jobSummary(job, colourOf) {
   const outside = sum(job.variants, (variant) => variant.fallback_nodes);
-  const unchecked = sum(job.variants, (each) => sum(each.shards, (shard) => shard.check === "unchecked"));
+  const count = (check) => sum(job.variants, (each) => sum(each.shards, (shard) => shard.check === check));
+  const [unchecked, partly] = [count("unchecked"), count("partly_checked")];
   return [
     html("span", { class: "swatch", style: `background:${colourOf(job.name)}` }),
     html("b", {}, job.name),
     badge(job.status, job.status === "failed" ? "failed" : job.unchanged ? "up to date" : "built"),
     outside ? badge("fallback", counted(outside, "fallback node")) : null,
     unchecked ? badge("fallback", counted(unchecked, "unchecked shard")) : null,
+    partly ? badge("fallback", counted(partly, "partly checked shard")) : null,
     html("span", { class: "soft" }, `${counted(job.variants.length, "variant")} in ${duration(job.end - job.start)}`),
   ];
 }
@@ -95,6 +101,7 @@ function shardDetails(shard) {
   const spending = (each) => `${each.analysis} spent ${each.spent} of ${each.allowance ?? "any"}${each.capped ? ", capped" : ""}`;
   const parts = [
     ["Ops", [opCounts(shard)]],
+    ["Paths that the check did not see", shard.unseen_paths ?? []],
     ["Why it was compiled", shard.recompiled_because ? [shard.recompiled_because] : []],
     [`Flags (${shard.recipe})`, shard.flags],
     ["Candidates", shard.candidates.map((each) => each.recipe + timed(each))],
