@@ -184,6 +184,8 @@ class NodeGroup(Record):
     why: str
     nodes: tuple[tuple[str, str], ...]
     """Name and op."""
+    places: tuple[int, ...] = ()
+    """Each node's place in the shard, by which kernels name it."""
 
 
 class ClusterMap(Record):
