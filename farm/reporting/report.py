@@ -193,6 +193,8 @@ class ClusterMap(Record):
     groups: tuple[NodeGroup, ...]
     keys: dict[str, dict[str, str]]
     """The ingredients of each shard's key."""
+    kernels: dict[str, tuple[Kernel, ...]] = {}
+    """Of each shard."""
 
 
 class ClusterMaps(Record):
