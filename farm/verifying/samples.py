@@ -1,7 +1,7 @@
 """Generates inputs for a whole variant."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,16 +23,16 @@ _Sizes = dict[_Dim, int]
 
 def generated_feeds(program: Program, size: int) -> dict[str, Any]:
     ports = [port for port in program.inputs if port.default is None]
-    return _feeds(program, ports, _sizes(program, ports, size))
+    return _feeds(program, ports, _sizes(program, ports, size, {}))
 
 
-def candidate_feeds(program: Program) -> Iterator[dict[str, Any]]:
-    """The likeliest to be valid come first."""
+def candidate_feeds(program: Program, given: Mapping[str, int] | None = None) -> Iterator[dict[str, Any]]:
+    """The likeliest to be valid come first. `given` has the sizes of some dynamic dims."""
     ports = [port for port in program.inputs if port.default is None]
     tried: list[_Sizes] = []
     for size in _DYNAMIC_SIZES:
-        first = _sizes(program, ports, size)
-        for sizes in (first, *itertools.islice(_variations(first, size), _MOST_VARIATIONS)):
+        first = _sizes(program, ports, size, given or {})
+        for sizes in (first, *itertools.islice(_variations(first, size, given or {}), _MOST_VARIATIONS)):
             if sizes not in tried:
                 tried.append(sizes)
                 yield _feeds(program, ports, sizes)
@@ -64,11 +64,12 @@ def _dims(port: Port) -> list[int | _Dim]:
     return [(port.value, axis) if dim is None else dim for axis, dim in enumerate(port.shape or ())]
 
 
-def _sizes(program: Program, ports: list[Port], size: int) -> _Sizes:
+def _sizes(program: Program, ports: list[Port], size: int, given: Mapping[str, int]) -> _Sizes:
     """A dim that only ever leads is 1, and the others are `size`, unless they must equal something else."""
     shapes = {port.value: _dims(port) for port in ports}
     later = {dim for dims in shapes.values() for dim in dims[len(dims) > 1 :]}
     sizes = {d: size if d in later else 1 for dims in shapes.values() for d in dims if not isinstance(d, int)}
+    sizes.update(given.items())
     symbols = {
         name: dim
         for name, (value, axis) in program.guards.symbols.items()
@@ -78,14 +79,16 @@ def _sizes(program: Program, ports: list[Port], size: int) -> _Sizes:
         by_symbol = {name: sizes[dim] for name, dim in symbols.items()}
         if size_misfit(guard, by_symbol):
             lone, other = (guard.left, guard.right) if guard.left in symbols else (guard.right, guard.left)
-            if lone in symbols:
+            if lone in symbols and symbols[lone] not in given:
                 sizes[symbols[lone]] = max(Expr.parse(other).evaluate(by_symbol), 1)
     return sizes
 
 
-def _variations(sizes: _Sizes, size: int) -> Iterator[_Sizes]:
+def _variations(sizes: _Sizes, size: int, given: Mapping[str, int]) -> Iterator[_Sizes]:
     """One dim as the sum of two others, as a mask's length is that of a cache and of the new tokens."""
-    return (sizes | {dim: 2 * size} for dim in sizes if sizes[dim] == size)
+    free = [dim for dim in sizes if sizes[dim] == size and dim not in given]
+    sums = [2 * size, *(a + b for a, b in itertools.combinations([*given.values(), size], 2))]
+    return (sizes | {dim: total} for total in dict.fromkeys(sums) for dim in free)
 
 
 def _limits(program: Program) -> dict[str, int]:

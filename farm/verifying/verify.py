@@ -12,11 +12,12 @@ from farm.reporting.report import Agreement
 from farm.verifying.arrays import read_arrays
 from farm.verifying.comparison import Comparison
 from farm.verifying.samples import candidate_feeds
+from farm.verifying.source_model import find_source
 from farm.verifying.yardstick import SEED, Results, Yardstick
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.engines.reference import OnnxRuntimeError
-from farm_runtime.errors import FarmError, UsageError
+from farm_runtime.errors import FarmError
 from farm_runtime.records import Record
 from farm_runtime.serving.choice import for_target, no_fit, why_not_here
 from farm_runtime.serving.executor import Executor
@@ -51,11 +52,7 @@ def verify_bundle(
     bundle: Path, samples: Sequence[Sample], model: str | None, target: str | None
 ) -> Verification:
     files = BundleFiles(bundle)
-    try:
-        source = Source.find(model or files.index.source)
-    except UsageError as error:
-        raise UsageError(f"{error}; say where the source model is with --model") from None
-    return _verify(files, source, samples, for_target(files.index.variants, target))
+    return _verify(files, find_source(files, model), samples, for_target(files.index.variants, target))
 
 
 def verify_for_build(bundle: Path, source: Source, samples: Sequence[Path]) -> list[Agreement | None]:

@@ -1,8 +1,7 @@
 """onnxruntime on a bundle's source model: the answers that the bundle must give."""
 
 import contextlib
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -11,8 +10,9 @@ import onnx.inliner
 from farm.model.graph import parse
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
+from farm.verifying.source_model import read_model
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
-from farm_runtime.serving.randomness import all_nodes, seed_random_ops
+from farm_runtime.serving.randomness import seed_random_ops
 from workers.check.rounding import with_random_rounding
 
 SEED = 1
@@ -60,7 +60,7 @@ class Yardstick:
 
     def _model(self, inner: Sequence[str]) -> tuple[onnx.ModelProto, str | None]:
         """With the folder of its external data. Its ends lose their sizes, which a manifest may override."""
-        model = onnx.load(self._source.path, format="protobuf", load_external_data=False)
+        model, folder = read_model(self._source)
         graph = model.graph
         for value in (*(value for value in graph.input if value.name in self._input_names), *graph.output):
             for dim in value.type.tensor_type.shape.dim:
@@ -69,16 +69,7 @@ class Yardstick:
         hidden = {name for node in graph.node for name in node.output} - {end.name for end in graph.output}
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(inner) if name in hidden)
         seed_random_ops(model, lambda: SEED)
-        return model, self._resolve_data(model)
-
-    def _resolve_data(self, model: onnx.ModelProto) -> str | None:
-        """onnxruntime follows no link out of the data's folder, and in the Hub's cache every file is one."""
-        entries = [e for tensor in _tensors(model) for e in tensor.external_data if e.key == "location"]
-        files = {place: self._source.data_file(place).resolve() for place in {e.value for e in entries}}
-        folder = os.path.commonpath([file.parent for file in files.values()]) if files else None
-        for entry in entries:
-            entry.value = os.path.relpath(files[entry.value], folder)
-        return folder
+        return model, folder
 
 
 def _results(reference: Reference, feeds: Mapping[str, Any]) -> Results:
@@ -92,11 +83,3 @@ def _rounding_at_random(model: onnx.ModelProto) -> bytes:
     types = {value.name: kind for value in values if (kind := value.type.tensor_type.elem_type)}
     stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
     return with_random_rounding(model, stored | types)
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
-    for node in all_nodes(model):
-        for held in node.attribute:
-            yield from (held.t, *held.tensors)
-            yield from (tensor for body in (held.g, *held.graphs) for tensor in body.initializer)

@@ -1,0 +1,50 @@
+"""A bundle's source model, in a form that onnxruntime can load."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+from farm.model.source import Source
+from farm_runtime.bundle.files import BundleFiles
+from farm_runtime.errors import UsageError
+from farm_runtime.serving.randomness import all_nodes
+
+
+def find_source(files: BundleFiles, moved_to: str | None) -> Source:
+    try:
+        return Source.find(moved_to or files.index.source)
+    except UsageError as error:
+        raise UsageError(f"{error}; say where the source model is with --model") from None
+
+
+def read_model(source: Source) -> tuple[onnx.ModelProto, str | None]:
+    """With the folder of its external data, which stays on disk.
+
+    onnxruntime follows no link out of that folder, and in the Hub's cache every file is one.
+    """
+    model = onnx.load(source.path, format="protobuf", load_external_data=False)
+    entries = [e for tensor in _tensors(model) for e in tensor.external_data if e.key == "location"]
+    files = {place: source.data_file(place).resolve() for place in {e.value for e in entries}}
+    folder = os.path.commonpath([file.parent for file in files.values()]) if files else None
+    for entry in entries:
+        entry.value = os.path.relpath(files[entry.value], folder)
+    return model, folder
+
+
+def loadable_model(source: Source, scratch: Path) -> tuple[Path, str | None]:
+    """The model's own file if it is whole. Else a copy of its graph in `scratch`, and its data's folder."""
+    model, folder = read_model(source)
+    if folder is None:
+        return source.path, None
+    (scratch / "model.onnx").write_bytes(model.SerializeToString())
+    return scratch / "model.onnx", folder
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for node in all_nodes(model):
+        for held in node.attribute:
+            yield from (held.t, *held.tensors)
+            yield from (tensor for body in (held.g, *held.graphs) for tensor in body.initializer)
