@@ -3,6 +3,7 @@
 import onnx
 import onnx_ir as ir
 
+from farm_runtime.bundle.target import Target
 from passes.folding import fold_shapes
 from passes.opsets.expansion import expand_functions
 from passes.runner import PassRunner
@@ -10,10 +11,13 @@ from passes.shapes import annotate
 from passes.shards import Shard
 from workers.inference import analyse_from_inputs
 from workers.iree_backend.rewrites import rewrite_for_iree
+from workers.messages.requests import Recipe
 
 
-def lower(shard: Shard, model: ir.Model, runner: PassRunner, *, expand: bool) -> onnx.ModelProto:
-    if expand:
+def lower(
+    shard: Shard, model: ir.Model, runner: PassRunner, recipe: Recipe, target: Target
+) -> onnx.ModelProto:
+    if recipe.expand:
         with runner.running("expand_functions", model):
             expand_functions(model, analyse_from_inputs(shard, model), list(model.graph))
             fold_shapes(model)

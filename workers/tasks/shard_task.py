@@ -52,7 +52,7 @@ class ShardTask:
             with self._runner.running("read_shard"):
                 model, shapes = open_shard(request.shard)
             inferred = infer(request.shard, model, shapes, request.allowances, self._runner)
-            lowered = lower(request.shard, model, self._runner, expand=request.recipe.expand)
+            lowered = lower(request.shard, model, self._runner, request.recipe, request.target)
         except (MemoryError, OSError):
             raise
         except Exception as error:  # One odd node must cost the user that node, not the model.
