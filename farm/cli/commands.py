@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from farm import __version__
-from farm.cli import build_commands, bundle_commands, model_commands
+from farm.cli import build_commands, bundle_commands, measuring_commands, model_commands
 from farm.cli.cache_commands import cache_app
 from farm.cli.streams import show, silence_libraries
 
@@ -43,6 +43,8 @@ for _command in (
     bundle_commands.verify,
     bundle_commands.export,
     bundle_commands.explain,
+    measuring_commands.bench,
+    measuring_commands.profile,
     model_commands.shapes,
     model_commands.init,
     model_commands.targets,

@@ -1,0 +1,1 @@
+"""Measures a bundle: against onnxruntime, and by cluster and kernel."""
