@@ -10,6 +10,7 @@ from farm_runtime.bundle.target import Target
 from workers.iree_backend.link import link_text
 from workers.iree_backend.probe import ProbeError
 from workers.iree_backend.targets import cpu_target, custom_target, gpu_target, host_target
+from workers.iree_backend.toolchain import identify
 from workers.iree_backend.tools import LinkError, compiler_release, serialise
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "custom_target",
     "gpu_target",
     "host_target",
+    "identify",
     "ladder",
     "link_text",
     "refusal",

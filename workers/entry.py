@@ -4,16 +4,19 @@ import functools
 import gc
 import importlib
 import os
+import socket
 
 import msgpack
 
 from workers.host.late_sympy import put_off_sympy
-from workers.messages.results import Result
+from workers.messages.results import Result, SetupError
 from workers.version import versions
 
 
-def envelope(request: bytes, threads: int) -> bytes:
-    packed: bytes = msgpack.packb({"versions": versions(), "request": request, "threads": threads})
+def envelope(request: bytes, threads: int, step_seconds: float) -> bytes:
+    packed: bytes = msgpack.packb(
+        {"versions": versions(), "request": request, "threads": threads, "step_seconds": step_seconds}
+    )
     return packed
 
 
@@ -24,9 +27,19 @@ def warm_up() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()
     put_off_sympy()
+    versions()  # Of the code that is about to be imported, whatever is installed over it later.
     importlib.import_module("workers.tasks.shard_task")
     gc.freeze()
     gc.enable()
+
+
+def serve_under_watch(packed: bytes | None) -> bytes | None:
+    """What a Ray worker runs. With no message, it only gets ready."""
+    from workers.host.watchdog import watchdog
+
+    warm_up()
+    with watchdog().allowing(msgpack.unpackb(packed).get("step_seconds", 0) if packed else 0):
+        return packed and serve(packed)
 
 
 def serve(packed: bytes) -> bytes:
@@ -39,5 +52,7 @@ def serve(packed: bytes) -> bytes:
 
     try:
         return ShardTask(Request.unpack(message["request"]), message["threads"]).run().pack()
+    except SetupError as error:
+        return Result(bad_setup=f"{error} (on {socket.gethostname()})").pack()
     except OSError as error:
         return Result(error=str(error)).pack()

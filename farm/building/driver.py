@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from farm.building.guarded_listener import GuardedListener
 from farm.building.job_build import JobBuild
 from farm.cache import Cache
 from farm.compiling.context import BuildContext
@@ -19,7 +20,10 @@ from farm.output.folder import OutputFolder
 from farm.output.publishing import publish_report
 from farm.reporting.report import JobReport, Report
 from farm_runtime.errors import FarmError, UsageError
+from workers.messages.results import SetupError
 from workers.version import __version__
+
+Action = Callable[[JobBuild], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -41,34 +45,20 @@ class Driver:
     def plan(self) -> Report:
         return _wait_for(self._run(JobBuild.plan, None))
 
-    async def _run(self, action: Callable[[JobBuild], Awaitable[None]], folder: Path | None) -> Report:
-        start, loop = time.time(), asyncio.get_running_loop()
+    async def _run(self, action: Action, folder: Path | None) -> Report:
+        start, loop, listener = time.time(), asyncio.get_running_loop(), GuardedListener(self.listener)
 
         def warn(message: str) -> None:
-            loop.call_soon_threadsafe(self.listener, Notice(message, is_warning=True))
+            loop.call_soon_threadsafe(listener, Notice(message, is_warning=True))
 
         cache = Cache(self.cache, read_only=self.cache_read_only or folder is None, warn=warn)
-        dispatcher = Dispatcher(self.address, self.slots, self.listener, verbose=self.verbose)
-        context = BuildContext(cache, dispatcher, self.listener, compiling=folder is not None)
-        finished = Spool(JobReport)
-
-        async def run(job: Job) -> None:
-            finished.add(await self._run_job(JobBuild(context, job), action, folder))
-
-        self.listener(BuildStarted(len(self.jobs)))
+        dispatcher = Dispatcher(self.address, self.slots, listener, verbose=self.verbose)
+        context = BuildContext(cache, dispatcher, listener, compiling=folder is not None)
         try:
-            # With an empty cache something is sure to be compiled, so Ray can start while the driver plans.
-            if context.compiling and await asyncio.to_thread(cache.is_empty):
-                dispatcher.start()
-            async with asyncio.TaskGroup() as group:
-                for job in self.jobs:
-                    await context.jobs.enter()
-                    group.create_task(run(job))
-        except* UsageError as errors:
-            raise _first(errors) from None
+            reports = await listener.during(self._run_jobs(context, action, folder))
         finally:
             await context.close()
-        ledger, reports = context.ledger, {report.name: report for report in finished.drain()}
+        ledger = context.ledger
         return Report(
             version=__version__,
             start=start,
@@ -82,23 +72,48 @@ class Driver:
             jobs=tuple(reports[job.name] for job in self.jobs),
         )
 
+    async def _run_jobs(
+        self, context: BuildContext, action: Action, folder: Path | None
+    ) -> dict[str, JobReport]:
+        finished = Spool(JobReport)
+        bad_setups: set[str] = set()
+
+        async def run(job: Job) -> None:
+            finished.add(await self._run_job(JobBuild(context, job), action, folder, bad_setups))
+
+        context.listener(BuildStarted(len(self.jobs)))
+        try:
+            # With an empty cache something is sure to be compiled, so Ray can start while the driver plans.
+            if context.compiling and await asyncio.to_thread(context.cache.is_empty):
+                context.dispatcher.start()
+            async with asyncio.TaskGroup() as group:
+                for job in self.jobs:
+                    await context.jobs.enter()
+                    group.create_task(run(job))
+        except* UsageError as errors:
+            raise _first(errors) from None
+        return {report.name: report for report in finished.drain()}
+
     async def _run_job(
-        self, build: JobBuild, action: Callable[[JobBuild], Awaitable[None]], folder: Path | None
+        self, build: JobBuild, action: Action, folder: Path | None, bad_setups: set[str]
     ) -> JobReport:
+        """Bad usage fails only its job, unless that is the only job, or every job's set-up is bad."""
         context, job, start, failure = build.context, build.job, time.time(), None
         context.dispatcher.open_job(job.name)
-        self.listener(JobStarted(job.name, len(job.targets) * len(job.bindings)))
+        context.listener(JobStarted(job.name, len(job.targets) * len(job.bindings)))
         try:
             await action(build)
         except Exception as raised:
             error = _first(raised)
-            if isinstance(error, UsageError) and len(self.jobs) == 1:
+            if isinstance(error, SetupError):
+                bad_setups.add(job.name)
+            if isinstance(error, UsageError) and len(self.jobs) in (1, len(bad_setups)):
                 raise error from None
             failure = self._describe(error, folder)
         finally:
             context.dispatcher.close_job(job.name)
             context.jobs.leave()
-        self.listener(JobEnded(job.name, failure))
+        context.listener(JobEnded(job.name, failure))
         return JobReport(
             name=job.name,
             status="failed" if failure else "ok",

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TypeVar
 
 from farm.cache import Cache, Key
 from farm.compiling.ledger import Ledger
+from farm.compiling.planner_thread import PlannerThread
 from farm.dispatch.dispatcher import Dispatcher
 from farm.events import Listener
 from farm.targets import resolve_target
@@ -61,20 +61,27 @@ class BuildContext:
         self.jobs = Window(self._in_flight)
         self.variants = Window(self._in_flight)
         # Graph passes hold the GIL, so a second thread would only make the first job late.
-        self._planner = ThreadPoolExecutor(1, "planner")
+        self._planner = PlannerThread()
         # Spares later jobs a compile when the cache is read-only or out of reach.
         self._recent: OrderedDict[str, bytes] = OrderedDict()
         self._recent_bytes = 0
         self._being_made: dict[str, asyncio.Event] = {}
+        self._told: set[tuple[str, ...]] = set()
 
     @cached_property
     def host(self) -> Target:
         return resolve_target("host")
 
+    def is_news(self, *subject: str) -> bool:
+        """True only the first time."""
+        is_first = subject not in self._told
+        self._told.add(subject)
+        return is_first
+
     async def on_graph(self, work: Callable[[], T]) -> T:
         if self.compiling:  # A graph is opened only when its plan is not cached, so shards may follow.
             self.dispatcher.prepare()
-        return await asyncio.get_running_loop().run_in_executor(self._planner, work)
+        return await self._planner.run(work)
 
     async def get(self, key: Key, kind: type[R]) -> R | None:
         packed = self._recent.get(key.digest) or await asyncio.to_thread(self.cache.get, key)
@@ -110,7 +117,7 @@ class BuildContext:
             self._being_made.pop(key.digest).set()
 
     async def close(self) -> None:
-        self._planner.shutdown(wait=False, cancel_futures=True)
+        self._planner.close()
         await self.dispatcher.close()
 
     def _in_flight(self) -> int:

@@ -3,27 +3,33 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm.cache import Key
 from farm.manifest import Job
 from farm.manifest.options import Options
 from farm_runtime.bundle.target import Target
-from farm_runtime.errors import UsageError
-from workers.version import CHECKER_VERSION, LOWERING_VERSION, __version__, installed
+from workers import backend
+from workers.version import CHECKER, LOWERING, Sources, __version__, installed
 
 if TYPE_CHECKING:
     from passes.shards import Shard
     from workers.messages.requests import Recipe
 
-PLANNER_VERSION = 1
-"""Raise it when the same model and options would be cut, or their plan stored, differently."""
+PLANNER = Sources(
+    ("farm",),
+    without=("farm.cli", "farm.dispatch", "farm.reporting.pages", "farm.scheduling", "farm.verifying"),
+)
+"""What decides a plan, beyond what decides its code and its verdicts."""
 
 
-def code_key(shard: "Shard", target: Target, recipe: "Recipe", options: Options) -> Key:
-    """The shard's digest covers its boundary and opsets too. They stand apart so that a miss can name them."""
+def code_key(
+    shard: "Shard", target: Target, recipe: "Recipe", options: Options, tools: Mapping[str, str]
+) -> Key:
+    """The shard's digest covers its boundary and opsets too. They stand apart so that a miss can name them.
+
+    `tools` is the `toolchain` of these options and this target.
+    """
     import onnx
 
     opsets = {opset.domain: opset.version for opset in onnx.load_from_string(shard.graph).opset_import}
@@ -37,7 +43,7 @@ def code_key(shard: "Shard", target: Target, recipe: "Recipe", options: Options)
         "flags": _text([*recipe.flags, *(step for step in ("expand", "kernels") if getattr(recipe, step))]),
         "allowances": _text([options.analysis_sampling_rate, options.analysis_allowances]),
     }
-    return Key("code", ingredients | _toolchain(options))
+    return Key("code", ingredients | dict(tools) | _lowering())
 
 
 def verdict_key(code: Key) -> Key:
@@ -55,44 +61,34 @@ def plan_key(skeleton_digest: str, job: Job, dims: Mapping[str, int], target: Ta
         "dims": _text([dict(dims), dict(job.input_shapes)]),
         "target": _text([target.flags, host.flags]),
         "options": _text(job.options.affecting_plan()),
-        "planner": f"{__version__} {PLANNER_VERSION} onnx {installed('onnx')} onnx-ir {installed('onnx-ir')}",
+        "planner": f"{__version__} {PLANNER.digest}",
     }
-    return Key("plan", ingredients | _toolchain(job.options) | _checker())
+    return Key("plan", ingredients | toolchain(job.options, target) | _lowering() | _checker())
 
 
 def link_key(module_text: str) -> Key:
-    return Key("link", {"module": digest(module_text), "compiler": installed("iree-base-compiler")})
+    return Key("link", {"module": digest(module_text), "compiler": backend.compiler_release()})
 
 
 def digest(content: str | bytes) -> str:
     return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
 
 
-def _toolchain(options: Options) -> dict[str, str]:
-    custom = f" {_file_digest(options.compiler)}" if options.compiler else ""
-    return {"compiler": installed("iree-base-compiler") + custom, "lowering": str(LOWERING_VERSION)}
+def toolchain(options: Options, target: Target) -> dict[str, str]:
+    return backend.identify(options.compiler, (*target.flags, *options.compiler_flags))
+
+
+def _lowering() -> dict[str, str]:
+    """onnx supplies the function bodies that are expanded, and infers some shapes."""
+    return {"lowering": LOWERING.digest, "onnx": installed("onnx"), "onnx-ir": installed("onnx-ir")}
 
 
 def _checker() -> dict[str, str]:
     return {
-        "checker": str(CHECKER_VERSION),
+        "checker": CHECKER.digest,
         "onnxruntime": installed("onnxruntime"),
         "runtime": installed("iree-base-runtime"),
     }
-
-
-def _file_digest(path: str) -> str:
-    try:
-        stat = Path(path).stat()
-        return _content_digest(path, stat.st_size, stat.st_ctime_ns)
-    except OSError as error:
-        raise UsageError(f'option "compiler": cannot read {path}: {error.strerror}') from None
-
-
-@cache
-def _content_digest(path: str, _size: int, _changed: int) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _text(value: object) -> str:

@@ -1,8 +1,8 @@
-"""Gets right code for one shard: from the cache, or from the workers, going down the ladder of flags."""
+"""Gets right code for one shard: from the cache, or from the workers, going down the ladder of recipes."""
 
 import asyncio
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from farm.cache import Key
 from farm.compiling import keys
@@ -14,7 +14,7 @@ from farm_runtime.bundle.target import Target
 from farm_runtime.engines.machine import why_not_runnable
 from farm_runtime.records import Record
 from passes.shards import Shard
-from workers.iree_backend import recipes
+from workers import backend
 from workers.messages.requests import Recipe
 from workers.messages.results import Failure, Verdict
 
@@ -36,7 +36,7 @@ class LadderResult:
     """The verdict is that of a build for a CPU."""
     is_repeatable: bool = True
     """Nothing that depends on the machine or the moment shaped it."""
-    verdict_keys: tuple[Key, ...] = field(default=())
+    verdict_keys: tuple[Key, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,88 +48,77 @@ class Ladder:
     can_expand: Callable[[], bool]
 
     async def settle(self, target: Target) -> LadderResult:
-        options = self.tasks.options
-        runs_here = target.is_cpu and not why_not_runnable(target)
-        if options.check and not runs_here:
-            return await self._through_host(target)
-        outcome = await self._descend(target, check=options.check)
-        verdict = outcome.tried.verdict
-        if verdict is not None and verdict.cannot_run:
-            return await self._vouch(outcome, await self._descend(baseline_target(), check=True))
-        if runs_here and not outcome.tried.failure and options.tuning != "none":
+        outcome = await self._descend(target, expand=False)
+        if outcome.tried.failure and self.can_expand():
+            expanded = await self._descend(target, expand=True)
+            is_repeatable = outcome.is_repeatable and expanded.is_repeatable
+            if not expanded.tried.failure:
+                outcome = replace(expanded, attempts=(*outcome.attempts, *expanded.attempts))
+            outcome = replace(outcome, is_repeatable=is_repeatable)
+        can_time = _runs_here(target) and not outcome.on_host and not outcome.tried.failure
+        if can_time and self.tasks.options.tuning != "none":
             return await self._tune(outcome, target)
         return outcome
 
-    async def _descend(self, target: Target, *, check: bool, expand: bool = False) -> LadderResult:
+    def _rungs(self, target: Target, *, expand: bool) -> list[Recipe]:
         options = self.tasks.options
-        rungs = recipes.ladder(target, data_tiling=options.data_tiling, extra=options.compiler_flags)
+        rungs = backend.ladder(
+            target, self.ops, data_tiling=options.data_tiling, extra=options.compiler_flags
+        )
+        if expand:
+            return [
+                rung.model_copy(update={"expand": True, "name": f"{rung.name}, expanded"}) for rung in rungs
+            ]
+        return rungs
+
+    async def _descend(self, target: Target, *, expand: bool) -> LadderResult:
+        """A rung with the farm's own kernels has a lowering of its own. Its failure says nothing of the rest."""
         attempts: list[Attempt] = []
-        failures: list[RecipeResult] = []
-        for rung in rungs[: options.max_retries + 1]:
-            recipe = (
-                rung.model_copy(update={"expand": True, "name": f"{rung.name}, expanded"}) if expand else rung
-            )
-            tried = await self.tasks.compile(self.shard, target, recipe, check=check)
-            if tried.failure is None:
+        is_repeatable, retries = True, self.tasks.options.max_retries
+        for recipe in self._rungs(target, expand=expand):
+            outcome = await self._try(target, recipe)
+            is_repeatable &= outcome.is_repeatable
+            failure = outcome.tried.failure
+            if failure is None:
                 break
-            failures.append(tried)
-            attempts.append(
-                Attempt(recipe=recipe.name, kind=tried.failure.kind, message=tried.failure.message)
+            attempts.append(Attempt(recipe=recipe.name, kind=failure.kind, message=failure.message))
+            if not recipe.kernels:
+                if failure.in_lowering or retries == 0:
+                    break
+                retries -= 1
+        return replace(outcome, attempts=tuple(attempts), is_repeatable=is_repeatable)
+
+    async def _try(self, target: Target, recipe: Recipe) -> LadderResult:
+        """One rung. Code that cannot be run is judged by a stand-in: the same rung, built for a CPU that can."""
+        check = self.tasks.options.check
+        if check and not _runs_here(target):
+            own, stand_in = await asyncio.gather(
+                self._compile(target, recipe, check=False), self._stand_in(self.context.host, recipe)
             )
-            if tried.failure.in_lowering:
-                break
-        is_repeatable = all(each.failure and each.failure.is_verdict for each in failures)
-        if tried.failure and not expand and self.can_expand():
-            expanded = await self._descend(target, check=check, expand=True)
-            is_repeatable &= expanded.is_repeatable
-            if not expanded.tried.failure:
-                return replace(
-                    expanded, attempts=(*attempts, *expanded.attempts), is_repeatable=is_repeatable
-                )
-        checked = (keys.verdict_key(tried.key),) if tried.verdict and not tried.failure else ()
-        is_repeatable &= not (tried.verdict and tried.verdict.unchecked)
-        return LadderResult(tried, tuple(attempts), is_repeatable=is_repeatable, verdict_keys=checked)
+            return _vouched(own, stand_in)
+        own = await self._compile(target, recipe, check=check)
+        if own.tried.verdict and own.tried.verdict.cannot_run:
+            return _vouched(own, await self._stand_in(baseline_target(), recipe))
+        return own
 
-    async def _through_host(self, target: Target) -> LadderResult:
-        """Most wrong answers come from IREE's ONNX lowering, which is the same for every target."""
-        own, stand_in = await asyncio.gather(self._descend(target, check=False), self._checked_on_a_cpu())
-        if stand_in.tried.recipe.expand and not own.tried.recipe.expand:
-            own = await self._descend(target, check=False, expand=True)
-        elif recipes.CAUTIOUS in stand_in.tried.recipe.name and not own.tried.failure:
-            own = await self._as_cautious(own, target)
-        return await self._vouch(own, stand_in)
-
-    async def _checked_on_a_cpu(self) -> LadderResult:
-        outcome = await self._descend(self.context.host, check=True)
-        if outcome.tried.verdict and outcome.tried.verdict.cannot_run:
-            return await self._descend(baseline_target(), check=True)
+    async def _stand_in(self, cpu: Target, recipe: Recipe) -> LadderResult | None:
+        """None if that CPU has no such rung."""
+        rungs = self._rungs(cpu, expand=recipe.expand)
+        twin = next(
+            (rung for rung in rungs if (rung.name, rung.kernels) == (recipe.name, recipe.kernels)), None
+        )
+        if twin is None:
+            return None
+        outcome = await self._compile(cpu, twin, check=True)
+        verdict = outcome.tried.verdict
+        if verdict and verdict.cannot_run and cpu.flags != (baseline := baseline_target()).flags:
+            return await self._stand_in(baseline, recipe)
         return outcome
 
-    async def _as_cautious(self, own: LadderResult, target: Target) -> LadderResult:
-        """The cautious flags change the lowering too, so the CPU's verdict holds only for code built so."""
-        options = self.tasks.options
-        cautious = recipes.ladder(target, data_tiling=False, extra=options.compiler_flags)[-1]
-        recipe = cautious.model_copy(update={"expand": own.tried.recipe.expand})
-        tried = await self.tasks.compile(self.shard, target, recipe, check=False)
-        is_repeatable = own.is_repeatable and (tried.failure is None or tried.failure.is_verdict)
-        return replace(own, tried=tried, is_repeatable=is_repeatable)
-
-    async def _vouch(self, own: LadderResult, stand_in: LadderResult) -> LadderResult:
-        if own.tried.code is None or own.tried.failure:
-            return own
-        failure: Failure | None = stand_in.tried.failure
-        verdict = stand_in.tried.verdict
-        if failure is not None:
-            # Code that nothing vouches for is split like code that is wrong, until its parts can be checked.
-            message = f"in a build for this machine's CPU: {failure.message}"
-            verdict = Verdict(failure=failure.model_copy(update={"message": message}))
-        return replace(
-            own,
-            tried=replace(own.tried, verdict=verdict),
-            on_host=True,
-            is_repeatable=stand_in.is_repeatable and own.is_repeatable,
-            verdict_keys=stand_in.verdict_keys,
-        )
+    async def _compile(self, target: Target, recipe: Recipe, *, check: bool) -> LadderResult:
+        tried = await self.tasks.compile(self.shard, target, recipe, check=check)
+        checked = (keys.verdict_key(tried.key),) if tried.verdict and not tried.failure else ()
+        return LadderResult(tried, is_repeatable=tried.is_repeatable, verdict_keys=checked)
 
     async def _tune(self, untuned: LadderResult, target: Target) -> LadderResult:
         options, first = self.tasks.options, untuned.tried
@@ -137,10 +126,10 @@ class Ladder:
             return untuned
         others = [
             recipe.model_copy(update={"expand": first.recipe.expand})
-            for recipe in recipes.candidates(
+            for recipe in backend.candidates(
                 target, self.ops, data_tiling=options.data_tiling, extra=options.compiler_flags
             )
-            if recipe.flags != first.recipe.flags
+            if (recipe.flags, recipe.kernels) != (first.recipe.flags, first.recipe.kernels)
         ]
         if options.tuning == "candidates" or not self.context.compiling:
             return replace(
@@ -155,10 +144,11 @@ class Ladder:
         return replace(
             untuned,
             tried=winner,
+            verdict_keys=(keys.verdict_key(winner.key),) if winner.has_passed else (),
             candidates=tuple(map(_candidate, (tried.recipe for tried in rivals), latencies)),
             is_repeatable=untuned.is_repeatable
             and None not in latencies
-            and all(tried.failure is None or tried.failure.is_verdict for tried in built),
+            and all(tried.is_repeatable for tried in built),
         )
 
     async def _timings(self, rivals: list[RecipeResult], target: Target) -> tuple[float | None, ...]:
@@ -169,6 +159,32 @@ class Ladder:
         if None not in latencies:
             await self.context.put(key, Timings(latencies=latencies))
         return latencies
+
+
+def _runs_here(target: Target) -> bool:
+    return target.is_cpu and not why_not_runnable(target)
+
+
+def _vouched(own: LadderResult, stand_in: LadderResult | None) -> LadderResult:
+    """Most wrong answers come from the lowering and from the flags, which the two builds share.
+
+    Code that nothing vouches for is treated as wrong: it gets the next rung, and then it is split.
+    """
+    if own.tried.failure:
+        return own
+    if stand_in is None:
+        failure = Failure(kind="refused", message="no CPU that the workers have could check this recipe")
+        return replace(own, tried=replace(own.tried, verdict=Verdict(failure=failure)), verdict_keys=())
+    verdict = stand_in.tried.verdict if own.tried.code else None
+    if fault := stand_in.tried.failure:
+        message = f"in a build for this machine's CPU: {fault.message}"
+        verdict = Verdict(failure=fault.model_copy(update={"message": message}))
+    return LadderResult(
+        replace(own.tried, verdict=verdict),
+        on_host=True,
+        is_repeatable=own.is_repeatable and stand_in.is_repeatable,
+        verdict_keys=stand_in.verdict_keys,
+    )
 
 
 def _candidate(recipe: Recipe, latency: float | None = None) -> Candidate:

@@ -1,5 +1,6 @@
 """Adds up what the workers and the driver did in one build."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -28,7 +29,7 @@ class Ledger:
         self.passes.merge(record.pass_times)
         self.compiler_passes.merge(compiler_times)
         if append_to:
-            with Path(append_to).expanduser().open("a") as file:
+            with Path(os.path.expanduser(append_to)).open("a") as file:  # noqa: PTH111
                 file.write(record.model_dump_json() + "\n")
 
     def core_usage(self, slots_by_host: Mapping[str, int]) -> CoreUsage:

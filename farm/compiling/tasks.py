@@ -10,7 +10,8 @@ from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.compiling.ledger import shard_id
-from farm.dispatch.dispatcher import Done, Work
+from farm.dispatch.dispatcher import Done, OutOfMemoryError, Work
+from farm.events import Notice
 from farm.manifest import Job
 from farm.manifest.options import Options
 from farm.reporting.report import CoreRecord
@@ -19,7 +20,7 @@ from passes.analyses import Allowances
 from passes.shapes import Facts
 from passes.shards import Shard
 from workers.messages.requests import Limits, Recipe, Request
-from workers.messages.results import Code, Compiled, Failure, Result, Verdict
+from workers.messages.results import Code, Compiled, Failure, Result, SetupError, Verdict
 
 _SECONDS_TO_START = 0.8
 _SECONDS_PER_NODE = 0.05
@@ -27,7 +28,7 @@ _SECONDS_PER_WEIGHT = 2e-8
 _SECONDS_PER_RESULT = 4e-7
 """The check makes up each weight once, and computes and compares each element of the results several times."""
 _TRIES_IF_INTERRUPTED = 2
-_TIMED_STEPS = 5
+_TIMED_STEPS = 12
 """A task has this many steps, each with the shard's time limit of its own."""
 
 
@@ -49,8 +50,19 @@ class RecipeResult:
         return (self.compiled and self.compiled.failure) or (self.verdict and self.verdict.failure) or None
 
     @property
+    def is_repeatable(self) -> bool:
+        return all(_is_repeatable(answer) for answer in (self.compiled, self.verdict) if answer)
+
+    @property
     def has_passed(self) -> bool:
         return self.verdict is not None and not self.verdict.failure and not self.verdict.unchecked
+
+
+def _is_repeatable(answer: Compiled | Verdict) -> bool:
+    """Whether it would come out the same on any machine, at any time. Only then is it cached."""
+    if answer.failure:
+        return answer.failure.is_verdict
+    return not (isinstance(answer, Verdict) and answer.unchecked)
 
 
 def estimated_seconds(shard: Shard) -> float:
@@ -77,13 +89,16 @@ class Tasks:
     job: Job
     dumps: dict[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
     """The workers' IR dumps, by shard and recipe."""
+    _toolchains: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict)
 
     @property
     def options(self) -> Options:
         return self.job.options
 
     async def compile(self, shard: Shard, target: Target, recipe: Recipe, *, check: bool) -> RecipeResult:
-        known = await self._look_up(recipe, keys.code_key(shard, target, recipe, self.options), check=check)
+        """Raises SetupError if the job's compiler or flags can compile nothing."""
+        key = keys.code_key(shard, target, recipe, self.options, self._toolchain(target))
+        known = await self._look_up(recipe, key, check=check)
         needs_verdict = check and not known.verdict and not known.failure
         if not self.context.compiling or (known.compiled and not needs_verdict):
             return known
@@ -100,7 +115,23 @@ class Tasks:
             self.context.ledger.compiled.add(shard_id(shard.digest, target.flags))
             self.dumps[f"shard-{shard.digest[:12]}-{recipe.name}"] = result.dumps
         await self._store(known.key, result)
+        if tried.failure and not tried.failure.is_verdict:
+            self._warn(shard, tried.failure)
         return tried
+
+    def _toolchain(self, target: Target) -> dict[str, str]:
+        if target.flags not in self._toolchains:
+            self._toolchains[target.flags] = keys.toolchain(self.options, target)
+        return self._toolchains[target.flags]
+
+    def _warn(self, shard: Shard, failure: Failure) -> None:
+        """Once for each job and kind: the ladder and the bisection meet one fault many times."""
+        if self.context.is_news(self.job.name, failure.kind):
+            message = (
+                f"{self.job.name}: shard {shard.digest[:12]}: {failure.describe()}. It gets gentler flags, or else"
+                " falls back to onnxruntime. This is not cached, so the next build tries again"
+            )
+            self.context.listener(Notice(message, is_warning=True))
 
     async def _look_up(self, recipe: Recipe, key: Key, *, check: bool) -> RecipeResult:
         context, verdict_key = self.context, keys.verdict_key(key)
@@ -115,15 +146,12 @@ class Tasks:
         return RecipeResult(recipe, key, compiled, verdict if check and compiled else None)
 
     async def _store(self, key: Key, result: Result) -> None:
-        """Only what would come out the same on any machine, at any time."""
         answers = {key: result.compiled, keys.verdict_key(key): result.verdict}
         await asyncio.gather(
             *(
                 self.context.put(place, answer)
                 for place, answer in answers.items()
-                if answer is not None
-                and (answer.failure is None or answer.failure.is_verdict)
-                and not (isinstance(answer, Verdict) and answer.unchecked)
+                if answer and _is_repeatable(answer)
             )
         )
 
@@ -132,7 +160,10 @@ class Tasks:
     ) -> tuple[float | None, ...]:
         request = self._request(shard, target, Recipe(name="all candidates", flags=()), key)
         timed = request.model_copy(update={"rivals": tuple(tried.code for tried in rivals)})
-        return (await self._run(timed, "measure")).latencies
+        result = await self._run(timed, "measure")
+        if result.verdict and result.verdict.failure:
+            self._warn(shard, result.verdict.failure)
+        return result.latencies or (None,) * len(rivals)
 
     def _request(self, shard: Shard, target: Target, recipe: Recipe, key: Key) -> Request:
         options = self.options
@@ -142,6 +173,8 @@ class Tasks:
             recipe=recipe,
             key=key.digest,
             compiler=options.compiler,
+            user_flags=options.compiler_flags,
+            toolchain=self._toolchain(target),
             allowances=allowances(options),
             limits=Limits(options.shard_time_limit, options.shard_memory_limit),
             dump=options.dump_pass_ir,
@@ -150,14 +183,20 @@ class Tasks:
     async def _run(self, request: Request, task: Literal["compile", "check", "measure"]) -> Result:
         shard = request.shard
         work = Work(
-            name=f"{task} {request.key} {request.check} {request.dump} {request.limits}",
+            name=f"{task} {request.key} {request.check} {request.dump} {request.limits} {request.compiler}",
             label=f"{task} {shard.digest[:8]} ({shard.nodes} nodes, {request.target.name}, {request.recipe.name})",
             request=request.pack(),
             cost=estimated_seconds(shard),
             seconds=request.limits.seconds * (_TIMED_STEPS + len(request.rivals)) + 120,
+            step_seconds=request.limits.seconds,
             alone=task == "measure",
         )
-        done = await self.context.dispatcher.run(self.job.name, work)
+        try:
+            done = await self.context.dispatcher.run(self.job.name, work)
+        except OutOfMemoryError as error:
+            return request.failed(Failure(kind="out_of_memory", message=str(error)))
+        if done.result.bad_setup:
+            raise SetupError(done.result.bad_setup)
         if done.claim():
             self._record(request, task, done)
         return done.result

@@ -11,7 +11,7 @@ from farm.events import Listener, Notice, TaskEnded, TaskStarted
 from farm.scheduling import Scheduler
 from farm_runtime.errors import FarmError
 from workers.entry import envelope
-from workers.messages.results import Result
+from workers.messages.results import Result, describe_bug
 
 MAX_ATTEMPTS = 4
 CONNECT_SECONDS = 90.0
@@ -19,6 +19,10 @@ NO_SLOT_SECONDS = 600.0
 """Long enough for an autoscaler to bring up a first worker."""
 _MAX_THREADS = 8
 _CLEARLY_LONGER = 1.2
+
+
+class OutOfMemoryError(FarmError):
+    """Ray ended the task's worker for lack of memory, each time that it ran."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Work:
     cost: float
     seconds: float
     """After this long, its worker counts as lost."""
+    step_seconds: float = 0
+    """A worker that stands still for longer than this is ended, on its own host."""
     alone: bool = False
     """Nothing else may run on its host meanwhile."""
 
@@ -53,6 +59,7 @@ class _Task:
     jobs: dict[str, None] = field(default_factory=dict)
     attempts: int = 0
     slot: str = ""
+    lacked_memory: bool = False
 
 
 @dataclass(eq=False)
@@ -153,21 +160,27 @@ class Dispatcher:
         return f"Ray at {self._address}" if self._address else "the local Ray"
 
     async def _listen(self, connection: Connection) -> None:
-        async for message in connection.messages():
-            if "fatal" in message:
-                self._fail_all(f"cannot use {self._ray}: {message['fatal']}")
-                return
-            if "nodes" in message:
-                self._is_answered = True
-                self._update_nodes(message["nodes"])
-            elif "done" in message:
-                result = Result.unpack(message["payload"])
-                self._settle(message["done"], result, unfit=result.error)
-            elif "unfit" in message:
-                self._settle(message["unfit"], unfit=message["reason"])
-            else:
-                self._settle(message["lost"], lost=message["reason"])
-            self._assign()
+        try:
+            async for message in connection.messages():
+                if "fatal" in message:
+                    self._fail_all(f"cannot use {self._ray}: {message['fatal']}")
+                    return
+                self._hear(message)
+                self._assign()
+        except Exception as error:  # Nothing awaits this, so every job would wait for ever.
+            self._fail_all(f"internal error in talking to {self._ray}: {describe_bug(error)}")
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        if "nodes" in message:
+            self._is_answered = True
+            self._update_nodes(message["nodes"])
+        elif "done" in message:
+            result = Result.unpack(message["payload"])
+            self._settle(message["done"], result, unfit=result.error)
+        elif "unfit" in message:
+            self._settle(message["unfit"], unfit=message["reason"])
+        else:
+            self._settle(message["lost"], lost=message["reason"], for_memory=message.get("for_memory", False))
 
     def _update_nodes(self, listed: list[dict[str, Any]]) -> None:
         alive = {node["id"]: node for node in listed if node["cores"] and node["id"] not in self._refused}
@@ -223,9 +236,8 @@ class Dispatcher:
         ticket = next(self._tickets)
         node.running[ticket] = task
         task.attempts += 1
-        connection.send(
-            run=ticket, node=node.id, payload=envelope(task.work.request, self._threads(node, task.work))
-        )
+        payload = envelope(task.work.request, self._threads(node, task.work), task.work.step_seconds)
+        connection.send(run=ticket, node=node.id, payload=payload)
         self._deadlines[ticket] = asyncio.get_running_loop().call_later(
             task.work.seconds, self._abandon, ticket
         )
@@ -246,7 +258,13 @@ class Dispatcher:
         self._assign()
 
     def _settle(
-        self, ticket: int, result: Result | None = None, *, lost: str | None = None, unfit: str | None = None
+        self,
+        ticket: int,
+        result: Result | None = None,
+        *,
+        lost: str | None = None,
+        unfit: str | None = None,
+        for_memory: bool = False,
     ) -> None:
         node = next((node for node in self._nodes.values() if ticket in node.running), None)
         if node is None:  # A late answer from a worker that was given up.
@@ -260,6 +278,10 @@ class Dispatcher:
         task = self._stop(node, ticket)
         self._scheduler.finish(task.slot)
         if result is None:
+            task.lacked_memory = for_memory
+            if task.jobs and task.attempts < MAX_ATTEMPTS:
+                notice = f"{task.work.label} lost its worker on {node.host}, and runs again: {lost}"
+                self._listener(Notice(notice, is_warning=True))
             self._retry(task, lost)
         else:
             task.future.set_result(Done(result, task.slot))
@@ -288,13 +310,12 @@ class Dispatcher:
             for job in task.jobs:
                 self._scheduler.submit(job, task.work.name, task.work.cost)
         else:
-            self._fail(
-                task, f"{task.work.label} lost its worker {task.attempts} times; the last time: {lost}"
-            )
+            reason = f"{task.work.label} lost its worker {task.attempts} times; the last time: {lost}"
+            self._fail(task, OutOfMemoryError(reason) if task.lacked_memory else FarmError(reason))
 
-    def _fail(self, task: _Task, reason: str) -> None:
+    def _fail(self, task: _Task, error: FarmError) -> None:
         del self._tasks[task.work.name]
-        task.future.set_exception(FarmError(reason))
+        task.future.set_exception(error)
         task.future.exception()  # Or asyncio would complain of one that no job waits for any more.
 
     def _fail_all(self, reason: str) -> None:
@@ -302,4 +323,4 @@ class Dispatcher:
         for node in list(self._nodes.values()):
             self._drop(node, lost=None)
         for task in [task for task in self._tasks.values() if not task.future.done()]:
-            self._fail(task, reason)
+            self._fail(task, FarmError(reason))

@@ -7,8 +7,7 @@ import select
 import signal
 import tempfile
 import time
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, NoReturn
 
@@ -16,12 +15,22 @@ import psutil
 
 from workers.host.lifetime import die_with_parent, guard, has_exited
 from workers.messages.requests import Limits
-from workers.messages.results import FailureKind
+from workers.messages.results import FailureKind, describe_bug
 
 _POLL_SECONDS = 0.05
 _KEPT_OUTPUT_BYTES = 1 << 22
+_LONGEST_ALARM_SECONDS = 1 << 30
+_BUG = 70
+"""The exit status of a child whose work raised an exception that nobody expected."""
 _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGBUS, signal.SIGTRAP)
-_OUT_OF_MEMORY = ("out of memory", "bad_alloc", "MemoryError", "Cannot allocate memory", "Unable to allocate")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "bad_alloc",
+    "MemoryError",
+    "Cannot allocate memory",
+    "Unable to allocate",
+    "Failed to allocate memory",
+)
 _HOST_TROUBLE = (
     "No space left on device",
     "Disk quota exceeded",
@@ -55,20 +64,22 @@ class Sandbox:
         def become_command() -> bytes:
             enlist()
             os.chdir(folder)
-            os.execve(command[0], list(command), {**os.environ, "TMPDIR": folder})
+            # Relative, because IREE gives these paths to a shell unquoted, and the folder's may hold a space.
+            os.execve(command[0], list(command), {**os.environ, "TMPDIR": "."})
 
-        if not os.access(command[0], os.X_OK):
-            raise OSError(f"it cannot run {command[0]}")
         with guard(folder) as enlist:
-            return self.call(become_command)
+            return self.call(become_command, lambda error: isinstance(error, OSError))
 
-    def call(self, work: Callable[[], bytes]) -> Ended:
+    def call(
+        self, work: Callable[[], bytes], is_refusal: Callable[[BaseException], bool] = lambda _: True
+    ) -> Ended:
+        """An exception out of `work` is `internal`, the farm's own bug, unless it `is_refusal`."""
         reader, writer = os.pipe()
         with tempfile.TemporaryFile() as value:
             parent = os.getpid()
             child = os.fork()
             if child == 0:
-                self._be_child(work, parent, writer, value)
+                self._be_child(work, is_refusal, parent, writer, value)
             os.close(writer)
             try:
                 stopped, output = self._watch(child, reader)
@@ -78,7 +89,14 @@ class Sandbox:
             value.seek(0)
             return _ended(stopped, os.waitstatus_to_exitcode(status), value.read(), output, self._limits)
 
-    def _be_child(self, work: Callable[[], bytes], parent: int, writer: int, value: IO[bytes]) -> NoReturn:
+    def _be_child(
+        self,
+        work: Callable[[], bytes],
+        is_refusal: Callable[[BaseException], bool],
+        parent: int,
+        writer: int,
+        value: IO[bytes],
+    ) -> NoReturn:
         status = 1
         try:
             os.setpgid(0, 0)
@@ -95,7 +113,9 @@ class Sandbox:
                 value.flush()
                 status = 0
         except BaseException as error:
-            os.write(2, "".join(traceback.format_exception_only(error)).encode(errors="replace"))
+            status = 1 if is_refusal(error) else _BUG
+            said = describe_bug(error) if status == _BUG else f"{type(error).__name__}: {error}"
+            os.write(2, f"{said}\n".encode(errors="replace"))
         finally:
             os._exit(status)
 
@@ -133,6 +153,30 @@ class Sandbox:
         return status
 
 
+class OutOfTime(BaseException):
+    """Not an `Exception`, so that no handler in the interrupted code takes it."""
+
+
+@contextlib.contextmanager
+def within_time(limits: Limits) -> Iterator[None]:
+    """The time limit, for Python that runs in the worker's own main thread."""
+
+    def interrupt(*_: object) -> NoReturn:
+        raise OutOfTime(_too_late(limits))
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, min(limits.seconds, _LONGEST_ALARM_SECONDS))
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def _too_late(limits: Limits) -> str:
+    return f"not done after {limits.seconds:g} s (shard_time_limit)"
+
+
 def _memory_of(child: int) -> int:
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(child)
@@ -142,7 +186,7 @@ def _memory_of(child: int) -> int:
 
 def _ended(stopped: FailureKind | None, code: int, value: bytes, output: str, limits: Limits) -> Ended:
     if stopped == "timed_out":
-        return Ended(stopped, b"", f"not done after {limits.seconds:g} s (shard_time_limit)")
+        return Ended(stopped, b"", _too_late(limits))
     if stopped == "out_of_memory":
         return Ended(stopped, b"", f"used over {limits.memory_bytes} bytes (shard_memory_limit)")
     if code == 0:
@@ -151,6 +195,8 @@ def _ended(stopped: FailureKind | None, code: int, value: bytes, output: str, li
         raise OSError(next(line for line in output.splitlines() if any(s in line for s in _HOST_TROUBLE)))
     if any(sign in output for sign in _OUT_OF_MEMORY):
         return Ended("out_of_memory", b"", output)
+    if code == _BUG:
+        return Ended("internal", b"", output.strip().rpartition("\n")[2])
     # A shell reports its child's signal as 128 plus the number.
     number = -code if code < 0 else code - 128
     if number not in signal.valid_signals():

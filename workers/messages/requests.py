@@ -6,7 +6,7 @@ from farm_runtime.bundle.target import Target
 from farm_runtime.records import Record
 from passes.analyses import Allowances
 from passes.shards import Shard
-from workers.messages.results import Code
+from workers.messages.results import Code, Compiled, Failure, Result, Verdict
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Request(Record):
     key: str
     """The digest of the code's key, which makes its symbols unique in a link."""
     compiler: str | None = None
+    user_flags: tuple[str, ...] = ()
+    """The part of the recipe's flags that the user chose."""
+    toolchain: dict[str, str] = {}
+    """What the key says of the compiler and of the files that the flags name."""
     allowances: Allowances
     code: Code | None = None
     """Already compiled: only check it."""
@@ -43,3 +47,13 @@ class Request(Record):
     """Only time these, each against the first."""
     limits: Limits
     dump: bool = False
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (*self.target.flags, *self.recipe.flags)
+
+    def failed(self, failure: Failure) -> Result:
+        """The answer for a task that failed as a whole. Code that was already there is not to blame."""
+        if self.code or self.rivals:
+            return Result(verdict=Verdict(failure=failure))
+        return Result(compiled=Compiled(failure=failure))

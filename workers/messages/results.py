@@ -1,22 +1,39 @@
 """What a worker sends back. `Compiled` and `Verdict` are also what the cache holds."""
 
+import errno
+import traceback
+from pathlib import PurePath
 from typing import Literal
 
+from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
 FailureKind = Literal[
-    "refused", "crashed", "mismatch", "run_failed", "timed_out", "out_of_memory", "interrupted"
+    "refused", "crashed", "mismatch", "run_failed", "timed_out", "out_of_memory", "interrupted", "internal"
 ]
+Owner = Literal["compiler", "machine", "farm"]
 
-_WHAT_HAPPENED = {
-    "refused": "IREE refused it",
-    "crashed": "IREE's compiler crashed",
-    "mismatch": "IREE's code gave a mismatch",
-    "run_failed": "IREE's code failed to run",
-    "timed_out": "it timed out",
-    "out_of_memory": "it ran out of memory",
-    "interrupted": "it was interrupted",
+_KINDS: dict[FailureKind, tuple[Owner, str]] = {
+    "refused": ("compiler", "IREE refused it"),
+    "crashed": ("compiler", "IREE's compiler crashed"),
+    "mismatch": ("compiler", "IREE's code gave a mismatch"),
+    "run_failed": ("compiler", "IREE's code failed to run"),
+    "timed_out": ("machine", "it timed out"),
+    "out_of_memory": ("machine", "it ran out of memory"),
+    "interrupted": ("machine", "it was interrupted"),
+    "internal": ("farm", "it met a bug in compile-farm"),
 }
+
+
+class SetupError(UsageError):
+    """The user's compiler or flags can compile nothing. No shard is to blame, so this is never a `Failure`."""
+
+
+def describe_bug(error: BaseException) -> str:
+    """One line, with the place that a bug report needs."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" (at {PurePath(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-500:]}{place}"
 
 
 class Failure(Record):
@@ -29,13 +46,24 @@ class Failure(Record):
     reproducer: dict[str, bytes] = {}
     """Files, by name, that fail the same way without the farm."""
 
+    @classmethod
+    def of_exception(cls, error: Exception, *, in_lowering: bool = False) -> "Failure":
+        """For one that the farm's own code raised. It is never a verdict."""
+        is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+        kind: FailureKind = "out_of_memory" if is_memory else "internal"
+        return cls(kind=kind, message=describe_bug(error), in_lowering=in_lowering)
+
+    @property
+    def owner(self) -> Owner:
+        return _KINDS[self.kind][0]
+
     @property
     def is_verdict(self) -> bool:
         """Whether it would happen again on any machine. Only then may it be cached."""
-        return self.kind in ("refused", "crashed", "mismatch", "run_failed")
+        return self.owner == "compiler"
 
     def describe(self) -> str:
-        return f"{_WHAT_HAPPENED[self.kind]}: {self.message}"
+        return f"{_KINDS[self.kind][1]}: {self.message}"
 
 
 class Piece(Record):
@@ -75,6 +103,8 @@ class Kernel(Record):
     name: str
     workgroups: int | None
     """How many cores it can keep busy. None if that depends on the inputs."""
+    nodes: tuple[int, ...] = ()
+    """The places in the shard of the nodes that it computes."""
 
 
 class Code(Record):
@@ -137,3 +167,5 @@ class Result(Record):
     usage: Usage | None = None
     error: str | None = None
     """Why this worker cannot do the work at all: another version, say, or a full disk."""
+    bad_setup: str | None = None
+    """Why the job's compiler or flags can compile nothing there."""

@@ -1,99 +1,93 @@
-"""One task on a worker: infer the shard's shapes, analyse it, compile it, check it."""
+"""One task on a worker: compile the shard and check it, or time its rival builds."""
 
-import time
-from collections.abc import Sequence
+import errno
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from farm_runtime.engines.iree_module import LoneShard, use_threads
 from farm_runtime.engines.machine import why_not_runnable
 from passes.runner import PassRunner
+from passes.shards import Shard
 from workers.check.checker import Checker, Loader
 from workers.check.compare import Array
 from workers.check.trials import Trials
 from workers.host.isolation import Sandbox
-from workers.inference import infer, open_shard
-from workers.iree_backend.compiler import Compiler
+from workers.inference import open_shard
 from workers.iree_backend.link import Call, Function, link_text
-from workers.iree_backend.lowering import lower
-from workers.iree_backend.reproducer import reproducer
 from workers.iree_backend.tools import serialise
 from workers.messages.requests import Request
-from workers.messages.results import Code, Compiled, Failure, Result, Verdict
+from workers.messages.results import Code, Compiled, Failure, Result, SetupError, Verdict
+from workers.tasks.compile_step import CompileStep, with_reproducer
 from workers.tasks.core_usage import Meter
 from workers.tasks.timing import time_rivals
+
+T = TypeVar("T")
 
 
 class ShardTask:
     def __init__(self, request: Request, threads: int) -> None:
         self._request, self._threads = request, threads
-        self._flags = (*request.target.flags, *request.recipe.flags)
         self._sandbox = Sandbox(request.limits, threads)
         self._runner = PassRunner(dumping=request.dump)
-        self._compiler = Compiler(self._sandbox, self._runner, threads, request.compiler)
-        self._compiler_times: dict[str, float] = {}
+        self._compiling = CompileStep(request, self._sandbox, self._runner, threads)
 
     def run(self) -> Result:
-        request = self._request
-        meter = Meter(self._sandbox, self._threads)
-        compiled = None if request.code or request.rivals else self._compile()
+        """Raises SetupError if the job's set-up is bad, and OSError if this machine is unfit for any job."""
+        request, meter = self._request, Meter(self._sandbox, self._threads)
+        answers = self._measure(request.rivals) if request.rivals else self._compile_and_check()
+        accounts = {
+            "pass_times": self._runner.timer.seconds,
+            "compiler_times": self._compiling.compiler_times,
+            "dumps": tuple(self._runner.dumps),
+            "usage": meter.usage(),
+        }
+        return answers.model_copy(update=accounts)
+
+    def _compile_and_check(self) -> Result:
+        request, compiled = self._request, None
+        if request.code is None:
+            made = _or_failure(self._compiling.run)
+            compiled = Compiled(failure=made) if isinstance(made, Failure) else Compiled(code=made)
         code = compiled.code if compiled else request.code
+        if code is None or not request.check:
+            return Result(compiled=compiled)
+        verdict = _or_failure(lambda: self._check(code))
         return Result(
-            compiled=compiled,
-            verdict=self._check(code) if code and request.check else None,
-            latencies=self._measure(request.rivals) if request.rivals else (),
-            pass_times=self._runner.timer.seconds,
-            compiler_times=self._compiler_times,
-            dumps=tuple(self._runner.dumps),
-            usage=meter.usage(),
+            compiled=compiled, verdict=Verdict(failure=verdict) if isinstance(verdict, Failure) else verdict
         )
 
-    def _compile(self) -> Compiled:
-        request, start = self._request, time.perf_counter()
-        try:
-            with self._runner.running("read_shard"):
-                model, shapes = open_shard(request.shard)
-            inferred = infer(request.shard, model, shapes, request.allowances, self._runner)
-            lowered = lower(request.shard, model, self._runner, request.recipe, request.target)
-        except (MemoryError, OSError):
-            raise
-        except Exception as error:  # One odd node must cost the user that node, not the model.
-            failure = Failure(kind="refused", message=f"it could not be lowered: {error!r}", in_lowering=True)
-            return Compiled(failure=self._with_reproducer(failure, ""))
-        mlir = self._compiler.to_mlir(lowered, len(request.shard.inputs))
-        if isinstance(mlir, Failure):
-            return Compiled(failure=self._with_reproducer(mlir, ""))
-        built, self._compiler_times = self._compiler.build(mlir, self._flags, f"s{request.key[:16]}")
-        if isinstance(built, Failure):
-            return Compiled(failure=self._with_reproducer(built, mlir))
-        return Compiled(
-            code=Code(**dict(built), inferred=inferred, mlir=mlir, seconds=time.perf_counter() - start)
-        )
-
-    def _check(self, code: Code) -> Verdict:
+    def _check(self, code: Code) -> Verdict | Failure:
+        shard = self._request.shard
         if obstacle := why_not_runnable(self._request.target):
             return Verdict(unchecked=f"the worker cannot run it: {obstacle}", cannot_run=True)
         with self._runner.running("check"):
-            shard = self._request.shard
-            verdict = Checker(shard, *open_shard(shard), self._loader(code), self._threads).verdict(
-                self._sandbox
-            )
-        return (
-            Verdict(failure=self._with_reproducer(verdict.failure, code.mlir)) if verdict.failure else verdict
-        )
+            load = self._loader(shard, code)
+            checker = Checker(shard, *open_shard(shard), load, self._threads, self._build_probe)
+            verdict = checker.verdict(self._sandbox)
+        return with_reproducer(self._request, verdict.failure, code.mlir) if verdict.failure else verdict
 
-    def _measure(self, rivals: Sequence[Code]) -> tuple[float | None, ...]:
+    def _build_probe(self, probe: Shard) -> Loader | Failure:
+        """Compiles a changed copy of the shard for the check. Nothing of it is kept."""
+        request = self._request.model_copy(update={"shard": probe})
+        code = CompileStep(request, self._sandbox, PassRunner(), self._threads).run()
+        return code if isinstance(code, Failure) else self._loader(probe, code)
+
+    def _measure(self, rivals: Sequence[Code]) -> Result:
         shard = self._request.shard
         if why_not_runnable(self._request.target):
-            return (None,) * len(rivals)
+            return Result()
+        loaders = [self._loader(shard, code) for code in rivals]
         with self._runner.running("measure"):
-            return time_rivals(
-                lambda: Trials(shard, *open_shard(shard), self._threads),
-                list(map(self._loader, rivals)),
-                self._sandbox,
+            latencies = _or_failure(
+                lambda: time_rivals(
+                    lambda: Trials(shard, *open_shard(shard), self._threads), loaders, self._sandbox
+                )
             )
+        return (
+            self._request.failed(latencies) if isinstance(latencies, Failure) else Result(latencies=latencies)
+        )
 
-    def _loader(self, code: Code) -> Loader:
-        shard = self._request.shard
-
+    def _loader(self, shard: Shard, code: Code) -> Loader:
         def load(weights: Sequence[Array]) -> LoneShard:
             """Through the real linker, so that the check covers it too."""
             inputs = tuple(range(len(shard.inputs)))
@@ -105,8 +99,12 @@ class ShardTask:
 
         return load
 
-    def _with_reproducer(self, failure: Failure, mlir: str) -> Failure:
-        # The data of a larger shard would never be used: it is split until single nodes fail.
-        run = failure.reproducer if self._request.shard.nodes == 1 else {}
-        files = reproducer(self._request.shard.graph, mlir, self._flags, run)
-        return failure.model_copy(update={"reproducer": files})
+
+def _or_failure(step: Callable[[], T]) -> T | Failure:
+    """One odd node must cost the user that node, not the model."""
+    try:
+        return step()
+    except Exception as error:
+        if isinstance(error, SetupError | OSError) and getattr(error, "errno", None) != errno.ENOMEM:
+            raise
+        return Failure.of_exception(error)

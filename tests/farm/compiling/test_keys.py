@@ -1,3 +1,5 @@
+import sys
+
 import onnx_ir as ir
 import pytest
 
@@ -21,7 +23,7 @@ OTHER_VALUES = {
     "scopes": {"a": ("b",)},
     "data_tiling": False,
     "compiler_flags": ("--b",),
-    "compiler": __file__,
+    "compiler": sys.executable,
     "max_retries": 0,
     "tuning": "tune",
     "check": False,
@@ -35,7 +37,7 @@ def code_key(
 ):
     model = ir.from_proto(parse(text, opset))
     (use,) = encapsulate(model, ShapeAnalysis(model), [list(model.graph)])
-    return keys.code_key(use.shard, resolve_target(target), recipe, Options())
+    return keys.code_key(use.shard, resolve_target(target), recipe, Options(), {})
 
 
 def plan_key(**options):
@@ -56,6 +58,7 @@ def plan_key(**options):
         ({"target": "x86-64-v4"}, {"target"}),
         ({"recipe": Recipe(name="any", flags=("--b",))}, {"flags"}),
         ({"recipe": Recipe(name="any", flags=("--a",), expand=True)}, {"flags"}),
+        ({"recipe": Recipe(name="any", flags=("--a",), kernels=True)}, {"flags"}),
     ],
 )
 def test_a_change_shows_in_the_ingredient_that_names_it(change, ingredients):
