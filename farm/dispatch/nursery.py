@@ -2,16 +2,18 @@
 
 import json
 import os
-import runpy
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from workers.host.lifetime import die_with_parent
+from workers.host.watchdog import watchdog
+
+RunWorker = Callable[[Sequence[str]], None]
 
 # Ray runs this in place of a worker. A worker registers under its own pid, so Ray still controls it.
 _ASK_FOR_WORKER = """
@@ -25,7 +27,7 @@ nursery.sendall(json.dumps([sys.argv[2:], dict(os.environ)]).encode())
 class Nursery:
     """To be made before Ray starts any thread or opens any connection."""
 
-    def __init__(self, folder: Path, closing: Sequence[int]) -> None:
+    def __init__(self, folder: Path, closing: Sequence[int], run_worker: RunWorker) -> None:
         """`closing` are descriptors that no worker should hold open."""
         self._stub = folder / "ask_for_worker.py"
         self._socket = folder / "nursery"
@@ -38,7 +40,7 @@ class Nursery:
                 try:
                     for descriptor in closing:
                         os.close(descriptor)
-                    _serve(door)
+                    _serve(door, run_worker)
                 except Exception:
                     traceback.print_exc()
                 finally:
@@ -50,7 +52,7 @@ class Nursery:
         return [sys.executable, "-I", "-S", str(self._stub), str(self._socket)]
 
 
-def _serve(door: socket.socket) -> NoReturn:
+def _serve(door: socket.socket, run_worker: RunWorker) -> NoReturn:
     from workers.entry import warm_up
 
     die_with_parent()
@@ -62,14 +64,14 @@ def _serve(door: socket.socket) -> NoReturn:
             arguments, environment = json.load(request)
         if os.fork() == 0:
             door.close()
-            _be_worker(arguments, environment)
+            _be_worker(run_worker, arguments, environment)
 
 
-def _be_worker(arguments: list[str], environment: dict[str, str]) -> NoReturn:
+def _be_worker(run_worker: RunWorker, arguments: list[str], environment: dict[str, str]) -> NoReturn:
     os.setpgid(0, 0)  # Ray ends a worker's whole process group.
     die_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.environ.update(environment)
-    sys.argv = [argument for argument in arguments if not argument.startswith("--language=")]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    watchdog()
+    run_worker(arguments)
     os._exit(0)

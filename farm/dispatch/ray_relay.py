@@ -1,11 +1,11 @@
-"""The one module that imports Ray. It runs as a child of the driver, and relays msgpack over its pipes.
+"""Talks to Ray. It runs as a child of the driver, and relays msgpack over its pipes.
 
 As a process of its own, it starts Ray while the driver plans, leaves the environment, signal handlers and
 any Ray of the calling program as they were, and cleans up even after the driver is killed with -9.
 
     from the driver    {start: true}    {run: id, node, payload}    {cancel: id}    {backlog: cores}
     to the driver      {nodes: [{id, host, cores}], join: {address, environment}}    {done: id, payload}
-                       {lost: id, reason}    {unfit: id, reason}    {fatal: reason}
+                       {lost: id, reason, for_memory}    {unfit: id, reason}    {fatal: reason}
 
 A cluster is joined at once. A private Ray is only made ready, until `start` comes.
 """
@@ -32,8 +32,8 @@ from urllib.parse import urlsplit
 import msgpack
 import psutil
 
-from farm.dispatch.nursery import Nursery
-from farm.dispatch.ray_settings import AGENT_PORTS, QUIET, lean_raylet, make_private
+from farm.dispatch.lean_ray import make_lean
+from farm.dispatch.ray_settings import QUIET, make_private
 from farm_runtime.errors import FarmError
 from workers.host.lifetime import adopt_orphans, has_exited
 
@@ -42,14 +42,14 @@ _KNOCK_SECONDS = 5.0
 _OBJECT_STORE_BYTES = 256 << 20
 _ROOM_FOR_LOGS_BYTES = 4 << 20
 _WARM_WORKERS = 4
+_VITAL_SERVICES = ("raylet", "gcs_server")
 
 
 def _work(payload: bytes | None) -> bytes | None:
     """Runs on a worker. It travels by value, so a worker without the project still answers."""
-    from workers import entry
+    from workers.entry import serve_under_watch
 
-    entry.warm_up()
-    return None if payload is None else entry.serve(payload)
+    return serve_under_watch(payload)
 
 
 class Relay:
@@ -74,13 +74,12 @@ class Relay:
         try:
             gc.disable()
             os.environ.update(QUIET)
-            # Socket paths must be short, which $TMPDIR need not be.
-            home = self._new_folder("/tmp")
-            os.chdir(home)  # Ray puts this folder on its workers' import path.
+            scratch = self._new_folder(None)
+            home = self._enter_home(scratch)
             if self._address:
                 self._join()
             else:
-                self._start(home)
+                self._start(home, scratch)
             gc.freeze()
             gc.enable()
             signal.signal(signal.SIGTERM, lambda *_: self._end())
@@ -91,8 +90,21 @@ class Relay:
             self._end()
 
     def _new_folder(self, parent: str | None) -> Path:
-        self._folders.append(Path(tempfile.mkdtemp(prefix="farm-", dir=parent)))
+        self._folders.append(Path(tempfile.mkdtemp(prefix="farm-", dir=parent)).absolute())
         return self._folders[-1]
+
+    def _enter_home(self, scratch: Path) -> Path:
+        """An empty folder, since Ray puts the current one on its workers' import path.
+
+        Ray's sockets go in it, so its path must be short and plain, which that of $TMPDIR need not be.
+        """
+        try:
+            home = self._new_folder("/tmp")
+        except OSError:
+            os.chdir(tempfile.mkdtemp(dir=scratch))
+            return Path("/proc/self").resolve() / "cwd"
+        os.chdir(home)
+        return home
 
     def _join(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
@@ -100,20 +112,26 @@ class Relay:
             _knock(self._address)
         import ray
 
-        ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
+        try:
+            ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
+        except RuntimeError as error:
+            if not str(error).startswith("Version mismatch"):
+                raise
+            both = " ".join(str(error).split())
+            raise FarmError(
+                f"{both}. Run the build with the cluster's releases of both, or restart it with these"
+            ) from None
 
-    def _start(self, home: Path) -> None:
+    def _start(self, home: Path, scratch: Path) -> None:
         if shutil.disk_usage(home).free < _ROOM_FOR_LOGS_BYTES:  # Ray's processes would crash, unexplained.
-            raise FarmError(f"No space left in {home.parent}, where Ray keeps its logs")
-        scratch = self._new_folder(None)
+            raise FarmError(f"No space left in {home.resolve().parent}, where Ray keeps its logs")
         self._environment = make_private(home, scratch)
         tempfile.tempdir = str(scratch)
         threading.Thread(target=self._listen, daemon=True).start()
         import ray
 
-        nursery = Nursery(home, closing=(self._in.fileno(), self._out.fileno()))
-        self._services["nursery"] = nursery.pid
-        _leave_out_services(nursery, self._services)
+        if nursery := make_lean(home, closing=(self._in.fileno(), self._out.fileno())):
+            self._services["nursery"] = nursery.pid
         self._inbox.get()
         ray.init(
             address="local",
@@ -125,6 +143,10 @@ class Relay:
             logging_level=logging.ERROR,
             _temp_dir=str(home / "ray"),  # Ray opens this folder to all users. Its parent stays shut.
         )
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child.name() in _VITAL_SERVICES:
+                    self._services[child.name()] = child.pid
 
     def _relay(self) -> NoReturn:
         import ray
@@ -186,14 +208,20 @@ class Relay:
             request_resources(num_cpus=self._backlog)
 
     def _answer(self, task: int, future: concurrent.futures.Future[bytes]) -> None:
+        from ray.exceptions import OutOfMemoryError
+
         self._running.pop(task, None)
         error = future.exception()
         if error is None:
             self._send(done=task, payload=future.result())
         elif isinstance(getattr(error, "cause", None), ImportError):
-            self._send(unfit=task, reason=f"compile-farm is not installed there ({_summary(error)})")
+            self._send(
+                unfit=task, reason=f"this release of compile-farm is not installed there ({_summary(error)})"
+            )
         else:
-            self._inbox.put({"lost": task, "reason": _summary(error)})
+            self._inbox.put(
+                {"lost": task, "reason": _summary(error), "for_memory": isinstance(error, OutOfMemoryError)}
+            )
 
     def _send(self, **message: Any) -> None:
         with self._sending, contextlib.suppress(BrokenPipeError):
@@ -227,35 +255,6 @@ class Relay:
         self._obey({"backlog": 0})
         for task in list(self._running):
             self._obey({"cancel": task})
-
-
-def _leave_out_services(nursery: Nursery, started: dict[str, int]) -> None:
-    """Ray has no switch for five Python processes that a build never uses, and that cost more than a shard.
-
-    This reaches into Ray, which is one reason why its version is pinned.
-    """
-    from ray import _raylet
-    from ray._private import services, utils
-    from ray._private.node import Node
-
-    for unused in ("start_api_server", "start_monitor", "start_log_monitor"):
-        setattr(Node, unused, lambda *_, **__: None)
-    # To answer this, Ray would import the dashboard's libraries.
-    setattr(utils, "get_dashboard_dependency_error", ImportError)  # noqa: B010
-    start_process = services.start_ray_process
-    worker = str(Path(services.__file__).parent / "workers" / "default_worker.py")
-
-    def start_lean(command: list[str], kind: str, **options: Any) -> Any:
-        if kind == "raylet":
-            flags = dict(argument.partition("=")[::2] for argument in command)
-            for port in AGENT_PORTS:
-                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], port, -1)  # type: ignore[attr-defined]
-            command = lean_raylet(command, [*nursery.command, worker])
-        service = start_process(command, kind, **options)
-        started[kind] = service.process.pid
-        return service
-
-    setattr(services, "start_ray_process", start_lean)  # noqa: B010
 
 
 def _knock(address: str) -> None:

@@ -1,10 +1,8 @@
-"""The environment and the arguments that keep a private Ray on this machine, and small."""
+"""The environment that keeps a private Ray on this machine, and small."""
 
 import os
 import secrets
 import site
-import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 
 QUIET = {
@@ -25,16 +23,6 @@ _PRIVATE = {
     "RAY_task_events_report_interval_ms": "0",
 }
 
-AGENT_PORTS = (
-    "metrics_agent_port",
-    "metrics_export_port",
-    "dashboard_agent_listen_port",
-    "runtime_env_agent_port",
-)
-"""The raylet waits until each of these is written down, if only as unused."""
-_IDLE_AGENT = '/bin/sh -c "while kill -0 $PPID; do sleep 2; done"'
-"""The raylet insists on two agents, and ends when one does."""
-
 
 def make_private(home: Path, scratch: Path) -> dict[str, str]:
     """Changes this process's environment. Returns what another process needs to join the Ray it starts."""
@@ -43,19 +31,7 @@ def make_private(home: Path, scratch: Path) -> dict[str, str]:
     # With no such file in its home, Ray asks the clouds' metadata addresses where it is.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     shared = _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    os.environ.update(shared, HOME=str(home), PYTHONUSERBASE=site.getuserbase(), TMPDIR=str(scratch))
+    os.environ.update(
+        shared, HOME=str(home), PYTHONUSERBASE=site.getuserbase(), TMPDIR=str(scratch), RAY_TMPDIR=str(home)
+    )
     return shared
-
-
-def lean_raylet(command: Sequence[str], launcher: Sequence[str]) -> list[str]:
-    """The raylet's command with idle agents, and with `launcher` to start its workers."""
-    lean = []
-    for argument in command:
-        flag, _, value = argument.partition("=")
-        if flag in ("--dashboard_agent_command", "--runtime_env_agent_command"):
-            argument = f"{flag}={_IDLE_AGENT}"
-        elif flag == "--python_worker_command":
-            flags = value[value.index(" --node-ip-address=") :]
-            argument = f"{flag}={subprocess.list2cmdline(launcher)}{flags}"
-        lean.append(argument)
-    return lean
