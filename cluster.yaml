@@ -21,6 +21,7 @@ auth:
 file_mounts:
   ~/compile-farm/farm: farm
   ~/compile-farm/passes: passes
+  ~/compile-farm/runtime: runtime
   ~/compile-farm/workers: workers
   ~/compile-farm/pyproject.toml: pyproject.toml
   ~/compile-farm/README.md: README.md

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from farm_runtime import load as load
+
 if TYPE_CHECKING:
     from farm.events import Listener
     from farm.manifest import Job
     from farm.reporting.report import Report
     from farm.verifying.verify import Verification
-    from farm_runtime.serving.session import Session
 
 StrPath = str | os.PathLike[str]
 Sample = StrPath | Mapping[str, Any]
@@ -70,13 +71,6 @@ def plan(
 
     batch = _jobs(source, dims, targets, options, jobs)
     return Driver(batch, listener or _ignore, cache=None if cache is None else os.fspath(cache)).plan()
-
-
-def load(bundle: StrPath, *, target: str | None = None) -> Session:
-    """Opens a bundle to be run like an `onnxruntime.InferenceSession`. It needs no Ray and no compiler."""
-    from farm_runtime.serving.session import Session
-
-    return Session(_path(bundle), target)
 
 
 def verify(

@@ -1,1 +1,40 @@
-"""Runs a compile-farm bundle."""
+"""Runs the bundles that compile-farm builds. It needs no compiler, no Ray and no onnxruntime.
+
+The names in `__all__` are the whole public API; docs/python.md describes them.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+from farm_runtime.errors import FarmError, InputError, UsageError
+
+__version__ = "0.1.0"
+__all__ = ["FarmError", "InputError", "Session", "UsageError", "__version__", "load"]
+
+_HOMES = {"Session": "farm_runtime.serving.session"}
+
+
+def load(bundle: str | os.PathLike[str], *, target: str | None = None) -> Session:
+    """Opens a bundle to be run like an `onnxruntime.InferenceSession`."""
+    from pathlib import Path
+
+    from farm_runtime.serving.session import Session
+
+    return Session(Path(bundle).expanduser(), target)
+
+
+if TYPE_CHECKING:
+    from farm_runtime.serving.session import Session
+else:
+
+    def __getattr__(name: str) -> object:
+        """The types are imported on first use, so that importing the package needs no other library."""
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name]), name)
+        raise AttributeError(f"module 'farm_runtime' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

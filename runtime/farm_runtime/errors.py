@@ -1,7 +1,8 @@
 """The errors that reach users. Each message says what, where and what to do."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class FarmError(Exception):
@@ -14,6 +15,18 @@ class UsageError(FarmError):
 
 class InputError(UsageError, ValueError):
     """The arrays given to a bundle do not fit it."""
+
+
+@contextlib.contextmanager
+def needing_extra(what: str) -> Iterator[None]:
+    """Goes around the import of onnx or onnxruntime, which the runtime alone does not install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise FarmError(
+            f'{what} needs {error.name}, which the runtime\'s extra "fallback" installs:'
+            ' pip install "compile-farm-runtime[fallback] @ git+URL#subdirectory=runtime"'
+        ) from None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from farm.targets import baseline_target, resolve_target
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines import machine
 from farm_runtime.engines.cpu_features import kernel_names
-from workers.iree_backend import probe
+from workers.iree_backend.targets import host_cpu
 
 HASWELL = "sse2 pni ssse3 sse4_1 sse4_2 popcnt cx16 lahf_lm avx avx2 fma f16c bmi1 bmi2 abm movbe pclmulqdq"
 GRAVITON2 = "fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
@@ -22,15 +22,11 @@ def pretend(tmp_path, monkeypatch):
         (tmp_path / "cpuinfo").write_text(cpuinfo)
         monkeypatch.setattr(machine, "_CPUINFO", tmp_path / "cpuinfo")
         monkeypatch.setattr(platform, "machine", lambda: architecture)
-        monkeypatch.setattr(probe, "_compiler_package", no_compiler)
+        monkeypatch.setattr(machine, "_features_by_compiler", frozenset)
         machine._cpuinfo.cache_clear()
 
     yield pretend
     machine._cpuinfo.cache_clear()
-
-
-def no_compiler():
-    raise probe.ProbeError("iree-base-compiler is not installed")
 
 
 def needing(*features: str) -> Target:
@@ -39,15 +35,16 @@ def needing(*features: str) -> Target:
 
 def test_own_host_and_baseline_run_without_the_compiler(monkeypatch):
     targets = [resolve_target("host"), baseline_target()]
-    monkeypatch.setattr(probe, "_compiler_package", no_compiler)
+    monkeypatch.setattr(machine, "_features_by_compiler", frozenset)
     assert [machine.why_not_runnable(target) for target in targets] == [None, None]
 
 
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux")
 def test_the_kernel_and_llvm_agree_on_this_cpu():
-    cpu = machine.host_cpu()
+    cpu = host_cpu()
     assert cpu.architecture == machine.host_architecture()
     assert set(cpu.features) & kernel_names(cpu.architecture).keys() <= machine.confirmed_features()
+    assert machine._features_by_compiler() == set(cpu.features)
 
 
 def test_missing_x86_features_are_named(pretend):
@@ -86,7 +83,7 @@ def test_an_unheard_of_feature_is_refused_and_a_system_one_is_not(pretend):
 
 def test_the_compiler_vouches_only_for_what_the_kernel_has_no_name_for(pretend, monkeypatch):
     pretend("x86_64", f"flags : {HASWELL}\n")
-    monkeypatch.setattr(machine, "host_cpu", lambda: machine.Cpu("x86_64", "new", ("avxifma", "avx512f")))
+    monkeypatch.setattr(machine, "_features_by_compiler", lambda: {"avxifma", "avx512f"})
     assert machine.why_not_runnable(needing("avxifma", "avx512f")) == "this CPU lacks avx512f"
 
 
@@ -98,20 +95,20 @@ def test_the_compiler_is_asked_once_for_each_machine_and_again_after_damage(tmp_
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     runs, run = [], subprocess.run
     monkeypatch.setattr(subprocess, "run", lambda *args, **more: runs.append(args) or run(*args, **more))
-    first = machine.host_cpu()
-    assert (machine.host_cpu(), len(runs)) == (first, 1)
+    first = host_cpu()
+    assert (host_cpu(), len(runs)) == (first, 1)
 
     (memo,) = tmp_path.rglob("*.json")
     memo.write_bytes(memo.read_bytes()[:50])
-    assert (machine.host_cpu(), len(runs)) == (first, 2)
+    assert (host_cpu(), len(runs)) == (first, 2)
 
     monkeypatch.setattr(machine, "machine_identity", lambda: "another machine with this home folder")
-    machine.host_cpu()
+    host_cpu()
     assert len(runs) == 3
 
 
 def test_an_unwritable_home_only_costs_time(tmp_path, monkeypatch):
-    expected = machine.host_cpu()
+    expected = host_cpu()
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert machine.host_cpu() == expected
+    assert host_cpu() == expected

@@ -1,11 +1,13 @@
 """Joins relocated pieces into one VM module. The work is a few lines of glue for each use."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
+from farm_runtime.bundle.calls import Call, Function, number_uses
 from farm_runtime.bundle.parameters import parameter_key
 from workers.iree_backend.vm_text import DEVICE, FENCE, FUNCTION_ATTRIBUTES, VIEW, awaiting
 from workers.messages.results import Piece
+
+__all__ = ["Call", "Function", "link_text"]
 
 _GLUE_IMPORTS = {
     "hal.devices.get": f"(%index : i32) -> {DEVICE} attributes {{nosideeffects}}",
@@ -13,33 +15,6 @@ _GLUE_IMPORTS = {
     "hal.fence.join": f"(%flags : i64, %fences : {FENCE} ...) -> {FENCE} attributes {{nosideeffects}}",
     "hal.fence.await": f"(%millis : i32, %flags : i64, %fences : {FENCE} ...) -> i32 attributes {{vm.yield}}",
 }
-
-
-@dataclass(frozen=True)
-class Call:
-    """One use of a piece. Values are numbers that the caller chooses; parameters are indices in the archive."""
-
-    piece: str
-    parameters: tuple[int, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Function:
-    name: str
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    calls: tuple[Call, ...]
-
-
-def number_uses(calls: Iterable[Call]) -> dict[str, dict[tuple[int, ...], int]]:
-    """Each piece's uses, by their parameters. Calls with the same weights share one loaded copy of them."""
-    uses: dict[str, dict[tuple[int, ...], int]] = {}
-    for call in calls:
-        known = uses.setdefault(call.piece, {})
-        known.setdefault(call.parameters, len(known))
-    return uses
 
 
 def link_text(pieces: Mapping[str, Piece], functions: Sequence[Function]) -> str:

@@ -1,6 +1,7 @@
 """The flags that choose a device, and the Target that they come to."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines import machine
@@ -21,6 +22,15 @@ _VULKAN_WITH_INT64 = (
     " max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128,"
     " max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]> : !hal.device"
 )
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """All three are LLVM's names."""
+
+    architecture: str
+    name: str
+    features: tuple[str, ...]
 
 
 def gpu_target(name: str) -> Target:
@@ -50,12 +60,20 @@ def _described(name: str, flags: tuple[str, ...], *, trial: bool = False) -> Tar
     )
 
 
+def host_cpu() -> Cpu:
+    """What IREE means by "host" here. Raises ProbeError without the compiler."""
+    device = describe_device(
+        [*machine.CPU_DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"], machine=machine.machine_identity()
+    )
+    return Cpu(machine.architecture_named(device.architecture), device.cpu, device.features)
+
+
 def host_target() -> Target:
     """The CPU's model, and only the differences from it that can change the code.
 
     So two machines of one model share their keys, whatever system features a hypervisor hides from one.
     """
-    cpu = machine.host_cpu()
+    cpu = host_cpu()
     model = cpu_target("host", cpu.architecture, cpu.name)
     usual = without_harmless(cpu.architecture, model.features)
     usable = without_harmless(cpu.architecture, cpu.features)

@@ -1,70 +1,86 @@
-"""An open bundle. Its files are mapped at once and read lazily, so a rebuild beside it cannot mix two bundles."""
+"""An open bundle: one whole version of it, whatever happens to its folder afterwards."""
 
 import hashlib
-import mmap
+import os
+import weakref
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgpack
-import numpy as np
+from numpy.typing import NDArray
 
-from farm_runtime.bundle.format import INDEX, SHARDS, WEIGHTS, Variant, file_in, read_index
+from farm_runtime.bundle.folder import Folder, read_whole
+from farm_runtime.bundle.format import INDEX, SHARDS, WEIGHTS, Variant, index_in
+from farm_runtime.bundle.parameters import is_archive_of
+from farm_runtime.bundle.protos import STRING, Message, raw_array, tensor_array
 from farm_runtime.errors import UsageError
-
-_STRING = 8
 
 
 class BundleFiles:
+    """The weights stay on disk behind one descriptor. The other files are small, and are read at once."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.index = read_index(path)
-        names = {WEIGHTS, SHARDS, *(variant.module_file for variant in self.index.variants if variant.module)}
-        self._mapped = {name: self._map(name) for name in names}
-        weights = self._mapped[WEIGHTS]
-        ends = (parameter.offset + parameter.length for parameter in self.index.parameters)
-        if len(weights) != self.index.weights_length or max(ends, default=0) > len(weights):
-            raise self._damaged(WEIGHTS)
-        self._shards: dict[str, bytes] = msgpack.unpackb(self._checked(SHARDS, self.index.shards))
+        read_whole(path, self._read)
+
+    @property
+    def weights_path(self) -> str:
+        """Leads to this version's archive for as long as this object lives."""
+        return f"/dev/fd/{self._weights}"
 
     def module(self, variant: Variant) -> bytes:
-        return self._checked(variant.module_file, variant.module or "")
+        return self._checked(variant.module_file, self._modules[variant.module_file], variant.module)
 
     def shard(self, digest: str) -> bytes:
-        if digest not in self._shards:
+        if not isinstance(graph := self._shards.get(digest), bytes):
             raise self._damaged(INDEX)
-        return self._shards[digest]
+        return graph
 
-    def parameter_bytes(self, number: int) -> memoryview:
+    def parameter_bytes(self, number: int) -> bytes:
         parameter = self.index.parameters[number]
-        return memoryview(self._mapped[WEIGHTS])[parameter.offset : parameter.offset + parameter.length]
+        return self.read_weights(parameter.offset, parameter.length)
 
-    def parameter_tensor(self, number: int, name: str) -> Any:
-        """As a TensorProto."""
-        import onnx
-
-        parameter, data = self.index.parameters[number], bytes(self.parameter_bytes(number))
-        if parameter.dtype == _STRING:
-            tensor = onnx.TensorProto.FromString(data)
-            tensor.name = name
-            return tensor
-        return onnx.TensorProto(name=name, data_type=parameter.dtype, dims=parameter.shape, raw_data=data)
-
-    def parameter_array(self, number: int) -> np.ndarray[Any, Any]:
-        import onnx
-
-        return onnx.numpy_helper.to_array(self.parameter_tensor(number, ""))
-
-    def _map(self, name: str) -> mmap.mmap:
+    def parameter_array(self, number: int) -> NDArray[Any]:
+        parameter, data = self.index.parameters[number], self.parameter_bytes(number)
         try:
-            with file_in(self.path, name).open("rb") as file:
-                return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        except ValueError:
-            raise self._damaged(name) from None
-        except OSError as error:
-            raise UsageError(f"cannot read {self.path / name}: {error.strerror}") from None
+            if parameter.dtype == STRING:
+                return tensor_array(Message(data))
+            return raw_array(data, parameter.dtype, parameter.shape)
+        except (ValueError, TypeError, KeyError):
+            raise self._damaged(INDEX) from None
 
-    def _checked(self, name: str, digest: str) -> bytes:
-        content = self._mapped[name][:]
+    def read_weights(self, offset: int, length: int) -> bytes:
+        """A range of the archive."""
+        parts, end = [], offset + length
+        while offset < end:  # One read gives at most 2 GiB.
+            parts.append(os.pread(self._weights, end - offset, offset))
+            if not parts[-1]:
+                raise self._damaged(WEIGHTS)
+            offset += len(parts[-1])
+        return b"".join(parts)
+
+    def _read(self, folder: Folder) -> None:
+        self.index = index = index_in(folder)
+        names = {variant.module_file for variant in index.variants if variant.module}
+        self._modules = {name: folder.read(name) for name in names}
+        self._packed_shards = self._checked(SHARDS, folder.read(SHARDS), index.shards)
+        weights = folder.open(WEIGHTS)
+        weakref.finalize(self, weights.close).atexit = False
+        self._weights = weights.fileno()
+        places = [(parameter.offset, parameter.length) for parameter in index.parameters]
+        length = os.fstat(self._weights).st_size
+        if length != index.weights_length or not is_archive_of(places, self.read_weights, length):
+            raise self._damaged(WEIGHTS)
+
+    @cached_property
+    def _shards(self) -> dict[str, object]:
+        try:
+            return dict(msgpack.unpackb(self._packed_shards))
+        except (ValueError, TypeError):
+            raise self._damaged(SHARDS) from None
+
+    def _checked(self, name: str, content: bytes, digest: str | None) -> bytes:
         if hashlib.sha256(content).hexdigest() != digest:
             raise self._damaged(name)
         return content

@@ -1,18 +1,28 @@
 """The files of a bundle, and its index, `bundle.json`."""
 
+import hashlib
 import json
-import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    StringConstraints,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
+from farm_runtime.bundle.folder import Folder, read_whole
+from farm_runtime.bundle.model_facts import ModelFacts
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.target import Target
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
-FORMAT = 1
+FORMAT: Literal[2] = 2
 INDEX = "bundle.json"
 WEIGHTS = "weights.irpa"
 SHARDS = "shards.msgpack"
@@ -49,7 +59,7 @@ class Variant(Record):
 
 
 class Index(Record):
-    format: int = FORMAT
+    format: Literal[1, 2] = FORMAT
     name: str
     source: str
     """The model that it was built from, for `farm verify`. Nothing else needs it."""
@@ -57,6 +67,18 @@ class Index(Record):
     parameters: tuple[Parameter, ...]
     weights_length: int
     shards: Digest
+    model: ModelFacts | None = None
+    """None in format 1."""
+
+    @property
+    def file_names(self) -> set[str]:
+        """All the files that a build wrote into the bundle."""
+        modules = (variant.module_file for variant in self.variants if variant.module)
+        return {INDEX, WEIGHTS, SHARDS, CLUSTERS, *modules}
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _sealed(self, serialise: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return sealed(serialise(self))
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -74,24 +96,38 @@ def describe_variant(target: str, dims: dict[str, int]) -> str:
     return " ".join([target, *(f"{name}={size}" for name, size in dims.items())])
 
 
+def sealed(stored: dict[str, Any]) -> dict[str, Any]:
+    """The index's JSON with its checksum, which is blind to white space and to the order of keys."""
+    content = {key: value for key, value in stored.items() if key != "checksum"}
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return content | {"checksum": hashlib.sha256(canonical.encode()).hexdigest()}
+
+
 def file_in(bundle: Path, name: str) -> Path:
-    path = bundle / name
-    if not path.is_file():
-        raise UsageError(f"{bundle} is not a whole bundle: it has no {name}")
-    if Path(os.path.realpath(path)).parent != bundle.resolve():
-        raise UsageError(f"{path} is a link to a file outside the bundle; copy the file itself")
-    return path
+    """The path of a file that is known to be there."""
+    read_whole(bundle, lambda folder: folder.open(name).close())
+    return bundle / name
 
 
 def read_index(bundle: Path) -> Index:
-    if not (bundle / INDEX).exists():
+    return read_whole(bundle, index_in)
+
+
+def index_in(folder: Folder) -> Index:
+    bundle = folder.path
+    if not folder.holds(INDEX):
         inside = sorted(str(path.parent) for path in bundle.glob(f"*/{INDEX}"))
         hint = f"; did you mean {' or '.join(inside[:5])}?" if inside else ""
         raise UsageError(f"{bundle} is not a bundle: it has no {INDEX}{hint}")
     try:
-        stored = json.loads(file_in(bundle, INDEX).read_bytes())
-        if isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
+        stored = json.loads(folder.read(INDEX))
+        if not isinstance(stored, dict):
+            raise ValueError("it is not a JSON object")
+        if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
             raise UsageError(f"{bundle} has format {stored['format']}; upgrade compile-farm to open it")
+        is_unsealed = stored.get("format") == 1 and "checksum" not in stored
+        if not is_unsealed and stored.get("checksum") != sealed(stored)["checksum"]:
+            raise ValueError("its checksum does not match")
         return Index.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
@@ -101,8 +137,6 @@ def read_index(bundle: Path) -> Index:
         ) from None
     except (ValueError, RecursionError) as error:
         raise _damaged(bundle, str(error)) from None
-    except OSError as error:
-        raise UsageError(f"cannot read {bundle / INDEX}: {error.strerror}") from None
 
 
 def _damaged(bundle: Path, cause: str) -> UsageError:

@@ -1,7 +1,7 @@
 """How weights are named in compiled code, and the layout of IREE's parameter archive (`.irpa`)."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 SCOPE = "model"
 KEY_LENGTH = 8
@@ -25,8 +25,8 @@ def parameter_index(key: str) -> int:
 class ArchiveLayout:
     """Data first and the index last, so that weights can be copied before it is known which are needed."""
 
-    def __init__(self) -> None:
-        self._end = _PAGE
+    def __init__(self, end: int = _PAGE) -> None:
+        self._end = end
 
     def reserve(self, length: int) -> int:
         """The offset in the file for that many bytes."""
@@ -60,6 +60,16 @@ class ArchiveLayout:
             (0, header),
             (at, (entries + keys).ljust(_aligned(at + len(entries + keys) + 1, _PAGE) - at, b"\0")),
         ]
+
+
+def is_archive_of(places: Sequence[tuple[int, int]], read: Callable[[int, int], bytes], length: int) -> bool:
+    """Whether a file of this length has just the header and index that these parameters give it."""
+    if length < _PAGE:
+        return False
+    end = _PAGE + _HEADER.unpack(read(0, _HEADER.size))[-1]
+    if end > length or any(offset < _PAGE or offset + size > end for offset, size in places):
+        return False
+    return all(read(offset, len(part)) == part for offset, part in ArchiveLayout(end).index(places))
 
 
 def _aligned(offset: int, alignment: int) -> int:

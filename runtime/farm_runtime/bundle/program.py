@@ -6,8 +6,8 @@ from typing import Self
 
 from pydantic import Field
 
+from farm_runtime.bundle.calls import Call, Function
 from farm_runtime.records import Record
-from workers.iree_backend.link import Call, Function
 
 
 class Value(Record):

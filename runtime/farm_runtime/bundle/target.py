@@ -1,6 +1,10 @@
 """A target with nothing left to look up, so that it means the same on every machine."""
 
+import re
+
 from farm_runtime.records import Record
+
+_SYNONYMS = {"native": "host", "cpu": "host", "amd64": "x8664", "x64": "x8664", "arm64": "aarch64"}
 
 
 class Target(Record):
@@ -19,3 +23,12 @@ class Target(Record):
     @property
     def is_cpu(self) -> bool:
         return self.driver == "local-task"
+
+    def goes_by(self, spelling: str) -> bool:
+        """Whether a user who types `spelling` means this target: "SM80" means cuda-sm_80."""
+        return _bare(spelling) == _bare(self.name)
+
+
+def _bare(spelling: str) -> str:
+    letters = re.sub(r"[-_:/\s]", "", spelling.lower())
+    return _SYNONYMS.get(letters) or re.sub(r"^(cuda(?=sm\d)|(hip|rocm)(?=gfx\d))", "", letters)

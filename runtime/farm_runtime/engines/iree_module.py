@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import iree.runtime as runtime
+import iree.runtime.version
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,10 +26,16 @@ _INPUT_MEMORY = int(runtime.MemoryType.DEVICE_LOCAL)
 _INPUT_USAGE = int(runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING)
 
 
+# At exit, the bindings would list every object that a global or a traceback still holds.
+runtime._binding.disable_leak_checker()
+
+
+def runtime_release() -> str:
+    return str(iree.runtime.version.VERSION)
+
+
 @cache
 def _instance() -> runtime.VmInstance:
-    # At exit, the bindings would list every object that a user's global still holds.
-    runtime._binding.disable_leak_checker()
     return runtime.VmInstance()
 
 

@@ -1,14 +1,13 @@
 """This machine's CPU, and whether it can run the code of a target."""
 
-import contextlib
 import functools
+import importlib.machinery
 import platform
-from dataclasses import dataclass
+import re
 from pathlib import Path
 
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines.cpu_features import kernel_names, shown_by_kernel, without_harmless
-from workers.iree_backend.probe import ProbeError, describe_device
 
 CPU_DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 
@@ -17,29 +16,12 @@ _FLAG_FIELDS = ("flags", "Features")
 _MODEL_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "CPU implementer", "CPU part")
 
 
-@dataclass(frozen=True)
-class Cpu:
-    """All three are LLVM's names."""
-
-    architecture: str
-    name: str
-    features: tuple[str, ...]
-
-
 def host_architecture() -> str:
     return architecture_named(platform.machine())
 
 
 def architecture_named(spelling: str) -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(spelling.lower(), spelling.lower())
-
-
-def host_cpu() -> Cpu:
-    """What IREE means by "host" here. Needs the compiler, and raises ProbeError without it."""
-    device = describe_device(
-        [*CPU_DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"], machine=machine_identity()
-    )
-    return Cpu(architecture_named(device.architecture), device.cpu, device.features)
 
 
 def machine_identity() -> str:
@@ -65,9 +47,24 @@ def why_not_runnable(target: Target) -> str | None:
     missing = without_harmless(architecture, target.features) - (confirmed or set())
     # The kernel is silent on some new features. The compiler, where installed, asks the CPU itself.
     if unreported := missing if confirmed is None else missing - kernel_names(architecture).keys():
-        with contextlib.suppress(ProbeError):
-            missing = missing - unreported.intersection(host_cpu().features)
+        missing = missing - unreported.intersection(_features_by_compiler())
     return f"this CPU lacks {', '.join(sorted(missing))}" if missing else None
+
+
+@functools.cache
+def _features_by_compiler() -> frozenset[str]:
+    """Empty unless IREE's compiler happens to be installed."""
+    import subprocess
+
+    package = importlib.machinery.PathFinder.find_spec("iree")
+    for folder in (package and package.submodule_search_locations) or ():
+        if (compiler := Path(folder, "compiler/_mlir_libs/iree-compile")).exists():
+            flags = [*CPU_DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host", "--compile-to=preprocessing"]
+            said = subprocess.run([compiler, "-", *flags], input="module {}", capture_output=True, text=True)
+            # A feature may be named several times, and the last mention holds.
+            signs = {name: sign for sign, name in re.findall(r'[",]([+-])([\w.-]+)', said.stdout)}
+            return frozenset(name for name, sign in signs.items() if sign == "+")
+    return frozenset()
 
 
 @functools.cache

@@ -4,23 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farm.targets import canonical_name
 from farm_runtime.bundle.format import Variant
 from farm_runtime.engines.machine import why_not_runnable
 from farm_runtime.errors import InputError, UsageError, did_you_mean
 from farm_runtime.serving.feeds import describe_port, why_unfit
-from workers.version import installed
 
 
 def for_target(variants: Sequence[Variant], target: str | None) -> list[Variant]:
     if target is None:
         return list(variants)
-    names = {target.lower(), canonical_name(target)}
-    chosen = [
-        each
-        for each in variants
-        if {each.target.name.lower(), canonical_name(each.target.name)} & names - {None}
-    ]
+    chosen = [variant for variant in variants if variant.target.goes_by(target)]
     if not chosen:
         known = {variant.target.name for variant in variants}
         raise UsageError(f'the bundle has no variant for target "{target}"{did_you_mean(target, known)}')
@@ -31,13 +24,13 @@ def why_not_here(variant: Variant) -> str | None:
     """Asked before any code is loaded: a CPU's answer to a missing feature is an illegal instruction."""
     if variant.module is None:
         return None
-    runtime = installed("iree-base-runtime")
+    from farm_runtime.engines.iree_module import open_device, runtime_release
+
+    runtime = runtime_release()
     if _release(runtime) < _release(variant.runtime):
         return f"it needs IREE's runtime {variant.runtime}, and this is {runtime}"
     if variant.target.is_cpu:
         return why_not_runnable(variant.target)
-    from farm_runtime.engines.iree_module import open_device
-
     try:
         open_device(variant.target.driver)
     except (ValueError, RuntimeError):

@@ -1,5 +1,6 @@
 """Runs one variant: its compiled segments on IREE, and its fallback steps on onnxruntime."""
 
+import mmap
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from farm_runtime.bundle.calls import number_uses
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.bundle.program import ProgramStep, Segment
@@ -15,7 +17,6 @@ from farm_runtime.errors import FarmError, InputError
 from farm_runtime.serving.fallback import Fallback
 from farm_runtime.serving.feeds import as_dtype
 from farm_runtime.serving.guards import Guard
-from workers.iree_backend.link import number_uses
 
 Values = dict[int, Any]
 
@@ -25,8 +26,8 @@ class Executor:
 
     def __init__(self, files: BundleFiles, variant: Variant, *, seed: int | None = None) -> None:
         self._files, self.variant, self._program = files, variant, variant.program
-        self.fallback = Fallback(files, seed)
-        self._guard = Guard(files, self._program, Fallback(files))
+        self.fallback = Fallback(files, 0, seed)
+        self._guard = Guard(files, self._program, Fallback(files, 1))
         self._defaults_on_device: Values = {}
         self._lock = threading.Lock()
 
@@ -52,7 +53,10 @@ class Executor:
 
     def _admit(self, feeds: Mapping[str, Any]) -> tuple[Values, frozenset[ProgramStep]]:
         values = self._defaults | {self._inputs[name]: given for name, given in feeds.items()}
-        return values, self._guard.admit(values)
+        admitted = self._guard.admit(values)
+        if admitted.check:
+            admitted.check(values)
+        return values, admitted.unready
 
     @cached_property
     def _schedule(self) -> list[tuple[Segment, list[int]]]:
@@ -85,7 +89,9 @@ class Executor:
     @cached_property
     def _module(self) -> LoadedModule:
         files = self._files
-        parameters = [files.parameter_bytes(number) for number in range(len(files.index.parameters))]
+        with open(files.weights_path, "rb") as file:  # noqa: PTH123
+            mapped = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        parameters = [mapped[each.offset : each.offset + each.length] for each in files.index.parameters]
         module = files.module(self.variant)
         try:
             return LoadedModule(self.variant.target.driver, module, parameters)

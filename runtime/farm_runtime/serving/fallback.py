@@ -2,37 +2,40 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.program import ProgramStep
-from farm_runtime.errors import FarmError, InputError
+from farm_runtime.bundle.protos import STRING, Message
+from farm_runtime.engines.forks import ProcessLocal
+from farm_runtime.errors import FarmError, InputError, needing_extra
 from farm_runtime.serving.randomness import SEEDS, may_be_random, seed_random_ops
 
 if TYPE_CHECKING:
+    import onnx
+
     from farm_runtime.engines.reference import Reference
 
 _WORTH_THREADS = 1 << 16
 """Bytes of weights. A pool of threads for each of hundreds of small steps would cost more than it gains."""
+_OPS_NAMED = 5
 
 
 class Fallback:
     """With a `seed`, every random op starts from it in every run."""
 
-    def __init__(self, files: BundleFiles, seed: int | None = None) -> None:
-        self._files, self._seed = files, seed
-        self._loaded: dict[ProgramStep, Reference] = {}
+    def __init__(self, files: BundleFiles, threads: int, seed: int | None = None) -> None:
+        self._files, self._threads, self._seed = files, threads, seed
+        # A child would inherit pools that have no threads, and would repeat its siblings' random numbers.
+        self._loaded: ProcessLocal[dict[Hashable, Reference]] = ProcessLocal(dict)
         self.seconds = 0.0
         """Over all runs, loading aside."""
 
     def run(self, step: ProgramStep, inputs: Sequence[Any]) -> list[Any]:
+        reference = self.load(step)
         from farm_runtime.engines.reference import OnnxRuntimeError
 
-        try:
-            reference = self._loaded.get(step) or self._load(step)
-        except OnnxRuntimeError as error:
-            raise FarmError(f"onnxruntime cannot load shard {step.shard[:12]}: {error}") from None
         start = time.perf_counter()
         try:
             return reference.run({f"x{place}": array for place, array in enumerate(inputs)})
@@ -41,26 +44,60 @@ class Fallback:
         finally:
             self.seconds += time.perf_counter() - start
 
-    def _load(self, step: ProgramStep) -> "Reference":
+    def load(self, step: ProgramStep) -> "Reference":
+        """Variants share what is loaded for a step, unless it has its own stream of random numbers."""
+        loaded, shared = self._loaded.get(), (step.shard, step.parameters)
+        if reference := loaded.get(shared) or loaded.get(step):
+            return reference
+        with self._loaded.lock():
+            if reference := loaded.get(shared) or loaded.get(step):
+                return reference
+            reference, is_random = self._open(step)
+            if not is_random or self._seed is None:
+                loaded[step if is_random else shared] = reference
+            return reference
+
+    def _open(self, step: ProgramStep) -> tuple["Reference", bool]:
         """With the weights as initializers, so that onnxruntime packs them once."""
-        from farm_runtime.engines.reference import Reference
-
         graph, is_random = self._files.shard(step.shard), False
-        if step.parameters or may_be_random(graph):
-            import onnx
+        with needing_extra(_purpose(step, graph)):
+            from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
-            model = onnx.load_from_string(graph)
-            del model.graph.input[len(step.inputs) :]
-            for place, number in enumerate(step.parameters):
-                model.graph.initializer.append(self._files.parameter_tensor(number, f"p{place}"))
-            # onnxruntime seeds an op by its place in the graph, so two steps would draw the same numbers.
-            is_random = seed_random_ops(model, self._next_seed)
-            graph = model.SerializeToString()
+            if step.parameters or may_be_random(graph):
+                import onnx
+
+                model = onnx.load_from_string(graph)
+                del model.graph.input[len(step.inputs) :]
+                for place, number in enumerate(step.parameters):
+                    model.graph.initializer.append(self._tensor(number, f"p{place}"))
+                # onnxruntime seeds an op by its place in the graph, so two steps would draw the same numbers.
+                is_random = seed_random_ops(model, self._next_seed)
+                graph = model.SerializeToString()
         weight_bytes = sum(self._files.index.parameters[number].length for number in step.parameters)
-        reference = Reference(graph, threads=0 if weight_bytes > _WORTH_THREADS else 1)
-        if not is_random or self._seed is None:
-            self._loaded[step] = reference
-        return reference
+        try:
+            return Reference(graph, threads=self._threads if weight_bytes > _WORTH_THREADS else 1), is_random
+        except OnnxRuntimeError as error:
+            raise FarmError(f"onnxruntime cannot load shard {step.shard[:12]}: {error}") from None
+
+    def _tensor(self, number: int, name: str) -> "onnx.TensorProto":
+        import onnx
+
+        parameter, data = self._files.index.parameters[number], self._files.parameter_bytes(number)
+        if parameter.dtype != STRING:
+            return onnx.TensorProto(name=name, data_type=parameter.dtype, dims=parameter.shape, raw_data=data)
+        tensor = onnx.TensorProto.FromString(data)
+        tensor.name = name
+        return tensor
 
     def _next_seed(self) -> int:
         return secrets.randbelow(SEEDS) if self._seed is None else self._seed
+
+
+def _purpose(step: ProgramStep, graph: bytes) -> str:
+    ops = list(dict.fromkeys(node.text(4) for node in Message(graph).message(7).messages(1)))
+    named = ", ".join(ops[:_OPS_NAMED]) + (", ..." if len(ops) > _OPS_NAMED else "")
+    if step.piece:
+        return (
+            f"these sizes (an empty tensor, or a dim that broadcasts) take {named} off compiled code, which"
+        )
+    return f"running the fallback step of {named}"

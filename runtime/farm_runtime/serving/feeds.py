@@ -1,20 +1,13 @@
 """Checks a caller's inputs before compiled code, which trusts them, reads them."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from farm_runtime.bundle.program import Port, Program
+from farm_runtime.bundle.protos import as_dtype as as_dtype
 from farm_runtime.errors import InputError, did_you_mean
-
-
-@cache
-def as_dtype(name: str) -> np.dtype[Any]:
-    if name != "object" and not hasattr(np, name):
-        import ml_dtypes  # noqa: F401  (It teaches NumPy the names of the narrow types.)
-    return np.dtype(name)
 
 
 def typed_feeds(program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,105 +1,119 @@
 """Checks what compiled code takes for granted: that sizes agree, and that indices are in range."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.program import IndexGuard, IndexGuards, Program, ProgramStep, SizeGuard
+from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.errors import InputError
+from farm_runtime.guarding.sizes import evaluate, symbols_of
 from farm_runtime.serving.fallback import Fallback
-from farm_runtime.serving.feeds import as_dtype
-from passes.shapes import Expr
 
-_parse = lru_cache(4096)(Expr.parse)
-_REMEMBERED = 1024
+Step = Callable[[Sequence[Any]], list[Any]]
+_UNSIGNED = {np.dtype(np.int64): np.dtype(np.uint64), np.dtype(np.int32): np.dtype(np.uint32)}
 
 
 @dataclass(frozen=True)
-class _Bound:
-    """Index guards at one set of sizes."""
+class Admitted:
+    """What is known of all calls with one set of sizes."""
 
-    guards: IndexGuards
-    given: dict[int, Any]
-    limits: list[list[int]]
+    unready: frozenset[ProgramStep]
+    """The steps whose code is not fit for them."""
+    check: Callable[[Mapping[int, Any]], None] | None
+    """Raises InputError for wrong contents. None if no guard reads them."""
+    reads: frozenset[int]
+    """The inputs that it needs as arrays."""
 
 
 class Guard:
     def __init__(self, files: BundleFiles, program: Program, fallback: Fallback) -> None:
         self._files, self._program, self._fallback = files, program, fallback
-        self._places = list(program.guards.symbols.values())
-        self._admitted: dict[tuple[int, ...], tuple[_Bound, frozenset[ProgramStep]]] = {}
+        self._steps: dict[ProgramStep, Step] = {}
+        self._constants: dict[int, Any] = {}
 
-    def admit(self, inputs: Mapping[int, Any]) -> frozenset[ProgramStep]:
-        """Raises InputError, or returns the steps whose code is not fit for these sizes.
-
-        For sizes that were seen before, only the inputs' contents are checked.
-        """
-        sizes = tuple([inputs[value].shape[axis] for value, axis in self._places])
-        if sizes not in self._admitted:
-            if len(self._admitted) == _REMEMBERED:
-                self._admitted.clear()
-            self._admitted[sizes] = self._admit_sizes(
-                dict(zip(self._program.guards.symbols, sizes, strict=True))
-            )
-        bound, unready = self._admitted[sizes]
-        self._check(bound, inputs)
-        return unready
-
-    def _admit_sizes(self, sizes: Mapping[str, int]) -> tuple[_Bound, frozenset[ProgramStep]]:
-        guards = self._program.guards
+    def admit(self, inputs: Mapping[int, Any]) -> Admitted:
+        """Reads only the inputs' shapes. Raises InputError for sizes that the model cannot take."""
+        guards, steps = self._program.guards, self._program.steps
+        sizes = {name: inputs[value].shape[axis] for name, (value, axis) in guards.symbols.items()}
         unready: set[ProgramStep] = set()
         for guard in guards.sizes:
             if misfit := size_misfit(guard, sizes):
                 raise InputError(misfit)
             if guard.unready and len(set(_sides(guard, sizes))) > 1:
-                unready.update(self._program.steps[number] for number in guard.unready)
+                unready.update(steps[number] for number in guard.unready)
         try:
             for dim, numbers in guards.nonzero.items():
-                if not _parse(dim).evaluate(sizes):
-                    unready.update(self._program.steps[number] for number in numbers)
-            self._check(self._bind(guards.by_shape, sizes), {})
-            return self._bind(guards.by_contents, sizes), frozenset(unready)
+                if not evaluate(dim, sizes):
+                    unready.update(steps[number] for number in numbers)
+            if check := self._bind(guards.by_shape, sizes):
+                check({})
+            reads = _reads(guards.by_contents).intersection(inputs)
+            return Admitted(frozenset(unready), self._bind(guards.by_contents, sizes), reads)
         except ZeroDivisionError:
             raise InputError(f"the model divides by a size that is 0, with {_listed(sizes)}") from None
         except InputError as error:
             raise InputError(f"with {_listed(sizes)}, {error}" if sizes else str(error)) from None
 
-    def _bind(self, guards: IndexGuards, sizes: Mapping[str, int]) -> _Bound:
-        given = {value: self._files.parameter_array(number) for value, number in guards.constants.items()}
+    def _bind(
+        self, guards: IndexGuards, sizes: Mapping[str, int]
+    ) -> Callable[[Mapping[int, Any]], None] | None:
+        if not guards.indices and guards.step is None:
+            return None
+        known = {value: self._constant(number) for value, number in guards.constants.items()}
         for value, tensor in guards.size_tensors.items():
-            elements = [_parse(element).evaluate(sizes) for element in tensor.elements]
+            elements = [evaluate(element, sizes) for element in tensor.elements]
             dtype = as_dtype(self._program.values[value].dtype)
-            given[value] = np.array(elements, np.int64).astype(dtype).reshape(tensor.shape)
-        limits = [[_parse(limit).evaluate(sizes) for limit in guard.limits] for guard in guards.indices]
-        return _Bound(guards, given, limits)
+            known[value] = np.array(elements, np.int64).astype(dtype).reshape(tensor.shape)
+        made = set(guards.step.outputs if guards.step else ())
+        # Given indices come first, so that a caller hears of an input and not of what it leads to.
+        first: list[Callable[[Mapping[int, Any]], None]] = []
+        later = first.copy()
+        for guard in guards.indices:
+            limits = [evaluate(limit, sizes) for limit in guard.limits]
+            is_given = made.isdisjoint([guard.value, *(value for value, _ in guard.when)])
+            (first if is_given else later).append(partial(_check_indices, guard, limits, min(limits)))
+        step, compute = guards.step, guards.step and self._step(guards.step)
 
-    def _check(self, bound: _Bound, inputs: Mapping[int, Any]) -> None:
-        """Given indices come first, so that a caller hears of an input and not of what it leads to."""
-        values, step = {**bound.given, **inputs}, bound.guards.step
-        later = []
-        for guard, limits in zip(bound.guards.indices, bound.limits, strict=True):
-            if guard.value in values and all(value in values for value, _ in guard.when):
-                _check_indices(guard, values, limits)
+        def check(inputs: Mapping[int, Any]) -> None:
+            values = {**known, **inputs}
+            for each in first:
+                each(values)
+            if step and compute:
+                values.update(zip(step.outputs, compute([values[v] for v in step.inputs]), strict=True))
+            for each in later:
+                each(values)
+
+        return check
+
+    def _constant(self, parameter: int) -> Any:
+        if parameter not in self._constants:
+            self._constants[parameter] = self._files.parameter_array(parameter)
+        return self._constants[parameter]
+
+    def _step(self, step: ProgramStep) -> Step:
+        if step not in self._steps:
+            from farm_runtime.guarding.graph import Graph, UnknownOpError
+
+            try:
+                graph = Graph(self._files.shard(step.shard))
+            except UnknownOpError:
+                self._steps[step] = partial(self._fallback.run, step)
             else:
-                later.append((guard, limits))
-        if step is not None:
-            values.update(
-                zip(step.outputs, self._fallback.run(step, [values[v] for v in step.inputs]), strict=True)
-            )
-        for guard, limits in later:
-            _check_indices(guard, values, limits)
+                parameters = list(map(self._constant, step.parameters))
+                self._steps[step] = lambda inputs: graph.run([*inputs, *parameters])
+        return self._steps[step]
 
 
 def size_misfit(guard: SizeGuard, sizes: Mapping[str, int]) -> str | None:
     left, right = _sides(guard, sizes)
     if left == right or (guard.may_broadcast and 1 in (left, right)):
         return None
-    symbols = (*_parse(guard.left).symbols(), *_parse(guard.right).symbols())
-    involved = {symbol.name: sizes[symbol.name] for symbol in symbols}
+    involved = {name: sizes[name] for side in (guard.left, guard.right) for name in symbols_of(side)}
     return (
         f'node "{guard.node}" cannot take {_listed(involved)}: expected {guard.left} to equal {guard.right},'
         f" but they are {left} and {right}"
@@ -108,15 +122,26 @@ def size_misfit(guard: SizeGuard, sizes: Mapping[str, int]) -> str | None:
 
 def _sides(guard: SizeGuard, sizes: Mapping[str, int]) -> tuple[int, int]:
     try:
-        return _parse(guard.left).evaluate(sizes), _parse(guard.right).evaluate(sizes)
+        return evaluate(guard.left, sizes), evaluate(guard.right, sizes)
     except ZeroDivisionError:
         return 0, 0  # Only with an empty input, and those are not left to unchecked code.
 
 
-def _check_indices(guard: IndexGuard, values: Mapping[int, Any], limits: list[int]) -> None:
-    indices, least = values[guard.value], min(limits)
-    if not indices.size or (-least <= indices.min() and indices.max() < least):
+def _reads(guards: IndexGuards) -> frozenset[int]:
+    conditions = (value for guard in guards.indices for value, _ in guard.when)
+    indices = (guard.value for guard in guards.indices)
+    return frozenset([*indices, *conditions, *(guards.step.inputs if guards.step else ())])
+
+
+def _check_indices(guard: IndexGuard, limits: list[int], least: int, values: Mapping[int, Any]) -> None:
+    indices = values[guard.value]
+    if not indices.size:
         return
+    # Without a sign a negative index is huge, so one pass settles the usual case.
+    if (unsigned := _UNSIGNED.get(indices.dtype)) is not None:
+        bits = indices.view(unsigned)
+        if bits.item(bits.argmax()) < min(least, 1 << 31):
+            return
     if any(bool((values[value] > 0).all()) != wanted for value, wanted in guard.when):
         return
     bounds = np.array(limits)

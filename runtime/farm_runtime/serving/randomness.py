@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from passes.graph.ops import RANDOM
-
 if TYPE_CHECKING:
     import onnx
 
+RANDOM = (
+    *("Bernoulli", "Dropout", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+)
 SEEDS = 1 << 24
 """A seed is a float, which holds the integers below this exactly."""
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import farm
+from farm_runtime.bundle.format import sealed
 from tests.building import command
 
 IDS = {"ids": np.arange(2)}
@@ -51,6 +52,7 @@ def test_a_moved_bundle_needs_no_model_cache_ray_or_compiler(shop, tmp_path):
 import sys
 sys.modules["ray"] = sys.modules["iree.compiler"] = None
 import farm
+from farm_runtime.bundle.format import sealed
 print(farm.load({str(moved)!r}).run(None, {{"x": [10, 20]}})[0].tolist())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[-11.0, -22.0]\n"
@@ -82,7 +84,7 @@ def test_changed_code_is_never_run(copy):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda index: index.update(format=2, variants="new"), "has format 2; upgrade compile-farm"),
+        (lambda index: index.update(format=3, variants="new"), "has format 3; upgrade compile-farm"),
         (lambda index: index.update(variants=[]), "damaged .variants"),
         (lambda index: index.update(parameters=[]), "reads a parameter that the bundle lacks"),
         (lambda index: index["parameters"][0].update(offset=1 << 40), "weights.irpa is damaged"),
@@ -93,7 +95,7 @@ def test_changed_code_is_never_run(copy):
 def test_a_wrong_index_is_refused(copy, edit, message):
     index = json.loads((copy / "bundle.json").read_text())
     edit(index)
-    (copy / "bundle.json").write_text(json.dumps(index))
+    (copy / "bundle.json").write_text(json.dumps(sealed(index)))
     with pytest.raises(farm.UsageError, match=message):
         farm.load(copy)
 

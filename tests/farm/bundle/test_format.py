@@ -1,10 +1,13 @@
-"""Format 1, pinned. A change that fails here would strand the bundles that users have."""
+"""Formats 1 and 2, pinned. A change that fails here would strand the bundles that users have."""
 
 import json
 
-from farm_runtime.bundle.format import FORMAT, module_file, read_index
+import pytest
+
+from farm_runtime import UsageError
+from farm_runtime.bundle.calls import number_uses
+from farm_runtime.bundle.format import FORMAT, module_file, read_index, sealed
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
-from workers.iree_backend.link import number_uses
 
 DIGEST = "0123456789abcdef" * 4
 
@@ -72,6 +75,18 @@ INDEX = {
     "weights_length": 8192,
     "shards": DIGEST,
 }
+SECOND = INDEX | {
+    "format": 2,
+    "model": {
+        **dict.fromkeys(
+            ["producer_name", "graph_name", "domain", "description", "graph_description"], "text"
+        ),
+        "version": 3,
+        "custom_metadata_map": {"labels": "cat, dög"},
+        "dim_names": {"x": ["n", None, "b"]},
+    },
+    "checksum": "d21189956c7d03bb9fd1fea86120061d673656c8166bbc9e641f015ad9a30116",
+}
 
 
 def read(folder, index):
@@ -80,12 +95,35 @@ def read(folder, index):
 
 
 def test_the_index_has_exactly_these_fields(tmp_path):
-    assert FORMAT == 1
-    assert json.loads(read(tmp_path, INDEX).model_dump_json()) == INDEX
+    assert FORMAT == 2
+    assert json.loads(read(tmp_path, SECOND).model_dump_json()) == SECOND
+    assert read(tmp_path, INDEX).model_dump(exclude={"format", "model"}) == read(tmp_path, SECOND).model_dump(
+        exclude={"format", "model"}
+    )
 
 
-def test_a_field_from_a_later_release_is_ignored(tmp_path):
-    assert read(tmp_path, INDEX | {"comment": "new"}) == read(tmp_path, INDEX)
+@pytest.mark.parametrize("stored", [INDEX, SECOND])
+def test_a_field_from_a_later_release_is_ignored(tmp_path, stored):
+    assert read(tmp_path, sealed(stored | {"comment": "new"})) == read(tmp_path, stored)
+
+
+def test_the_checksum_survives_an_editor_but_no_edit(tmp_path):
+    text = json.dumps(SECOND, indent=2, sort_keys=True).replace("\n", "\r\n")
+    (tmp_path / "bundle.json").write_text(text, "utf-8-sig")
+    assert read_index(tmp_path) == read(tmp_path, SECOND)
+    for edited in (SECOND | {"name": "other"}, SECOND | {"format": 1}, INDEX | {"format": 2}):
+        with pytest.raises(UsageError, match="checksum does not match"):
+            read(tmp_path, edited)
+
+
+def test_no_flipped_bit_goes_unseen(tmp_path):
+    data = read(tmp_path, SECOND).model_dump_json().encode()
+    for place in range(len(data)):
+        for bit in range(8) if place < 16 else [place % 8]:
+            flipped = data[:place] + bytes([data[place] ^ 1 << bit]) + data[place + 1 :]
+            (tmp_path / "bundle.json").write_bytes(flipped)
+            with pytest.raises(UsageError):
+                read_index(tmp_path)
 
 
 def test_the_names_and_numbers_that_stored_modules_rely_on(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import farm
+from farm_runtime.bundle.format import sealed
 from farm_runtime.engines import machine
 from farm_runtime.serving import executor
 
@@ -39,7 +40,7 @@ def edited(built, folder, edit):
     index = json.loads((folder / "bundle/bundle.json").read_text())
     for variant in index["variants"]:
         edit(variant)
-    (folder / "bundle/bundle.json").write_text(json.dumps(index))
+    (folder / "bundle/bundle.json").write_text(json.dumps(sealed(index)))
     return folder / "bundle"
 
 

@@ -6,6 +6,7 @@ import pytest
 from farm.targets import baseline_target, canonical_name, known_targets, resolve_target
 from farm_runtime.engines import machine
 from farm_runtime.errors import UsageError
+from workers.iree_backend import targets
 from workers.iree_backend.probe import describe_device
 
 CPU = list(machine.CPU_DEVICE_FLAGS)
@@ -69,7 +70,7 @@ def test_the_baseline_needs_nothing_optional():
 
 def as_host(monkeypatch, model, *, without=(), plus=(), unreported=()):
     features = set(resolve_target(model).features) - set(without) | set(plus)
-    monkeypatch.setattr(machine, "host_cpu", lambda: machine.Cpu("x86_64", model, tuple(sorted(features))))
+    monkeypatch.setattr(targets, "host_cpu", lambda: targets.Cpu("x86_64", model, tuple(sorted(features))))
     monkeypatch.setattr(machine, "confirmed_features", lambda: features - set(unreported))
     return resolve_target("host")
 

@@ -1,0 +1,1 @@
+"""What the guards compute with, since they have neither the shape analysis nor onnxruntime."""
