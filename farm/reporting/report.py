@@ -55,6 +55,8 @@ class Fallback(Record):
     reason: str
     reproducer: str | None = None
     """A folder under the job's folder of reproducers."""
+    is_cause: bool = True
+    """False for a node that falls back only because of its neighbours."""
 
 
 class LiveTensor(Record):
@@ -79,6 +81,8 @@ class ClusterReport(Record):
     nodes: int
     after: tuple[int, ...]
     """The clusters whose results it reads."""
+    directly_after: tuple[int, ...] | None = None
+    """`after`, less the clusters that it already follows by way of another: the edges worth drawing."""
 
 
 class Agreement(Record):

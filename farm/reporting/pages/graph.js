@@ -60,7 +60,7 @@ function drawRuns(clusters, runs, boxOf) {
   const edges = new Map();
   clusters.forEach((cluster, place) => {
     // An edge that does not lead right joins one repeat to the next, which the frame already says.
-    for (const from of cluster.after.map((earlier) => boxOf[earlier])) {
+    for (const from of (cluster.directly_after ?? cluster.after).map((earlier) => boxOf[earlier])) {
       const to = boxOf[place];
       if (from < to && to < boxes) edges.set(from * boxes + to, [from, to]);
     }

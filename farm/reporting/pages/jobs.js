@@ -114,7 +114,8 @@ function shardDetails(shard) {
 
 function fallbackTable(job, variant) {
   if (!variant.fallbacks.length) return null;
-  const groups = [...grouped(variant.fallbacks, (each) => JSON.stringify([each.op, each.reason])).values()];
+  const causesFirst = [...variant.fallbacks].sort((one, other) => (other.is_cause ?? true) - (one.is_cause ?? true));
+  const groups = [...grouped(causesFirst, (each) => JSON.stringify([each.op, each.reason])).values()];
   return [
     html("h3", {}, "Fallbacks"),
     table(["Op", "#Count", "Why", "Nodes"], groups, (group) => [
