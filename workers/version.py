@@ -22,10 +22,12 @@ class Sources:
     without: tuple[str, ...] = ()
 
     def holds(self, name: str) -> bool:
-        def is_under(others: tuple[str, ...]) -> bool:
-            return any(f"{name}.".startswith(f"{other}.") for other in others)
+        within, without = self._prefixes
+        return f"{name}.".startswith(within) and not f"{name}.".startswith(without)
 
-        return is_under(self.within) and not is_under(self.without)
+    @cached_property
+    def _prefixes(self) -> list[tuple[str, ...]]:
+        return [tuple(f"{name}." for name in names) for names in (self.within, self.without)]
 
     @cached_property
     def digest(self) -> str:

@@ -34,6 +34,7 @@ import psutil
 
 from farm.dispatch.lean_ray import make_lean
 from farm.dispatch.ray_settings import QUIET, make_private
+from farm_runtime.engines.cores import usable_cores
 from farm_runtime.errors import FarmError
 from workers.host.lifetime import adopt_orphans, has_exited
 
@@ -136,7 +137,7 @@ class Relay:
         ray.init(
             address="local",
             include_dashboard=False,
-            num_cpus=self._slots or None,
+            num_cpus=self._slots or usable_cores(),
             num_gpus=0,
             object_store_memory=_OBJECT_STORE_BYTES,
             log_to_driver=False,

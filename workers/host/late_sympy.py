@@ -15,9 +15,9 @@ class _StandIn(ModuleType):
         if name in _ASKED_OF_EVERY_MODULE:
             raise AttributeError(name)
         asker = sys._getframe(1)
-        is_import_of_onnx_ir = asker.f_code.co_name == "<module>" and asker.f_globals["__name__"].startswith(
-            "onnx_ir."
-        )
+        is_import_of_onnx_ir = asker.f_code.co_name == "<module>" and asker.f_globals.get(
+            "__name__", ""
+        ).startswith("onnx_ir.")
         if name in _TABULATED and is_import_of_onnx_ir:
             return lambda *arguments, **keywords: self._real(name)(*arguments, **keywords)
         return self._real(name)

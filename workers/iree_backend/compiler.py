@@ -113,7 +113,7 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
 def _is_from_iree(error: BaseException) -> bool:
     """Whether IREE's own Python raised it, or the farm said on purpose that it cannot take this."""
     *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-    return frame.f_globals["__name__"].startswith("iree.") or isinstance(error, NotImplementedError)
+    return frame.f_globals.get("__name__", "").startswith("iree.") or isinstance(error, NotImplementedError)
 
 
 def _relocate(bytecode: bytes, prefix: str, folder: Path) -> Built:

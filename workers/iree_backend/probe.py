@@ -1,16 +1,12 @@
 """Asks IREE's compiler what a set of target flags means, and remembers the answer on disk."""
 
-import contextlib
-import hashlib
 import importlib.machinery
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from farm_runtime.records import Record
-from workers.host.user_cache import user_cache_folder
+from workers.host.memo import remembered
 
 _FORMAT = 1
 _PROGRAM = """
@@ -43,19 +39,15 @@ def describe_device(flags: Sequence[str], *, machine: str = "", trial: bool = Fa
     With `trial`, a small program is compiled too: a GPU's name is looked up only when code is generated.
     """
     compiler = _compiler_package()
-    identity = repr((_FORMAT, (compiler / "version.py").read_text(), tuple(flags), machine, trial))
-    memo = user_cache_folder() / "devices" / f"{hashlib.sha256(identity.encode()).hexdigest()}.json"
-    with contextlib.suppress(OSError, ValidationError):
-        return Device.model_validate_json(memo.read_bytes())
 
-    device = _parse(_compile(compiler, [*flags, "--compile-to=preprocessing"]))
-    if trial:
-        _compile(compiler, flags)
-    # A torn file is no JSON and is asked for again, so writing needs no lock.
-    with contextlib.suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(device.model_dump_json())
-    return device
+    def ask() -> Device:
+        device = _parse(_compile(compiler, [*flags, "--compile-to=preprocessing"]))
+        if trial:
+            _compile(compiler, flags)
+        return device
+
+    question = (_FORMAT, (compiler / "version.py").read_text(), tuple(flags), machine, trial)
+    return remembered("devices", question, Device, ask)
 
 
 def _compiler_package() -> Path:
