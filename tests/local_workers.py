@@ -50,9 +50,9 @@ _idle = defaultdict(list)
 
 
 @atexit.register
-def _end_idle_workers():
-    for workers in _idle.values():
-        for worker in workers:
+def _end_idle_workers(sparing=()):
+    for prelude in [prelude for prelude in _idle if prelude not in sparing]:
+        for worker in _idle.pop(prelude):
             worker.end()
 
 
@@ -72,4 +72,6 @@ def local_workers(slots=1, *, prelude=""):
         _idle[prelude].append(worker)
         return answer
 
+    if prelude:
+        _end_idle_workers(sparing=("", prelude))
     return FakeRay(serve, here=slots).in_place()

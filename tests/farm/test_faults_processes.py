@@ -1,5 +1,6 @@
 """Workers, nodes and drivers that die in mid-build, and shards that pass their limits."""
 
+import contextlib
 import os
 import re
 import signal
@@ -37,6 +38,13 @@ def still_there(pids):
     return [process for process in psutil.process_iter() if process.pid in wanted]
 
 
+def idle_workers():
+    """Of the newest Ray that this process has started."""
+    relay = max(psutil.Process().children(), key=psutil.Process.create_time)
+    with contextlib.suppress(psutil.Error):
+        return [process for process in relay.children(recursive=True) if process.name() == "ray::IDLE"]
+
+
 def test_a_killed_worker_costs_only_its_shard(lab):
     gate, model = Gate(lab.folder, "tanh"), chain(lab.folder, "model", "Relu", "Tanh")
     with building(lab, manifest(lab.folder, model, compiler=str(gate.path))) as build:
@@ -49,6 +57,26 @@ def test_a_killed_worker_costs_only_its_shard(lab):
     assert len(gate.arrivals) == 2
     assert len(report_in(lab.output).core_usage.records) == 2
     assert_right(lab.output, model)
+
+
+@pytest.mark.parametrize("moment", ["at work", pytest.param("while idle", marks=pytest.mark.slow)])
+def test_a_stopped_worker_is_ended_and_its_shard_runs_again(tmp_path, moment):
+    gate, model = Gate(tmp_path, "tanh"), chain(tmp_path, "model", "Tanh")
+    source, output = manifest(tmp_path, model, compiler=str(gate.path), shard_time_limit=8), tmp_path / "out"
+    # With one slot, the shard can run again only once Ray has the stopped worker's CPU back.
+    with standing_ray(slots=1) as address:
+        if moment == "while idle":
+            (worker,) = wait_until(idle_workers)
+            worker.suspend()
+        with RunningBuild(source, output, tmp_path / "cache", "--address", address, "-q") as build:
+            if moment == "at work":
+                worker = gate.holds()[2]
+                worker.suspend()
+            gate.open()
+            build.ends_with(0)
+            assert moment != "at work" or "lost its worker" in build.said
+        wait_until_gone([worker])
+    assert_right(output, model)
 
 
 def test_a_shard_that_kills_every_worker_fails_only_its_job(lab):

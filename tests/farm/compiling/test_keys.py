@@ -3,6 +3,7 @@ import sys
 import onnx_ir as ir
 import pytest
 
+import farm
 from farm.compiling import keys
 from farm.manifest import Job
 from farm.manifest.options import Effect, Options
@@ -10,6 +11,7 @@ from farm.targets import resolve_target
 from passes.shapes import ShapeAnalysis
 from passes.shards import encapsulate
 from tests.building import parse
+from tests.fake_worker import FakeWorker, fails
 from workers.messages.requests import Recipe
 
 RECIPE = Recipe(name="any", flags=("--a",))
@@ -89,3 +91,23 @@ def test_an_option_that_affects_the_code_changes_the_plan_s_key(option):
 
 def test_the_other_options_do_not():
     assert plan_key(fallback=False, shard_time_limit=1, memory_limit=1, record_core="/f") == plan_key()
+
+
+@pytest.mark.parametrize("library", ["onnx", "onnx-ir"])
+def test_the_libraries_that_lower_a_shard_are_in_its_key(monkeypatch, library):
+    before, installed = (code_key(), plan_key()), keys.installed
+    monkeypatch.setattr(keys, "installed", lambda name: "0" if name == library else installed(name))
+    assert code_key() != before[0] and plan_key() != before[1]
+
+
+def test_a_file_that_a_flag_names_is_in_the_code_s_key_and_the_plan_s(lab):
+    spec = lab.folder / "spec.mlir"
+    flags, worker = [f"--iree-codegen-tuning-spec-path={spec}"], FakeWorker(lambda _: fails("refused"))
+    options = {"compiler_flags": flags, "min_cluster_size": 1, "max_retries": 0}
+    model, asked = lab.save("g (float[2] x) => (float[2] y) { y = Neg(x) }"), []
+    for text in ("first", "first", "second"):
+        spec.write_text(text)
+        with worker.in_place():
+            farm.build(model, options=options, output=lab.output, cache=lab.cache)
+        asked.append(len(worker.requests))
+    assert asked == [1, 1, 2]

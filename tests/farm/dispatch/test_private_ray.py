@@ -14,6 +14,7 @@ import pytest
 from farm.dispatch.ray_settings import QUIET
 from tests.building import FARM, command
 from tests.faults import assert_right, chain, manifest, report_in, unshare
+from workers.version import installed
 
 # A way out that leads nowhere, so that Ray has an outward interface to be tempted by.
 _FENCE = """
@@ -26,8 +27,23 @@ def fenced(*arguments):
     return [*unshare("--net"), "sh", "-c", _FENCE, "sh", *map(str, arguments)]
 
 
+def in_the_relay(folder, code):
+    """The environment in which the process that talks to Ray runs `code` first."""
+    (folder / "planted").mkdir()
+    (folder / "planted/sitecustomize.py").write_text(
+        f"import sys\nif 'farm.dispatch.ray_relay' in sys.orig_argv:\n    {code}\n"
+    )
+    path = filter(None, [str(folder / "planted"), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+
+
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
+@pytest.mark.parametrize(
+    "is_patched", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["lean", "stock"]
+)
+def test_stays_on_loopback_and_leaves_nothing_behind(tmp_path, is_patched):
+    other_release = "from farm.dispatch import lean_ray; lean_ray.RELEASE = 'another'"
+    environment = os.environ if is_patched else in_the_relay(tmp_path, other_release)
     home, scratch, project = (tmp_path / name for name in ("home", "scratch", "project"))
     for folder in (home, scratch, project / "workers", project / "passes"):
         folder.mkdir(parents=True)
@@ -40,7 +56,7 @@ def test_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
     done = subprocess.run(
         fenced(*strace, FARM, "build", manifest(project, model), "-o", "out", "--cache", "cache"),
         cwd=project,
-        env={**os.environ, "HOME": str(home), "TMPDIR": str(scratch), "XDG_CACHE_HOME": str(tmp_path)},
+        env={**environment, "HOME": str(home), "TMPDIR": str(scratch), "XDG_CACHE_HOME": str(tmp_path)},
         capture_output=True,
         text=True,
         timeout=240,
@@ -54,6 +70,40 @@ def test_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
     (folder,) = set(re.findall(r'sun_path="(/tmp/farm-\w+)/', calls))
     assert not Path(folder).exists()
     assert [*home.iterdir(), *scratch.iterdir()] == []
+    assert (f"{folder}/nursery" in calls) == is_patched
+
+
+def test_needs_neither_tmp_nor_a_home_and_has_one_slot_on_one_core(tmp_path):
+    scratch = tmp_path / ("too long for a socket, " * 5)
+    scratch.mkdir()
+    model, output = chain(tmp_path, "model", "Relu"), tmp_path / "out"
+    # The test's own folder stays writable, wherever it is.
+    read_only_tmp = (
+        'mount --bind "$0" "$0" && mount --rbind /tmp /tmp && mount -o remount,bind,ro /tmp && exec "$@"'
+    )
+    one_core = ("taskset", "-c", min(os.sched_getaffinity(0)))
+    build = (FARM, "build", manifest(tmp_path, model), "-o", output, "--cache", tmp_path / "cache")
+    done = subprocess.run(
+        [*unshare("--mount"), "sh", "-c", read_only_tmp, tmp_path, *fenced(*one_core, *build)],
+        env={**os.environ, "TMPDIR": str(scratch), "HOME": "/proc/no/home", "XDG_CACHE_HOME": ""},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    assert report_in(output).core_usage.slots == 1
+    assert_right(output, model)
+    assert not any(scratch.iterdir())
+
+
+def test_a_cluster_of_another_ray_is_refused_with_both_releases(lab):
+    source, address = manifest(lab.folder, chain(lab.folder, "model", "Relu")), lab.address
+    older = f"import os; os.environ.update({QUIET}); import ray; ray.__version__ = '2.0.1'"
+    done = lab.command(source, env=in_the_relay(lab.folder, older))
+    assert done.returncode == 1 and f"cannot use Ray at {address}" in done.stderr
+    assert re.search(
+        rf"Ray: {installed('ray')} Python: .* Ray: 2.0.1 Python: .* Run the build with", done.stderr
+    )
 
 
 _PROGRAM_WITH_ITS_OWN_RAY = """

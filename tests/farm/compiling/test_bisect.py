@@ -1,0 +1,114 @@
+"""The bisection, with a worker that fails on the ops that a test chooses."""
+
+import random
+
+import pytest
+
+from farm.compiling.bisect import Bisection
+from farm.events import ShardEnded, ShardsFound
+from farm.planning.prepare import VariantGraph
+from farm.targets import resolve_target
+from passes.runner import PassRunner
+from tests.fake_worker import fails, ops
+from tests.farm.compiling.scripted import Scripted, analysed
+
+SOUND = ["Abs", "Neg", "Exp", "Log", "Cos", "Tan", "Erf", "Sqrt", "Tanh", "Ceil", "Floor", "Sign"]
+
+
+class Splitter(Scripted):
+    def settle(self, script, *clusters):
+        """Each cluster is a chain of ops. Gives its parts as "Abs Neg", or "!Sin" for one that fails."""
+        chain = [op for cluster in clusters for op in cluster]
+        body = " ".join(f"v{n + 1} = {op}(v{n})" for n, op in enumerate(chain))
+        model, shapes = analysed(f"g (float[2] v0) => (float[2] v{len(chain)}) {{ {body} }}")
+        nodes = iter(model.graph)
+        groups = [[next(nodes) for _ in cluster] for cluster in clusters]
+
+        def work(tasks):
+            self.bisection = Bisection(
+                tasks, VariantGraph(model, shapes, set()), resolve_target("host"), PassRunner()
+            )
+            return self.bisection.settle(groups)
+
+        self.parts = self.run(work, script, max_retries=0)
+        assert [[node for part in own for node in part.use.nodes] for own in self.parts] == groups
+        return [[_written(part) for part in own] for own in self.parts]
+
+
+def _written(part):
+    return "!" * bool(part.outcome.tried.failure) + " ".join(node.op_type for node in part.use.nodes)
+
+
+@pytest.fixture
+def splitter(tmp_path):
+    return Splitter(tmp_path)
+
+
+def on_sin(kind="crashed", *, pointing=False):
+    def script(request):
+        if "Sin" in ops(request):
+            return fails(kind, culprit=ops(request).index("Sin") if pointing else None)
+        return None
+
+    return script
+
+
+def test_a_sound_cluster_stays_whole(splitter):
+    assert splitter.settle(on_sin(), ["Abs", "Neg"]) == [["Abs Neg"]]
+    assert len(splitter.requests) == 1 and splitter.parts[0][0].split_because is None
+
+
+def test_only_the_failing_node_is_lost_and_the_others_know_why(splitter):
+    assert splitter.settle(on_sin("mismatch"), ["Abs", "Neg", "Sin", "Exp"]) == [["Abs Neg", "!Sin", "Exp"]]
+    assert {part.split_because.kind for part in splitter.parts[0]} == {"mismatch"}
+
+
+def test_a_node_that_the_compiler_points_at_is_cut_out_in_one_step(splitter):
+    (parts,) = splitter.settle(on_sin(pointing=True), [*SOUND[:5], "Sin", *SOUND[5:]])
+    assert parts == [" ".join(SOUND[:5]), "!Sin", " ".join(SOUND[5:])]
+    assert len(splitter.requests) == 4
+
+
+@pytest.mark.parametrize("culprit", [0, 99])
+def test_a_wrong_hint_only_costs_compiles(splitter, culprit):
+    (parts,) = splitter.settle(
+        lambda r: fails("refused", culprit=culprit) if "Sin" in ops(r) else None, [*SOUND[:3], "Sin"]
+    )
+    assert [part for part in parts if "!" in part] == ["!Sin"]
+
+
+def test_nodes_that_fail_only_together_are_all_compiled_apart(splitter):
+    def script(request):
+        return fails("mismatch") if {"Abs", "Neg"} <= set(ops(request)) else None
+
+    assert splitter.settle(script, ["Abs", "Neg"]) == [["Abs", "Neg"]]
+
+
+def test_the_uses_of_one_shard_are_split_alike_and_compiled_once(splitter):
+    block = ["Abs", "Sin", "Neg"]
+    assert splitter.settle(on_sin(), block, block, block) == [["Abs", "!Sin", "Neg"]] * 3
+    assert len({request.key for request in splitter.requests}) == len(splitter.requests) == 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_cached"), [("crashed", True), ("timed_out", False), ("internal", False)]
+)
+def test_cuts_may_be_kept_only_if_the_compilers_verdicts_made_them(splitter, kind, is_cached):
+    cluster = ["Abs", "Neg"]
+    splitter.settle(lambda request: fails(kind) if request.shard.nodes > 1 else None, cluster)
+    assert (splitter.bisection.is_repeatable, len(splitter.warnings)) == (is_cached, not is_cached)
+    assert splitter.settle(on_sin(), cluster) == [cluster if is_cached else ["Abs Neg"]]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_exactly_the_failing_nodes_are_found_in_few_compiles(splitter, seed):
+    draw = random.Random(seed)
+    cluster = draw.choices(SOUND, k=draw.randint(20, 48))
+    bad = sorted(draw.sample(range(len(cluster)), draw.randint(1, 2)))
+    for place in bad:
+        cluster[place] = "Sin"
+    (parts,) = splitter.settle(on_sin(pointing=seed % 2), cluster)
+    assert [part for part in parts if "!" in part or "Sin" in part] == ["!Sin"] * len(bad)
+    assert len(splitter.requests) <= 1 + 2 * len(bad) * len(cluster).bit_length()
+    found = sum(event.count for event in splitter.events if isinstance(event, ShardsFound))
+    assert found == sum(isinstance(event, ShardEnded) for event in splitter.events)
