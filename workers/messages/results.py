@@ -66,6 +66,14 @@ class Failure(Record):
         return f"{_KINDS[self.kind][1]}: {self.message}"
 
 
+class PackedWeight(Record):
+    """A buffer that a piece's initialiser makes from parameters alone, so that other code may share it."""
+
+    packing: str
+    """Equal for two of them only if equal parameters give equal bytes."""
+    parameters: tuple[int, ...]
+
+
 class Piece(Record):
     """A shard's finished code, ready to be linked any number of times with any weights."""
 
@@ -76,6 +84,12 @@ class Piece(Record):
     imports: dict[str, str]
     key_layout: tuple[int, ...]
     """The parameters whose keys the code reads for each use, in the order in which it reads them."""
+    packed: tuple[PackedWeight, ...] = ()
+    homes: tuple[int | None, ...] | None = None
+    """Where each result lies: in the piece's allocation n, in its input ~n, or (None) among its weights.
+
+    None if its memory comes from the device, and not from the arena.
+    """
 
 
 class Spent(Record):
