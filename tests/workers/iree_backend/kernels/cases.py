@@ -1,0 +1,267 @@
+"""Seeded graphs of ragged shapes for each family of kernels. Many stand side by side in one model."""
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+
+class Cases:
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.nodes, self.inputs, self.weights, self.outputs, self.feeds, self.labels = [], [], [], [], {}, []
+        self._count, self._label = 0, []
+
+    def model(self):
+        outputs = [helper.make_empty_tensor_value_info(name) for name in self.outputs]
+        graph = helper.make_graph(self.nodes, "cases", self.inputs, outputs, self.weights)
+        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+
+    def pick(self, *choices):
+        return choices[self.random.integers(len(choices))]
+
+    def size(self, low, high):
+        return int(self.random.integers(low, high + 1))
+
+    def array(self, shape, dtype=np.float32):
+        if dtype == np.bool_:
+            return self.random.random(shape) < 0.8
+        if np.issubdtype(dtype, np.integer):
+            return self.random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+        return self.random.standard_normal(shape).astype(dtype)
+
+    def input(self, shape, dtype=np.float32, dynamic=None, values=None):
+        """`dynamic` names some of the axes."""
+        name = self._name()
+        self.feeds[name] = self.array(shape, dtype) if values is None else np.asarray(values, dtype)
+        dims = [(dynamic or {}).get(axis, size) for axis, size in enumerate(shape)]
+        self.inputs.append(
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), dims)
+        )
+        self._label.append(f"{np.dtype(dtype)}{list(shape)}{list(dynamic or ())}")
+        return name
+
+    def dynamic(self, *axes):
+        """Names for those axes, half of the time."""
+        return {axis: self._name() for axis in axes} if self.pick(True, False) else {}
+
+    def weight(self, array, dtype=None):
+        self.weights.append(numpy_helper.from_array(np.asarray(array, dtype), self._name()))
+        self._label.append(str(list(np.shape(array))))
+        return self.weights[-1].name
+
+    def op(self, op, *operands, results=1, **attributes):
+        """A list is a constant of int64, and a number one of float32."""
+        names = [
+            each
+            if isinstance(each, str)
+            else self.weight(each, np.int64 if isinstance(each, list) else np.float32)
+            for each in operands
+        ]
+        outputs = [self._name() for _ in range(results)]
+        self.nodes.append(helper.make_node(op, names, outputs, **attributes))
+        self._label.append(f"{op}{attributes or ''}")
+        return outputs[0] if results == 1 else outputs
+
+    def output(self, *names):
+        self.outputs += names
+        self.labels += [" ".join(self._label)] * len(names)
+        self._label = []
+
+    def _name(self):
+        self._count += 1
+        return f"t{self._count}"
+
+
+def _finished(c, y):
+    """Some elementwise work, which a kernel should take in."""
+    return c.pick(
+        lambda: y,
+        lambda: c.op("Relu", y),
+        lambda: c.op("Mul", y, c.op("Sigmoid", y)),
+        lambda: c.op("Gelu", y, approximate=c.pick("none", "tanh")),
+        lambda: c.op("Clip", c.op("LeakyRelu", y), -0.5, 1.5),
+    )()
+
+
+def product(c):
+    rows, depth, columns = (
+        c.pick(1, c.size(2, 20), c.size(20, 300)),
+        c.pick(c.size(1, 70), 400),
+        c.size(1, 200),
+    )
+    dtype, dynamic = c.pick(np.float32, np.float32, np.float16), c.dynamic(0)
+    weights = c.array((depth, columns), dtype) / dtype(depth**0.5)
+    if c.pick(True, False):
+        flips = {"transA": c.pick(0, 1), "transB": c.pick(0, 1)}
+        x = c.input((depth, rows), dtype) if flips["transA"] else c.input((rows, depth), dtype, dynamic)
+        operands = c.weight(weights.T if flips["transB"] else weights), c.weight(c.array(columns, dtype))
+        c.output(c.op("Gemm", x, *operands, alpha=c.pick(1.0, 0.5), beta=c.pick(1.0, 2.0), **flips))
+        return
+    y = c.op(
+        "MatMul",
+        c.input((2, rows, depth), dtype, c.dynamic(0) | {1: name for name in dynamic.values()}),
+        c.weight(weights),
+    )
+    y = c.op("Add", y, c.input((rows, columns), dtype, dynamic))
+    c.output(
+        y, _finished(c, c.op("Cast", y, to=TensorProto.FLOAT) if dtype == np.float16 else c.op("Neg", y))
+    )
+
+
+def _window(c, *, dilates=True):
+    """Attributes, the filter's sizes and an input's lengths."""
+    count = c.pick(1, 1, 2, 2, 2, 3)
+    filters = [c.pick(1, 2, 3, 3, 5, 9 if count == 1 else 3) for _ in range(count)]
+    is_padded = c.pick(True, True, False)
+    attributes = {
+        "strides": [c.pick(1, 1, 2, 3) for _ in filters],
+        "dilations": [c.pick(1, 1, 1 + dilates) for _ in filters],
+        "pads": [c.size(0, size - 1) * is_padded for size in filters * 2],
+    }
+    return attributes, filters, [2 * size + c.size(0, (90, 18, 4)[count - 1]) for size in filters]
+
+
+def _channels(c):
+    """Groups, and the inputs and the results of each."""
+    return c.pick((1, c.size(1, 40), c.size(1, 70)), (1, 16, 32), (c.size(2, 3), c.size(1, 9), c.size(1, 20)))
+
+
+def _convolved(c, groups, depth, columns):
+    attributes, filters, lengths = _window(c)
+    x = c.input((c.size(1, 2), groups * depth, *lengths), dynamic=c.dynamic(0, 2))
+    weights = c.array((groups * columns, depth, *filters)) / np.float32(np.sqrt(depth * np.prod(filters)))
+    return c.op("Conv", x, c.weight(weights), c.weight(c.array(groups * columns)), group=groups, **attributes)
+
+
+def convolution(c):
+    c.output(_finished(c, _convolved(c, *_channels(c))))
+
+
+def depthwise(c):
+    c.output(_finished(c, _convolved(c, c.size(2, 150), 1, 1)))
+
+
+def transposed(c):
+    (attributes, filters, lengths), (groups, depth, columns) = _window(c), _channels(c)
+    attributes["dilations"] = [1 if stride > 1 else c.pick(1, 2) for stride in attributes["strides"]]
+    longer = [c.size(0, stride - 1) for stride in attributes["strides"]]
+    x = c.input((c.size(1, 2), groups * depth, *lengths), dynamic=c.dynamic(0, 2))
+    operands = c.weight(c.array((groups * depth, columns, *filters)) / 4), c.weight(c.array(groups * columns))
+    c.output(
+        _finished(c, c.op("ConvTranspose", x, *operands, group=groups, output_padding=longer, **attributes))
+    )
+
+
+def pool(c):
+    kind, channels = c.pick("MaxPool", "AveragePool"), c.size(1, 40)
+    attributes, filters, lengths = _window(c, dilates=kind == "MaxPool")
+    x = c.input((2, 3, *lengths), dynamic=c.dynamic(0, 2))
+    x = c.op("Conv", x, c.weight(c.array((channels, 3, *[1] * len(filters)))))
+    own = {"count_include_pad": c.pick(0, 1)} if kind == "AveragePool" else {}
+    c.output(c.op(kind, x, kernel_shape=filters, **attributes, **own), c.op("GlobalAveragePool", x))
+
+
+def integers(c):
+    is_convolution = c.pick(True, True, False)
+    x_type, w_type = c.pick((np.uint8, np.int8), (np.int8, np.int8), (np.uint8, np.uint8))
+    if is_convolution:
+        (attributes, filters, lengths), channels = (
+            _window(c),
+            c.pick(_channels(c), _channels(c), (c.size(2, 40), 1, 1)),
+        )
+        attributes["group"], depth, columns = channels[0], channels[1], channels[0] * channels[2]
+        x = c.input((2, channels[0] * depth, *lengths), x_type, c.dynamic(0, 2))
+        shape = (columns, depth, *filters)
+    else:
+        attributes, shape = {}, (c.size(1, 300), columns := c.size(1, 100))
+        x = c.input((c.size(1, 50), shape[0]), x_type, c.dynamic(0))
+    weights, x_zero = c.weight(c.array(shape, w_type)), c.weight(c.array((), x_type))
+    w_zero = c.pick(c.array((), w_type), w_type(0), w_type(128 * (w_type == np.uint8)))
+    # Powers of two, so that every form has one right answer.
+    scales = 2.0**-4, c.weight(2.0 ** -c.random.integers(5, 8, columns), np.float32), 2.0**3
+    zeros = c.weight(np.full(columns, w_zero)), c.weight(c.array((), x_type) // 4 * 2)
+    form, op = c.pick("Integer", "QLinear", "QDQ"), "Conv" if is_convolution else "MatMul"
+    if form == "Integer":
+        c.output(c.op(f"{op}Integer", x, weights, x_zero, c.weight(w_zero), **attributes))
+    elif form == "QLinear":
+        bias = [c.weight(c.random.integers(-9999, 9999, columns), np.int32)] * is_convolution
+        operands = x, scales[0], x_zero, weights, scales[1], zeros[0], scales[2], zeros[1], *bias
+        c.output(c.op(f"QLinear{op}", *operands, **attributes))
+    else:
+        right = c.op("DequantizeLinear", weights, scales[1], zeros[0], axis=int(not is_convolution))
+        y = c.op(op, c.op("DequantizeLinear", x, scales[0], x_zero), right, **attributes)
+        c.output(c.op("QuantizeLinear", y, scales[2], zeros[1]))
+
+
+def dynamic_quantisation(c):
+    depth, columns = c.size(1, 100), c.size(1, 60)
+    x = c.input((c.size(1, 2), c.size(1, 30), depth), dynamic=c.dynamic(0, 1))
+    stored, scale, zero = c.op("DynamicQuantizeLinear", x, results=3)
+    y = c.op("MatMulInteger", stored, c.weight(c.array((depth, columns), np.int8)), zero)
+    c.output(
+        c.op("Mul", c.op("Cast", y, to=TensorProto.FLOAT), c.op("Mul", scale, c.weight(c.array(columns)))),
+        zero,
+    )
+
+
+def attention(c):
+    batch, heads, shared = c.size(1, 2), c.size(1, 2), c.pick(1, 3)
+    queries, keys = c.pick(1, c.size(2, 40), c.size(130, 200)), c.pick(c.size(1, 40), c.size(60, 200))
+    depth, width, names = c.pick(32, 64, c.size(1, 50)), c.pick(32, 64, c.size(1, 80)), c.dynamic(0, 1, 2)
+
+    def named(**axes):
+        return {int(axis[1:]): names[which] for axis, which in axes.items() if names}
+
+    def repeated(size):
+        x = c.op(
+            "Transpose", c.input((batch, keys, heads, size), dynamic=named(_0=0, _1=2)), perm=[0, 2, 1, 3]
+        )
+        spread = c.op("Expand", c.op("Unsqueeze", x, [2]), [1, 1, shared, 1, 1])
+        return c.op("Reshape", spread, [0, heads * shared, -1, size])
+
+    q = c.op("Mul", c.input((batch, heads * shared, queries, depth), dynamic=named(_0=0, _2=1)), 0.5)
+    scores = c.op("Div", c.op("MatMul", q, c.op("Transpose", repeated(depth), perm=[0, 1, 3, 2])), depth**0.5)
+    if c.pick(True, False):
+        scores = c.op("Add", scores, c.input((batch, 1, 1, keys), dynamic=named(_0=0, _3=2)))
+    if c.pick(True, False):
+        kept = np.tri(queries, keys, keys - queries - 1, bool)  # The first rows may have no key at all.
+        scores = c.op("Where", c.input(kept.shape, np.bool_, named(_0=1, _1=2), kept), scores, -np.inf)
+    weights = c.op("Softmax", scores)
+    if c.pick(True, False):
+        weights = c.op("Where", c.op("IsNaN", weights), c.pick(0.0, 0.25), weights)
+    c.output(c.op("MatMul", weights, repeated(width)))
+
+
+def norm(c):
+    shape = (c.size(1, 3), c.size(2, 70), c.pick(c.size(2, 70), 1500))
+    x = c.op("Add", c.input(shape, dynamic=c.dynamic(0, 2)), 3.0)
+    last = c.op("Transpose", x, perm=[0, 2, 1])
+    scale, bias = (c.weight(c.array(shape[1])) for _ in range(2))
+
+    def root_mean_square():
+        mean = c.op("ReduceMean", c.op("Pow", last, 2.0), [-1])
+        return c.op("Mul", c.op("Div", last, c.op("Sqrt", c.op("Add", mean, 1e-6))), scale)
+
+    y = c.pick(
+        lambda: c.op("LayerNormalization", last, scale, bias),
+        lambda: c.op("InstanceNormalization", x, scale, bias),
+        lambda: c.op("Softmax", x, axis=c.pick(1, 2)),
+        lambda: c.op("ReduceSum", x, c.pick([0], [1], [2], [0, 2], [1, 2]), keepdims=c.pick(0, 1)),
+        root_mean_square,
+    )()
+    c.output(_finished(c, y))
+
+
+FAMILIES = {
+    each.__name__: each
+    for each in (
+        product,
+        convolution,
+        depthwise,
+        transposed,
+        pool,
+        integers,
+        dynamic_quantisation,
+        attention,
+        norm,
+    )
+}

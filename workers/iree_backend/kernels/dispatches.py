@@ -1,0 +1,135 @@
+"""Turns the opaque nodes of an imported shard into dispatches of their kernels."""
+
+import re
+from collections.abc import Sequence
+
+from farm_runtime.bundle.parameters import parameter_key
+from farm_runtime.records import Record
+from passes.shapes import Expr
+from passes.shapes.rules import opaque
+from workers.iree_backend.kernels.routine import NAME
+from workers.iree_backend.kernels.writing.builder import Code
+
+_OPAQUE = re.compile(
+    rf'(?P<result>%\w+)(?::\d+)? = torch\.operator "onnx\.{opaque.OP}"\((?P<operands>[^)]*)\)'
+    r" \{torch\.onnx\.dispatch = (?P<number>\d+).*\} : \((?P<takes>[^)]*)\) -> (?P<gives>.*)"
+)
+_TORCH_TYPE = re.compile(r"!torch\.vtensor<\[[^\]]*\],\w+>")
+
+
+class Dispatch(Record):
+    executable: str
+    operands: int
+    """The node's further inputs only tell sizes, each by one of `size_axes`."""
+    size_axes: tuple[int, ...]
+    shapes: tuple[str, ...]
+    weights: tuple[int, ...] | None
+    """The parameters that it reads, if it reads nothing else. It then runs when the module loads."""
+
+
+class Dispatches(Record):
+    executables: dict[str, str] = {}
+    dispatches: tuple[Dispatch, ...] = ()
+
+    def spliced_into(self, module: str) -> str:
+        """`module` is the importer's text, in which each operation is one line."""
+        if not self.dispatches:
+            return module
+        globals_ = [text.replace(NAME, f"@{name}") for name, text in self.executables.items()]
+        results: dict[str, list[str]] = {}
+
+        def replaced(found: re.Match[str]) -> str:
+            number = int(found["number"])
+            dispatch, code = self.dispatches[number], Code("index", f"k{number}_")
+            takes, gives = (_TORCH_TYPE.findall(found[part]) for part in ("takes", "gives"))
+            if dispatch.weights is None:
+                tensors = _dispatched(code, dispatch, re.findall(r"%[\w#]+", found["operands"]), takes, gives)
+            else:
+                globals_.append(_initialiser(f"packed{number}", dispatch, dispatch.weights, takes, gives[0]))
+                tensors = [code.emit(f"util.global.load @packed{number} : {_builtin(gives[0])}", "").name]
+            results[found["result"]] = [
+                code.emit(f"torch_c.from_builtin_tensor {tensor} : {_builtin(own)} -> {own}", "").name
+                for tensor, own in zip(tensors, gives, strict=True)
+            ]
+            return code.text
+
+        def renamed(found: re.Match[str]) -> str:
+            return results[found[1]][int(found[2] or 0)] if found[1] in results else found[0]
+
+        module = re.sub(r"(%\w+)(?:#(\d+))?", renamed, _OPAQUE.sub(replaced, module))
+        return module.replace("func.func @main", "\n".join([*globals_, "func.func @main"]), 1)
+
+
+def _dispatched(
+    code: Code, dispatch: Dispatch, operands: Sequence[str], takes: Sequence[str], gives: Sequence[str]
+) -> list[str]:
+    tensors = [
+        code.emit(f"torch_c.to_builtin_tensor {operand} : {own} -> {_builtin(own)}", _builtin(own))
+        for operand, own in zip(operands, takes, strict=True)
+    ]
+
+    def dim(position: int, axis: int) -> str:
+        tensor = tensors[position]
+        return f"tensor.dim {tensor.name}, {code.value(axis, 'index').name} : {tensor.type}"
+
+    for number, axis in enumerate(dispatch.size_axes):
+        code.sizes[f"d{number}"] = code.emit(dim(dispatch.operands + number, axis), "index")
+    sizes = [size.name for size in code.sizes.values()]
+    operand_types = [
+        _sized(own, [code.emit(dim(position, axis), "index").name for axis in _dynamic_axes(own)])
+        for position, own in enumerate(takes[: dispatch.operands])
+    ]
+    result_types = []
+    for own, shape in zip(gives, dispatch.shapes, strict=True):
+        dims = (code.most(code.size(Expr.parse(shape.split(";")[axis])), 0) for axis in _dynamic_axes(own))
+        result_types.append(_sized(own, [code.value(each, "index").name for each in dims]))
+    result, arguments = code.name(), [*(tensor.name for tensor in tensors[: dispatch.operands]), *sizes]
+    code.line(
+        f"{result}:{len(gives)} = flow.dispatch @{dispatch.executable}::@{dispatch.executable}"
+        f"{f'[{_listed(sizes)}]' if sizes else ''}({_listed(arguments)})"
+        f" : ({_listed([*operand_types, *['index'] * len(sizes)])}) -> ({_listed(result_types)})"
+    )
+    return [f"{result}#{number}" for number in range(len(gives))]
+
+
+def _initialiser(
+    name: str, dispatch: Dispatch, weights: Sequence[int], takes: Sequence[str], gives: str
+) -> str:
+    """The barrier keeps each packed weight in a buffer of its own, which variants can then share."""
+    types, result = list(map(_builtin, takes)), _builtin(gives)
+    loads = [
+        f"%w{n} = util.global.load @{parameter_key(weight)} : {types[n]}" for n, weight in enumerate(weights)
+    ]
+    operands = _listed([f"%w{number}" for number in range(len(weights))])
+    return "\n".join(
+        [
+            f"util.global private @{name} : {result}\nutil.initializer {{",
+            *loads,
+            f"%packed = flow.dispatch @{dispatch.executable}::@{dispatch.executable}({operands})"
+            f" : ({_listed(types)}) -> {result}",
+            f"%apart = util.optimization_barrier %packed : {result}",
+            f"util.global.store %apart, @{name} : {result}\nutil.return\n}}",
+        ]
+    )
+
+
+def _dims_and_element(torch_type: str) -> tuple[list[str], str]:
+    dims, _, element = torch_type.removeprefix("!torch.vtensor<[").removesuffix(">").rpartition("],")
+    return list(filter(None, dims.split(","))), element.removeprefix("s").removeprefix("u")
+
+
+def _builtin(torch_type: str) -> str:
+    dims, element = _dims_and_element(torch_type)
+    return f"tensor<{'x'.join([*dims, element])}>"
+
+
+def _dynamic_axes(torch_type: str) -> list[int]:
+    return [axis for axis, dim in enumerate(_dims_and_element(torch_type)[0]) if dim == "?"]
+
+
+def _sized(torch_type: str, dims: Sequence[str]) -> str:
+    return _builtin(torch_type) + (f"{{{_listed(dims)}}}" if dims else "")
+
+
+def _listed(items: Sequence[str]) -> str:
+    return ", ".join(items)

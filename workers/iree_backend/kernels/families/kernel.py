@@ -1,0 +1,99 @@
+"""What all kernels share: results of so many rows and columns, each a term that later nodes can extend."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from passes.shapes import Expr
+from passes.shapes.expr import product
+from workers.iree_backend.kernels.cpus import Cpu
+from workers.iree_backend.kernels.writing.builder import Index, Pointer, Span
+from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.terms import Term, load, walk
+from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
+
+STACK_BYTES = 72 << 10
+"""The most scratch in a kernel. The stock runtime's threads have stacks of 128 KiB."""
+_MOST_TERMS = 120
+
+Grid = tuple[Expr | int, ...]
+
+
+@dataclass(eq=False, kw_only=True)
+class Kernel:
+    family: ClassVar[str]
+
+    cpu: Cpu
+    rows: Expr
+    columns: Expr
+    results: dict[Buffer, Term] = field(default_factory=dict)
+    """Each in row-major order. Only those that something reads are kept and written."""
+    nodes: list[str] = field(default_factory=list)
+
+    def grid(self) -> Grid:
+        """How many workgroups it has along each of up to three axes."""
+        raise NotImplementedError
+
+    def write(self, frame: Frame) -> None:
+        raise NotImplementedError
+
+    def operands(self) -> Sequence[Term]:
+        """What it reads besides the loads in its results."""
+        return ()
+
+    def sizes(self) -> Iterator[Expr]:
+        """All that its code may need to compute."""
+        yield from (self.rows, self.columns, *(Expr.of(count) for count in self.grid()))
+        yield from (term.size for term in walk(self.results.values()))
+        for view in self.views():
+            yield view.offset
+            yield from (number for axis in view.axes for run in axis for number in run)
+
+    def views(self) -> list[View]:
+        return [term.view for term in walk([*self.operands(), *self.results.values()]) if term.view]
+
+    def fused(self, term: Term, shape: Sequence[Expr], axes: range) -> Term:
+        """`term`, whose axes are in memory order, as this kernel would compute it. It reduces over `axes`."""
+        if axes or product(shape) != self.rows * self.columns:
+            raise UnfitError("it has another shape than the kernel's results")
+        return self.inlined(term.reshaped((self.rows, self.columns)))
+
+    def inlined(self, term: Term) -> Term:
+        """Takes from registers what `term` would load from this kernel's own results."""
+
+        def leaf(own: Term) -> Term:
+            assert own.view is not None
+            if own.view.buffer not in self.results:
+                return own
+            if own.view != self.place(own.view.buffer):
+                raise UnfitError("it reads other elements than the one that it makes")
+            return self.results[own.view.buffer]
+
+        inlined = term.rewritten(leaf)
+        if sum(1 for _ in walk([inlined])) > _MOST_TERMS:
+            raise UnfitError("the kernel is long enough")
+        return inlined
+
+    def place(self, result: Buffer) -> View:
+        return View.whole(result, (self.rows, self.columns))
+
+    def finish(self, frame: Frame, row: Index, spans: Iterable[Span], sums: dict[Term, Pointer]) -> None:
+        """Computes and stores the results of one row, given where the row's sums would start."""
+        for span in spans:
+            known = {term: (start + span.start).load(span.lanes) for term, start in sums.items()}
+            evaluate = Evaluation(frame, row, span=span, known=known)
+            for result, term in self.results.items():
+                evaluate.store(term, self.place(result))
+
+
+def ceil(size: Expr, by: int) -> Expr:
+    return (size + (by - 1)) // by
+
+
+def loads(*views: View) -> list[Term]:
+    return [load(view) for view in views]
+
+
+def typical(size: Expr, guess: int = 128) -> int:
+    """What to choose tiles for."""
+    return size.constant or guess

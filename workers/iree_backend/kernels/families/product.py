@@ -1,0 +1,287 @@
+"""Products with weights. A convolution is one too: its rows are pixels, and each tap points at other inputs."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from passes.shapes import Expr
+from passes.shapes.expr import ZERO, product
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
+from workers.iree_backend.kernels.families.packing import Panels
+from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel
+from workers.iree_backend.kernels.writing.builder import BYTES, POINTER, Index, Pointer, Span, Value, ceiling
+from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
+from workers.iree_backend.kernels.writing.terms import INT32, Term
+from workers.iree_backend.kernels.writing.views import UnfitError, View
+
+_CACHE_LINE = 64
+_LONGEST_SUM = 8192
+"""A float that sums more products than this at once drifts, if they have one sign."""
+_WORKGROUP_STEPS = 1 << 14
+"""Steps of a tile's loop in one workgroup: about 30 microseconds, against a fraction of one to start it."""
+_LEAST_WORKGROUPS = 8
+_WEIGHTS_THAT_STAY_CACHED = 128 << 10
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """One workgroup's share. It does not affect how the weights are packed."""
+
+    tiles: int
+    panels: int
+    prefetches: bool
+
+
+@dataclass(eq=False, kw_only=True)
+class Product(Kernel):
+    """`source` has the axes batch, one for each slide, and channel. `total` stands for the sums in the results."""
+
+    family = "product"
+
+    source: View
+    slides: tuple[Slide, ...]
+    packed: View
+    panels: Panels
+    total: Term
+    zero_point: Term | None = None
+    """Of the source, where it has not been taken off already."""
+    chosen: Blocking | None = None
+
+    def __post_init__(self) -> None:
+        if self._scratch_bytes(Blocking(1, 1, False)) > STACK_BYTES:
+            raise UnfitError("the window is too large")
+
+    def operands(self) -> Sequence[Term]:
+        return [*loads(self.source, self.packed), *([self.zero_point] if self.zero_point else [])]
+
+    def sizes(self) -> Iterator[Expr]:
+        yield from super().sizes()
+        yield from (
+            size for slide in self.slides for size in (slide.length, slide.places, slide.result_length)
+        )
+
+    def grid(self) -> Grid:
+        return -(-self.panels.count // self.blocking.panels), self._blocks, self.panels.sections
+
+    @cached_property
+    def blocking(self) -> Blocking:
+        if self.chosen:
+            return self.chosen
+        panels, tiles = self.panels, -(-typical(self._places) // self.panels.tile.rows)
+        steps = taps_of(self.slides) * panels.words
+        if panels.count * steps * panels.line_bytes <= _WEIGHTS_THAT_STAY_CACHED:
+            # Whole rows at a time, so that inputs and results stream through memory in order.
+            blocking = Blocking(max(_WORKGROUP_STEPS // (steps * panels.count), 1), panels.count, False)
+        else:
+            # Each panel comes from far away, and should serve many rows.
+            rows = min(tiles, 128 // panels.tile.rows + 1)
+            blocking = Blocking(
+                rows, max(_WORKGROUP_STEPS // (steps * rows), 2 + 6 * bool(self.zero_point)), True
+            )
+        blocking = replace(
+            blocking, tiles=min(blocking.tiles, tiles), panels=min(blocking.panels, panels.count)
+        )
+
+        def is_too_large(blocking: Blocking) -> bool:
+            count = -(-tiles // blocking.tiles) * -(-panels.count // blocking.panels) * panels.sections
+            is_worth_sharing = blocking.tiles * blocking.panels * steps > _WORKGROUP_STEPS // 8
+            return self._scratch_bytes(blocking) > STACK_BYTES or (
+                count < _LEAST_WORKGROUPS and is_worth_sharing
+            )
+
+        while is_too_large(blocking) and blocking.tiles * blocking.panels > 1:
+            if blocking.panels > 1 and (blocking.prefetches or blocking.tiles <= 2):
+                blocking = replace(blocking, panels=-(-blocking.panels // 2))
+            else:
+                blocking = replace(blocking, tiles=-(-blocking.tiles // 2))
+        return blocking
+
+    @property
+    def _places(self) -> Expr:
+        return self.source.shape[0] * product(slide.places for slide in self.slides)
+
+    @property
+    def _blocks(self) -> Expr:
+        return ceil(self._places, self.blocking.tiles * self.panels.tile.rows)
+
+    @property
+    def _padding_length(self) -> int:
+        overhangs = any(slide.overhangs for slide in self.slides)
+        return (self.panels.groups * self.panels.depth + 2 * _CACHE_LINE) * overhangs
+
+    def _scratch_bytes(self, blocking: Blocking) -> int:
+        tile = self.panels.tile
+        sums = 4 * (blocking.panels + self.panels.is_corrected) * tile.width
+        padding = self._padding_length * BYTES[ELEMENTS[tile.dot.activations]]
+        return (blocking.tiles + 1) * tile.rows * (sums + 8 * taps_of(self.slides)) + padding
+
+    def write(self, frame: Frame) -> None:
+        _Workgroup(self, frame).write()
+
+
+class _Workgroup:
+    """Finds each row's inputs, multiplies panel by panel into scratch, then finishes the results row by row."""
+
+    def __init__(self, kernel: Product, frame: Frame) -> None:
+        self.kernel, self.frame, self.code, self.panels = kernel, frame, frame.code, kernel.panels
+        code, blocking, (across, down, self.section) = frame.code, kernel.blocking, frame.workgroup
+        places, blocks, tile = code.size(kernel._places), code.size(kernel._blocks), kernel.panels.tile
+        if isinstance(places, int) and isinstance(blocks, int) and places % blocks == 0:
+            self.first_row: Index = down * (places // blocks)
+            self.rows: Index = places // blocks
+            tile = replace(tile, rows=-(-self.rows // -(-self.rows // tile.rows)))
+        else:
+            self.first_row = down * places // blocks
+            self.rows = (down + 1) * places // blocks - self.first_row
+        self.tile, self.taps = tile, taps_of(kernel.slides)
+        self.first_panel = across * blocking.panels
+        is_even = self.panels.count % blocking.panels == 0
+        self.count = (
+            blocking.panels if is_even else code.least(self.panels.count - self.first_panel, blocking.panels)
+        )
+        self.group, *self.phases = unravel(self.section, self.panels.phases)
+        most_rows = (blocking.tiles + 1) * kernel.panels.tile.rows
+        self.pitch = (blocking.panels + self.panels.is_corrected) * tile.width
+        self.inputs = code.scratch(POINTER, most_rows * self.taps)
+        self.sums = code.scratch(ELEMENTS[tile.dot.total], most_rows * self.pitch) + (
+            self.panels.is_corrected * tile.width
+        )
+        self.zero_point = kernel.zero_point and Evaluation(frame, span=Span(0, 0))
+
+    def write(self) -> None:
+        code, panels, width = self.code, self.panels, self.tile.width
+        self._find_inputs()
+        # The panel of ones goes into the place before the first, and only if a weight has a zero point.
+        for number in code.range(self._first_needed() if panels.is_corrected else 0, self.count):
+            source = self.first_panel + number
+            if panels.is_corrected:
+                source = code.select(code.compare(number, "slt", 0), panels.count, source)
+            self._multiply(self._panel(source), self.sums + number * width)
+            if panels.is_corrected:
+                with code.when(code.compare(number, "sge", 0)):
+                    self._correct(self._panel(source), self.sums + number * width)
+        start = self.group * panels.columns + self.first_panel * width
+        count = self.count * width
+        if panels.columns % width:
+            count = code.least(count, panels.columns - self.first_panel * width)
+        lanes = self.tile.lanes * (2 if self.tile.vectors % 2 == 0 else 1)
+        for row in code.range(0, self.rows):
+            result_row, is_inside = self._destination(self.first_row + row)
+            with code.when(is_inside):
+                sums = {self.kernel.total: self.sums + (row * self.pitch - start)}
+                spans = code.spans(start, count, lanes, ragged=panels.columns % lanes)
+                self.kernel.finish(self.frame, result_row, spans, sums)
+
+    def _panel(self, number: Index) -> Pointer:
+        return self.panels.panel(self.frame.address(self.kernel.packed), self.section, number)
+
+    def _find_inputs(self) -> None:
+        """For each row and tap, the address of its channels. Outside the input, that of a row of padding."""
+        code, kernel, slides = self.code, self.kernel, self.kernel.slides
+        padding = self._padding() if kernel._padding_length else None
+        for row in code.range(0, self.rows):
+            batch, *places = unravel(self.first_row + row, [code.size(slide.places) for slide in slides])
+            for tap, sources, is_inside in self._taps(places):
+                address = self.frame.address(
+                    kernel.source, batch, *sources, self.group * self.panels.depth
+                ).address
+                if padding and is_inside:
+                    address = code.select(is_inside, address, padding.address)
+                (self.inputs + (row * self.taps + tap)).store(address)
+
+    def _taps(self, places: Sequence[Index]) -> Iterator[tuple[Index, list[Index], Value | None]]:
+        """A nest of loops, one for each axis."""
+        if not places:
+            yield 0, [], None
+            return
+        slide = self.kernel.slides[len(places) - 1]
+        for outer, sources, is_inside in self._taps(places[:-1]):
+            for tap in self.code.range(0, slide.taps):
+                source = slide.source(places[-1], tap)
+                within = self.code.compare(source, "ult", self.code.size(slide.length))
+                inside = both(is_inside, within) if slide.overhangs else is_inside
+                yield outer * slide.taps + tap, [*sources, source], inside
+
+    def _padding(self) -> Pointer:
+        code, element = self.code, ELEMENTS[self.tile.dot.activations]
+        padding, lanes = code.scratch(element, self.kernel._padding_length), _CACHE_LINE // BYTES[element]
+        zero = self.zero_point(self.kernel.zero_point) if self.zero_point and self.kernel.zero_point else 0
+        for at in code.range(0, self.kernel._padding_length - lanes, lanes):
+            (padding + at).store(code.value(zero, element, lanes))
+        return padding
+
+    def _multiply(self, panel: Pointer, sums: Pointer) -> None:
+        code, tile, words = self.code, self.tile, self.panels.words
+        stride = code.size(self.kernel.source.stride(-1) or ZERO) * tile.dot.group
+        unroll = next(count for count in (4, 3, 2, 1) if words % count == 0)
+        is_long = words * self.taps > _LONGEST_SUM and tile.dot.total != INT32
+        chunk = min(words, _LONGEST_SUM // 4 // unroll * unroll) if is_long else words
+        for number, first, height in tile.cover(code, self.rows):
+            rows = [code.least(first + row, self.rows - 1) for row in range(height)]
+            places = tile.places(sums + first * self.pitch, height, self.pitch)
+            totals = tile.zeros(code, height)
+            for tap in code.range(0, self.taps, carried=totals):
+                addresses = [(self.inputs + (row * self.taps + tap)).load() for row in rows]
+                for start in code.range(0, words, chunk, totals):
+                    inputs = [
+                        Pointer(each, ELEMENTS[tile.dot.activations]) + start * stride for each in addresses
+                    ]
+                    done = tap * words + start
+                    steps = chunk if words % chunk == 0 else code.least(words - start, chunk)
+                    part = tile.zeros(code, height) if is_long else totals
+
+                    def prefetch(step: Index, number: Index = number, done: Index = done) -> None:
+                        self._prefetch(panel, number, done + step, unroll)
+
+                    tile.multiply(part, inputs, stride, panel + done * tile.line, steps, unroll, prefetch)
+                    if is_long:
+                        totals[:] = [total + more for total, more in zip(totals, part, strict=True)]
+            for place, total in zip(places, totals, strict=True):
+                place.store(total)
+
+    def _prefetch(self, panel: Pointer, tile: Index, step: Index, unroll: int) -> None:
+        """Each tile fetches its share of the next panel, so that memory is busy all the while."""
+        if not self.kernel.blocking.prefetches:
+            return
+        tiles, line = ceiling(self.rows, self.tile.rows), self.panels.line_bytes
+        share = ceiling(line, self.code.most(tiles, 2))
+        count = math.ceil((share if isinstance(share, int) else line // 2) * unroll / _CACHE_LINE)
+        start = (panel + self.panels.length).of("i8") + (
+            tile * (self.taps * self.panels.words) + step
+        ) * share
+        for number in range(count):
+            (start + number * _CACHE_LINE).prefetch()
+
+    def _first_needed(self) -> Value:
+        code, lanes = self.code, self.tile.lanes
+        seen = [code.value(0, "i32", lanes)]
+        for number in code.range(0, self.count, carried=seen):
+            _, zero_points = self.panels.corrections(self._panel(self.first_panel + number))
+            for vector in range(self.tile.vectors):
+                seen[0] |= (zero_points + vector * lanes).load(lanes)
+        return code.select(code.compare(code.across(seen[0], operator.or_), "eq", 0), 0, -1)
+
+    def _correct(self, panel: Pointer, sums: Pointer) -> None:
+        """Σ (x - a)(w - b) = Σ xw - a Σ w - b Σ (x - a). Where b is 0, the row's sum is not there and not needed."""
+        assert self.zero_point and self.kernel.zero_point
+        code, width = self.code, self.tile.width
+        column_sums, zero_points = (each.load(width) for each in self.panels.corrections(panel))
+        zero = self.zero_point(self.kernel.zero_point.cast(INT32))
+        for row in code.range(0, self.rows):
+            own = (self.sums + (row * self.pitch - width)).load()
+            centred = code.generic("llvm.freeze", [own], "", "i32") - zero * (self.taps * self.panels.depth)
+            place = sums + row * self.pitch
+            place.store(place.load(width) - column_sums * zero - zero_points * centred)
+
+    def _destination(self, row: Index) -> tuple[Index, Value | None]:
+        code, slides = self.code, self.kernel.slides
+        if all(slide.results is None for slide in slides):
+            return row, None
+        row, *places = unravel(row, [code.size(slide.places) for slide in slides])
+        is_inside = None
+        for slide, place, phase in zip(slides, places, self.phases, strict=True):
+            result, length = place * slide.phases + phase + slide.shift, code.size(slide.result_length)
+            row, is_inside = row * length + result, both(is_inside, code.compare(result, "ult", length))
+        return row, is_inside

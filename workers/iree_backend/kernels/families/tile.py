@@ -1,0 +1,106 @@
+"""The inner loop of every product: a tile of sums in registers, fed by a word from each row and a line of weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from workers.iree_backend.kernels.cpus import Cpu, Dot
+from workers.iree_backend.kernels.writing.builder import Code, Index, Pointer, Value, ceiling
+from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
+
+
+@dataclass(frozen=True)
+class Tile:
+    dot: Dot
+    lanes: int
+    rows: int
+    vectors: int
+
+    @classmethod
+    def best(cls, cpu: Cpu, dot: Dot, columns: int) -> "Tile":
+        """By the columns alone, so that packed weights suit any number of rows."""
+
+        def cost(tile: tuple[int, int]) -> float:
+            rows, vectors = tile
+            # A tile with few sums for its loads waits for them.
+            return -(-columns // (vectors * cpu.lanes)) * max(vectors, 1.4 * (rows + vectors) / rows)
+
+        return cls(dot, cpu.lanes, *min(cpu.tiles, key=cost))
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def line(self) -> int:
+        """How many weights one step reads."""
+        return self.width * self.dot.group
+
+    def zeros(self, code: Code, rows: int) -> list[Value]:
+        return [code.value(0, ELEMENTS[self.dot.total], self.lanes)] * (rows * self.vectors)
+
+    def multiply(
+        self,
+        sums: list[Value],
+        rows: Sequence[Pointer],
+        stride: Index,
+        weights: Pointer,
+        steps: Index,
+        unroll: int = 1,
+        each_turn: Callable[[Index], None] | None = None,
+    ) -> None:
+        """Adds `steps` products to each sum. A row's words are `stride` elements apart. `unroll` divides `steps`."""
+        code = sums[0].code
+        for first in code.range(0, steps, unroll, sums):
+            if each_turn:
+                each_turn(first)
+            for step in (first + more for more in range(unroll)):
+                line = weights + step * self.line
+                vectors = [self._weights(line, number) for number in range(self.vectors)]
+                for number, row in enumerate(rows):
+                    word = self._word(row + step * stride)
+                    for at, vector in enumerate(vectors, number * self.vectors):
+                        sums[at] = self._added(sums[at], word, vector)
+
+    def places(self, start: Pointer, rows: int, pitch: int) -> list[Pointer]:
+        """Of the sums, in a matrix whose rows are `pitch` apart."""
+        return [start + (row * pitch + n * self.lanes) for row in range(rows) for n in range(self.vectors)]
+
+    def cover(self, code: Code, count: Index) -> Iterator[tuple[Index, Index, int]]:
+        """Covers rows with tiles, and yields each one's number, first row and height. The last may overhang.
+
+        Some are a row shorter than the rest: one much shorter would have too few sums to hide an add's latency.
+        """
+        tiles = ceiling(count, self.rows)
+        short = code.least(tiles * self.rows - count, tiles)
+        for number in code.range(0, tiles - short):
+            yield number, number * self.rows, self.rows
+        for number in code.range(tiles - short, tiles) if self.rows > 1 else ():
+            yield number, number * (self.rows - 1) + (tiles - short), self.rows - 1
+
+    def _weights(self, line: Pointer, number: int) -> Value:
+        count = self.lanes * self.dot.group
+        vector = (line + number * count).load(count)
+        return vector.code.convert("extf", vector, "f32") if vector.element == "f16" else vector
+
+    def _word(self, place: Pointer) -> Value:
+        code = place.address.code
+        if self.dot.group == 1:
+            return code.value(place.load(), "", self.lanes)
+        word = code.generic("llvm.load", [place.address], "alignment = 1 : i64", "i32")
+        return code.reinterpret(code.value(word, "", self.lanes), place.element)
+
+    def _added(self, total: Value, word: Value, weights: Value) -> Value:
+        code, dot = total.code, self.dot
+        if dot.group == 1:
+            return code.apply("math.fma", word, weights, total)
+        if not dot.intrinsic:
+            widen = "extf" if dot.total.is_floating_point() else "extsi"
+            left = code.convert(widen if dot.activations.is_signed() else "extui", word, total.element)
+            products = left * code.convert(widen, weights, total.element)
+            parts = (range(first, products.lanes, dot.group) for first in range(dot.group))
+            return sum((code.shuffle(products, products, lanes) for lanes in parts), total)
+        operands = [total, word, weights] if dot.accumulates else [word, weights]
+        names, types = (", ".join(getattr(each, part) for each in operands) for part in ("name", "type"))
+        text = f'llvm.call_intrinsic "{dot.intrinsic}"({names}) : ({types}) -> {total.type}'
+        result = code.emit(text, total.element, total.lanes)
+        return result if dot.accumulates else total + result

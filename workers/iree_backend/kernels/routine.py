@@ -1,0 +1,66 @@
+"""A kernel as MLIR: an executable that IREE only lowers to LLVM, with no code generation of its own."""
+
+from collections.abc import Sequence
+
+from passes.shapes import Expr, Symbol
+from workers.iree_backend.kernels.families.kernel import Kernel
+from workers.iree_backend.kernels.writing.builder import POINTER, Code, Pointer, Value
+from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Frame
+from workers.iree_backend.kernels.writing.views import Buffer
+
+NAME = "@KERNEL"
+"""Stands for the executable's name, so that equal kernels have equal text."""
+_BYTES = "memref<1xi8, strided<[1], offset: ?>>"
+_NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+
+
+def executable(kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbol]) -> str:
+    """Its arguments are `operands`, then `sizes`, then the kernel's results."""
+    counting, code = Code("index"), Code()
+    indices = [f"%size{number}: index" for number in range(len(sizes))]
+    for number, symbol in enumerate(sizes):
+        counting.sizes[symbol.name] = Value(counting, f"%size{number}", "index")
+        code.sizes[symbol.name] = code.convert("index_cast", Value(code, f"%size{number}", "index"), "i64")
+    grid = [counting.most(counting.size(Expr.of(count)), 0) for count in (*kernel.grid(), 1, 1)[:3]]
+    counts = ", ".join(counting.value(count, "index").name for count in grid)
+
+    buffers = [*operands, *kernel.results]
+    bindings = [f"%buffer{number}: !stream.binding" for number in range(len(buffers))]
+    pointers = {
+        buffer: Pointer(_address(code, f"%buffer{number}"), ELEMENTS[buffer.dtype], number < len(operands))
+        for number, buffer in enumerate(buffers)
+    }
+    x, y, z = (code.emit(f"stream.dispatch.workgroup.id[{axis}] : index", "index") for axis in range(3))
+    workgroup = (
+        code.convert("index_cast", x, "i64"),
+        code.convert("index_cast", y, "i64"),
+        code.convert("index_cast", z, "i64"),
+    )
+    kernel.write(Frame(code, pointers, workgroup))
+    arguments = ", ".join([*bindings[: len(operands)], *indices, *bindings[len(operands) :]])
+    return f"""stream.executable private {NAME} {{
+stream.executable.export public {NAME} workgroups({", ".join(indices)}) -> (index, index, index) {{
+{counting.text}
+stream.return {counts} : index, index, index
+}}
+builtin.module {{
+func.func {NAME}({arguments}) attributes {{translation_info = {_NO_PIPELINE}}} {{
+{code.text}
+return
+}}
+}}
+}}"""
+
+
+def _address(code: Code, binding: str) -> Value:
+    """IREE may place several tensors in one binding, and then gives each an offset."""
+    memory = code.emit(
+        f"stream.binding.subspan {binding}[{code.value(0, 'index').name}] : !stream.binding -> {_BYTES}", ""
+    )
+    parts = code.name()
+    code.line(
+        f"{parts}:4 = memref.extract_strided_metadata {memory.name} : {_BYTES} -> memref<i8>, index, index, index"
+    )
+    base = code.emit(f"memref.extract_aligned_pointer_as_index {parts}#0 : memref<i8> -> index", "index")
+    address = code.convert("index_cast", base + Value(code, f"{parts}#1", "index"), "i64")
+    return code.emit(f"llvm.inttoptr {address.name} : i64 to {POINTER}", POINTER)

@@ -1,0 +1,1 @@
+"""Decides which of a shard's nodes become kernels, and what is fused into each."""

@@ -1,0 +1,122 @@
+"""Recognises attention by its structure: a product, elementwise steps, a softmax, and a second product."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from passes.shapes import Expr
+from passes.shapes.expr import ONE, product
+from workers.iree_backend.kernels.families.attention import Attention
+from workers.iree_backend.kernels.selection.elementwise import FORMULAS
+from workers.iree_backend.kernels.selection.reading import Knowledge, Reading, as_float
+from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
+from workers.iree_backend.kernels.writing.views import Shape, UnfitError, View, static
+
+_MOST_STEPS = 8
+_KEEPING_VALUES = ("Cast", "Identity", "Reshape")
+
+
+def attention(node: Reading) -> View:
+    """`node` is the second product. The nodes before it keep their places, and go if nothing else reads them."""
+    known, planner = node.known, node.planner
+    softmax, instead_of_nan = _softmax_behind(known, node.value(0))
+    first, steps = _path_from_product(known, softmax.value(0), _MOST_STEPS)
+    shape = first.shape
+    if min(len(shape), *map(len, (first.shape_of(0), first.shape_of(1), node.shape_of(1)))) < 2:
+        raise UnfitError("an operand is a vector")
+    *outer, queries, length = shape
+    depth, width = map(Expr.of, static(first.shape_of(0)[-1], node.shape[-1]))
+    if product(node.shape[:-2]) != product(outer) or node.shape_of(0)[-2:] != shape[-2:]:
+        raise UnfitError("the values have more heads than the scores")
+    leading = (product(outer[:-1]), product(outer[-1:]))
+
+    def operand(term: Term, own: Shape, *last: Expr) -> Term:
+        return term.broadcast((*own[:-2], *last)).reshaped((*leading, *last))
+
+    total = Term("product", FLOAT)
+    q, scaled = _unscaled(first, 0, total)
+    k, scores = _unscaled(first, 1, scaled)
+    for step, previous in steps:
+        if step.node.op_type in ("Identity", "Reshape"):
+            scores = scores.reshaped(step.shape)
+        else:
+            inside = replace(known, terms=known.terms | {previous: scores})
+            scores = FORMULAS[step.node.op_type](Reading(step.node, inside)).cast(FLOAT)
+    kernel = Attention(
+        cpu=planner.cpu,
+        rows=product(leading) * queries,
+        columns=width,
+        queries=planner.in_memory(
+            operand(q, shape, queries, depth), (*leading, queries, depth), strided=True
+        ),
+        keys=operand(k, shape, depth, length).transposed((0, 1, 3, 2)),
+        values=operand(as_float(node.term(1)), node.shape, length, width),
+        length=length,
+        product=total,
+        scores=scores.reshaped((*leading, queries, length)),
+        instead_of_nan=instead_of_nan,
+        total=Term("total", FLOAT),
+    )
+    result = planner.add(kernel, kernel.total, (leading[0], queries, leading[1], width)).transposed(
+        (0, 2, 1, 3)
+    )
+    return node.computed(load(result.reshaped(node.shape)))
+
+
+def _maker(known: Knowledge, value: ir.Value) -> Reading:
+    node = value.producer()
+    if node is None or node.domain or value.is_graph_output():
+        raise UnfitError("it is no attention")
+    return Reading(node, known)
+
+
+def _softmax_behind(known: Knowledge, weights: ir.Value) -> tuple[Reading, Term | None]:
+    """With the weight that torch's exports put in the place of NaN."""
+    instead_of_nan, readers = None, 1
+    while len(weights.uses()) == readers:
+        step, readers = _maker(known, weights), 1
+        op, shape = step.node.op_type, step.shape
+        if op == "Softmax" and step.attribute("axis", -1) % len(shape) == len(shape) - 1:
+            return step, instead_of_nan
+        test = step.value(0).producer() if op == "Where" else None
+        if test and test.op_type == "IsNaN" and test.inputs[0] is step.value(2) and not instead_of_nan:
+            if product(step.shape_of(1)) != ONE or shape != step.shape_of(2):
+                break
+            instead_of_nan, weights, readers = as_float(step.term(1)).corner([]), step.value(2), 2
+        elif op in _KEEPING_VALUES and step.shape_of(0)[-2:] == shape[-2:]:
+            as_float(step.term(0))
+            weights = step.value(0)
+        else:
+            break
+    raise UnfitError("no softmax gives the weights, or something else reads them")
+
+
+def _path_from_product(
+    known: Knowledge, scores: ir.Value, most: int
+) -> tuple[Reading, list[tuple[Reading, ir.Value]]]:
+    """The product, and each step from it to `scores` with the operand that it has from the step before."""
+    step = _maker(known, scores)
+    op = step.node.op_type
+    if len(scores.uses()) == 1 and step.dtype.is_floating_point():
+        if op == "MatMul":
+            return step, []
+        for operand in step.node.inputs if most and (op in FORMULAS or op in _KEEPING_VALUES) else ():
+            try:
+                own = known.shape(operand) if operand else ()
+                if operand and own[-2:] == step.shape[-2:] and product(own) == product(step.shape):
+                    first, steps = _path_from_product(known, operand, most - 1)
+                    return first, [*steps, (step, operand)]
+            except UnfitError:
+                continue
+    raise UnfitError("no product gives the scores")
+
+
+def _unscaled(first: Reading, position: int, scores: Term) -> tuple[Term, Term]:
+    """Moves a constant factor from an operand to the scores, so that the operand is read where it lies."""
+    maker = first.value(position).producer()
+    if maker is not None and maker.op_type == "Mul" and not maker.domain:
+        step = Reading(maker, first.known)
+        for operand, factor in ((0, 1), (1, 0)):
+            if (number := step.term(factor)).op == "number" and 1e-3 < abs(number.number) <= 1:
+                return step[operand], scores * number.cast(FLOAT)
+    return as_float(first.term(position)), scores
