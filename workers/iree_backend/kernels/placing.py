@@ -3,23 +3,27 @@
 import onnx
 import onnx_ir as ir
 
+from farm_runtime.bundle.target import Target
+from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
-from workers.iree_backend.kernels.cpus import Cpu
+from workers.iree_backend.kernels.cpus import cpu_for
 from workers.iree_backend.kernels.dispatches import Dispatches
 from workers.iree_backend.kernels.selection.graph import select
 from workers.iree_backend.kernels.selection.planner import Planner
 from workers.iree_backend.kernels.wiring import wire
+from workers.messages.requests import Recipe
 
 _KEY = "farm.kernels"
 
 
-def place_kernels(shard: Shard, model: ir.Model, cpu: Cpu, *, narrow_products: bool = False) -> None:
+def place_kernels(shard: Shard, model: ir.Model, recipe: Recipe, target: Target) -> None:
     """Replaces the nodes that kernels compute. The kernels travel in the model's metadata."""
+    cpu = cpu_for(target.architecture, target.features)
+    if cpu is None or model.opset_imports.get("", 0) < OLDEST_OPSET:
+        return
     inputs = len(shard.inputs)
-    selected = select(
-        model.graph, inputs, _analysis(shard, model), Planner(cpu), narrow_products=narrow_products
-    )
+    selected = select(model.graph, inputs, _analysis(shard, model), Planner(cpu), narrow_products=False)
     if selected.kernels:
         model.metadata_props[_KEY] = wire(model, inputs, selected).model_dump_json()
 

@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -40,10 +41,11 @@ def compiled(proto, cpu, target="host", flags=(), **choices):
     shapes = fold_shapes(whole)
     (use,) = encapsulate(whole, shapes, [list(whole.graph)])
     model, _ = open_shard(use.shard)
-    place_kernels(use.shard, model, cpu, **choices)
-    left = sorted({node.op_type for node in model.graph if not node.domain})
     target = resolve_target(target)
     recipe = recipes.ladder(target, data_tiling=True, extra=())[0]
+    with mock.patch("workers.iree_backend.kernels.placing.cpu_for", return_value=cpu):
+        place_kernels(use.shard, model, recipe.model_copy(update=choices), target)
+    left = sorted({node.op_type for node in model.graph if not node.domain})
     lowered = lower(use.shard, model, PassRunner(), recipe, target)
     mlir = with_kernels(import_shard(lowered, len(use.inputs)), lowered)
     command = [stock_compiler(), "-", *target.flags, *recipe.flags, *flags, "--mlir-disable-threading"]
