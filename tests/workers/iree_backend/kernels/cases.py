@@ -98,7 +98,7 @@ def product(c):
         return
     y = c.op(
         "MatMul",
-        c.input((2, rows, depth), dtype, c.dynamic(0) | {1: name for name in dynamic.values()}),
+        c.input((2, rows, depth), dtype, c.dynamic(0) | ({1: dynamic[0]} if dynamic else {})),
         c.weight(weights),
     )
     y = c.op("Add", y, c.input((rows, columns), dtype, dynamic))

@@ -168,7 +168,8 @@ class Code:
     ) -> Value:
         """In the syntax that every operation has, which outlives the changes to their own."""
         names, types = (", ".join(getattr(each, part) for each in operands) for part in ("name", "type"))
-        text = f'"{op}"({names}) <{{{settings}}}> : ({types}) -> ({type_of(element, lanes)})'
+        settings = settings and f"<{{{settings}}}>"
+        text = f'"{op}"({names}) {settings} : ({types}) -> ({type_of(element, lanes)})'
         if element:
             return self.emit(text, element, lanes)
         self.line(text)
