@@ -246,9 +246,10 @@ class Code:
         return value if value.element == element else self.emit(text, element, value.lanes)
 
     def reinterpret(self, vector: Value, element: str) -> Value:
+        """Not `vector.bitcast`, which IREE merges with a later sign extension, and then loses the sign."""
         lanes = vector.lanes * BYTES[vector.element] // BYTES[element]
         return self.emit(
-            f"vector.bitcast {vector.name} : {vector.type} to {type_of(element, lanes)}", element, lanes
+            f"llvm.bitcast {vector.name} : {vector.type} to {type_of(element, lanes)}", element, lanes
         )
 
     def shuffle(self, one: Value, other: Value, lanes: Sequence[int]) -> Value:
