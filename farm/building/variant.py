@@ -1,73 +1,74 @@
-"""Plans one variant: prepare the graph, mark it, settle each shard, merge the results."""
+"""Plans one variant: prepare the graph, cut it, have the workers settle each shard, merge the results."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Mapping
 
-import onnx_ir as ir
-
+from farm.building.stored_plan import MadePlan, ShardHistory, StoredKey, StoredPlan
 from farm.compiling.bisect import Bisection, SettledCluster
-from farm.compiling.tasks import Tasks
-from farm.manifest.options import Options
+from farm.compiling.tasks import Tasks, allowances, estimated_seconds
 from farm.model.skeleton import Skeleton
 from farm.planning.constant_folding import fold_constants
-from farm.planning.merge import merge
-from farm.planning.plan import PlanWithCode
-from farm.planning.prepare import VariantGraph, prepare
+from farm.planning.cutting import cut
+from farm.planning.failures import PlanningRunner
+from farm.planning.merge import merge, require_runnable
+from farm.planning.placed import Inside, Outside
+from farm.planning.prepare import prepare
 from farm_runtime.bundle.target import Target
-from farm_runtime.errors import UsageError
-from passes.clustering import Cluster, ClusteringOptions, GraphError, clusters_of, mark_for_compilation, marks
-from passes.runner import PassRunner
-from workers.iree_backend.support import refusal
 
 
-async def plan_variant(
-    tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], target: Target
-) -> PlanWithCode:
+async def plan_variant(tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], target: Target) -> MadePlan:
     context, job = tasks.context, tasks.job
-    runner = PassRunner(dumping=job.options.dump_pass_ir)
-    prepared = await context.on_graph(lambda: prepare(skeleton, job, dims, runner))
-    bisection = Bisection(tasks, prepared, target, runner)
+    runner = PlanningRunner(dumping=job.options.dump_pass_ir)
+    graph = await context.on_graph(lambda: prepare(skeleton, job, dims, runner))
+    bisection = Bisection(tasks, graph, target, runner)
     while True:
-        clusters = await context.on_graph(lambda: _mark(prepared, skeleton, job.options, runner))
-        settled = iter(
-            await bisection.settle([cluster.nodes for cluster in clusters if cluster.reason is None])
-        )
-        parts = [part for each in clusters for part in (next(settled) if each.reason is None else [each])]
-        failed = [
-            part.use.nodes[0]
-            for part in parts
-            if isinstance(part, SettledCluster) and part.outcome.tried.failure
-        ]
-        if not await context.on_graph(lambda: _fold(prepared, failed, runner)):  # noqa: B023
+        cuts = await context.on_graph(lambda: cut(graph, job.options, runner))
+        settled = iter(await bisection.settle([each for each in cuts if not isinstance(each, Outside)]))
+        results = [part for each in cuts for part in ([each] if isinstance(each, Outside) else next(settled))]
+        clusters = [part for part in results if isinstance(part, SettledCluster)]
+        failed = [part.use.nodes[0] for part in clusters if part.outcome.tried.failure]
+        if not await context.on_graph(lambda: fold_constants(graph, failed, runner)):  # noqa: B023
             break
-    plan, pieces = await context.on_graph(lambda: merge(prepared, parts, dims, target, tasks, runner))
+    parts = [part if isinstance(part, Outside) else _placed(part, target) for part in results]
+    plan = await context.on_graph(lambda: merge(graph, parts, allowances(job.options), runner))
+    if context.compiling:
+        await context.on_graph(lambda: require_runnable(plan, runner))
     context.ledger.passes.merge(runner.timer.seconds)
-    dumps = {"driver": runner.dumps, **tasks.dumps} if job.options.dump_pass_ir else {}
-    return PlanWithCode(plan, pieces, bisection.is_repeatable and not prepared.weights_read, dumps)
+    by_shard = {part.use.shard.digest: part for part in clusters}
+    used = {step.call.shard: by_shard[step.call.shard] for step in plan.steps if step.is_compiled}
+    return MadePlan(
+        StoredPlan(plan=plan, histories={digest: _history(part) for digest, part in used.items()}),
+        {digest: code for digest, part in used.items() if (code := part.outcome.tried.code)},
+        bisection.is_repeatable and not graph.weights_read,
+        {"driver": runner.dumps, **tasks.dumps} if job.options.dump_pass_ir else {},
+    )
 
 
-def _mark(prepared: VariantGraph, skeleton: Skeleton, options: Options, runner: PassRunner) -> list[Cluster]:
-    chosen = {field.name: getattr(options, field.name) for field in fields(ClusteringOptions)}
-    clustering = ClusteringOptions(**chosen)
-    while True:
-        model, shapes = prepared.model, prepared.shapes
-        with runner.running("mark_for_compilation", model):
-            for node in model.graph:
-                # One that folding left gives an output its name. It is no reason to involve onnxruntime.
-                if node.op_type == "Identity":
-                    node.metadata_props.setdefault(marks.FORCE, "true")
-            try:
-                mark_for_compilation(model, shapes, lambda node: refusal(node, shapes), clustering)  # noqa: B023
-            except GraphError as error:
-                raise UsageError(f"{skeleton.source.name}: not a valid model: {error}") from None
-            clusters = clusters_of(model)
-        refused = [each.nodes[0] for each in clusters if each.reason and refusal(each.nodes[0], shapes)]
-        if not _fold(prepared, refused, runner):
-            return clusters
+def _placed(part: SettledCluster, target: Target) -> Inside | Outside:
+    use, failure = part.use, part.outcome.tried.failure
+    if failure is None:
+        return Inside(
+            use, part.outcome.tried.code, part.split_because.describe() if part.split_because else ""
+        )
+    node = use.nodes[0]
+    if not (failure.reproducer and node.op_type.isalnum()):
+        return Outside(node, failure.describe())
+    name = f"{node.op_type}-{use.shard.digest[:12]}-{target.driver}"
+    return Outside(node, failure.describe(), reproducer_name=name, reproducer=failure.reproducer)
 
 
-def _fold(prepared: VariantGraph, outside: Sequence[ir.Node], runner: PassRunner) -> bool:
-    if not outside:
-        return False
-    with runner.running("fold_constants", prepared.model):
-        return fold_constants(prepared, outside)
+def _history(part: SettledCluster) -> ShardHistory:
+    outcome, tried, shard = part.outcome, part.outcome.tried, part.use.shard
+    is_static = all(dim.isdigit() for facts in shard.inputs if facts for dim in facts.shape)
+    return ShardHistory(
+        code_key=StoredKey.of(tried.key),
+        verdict_keys=tuple(map(StoredKey.of, outcome.verdict_keys)),
+        recipe=tried.recipe.name,
+        flags=tried.recipe.flags,
+        assumes_no_broadcast=tried.recipe.assumes_no_broadcast,
+        handles_empty=is_static or bool(tried.verdict and tried.verdict.handles_empty),
+        verdict=tried.verdict,
+        is_verdict_of_host=outcome.on_host,
+        estimated_seconds=estimated_seconds(shard),
+        failed=tuple((each.recipe, each.kind, each.message) for each in outcome.attempts),
+        rivals=tuple((each.recipe, each.flags, each.latency) for each in outcome.candidates),
+    )

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import msgpack
 
+from farm.building.ready import ReadyVariant
 from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.manifest import Job
 from farm.output.weights import WeightArchive
-from farm.planning.plan import Constant, PlanWithCode
+from farm.planning.plan import Constant
 from farm.reporting.report import ClusterMaps
 from farm_runtime.bundle import format as bundle_format
 from farm_runtime.bundle.format import Index, Variant, describe_variant
@@ -20,10 +21,8 @@ from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.target import Target
 from farm_runtime.errors import FarmError
 from farm_runtime.records import Record
-from workers.iree_backend.link import link_text
-from workers.iree_backend.tools import LinkError, serialise
+from workers import backend
 from workers.messages.results import Piece
-from workers.version import installed
 
 
 class Linked(Record):
@@ -34,7 +33,7 @@ class Linked(Record):
 class LinkableVariant:
     target: Target
     dims: dict[str, int]
-    planned: PlanWithCode
+    planned: ReadyVariant
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,8 @@ async def link_variants(context: BuildContext, planned: Sequence[LinkableVariant
     numbers: dict[Constant, int] = {}
     programs = []
     for each in planned:
-        shared = [numbers.setdefault(constant, len(numbers)) for constant in each.planned.plan.constants]
-        programs.append(each.planned.plan.program.with_parameters(shared.__getitem__))
+        shared = [numbers.setdefault(constant, len(numbers)) for constant in each.planned.constants]
+        programs.append(each.planned.program.with_parameters(shared.__getitem__))
     modules = await asyncio.gather(
         *(
             _link(context, program, each.planned.pieces)
@@ -66,19 +65,17 @@ async def link_variants(context: BuildContext, planned: Sequence[LinkableVariant
         Variant(
             target=each.target,
             dims=each.dims,
-            runtime=installed("iree-base-compiler"),
+            runtime=backend.compiler_release(),
             module=keys.digest(module) if module else None,
             program=program,
         )
         for each, program, module in zip(planned, programs, modules, strict=True)
     )
     maps = tuple(
-        each.planned.plan.clusters.model_copy(
-            update={"variant": describe_variant(each.target.name, each.dims)}
-        )
+        each.planned.clusters.model_copy(update={"variant": describe_variant(each.target.name, each.dims)})
         for each in planned
     )
-    shards = {digest: graph for each in planned for digest, graph in each.planned.plan.shards.items()}
+    shards = {digest: graph for each in planned for digest, graph in each.planned.shards.items()}
     files = {variant.module_file: module for variant, module in zip(variants, modules, strict=True) if module}
     files[bundle_format.SHARDS] = msgpack.packb(dict(sorted(shards.items())))
     files[bundle_format.CLUSTERS] = ClusterMaps(variants=maps).model_dump_json().encode()
@@ -106,7 +103,7 @@ async def _link(context: BuildContext, program: Program, pieces: Mapping[str, Pi
     if not functions:
         return None
     async with context.variants.place():
-        text = link_text(pieces, functions)
+        text = backend.link_text(pieces, functions)
         key = keys.link_key(text)
         async with context.making(key):
             return (await context.get(key, Linked) or await _serialise(context, key, text)).module
@@ -115,8 +112,8 @@ async def _link(context: BuildContext, program: Program, pieces: Mapping[str, Pi
 async def _serialise(context: BuildContext, key: Key, text: str) -> Linked:
     try:
         with context.ledger.passes.timed("link"):
-            linked = Linked(module=await asyncio.to_thread(serialise, text))
-    except LinkError as error:
+            linked = Linked(module=await asyncio.to_thread(backend.serialise, text))
+    except backend.LinkError as error:
         raise FarmError(f"cannot link: {error}") from None
     context.ledger.links += 1
     await context.put(key, linked)

@@ -6,6 +6,7 @@ import sys
 
 from farm.cli.streams import tell
 from farm_runtime.errors import FarmError, UsageError
+from workers.host.late_sympy import put_off_sympy
 
 _INTERRUPTED = 130
 
@@ -13,6 +14,7 @@ _INTERRUPTED = 130
 def main() -> None:
     # A graph is millions of objects that all stay alive, and the default would scan them over and over.
     gc.set_threshold(200_000, 50, 100)
+    put_off_sympy()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         from farm.cli.commands import app

@@ -68,11 +68,17 @@ def _variant(variant: VariantReport) -> Iterator[str]:
         f" {counted(variant.clusters, 'cluster')}, {variant.distinct_clusters:,} distinct;"
         f" {outside or f'{variant.fallback_nodes:,} fall back'}"
     )
-    reasons: dict[str, str] = {}
-    for fallback in variant.fallbacks:
-        reasons.setdefault(fallback.op, fallback.reason)
-    ops = Counter(fallback.op for fallback in variant.fallbacks).most_common()
+    causes = [each for each in variant.fallbacks if each.is_cause]
+    reasons = {each.op: each.reason for each in reversed(causes)}
+    ops = Counter(each.op for each in causes).most_common()
     yield from _first_few([f"on onnxruntime: {count:,} {op} ({_brief(reasons[op])})" for op, count in ops])
+    if neighbours := Counter(each.op for each in variant.fallbacks if not each.is_cause):
+        listed = ", ".join(f"{count:,} {op}" for op, count in neighbours.most_common(_MOST_LINES))
+        listed += ", ..." if len(neighbours) > _MOST_LINES else ""
+        if causes:
+            yield f"    and with them: {listed}"
+        else:
+            yield f"    on onnxruntime: {listed} ({_brief(variant.fallbacks[0].reason)})"
 
 
 def _caveats(variant: VariantReport) -> Iterator[str]:
@@ -82,7 +88,9 @@ def _caveats(variant: VariantReport) -> Iterator[str]:
     yield from _first_few(
         [f"unchecked: {counted(n, 'shard')} ({_brief(why)})" for why, n in unchecked.items()]
     )
-    if on_host := sum(shard.check == "passed_on_host" for shard in shards):
+    unseen = [path for shard in shards for path in shard.unseen_paths]
+    yield from _first_few([f"partly checked: no input reached {_brief(path)}" for path in unseen])
+    if on_host := sum(map(_is_checked_on_host, shards)):
         yield (
             f"    the code for {variant.target} has not run:"
             f" {counted(on_host, 'shard')} passed the check only as built for a CPU"
@@ -92,6 +100,12 @@ def _caveats(variant: VariantReport) -> Iterator[str]:
         yield "    capped analyses: " + ", ".join(f"{name} ({count}x)" for name, count in capped.items())
     if verified := variant.verified:
         yield f"    {'agrees with' if verified.ok else 'differs from'} onnxruntime: {verified.detail}"
+
+
+def _is_checked_on_host(shard: ShardReport) -> bool:
+    return shard.check == "passed_on_host" or (
+        shard.check == "partly_checked" and bool(shard.unchecked_reason)
+    )
 
 
 def _shard(shard: ShardReport) -> str:

@@ -7,13 +7,21 @@ import onnx_ir as ir
 from farm.planning.prepare import VariantGraph
 from passes.folding import fold_shapes
 from passes.folding.evaluation import foldable, replace_with_constants
+from passes.runner import PassRunner
 from passes.shards import encapsulate
 
 
-def fold_constants(prepared: VariantGraph, outside: Collection[ir.Node]) -> bool:
+def fold_constants(prepared: VariantGraph, outside: Collection[ir.Node], runner: PassRunner) -> bool:
     """Returns whether the graph changed."""
+    if not outside:
+        return False
+    with runner.running("fold_constants", prepared.model):
+        return _fold(prepared, outside)
+
+
+def _fold(prepared: VariantGraph, outside: Collection[ir.Node]) -> bool:
     model = prepared.model
-    nodes = foldable(model.graph, prepared.shapes, outside) if outside else []
+    nodes = foldable(model.graph, prepared.shapes, outside)
     if not nodes:
         return False
     from farm_runtime.engines.reference import OnnxRuntimeError, Reference

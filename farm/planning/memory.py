@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from farm.planning.placed import Placement, label
+from farm.planning.plan import Peak
 from farm.planning.prepare import VariantGraph
-from farm.reporting.report import LiveTensor, Memory
 from passes.analyses import Allowances, Step, plan_memory
 from passes.shapes.sizes import byte_size
 from workers.messages.results import Spent
@@ -16,7 +16,7 @@ _LISTED_TENSORS = 10
 
 def order_by_memory(
     prepared: VariantGraph, placed: Sequence[Placement], allowances: Allowances
-) -> tuple[list[Placement], Memory]:
+) -> tuple[list[Placement], Peak]:
     graph = prepared.model.graph
     values = [*graph.inputs, *(value for each in placed for value in each.use.outputs)]
     known = {_name(value): byte_size(value, prepared.shapes) for value in values}
@@ -43,16 +43,13 @@ def order_by_memory(
         placed, estimate.live_at_peak
     )
     is_static = len(sizes) == len(known)
-    memory = Memory(
-        estimated_peak_bytes=estimate.peak_bytes if is_static and None not in estimates else None,
+    peak = Peak(
+        estimated_bytes=estimate.peak_bytes if is_static and None not in estimates else None,
         allocated_bytes=allocated.peak_bytes if is_static and None not in allocations else None,
-        live_at_peak=tuple(
-            LiveTensor(name=name, bytes=size)
-            for name, size in sorted(live.items(), key=lambda item: -item[1])[:_LISTED_TENSORS]
-        ),
-        analyses=tuple(Spent(**vars(spending)) for spending in estimate.spending),
+        largest=tuple(sorted(live.items(), key=lambda item: -item[1])[:_LISTED_TENSORS]),
+        spending=tuple(Spent(**vars(spending)) for spending in estimate.spending),
     )
-    return [placed[place] for place in estimate.order], memory
+    return [placed[place] for place in estimate.order], peak
 
 
 def _inside_at_peak(placed: Sequence[Placement], live: Sequence[str]) -> dict[str, int]:

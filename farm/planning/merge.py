@@ -2,87 +2,48 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.compiling.bisect import SettledCluster
-from farm.compiling.tasks import Tasks, allowances
-from farm.planning.describe import describe
+from farm.planning.failures import PlanningError
 from farm.planning.memory import order_by_memory
-from farm.planning.placed import Outside, Placement
-from farm.planning.plan import StoredKey, VariantPlan
+from farm.planning.placed import Inside, Outside, Placement
+from farm.planning.plan import VariantPlan
 from farm.planning.prepare import VariantGraph
 from farm.planning.wiring import Wiring
-from farm_runtime.bundle.target import Target
-from farm_runtime.errors import FarmError
-from passes.clustering import Cluster
+from passes.analyses import Allowances
 from passes.runner import PassRunner
 from passes.shapes import Expr
 from passes.shards import Shard, encapsulate
-from workers.messages.results import Inferred, Piece
+from workers.messages.results import Inferred
 
 _ROUND_SIZES = (1, 2, 720720)
 
 
 def merge(
-    prepared: VariantGraph,
-    parts: Sequence[SettledCluster | Cluster],
-    dims: Mapping[str, int],
-    target: Target,
-    tasks: Tasks,
-    runner: PassRunner,
-) -> tuple[VariantPlan, dict[str, Piece]]:
+    graph: VariantGraph, parts: Sequence[Inside | Outside], allowances: Allowances, runner: PassRunner
+) -> VariantPlan:
     with runner.running("merge"):
-        placed = _place(prepared, parts)
-        outcomes = {each.use.shard: each.part.outcome for each in placed if each.part}
-        for shard, outcome in outcomes.items():
-            if outcome.tried.code:
-                require_agreement(shard, outcome.tried.code.inferred)
-        placed, memory = order_by_memory(prepared, placed, allowances(tasks.options))
-        wiring = Wiring(prepared)
-        program = wiring.program(placed)
-        report, clusters, reproducers = describe(placed, memory, dims, target)
-        tried = [outcome.tried for outcome in outcomes.values()]
-        plan = VariantPlan(
-            program=program,
-            constants=tuple(wiring.constants),
-            shards=wiring.shards,
-            codes={each.code.piece.prefix: StoredKey.of(each.key) for each in tried if each.code},
-            verdicts=tuple(
-                StoredKey.of(key) for outcome in outcomes.values() for key in outcome.verdict_keys
-            ),
-            report=report,
-            clusters=clusters,
-            reproducers=reproducers,
-        )
-    if tasks.context.compiling:
-        _require_runnable(placed, runner)
-    return plan, {each.code.piece.prefix: each.code.piece for each in tried if each.code}
+        placed = _place(graph, parts)
+        for shard, code in {each.use.shard: each.code for each in placed if each.code}.items():
+            require_agreement(shard, code.inferred)
+        placed, peak = order_by_memory(graph, placed, allowances)
+        return Wiring(graph).plan(placed, peak)
 
 
-def _place(prepared: VariantGraph, parts: Sequence[SettledCluster | Cluster]) -> list[Placement]:
+def _place(graph: VariantGraph, parts: Sequence[Inside | Outside]) -> list[Placement]:
     """Fallback nodes in a row become one step, so that onnxruntime is entered once for them."""
-    items = [_outside(part) or part for part in parts]
     placed: list[Placement] = []
-    for is_outside, run in itertools.groupby(items, lambda item: isinstance(item, Outside)):
+    for is_outside, run in itertools.groupby(parts, lambda part: isinstance(part, Outside)):
         members = list(run)
         if is_outside:
-            outside = tuple(item for item in members if isinstance(item, Outside))
-            (use,) = encapsulate(prepared.model, prepared.shapes, [[item.node for item in outside]])
+            outside = tuple(part for part in members if isinstance(part, Outside))
+            (use,) = encapsulate(graph.model, graph.shapes, [[part.node for part in outside]])
             placed.append(Placement(use, None, outside))
         else:
-            placed += [Placement(item.use, item, ()) for item in members if isinstance(item, SettledCluster)]
+            placed += [Placement(part.use, part, ()) for part in members if isinstance(part, Inside)]
     return [each for each in placed if each.use.outputs]
-
-
-def _outside(part: SettledCluster | Cluster) -> Outside | None:
-    if isinstance(part, Cluster):
-        return Outside(part.nodes[0], part.reason or "")
-    failure = part.outcome.tried.failure
-    if failure is None:
-        return None
-    return Outside(part.use.nodes[0], failure.describe(), part.use.shard.digest, failure.reproducer)
 
 
 def require_agreement(shard: Shard, inferred: Inferred) -> None:
@@ -95,7 +56,7 @@ def require_agreement(shard: Shard, inferred: Inferred) -> None:
         for own, stated in zip(shape, facts.shape, strict=False):
             agree &= own is None or _are_equal(Expr.parse(own), Expr.parse(stated))
         if not agree:
-            raise FarmError(
+            raise PlanningError(
                 f"the two sides of a cut disagree on output {place} of shard {shard.digest[:12]}: the worker"
                 f" inferred {ir.DataType(dtype or 0)} {list(shape)}, and the driver"
                 f" {ir.DataType(facts.dtype)} {list(facts.shape)}"
@@ -117,16 +78,16 @@ def _are_equal(own: Expr, stated: Expr) -> bool:
     return False
 
 
-def _require_runnable(placed: Sequence[Placement], runner: PassRunner) -> None:
+def require_runnable(plan: VariantPlan, runner: PassRunner) -> None:
     """A bundle that cannot run should fail its build, not its user."""
-    for each in {each.use.shard: each for each in placed if each.outside}.values():
+    for shard, step in {step.call.shard: step for step in plan.steps if not step.is_compiled}.items():
         from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
         try:
-            with runner.running("check_fallback"):
-                Reference(each.use.shard.graph, threads=1)
+            with runner.timer.timed("check_fallback"):
+                Reference(plan.shards[shard], threads=1)
         except OnnxRuntimeError as error:
-            ops = ", ".join(sorted({item.node.op_type for item in each.outside}))
-            raise FarmError(
-                f"neither IREE nor onnxruntime can run {ops}: {each.outside[0].reason}; onnxruntime says: {error}"
+            ops = ", ".join(sorted({node.op for node in step.nodes}))
+            raise PlanningError(
+                f"neither IREE nor onnxruntime can run {ops}: {step.nodes[0].why}; onnxruntime says: {error}"
             ) from None

@@ -5,17 +5,27 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from farm.compiling.bisect import SettledCluster
 from passes.shards import Use
 from workers.messages.results import Code
+
+
+@dataclass(frozen=True)
+class Inside:
+    """A cluster, or a part of one, that is compiled."""
+
+    use: Use
+    code: Code | None
+    """None in `farm plan`, for a shard that a build would compile."""
+    split_because: str = ""
 
 
 @dataclass(frozen=True)
 class Outside:
     node: ir.Node
     reason: str
-    shard: str = ""
-    """The shard of this node alone, if IREE failed on it."""
+    is_refused: bool = True
+    """False if it could be compiled, but is not worth it between its neighbours."""
+    reproducer_name: str = ""
     reproducer: Mapping[str, bytes] = field(default_factory=dict)
 
 
@@ -24,12 +34,12 @@ class Placement:
     """One step of a variant: a compiled `part`, or a run of nodes `outside` compilation."""
 
     use: Use
-    part: SettledCluster | None
+    part: Inside | None
     outside: tuple[Outside, ...]
 
     @property
     def code(self) -> Code | None:
-        return self.part.outcome.tried.code if self.part else None
+        return self.part.code if self.part else None
 
 
 def label(node: ir.Node) -> str:

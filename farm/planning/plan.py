@@ -1,13 +1,10 @@
-"""All that a bundle and a report need of one variant. It is cached, so a fine-tune skips the graph passes."""
+"""What planning decides for one variant: its steps in order, and what they take for granted.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+Values and constants go by number. Sizes that depend on the inputs are printed expressions.
+"""
 
-from farm.cache import Key
-from farm.reporting.report import ClusterMap, VariantReport
-from farm_runtime.bundle.program import Program
 from farm_runtime.records import Record
-from workers.messages.results import Piece
+from workers.messages.results import Spent
 
 
 class Constant(Record):
@@ -20,37 +17,94 @@ class Constant(Record):
     data: bytes = b""
 
 
-class StoredKey(Record):
-    kind: str
-    ingredients: dict[str, str]
+class Terminal(Record):
+    """One of the model's own inputs or outputs."""
 
-    @classmethod
-    def of(cls, key: Key) -> "StoredKey":
-        return cls(kind=key.kind, ingredients=dict(key.ingredients))
+    value: int
+    type: str
+    shape: tuple[int | str | None, ...] | None
+    default: int | None = None
 
-    def key(self) -> Key:
-        return Key(self.kind, self.ingredients)
+
+class ShardCall(Record):
+    shard: str
+    inputs: tuple[int, ...]
+    constants: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class PlacedNode(Record):
+    name: str
+    op: str
+    why: str
+    is_cause: bool = False
+    """It falls back for a reason of its own, and not because of its neighbours."""
+    reproducer: str | None = None
+
+
+class PlannedStep(Record):
+    call: ShardCall
+    is_compiled: bool
+    nodes: tuple[PlacedNode, ...]
+    """In the shard's order."""
+    after: tuple[int, ...] = ()
+    directly_after: tuple[int, ...] = ()
+    """Those of `after` that it does not already follow by way of another."""
+    dims_that_may_be_zero: tuple[str, ...] = ()
+
+
+class SizeAssumption(Record):
+    node: str
+    left: str
+    right: str
+    may_broadcast: bool
+    steps: tuple[int, ...] = ()
+    """Those that hold a node that needs it."""
+
+
+class IndexAssumption(Record):
+    node: str
+    value: int
+    limits: tuple[str, ...]
+    inputs: tuple[str, ...]
+    when: tuple[tuple[int, bool], ...]
+
+
+class IndexAssumptions(Record):
+    """Indices that must be in range, and how to get them before the run."""
+
+    indices: tuple[IndexAssumption, ...] = ()
+    makers: ShardCall | None = None
+    from_sizes: dict[int, tuple[tuple[int, ...], tuple[str, ...]]] = {}
+    """The shape and the elements of each value that the inputs' dims decide."""
+    constants: dict[int, int] = {}
+
+
+class Peak(Record):
+    """Of activations. Each size is None where it depends on the inputs."""
+
+    estimated_bytes: int | None = None
+    allocated_bytes: int | None = None
+    largest: tuple[tuple[str, int], ...] = ()
+    spending: tuple[Spent, ...] = ()
 
 
 class VariantPlan(Record):
-    program: Program
+    values: tuple[tuple[str, str], ...]
+    """Each one's name, and NumPy's name for its element type."""
     constants: tuple[Constant, ...]
-    """The program's parameters are indices into these."""
+    inputs: tuple[Terminal, ...]
+    outputs: tuple[Terminal, ...]
+    steps: tuple[PlannedStep, ...]
     shards: dict[str, bytes]
-    codes: dict[str, StoredKey]
-    """By the prefix of the piece."""
-    verdicts: tuple[StoredKey, ...]
-    report: VariantReport
-    clusters: ClusterMap
-    reproducers: dict[str, bytes]
+    """Their graphs, by digest."""
+    is_all_compiled: bool
+    """No node falls back, and compiled code can take every input and output."""
+    symbols: dict[str, tuple[int, int]] = {}
+    """The input value and axis that give each symbol its size."""
+    sizes: tuple[SizeAssumption, ...] = ()
+    indices_by_shape: IndexAssumptions | None = None
+    indices_by_contents: IndexAssumptions | None = None
+    peak: Peak | None = None
+    reproducers: dict[str, bytes] = {}
     """By path, under the job's folder of reproducers."""
-
-
-@dataclass(frozen=True)
-class PlanWithCode:
-    plan: VariantPlan
-    pieces: dict[str, Piece]
-    is_repeatable: bool = True
-    """Whether any later build would plan the same, so that the plan may be cached."""
-    dumps: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
-    """File names and texts, for the driver and for each shard."""

@@ -1,18 +1,20 @@
 """Loads one variant's graph and makes it ready to be cut."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from farm.manifest import Job
 from farm.model.graph import attach_weights, parse
 from farm.model.skeleton import Skeleton
+from farm.planning.failures import InvalidModelError
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
+from passes.graph.inlining import inline_functions
 from passes.graph.maps import set_maps_aside
 from passes.graph.validation import validate
 from passes.opsets.upgrade import upgrade_opset
@@ -29,51 +31,54 @@ class VariantGraph:
 
 def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) -> tuple[ir.Model, set[int]]:
     """Also returns a set that fills with the numbers of the weights that passes read."""
-    try:
-        with runner.running("load_graph"):
-            proto = parse(skeleton)
-            set_maps_aside(proto.graph)
-            model = ir.serde.deserialize_model(proto)
-        if model.functions:
-            with runner.running("inline_functions", model):
-                InlinePass()(model)
-        with runner.running("load_graph", model):
-            validate(model)
-            weights_read = attach_weights(model, skeleton.weights)
-        if upgrade:
-            with runner.running("upgrade_opset", model):
-                upgrade_opset(model)
-        return model, weights_read
-    except (
-        GraphError,
-        ir.serde.SerdeError,
-        ir.passes.PassError,
-        ir.passes.InvariantError,
-        ValueError,
-    ) as error:
-        cause: BaseException = error
-        while cause.__cause__:  # `onnx_ir` wraps it at each level, and quotes the whole message that it read.
-            cause = cause.__cause__
-        raise UsageError(f"{skeleton.source.name}: not a valid model: {cause}") from None
+    with runner.running("load_graph"), _blaming_the_model(skeleton):
+        proto = parse(skeleton)
+        set_maps_aside(proto.graph)
+        model = ir.serde.deserialize_model(proto)
+    if model.functions:
+        with runner.running("inline_functions", model), _blaming_the_model(skeleton):
+            inline_functions(model)
+    with runner.running("load_graph", model), _blaming_the_model(skeleton):
+        validate(model)
+        weights_read = attach_weights(model, skeleton.weights)
+    if upgrade:
+        with runner.running("upgrade_opset", model), _blaming_the_model(skeleton):
+            upgrade_opset(model)
+    return model, weights_read
 
 
 def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner) -> VariantGraph:
     model, weights_read = load_graph(skeleton, runner)
     with runner.running("bind_dims", model):
-        _reshape_inputs(model.graph, job)
-        require_dims(model.graph, dims, job)
-        bind_dims(model, dims)
-    try:
-        with runner.running("fold_shapes", model):
+        bind_inputs(model, job, dims)
+    with runner.running("fold_shapes", model):
+        try:
             _copy_constant_outputs(model.graph)
             return VariantGraph(model, fold_shapes(model), weights_read)
-    except GraphError as error:
-        raise UsageError(f"{skeleton.source.name}: not a valid model: {error}") from None
-    except ShapeError as error:
-        bound = ", ".join(f"{name}={size}" for name, size in dims.items())
-        raise UsageError(
-            f"{_at(job.where())}{skeleton.source.name}{bound and f' with {bound}'}: {error}"
-        ) from None
+        except GraphError as error:
+            raise InvalidModelError(f"{skeleton.source.name}: not a valid model: {error}") from None
+        except ShapeError as error:
+            bound = ", ".join(f"{name}={size}" for name, size in dims.items())
+            raise UsageError(
+                f"{_at(job.where())}{skeleton.source.name}{bound and f' with {bound}'}: {error}"
+            ) from None
+
+
+def bind_inputs(model: ir.Model, job: Job, dims: Mapping[str, int]) -> None:
+    _reshape_inputs(model.graph, job)
+    require_dims(model.graph, dims, job)
+    bind_dims(model, dims)
+
+
+@contextmanager
+def _blaming_the_model(skeleton: Skeleton) -> Iterator[None]:
+    try:
+        yield
+    except (ir.serde.SerdeError, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__:  # `onnx_ir` wraps it at each level, and quotes the whole message that it read.
+            cause = cause.__cause__
+        raise InvalidModelError(f"{skeleton.source.name}: not a valid model: {cause}") from None
 
 
 def dim_names(graph: ir.Graph) -> list[str]:

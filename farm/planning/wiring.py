@@ -1,4 +1,4 @@
-"""Numbers a variant's values and parameters, and writes down its program."""
+"""Numbers a variant's values and constants, and writes down its plan."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,51 +6,65 @@ import onnx_ir as ir
 
 from farm.model.graph import Weight
 from farm.planning.placed import Placement, label
-from farm.planning.plan import Constant
-from farm.planning.prepare import VariantGraph
-from farm_runtime.bundle.program import (
-    Guards,
-    IndexGuard,
-    IndexGuards,
-    Port,
-    Program,
-    ProgramStep,
-    SizeGuard,
-    SizeTensor,
-    Value,
+from farm.planning.plan import (
+    Constant,
+    IndexAssumption,
+    IndexAssumptions,
+    Peak,
+    PlannedStep,
+    ShardCall,
+    SizeAssumption,
+    Terminal,
+    VariantPlan,
 )
+from farm.planning.prepare import VariantGraph
+from farm.planning.steps import direct_predecessors, placed_nodes, predecessors
 from passes.assumptions.agreements import agreements
 from passes.assumptions.indexing import CheapValues, Index
 from passes.graph.edges import constant_of, operands
 from passes.shapes import Expr, Unknown
 from passes.shards import Use, encapsulate
-from workers.iree_backend.recipes import CAUTIOUS
-from workers.iree_backend.support import TYPES
+from workers import backend
 
 
 class Wiring:
     def __init__(self, prepared: VariantGraph) -> None:
         self._model, self._shapes = prepared.model, prepared.shapes
+        self._cheap = CheapValues(self._model.graph, self._shapes)
         self._values: dict[ir.Value, int] = {}
         self._parameters: dict[ir.Value, int] = {}
         self._symbols: dict[str, tuple[int, int]] = {}
-        self.constants: list[Constant] = []
-        self.shards: dict[str, bytes] = {}
+        self._constants: list[Constant] = []
+        self._shards: dict[str, bytes] = {}
 
-    def program(self, placed: Sequence[Placement]) -> Program:
-        graph = self._model.graph
+    def plan(self, placed: Sequence[Placement], peak: Peak) -> VariantPlan:
+        graph, after = self._model.graph, predecessors(placed)
         inputs = tuple(self._input(value) for value in graph.inputs)
-        steps = tuple(self._placed_step(each) for each in placed)
+        steps = tuple(map(self._step, placed, after, direct_predecessors(after)))
         outputs = tuple(self._output(value) for value in graph.outputs)
-        guards = self._guards(placed) if any(each.part for each in placed) else Guards()
-        ends_fit = all(self._shapes.dtype(value) in TYPES for value in (*graph.inputs, *graph.outputs))
-        return Program(
-            values=tuple(Value(name=value.name or "", dtype=self._dtype(value)) for value in self._values),
+        has_code = any(each.part for each in placed)  # onnxruntime checks for itself.
+        sizes = self._sizes(placed) if has_code else ()
+        by_shape, by_contents = self._indices() if has_code else (None, None)
+        ends_fit = all(backend.takes_type(self._shapes.dtype(v)) for v in (*graph.inputs, *graph.outputs))
+        return VariantPlan(
+            values=tuple((value.name or "", self._dtype(value)) for value in self._values),
+            constants=tuple(self._constants),
             inputs=inputs,
             outputs=outputs,
             steps=steps,
-            guards=guards,
-            is_whole=ends_fit and not any(each.outside for each in placed),
+            shards=self._shards,
+            is_all_compiled=ends_fit and not any(each.outside for each in placed),
+            symbols=self._symbols,
+            sizes=sizes,
+            indices_by_shape=by_shape,
+            indices_by_contents=by_contents,
+            peak=peak,
+            reproducers={
+                f"{item.reproducer_name}/{name}": content
+                for each in placed
+                for item in each.outside
+                for name, content in item.reproducer.items()
+            },
         )
 
     def _number(self, value: ir.Value) -> int:
@@ -58,99 +72,89 @@ class Wiring:
 
     def _parameter(self, value: ir.Value) -> int:
         if value not in self._parameters:
-            self._parameters[value] = len(self.constants)
-            self.constants.append(_constant(value))
+            self._parameters[value] = len(self._constants)
+            self._constants.append(_constant(value))
         return self._parameters[value]
 
     def _dtype(self, value: ir.Value) -> str:
         dtype = self._shapes.dtype(value)
         return "" if isinstance(dtype, Unknown) else dtype.numpy().name
 
-    def _input(self, value: ir.Value) -> Port:
+    def _input(self, value: ir.Value) -> Terminal:
         dims = None if value.shape is None else tuple(map(_declared, value.shape))
         default = self._parameter(value) if value.is_initializer() else None
-        return Port(
+        return Terminal(
             value=self._number(value),
-            name=value.name or "",
             type=_type(value.type),
             shape=dims,
             default=default,
         )
 
-    def _output(self, value: ir.Value) -> Port:
+    def _output(self, value: ir.Value) -> Terminal:
         dtype, shape = self._shapes.dtype(value), self._shapes.shape(value)
-        return Port(
+        return Terminal(
             value=self._number(value),
-            name=value.name or "",
             type=_type(value.type if isinstance(dtype, Unknown) else ir.TensorType(dtype)),
             shape=None
             if isinstance(shape, Unknown)
             else tuple(str(dim) if dim.constant is None else dim.constant for dim in shape),
         )
 
-    def _placed_step(self, placed: Placement) -> ProgramStep:
-        piece = placed.code.piece.prefix if placed.code else ""
-        compiled = {"piece": piece, "handles_empty": _handles_empty(placed)} if placed.part else {}
-        return self._step(placed.use).model_copy(update=compiled)
+    def _step(self, placed: Placement, after: tuple[int, ...], directly: tuple[int, ...]) -> PlannedStep:
+        shapes = map(self._shapes.shape, placed.use.inputs if placed.part else ())
+        dims = dict.fromkeys(dim for shape in shapes if not isinstance(shape, Unknown) for dim in shape)
+        doubtful = [dim for dim in dims if not dim.is_known_not(0) and self._cheap.are_over_input_dims([dim])]
+        return PlannedStep(
+            call=self._call(placed.use),
+            is_compiled=placed.part is not None,
+            nodes=placed_nodes(placed, self._shapes),
+            after=after,
+            directly_after=directly,
+            dims_that_may_be_zero=tuple(map(self._written, doubtful)),
+        )
 
-    def _step(self, use: Use) -> ProgramStep:
-        self.shards[use.shard.digest] = use.shard.graph
-        return ProgramStep(
+    def _call(self, use: Use) -> ShardCall:
+        self._shards[use.shard.digest] = use.shard.graph
+        return ShardCall(
             shard=use.shard.digest,
-            piece=None,
             inputs=tuple(map(self._number, use.inputs)),
-            parameters=tuple(map(self._parameter, use.parameters)),
+            constants=tuple(map(self._parameter, use.parameters)),
             outputs=tuple(map(self._number, use.outputs)),
         )
 
-    def _guards(self, placed: Sequence[Placement]) -> Guards:
+    def _sizes(self, placed: Sequence[Placement]) -> tuple[SizeAssumption, ...]:
         graph = self._model.graph
-        cheap = CheapValues(graph, self._shapes)
-        is_dynamic = any(value.shape is None or not value.shape.is_static() for value in graph.inputs)
-        # IREE assumes that a dynamic dim never broadcasts, unless it is told to be cautious.
-        strict = {
-            node: number
-            for number, each in enumerate(placed if is_dynamic else ())
-            if each.part and CAUTIOUS not in each.part.outcome.tried.recipe.name
-            for node in each.use.nodes
-        }
-        sizes = tuple(
-            SizeGuard(
+        if all(value.shape is not None and value.shape.is_static() for value in graph.inputs):
+            return ()
+        homes = {node: number for number, each in enumerate(placed) for node in each.use.nodes}
+        return tuple(
+            SizeAssumption(
                 node=label(nodes[0]),
                 left=self._written(each.left),
                 right=self._written(each.right),
                 may_broadcast=each.may_broadcast,
-                unready=tuple(
-                    sorted({strict[node] for node in nodes if each.may_broadcast and node in strict})
-                ),
+                steps=tuple(sorted({homes[node] for node in nodes if node in homes})),
             )
-            for each, nodes in (agreements(graph, self._shapes) if is_dynamic else {}).items()
-            if cheap.are_over_input_dims([each.left, each.right])
+            for each, nodes in agreements(graph, self._shapes).items()
+            if self._cheap.are_over_input_dims([each.left, each.right])
         )
+
+    def _indices(self) -> tuple[IndexAssumptions, IndexAssumptions]:
+        """Those that the inputs' shapes decide, and those that their contents do."""
+        cheap = self._cheap
         distinct: dict[Hashable, Index] = {}
         for index in cheap.indices():
             distinct.setdefault(
                 (cheap.from_dims(index.value) or index.value, index.limits, index.when), index
             )
         by_shape, by_contents = (
-            self._index_guards(cheap, [i for i in distinct.values() if cheap.read_contents(i.reads) == kind])
+            self._index_assumptions([i for i in distinct.values() if cheap.read_contents(i.reads) == kind])
             for kind in (False, True)
         )
-        nonzero = self._nonzero(cheap, placed)
-        return Guards(
-            symbols=self._symbols, sizes=sizes, nonzero=nonzero, by_shape=by_shape, by_contents=by_contents
-        )
+        return by_shape, by_contents
 
-    def _nonzero(self, cheap: CheapValues, placed: Sequence[Placement]) -> dict[str, tuple[int, ...]]:
-        steps: dict[Expr, dict[int, None]] = {}
-        for number, each in enumerate(placed):
-            for shape in () if _handles_empty(each) else map(self._shapes.shape, each.use.inputs):
-                for dim in () if isinstance(shape, Unknown) else shape:
-                    if not dim.is_known_not(0) and cheap.are_over_input_dims([dim]):
-                        steps.setdefault(dim, {})[number] = None
-        return {self._written(dim): tuple(numbers) for dim, numbers in steps.items()}
-
-    def _index_guards(self, cheap: CheapValues, indices: Sequence[Index]) -> IndexGuards:
+    def _index_assumptions(self, indices: Sequence[Index]) -> IndexAssumptions:
+        cheap = self._cheap
         makers = cheap.makers([value for index in indices for value in index.reads])
         use = encapsulate(self._model, self._shapes, [makers])[0] if makers else None
         # An index that is read only within the step is checked there, by onnxruntime.
@@ -165,20 +169,19 @@ class Wiring:
             if elements is None or isinstance(shape, Unknown):
                 constants[self._number(value)] = self._parameter(value)
             else:
-                size_tensors[self._number(value)] = SizeTensor(
-                    shape=tuple(dim.constant or 0 for dim in shape),
-                    elements=tuple(map(self._written, elements)),
-                )
-        return IndexGuards(
-            indices=tuple(self._index_guard(cheap, index) for index in kept),
-            step=self._step(use) if use else None,
-            size_tensors=size_tensors,
+                dims = tuple(dim.constant or 0 for dim in shape)
+                size_tensors[self._number(value)] = (dims, tuple(map(self._written, elements)))
+        return IndexAssumptions(
+            indices=tuple(map(self._index_assumption, kept)),
+            makers=self._call(use) if use else None,
+            from_sizes=size_tensors,
             constants=constants,
         )
 
-    def _index_guard(self, cheap: CheapValues, index: Index) -> IndexGuard:
+    def _index_assumption(self, index: Index) -> IndexAssumption:
+        cheap = self._cheap
         read = {index.value, *(value for node in cheap.makers([index.value]) for value in operands(node))}
-        return IndexGuard(
+        return IndexAssumption(
             node=label(index.node),
             value=self._number(index.value),
             limits=tuple(map(self._written, index.limits)),
@@ -192,14 +195,6 @@ class Wiring:
             assert symbol.source is not None
             self._symbols[symbol.name] = (self._values[symbol.source], symbol.index)
         return str(expression)
-
-
-def _handles_empty(placed: Placement) -> bool:
-    if placed.part is None:
-        return True
-    verdict = placed.part.outcome.tried.verdict
-    is_static = all(dim.isdigit() for facts in placed.use.shard.inputs if facts for dim in facts.shape)
-    return is_static or bool(verdict and verdict.handles_empty)
 
 
 def _constant(value: ir.Value) -> Constant:

@@ -1,9 +1,8 @@
 """Which nodes may be compiled, and what the user asked for each."""
 
 import fnmatch
-import graphlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -11,7 +10,8 @@ import onnx_ir as ir
 from passes.clustering import marks
 from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
-from passes.graph.edges import GraphError, bodies, constant_of, nested_nodes
+from passes.graph.edges import bodies, constant_of
+from passes.graph.inlining import callees_first
 from passes.graph.ops import RANDOM
 
 Refusal = Callable[[ir.Node], str | None]
@@ -51,7 +51,7 @@ class Candidates:
         self._opt_out = _Patterns(options.opt_out)
         self._scopes = [(name, _Patterns(globs)) for name, globs in sorted(options.scopes.items())]
         self._in_function: dict[ir.OperatorIdentifier, _Culprit | None] = {}
-        for identifier in _callees_first(model):
+        for identifier in callees_first(model):
             self._in_function[identifier] = self._first_culprit([model.functions[identifier].graph])
 
     def standing(self, node: ir.Node) -> Standing:
@@ -96,20 +96,3 @@ def _is_random(node: ir.Node) -> bool:
         return False
     mode = constant_of(training)
     return mode is None or bool(mode.numpy().any())
-
-
-def _callees_first(model: ir.Model) -> list[ir.OperatorIdentifier]:
-    def calls(function: ir.Function) -> Iterator[ir.OperatorIdentifier]:
-        for node in function:
-            for each in (node, *nested_nodes(node)):
-                if each.op_identifier() in model.functions:
-                    yield each.op_identifier()
-
-    callees = {identifier: list(calls(function)) for identifier, function in model.functions.items()}
-    try:
-        return list(graphlib.TopologicalSorter(callees).static_order())
-    except graphlib.CycleError as error:
-        cycle = " -> ".join(name for _, name, _ in reversed(error.args[1]))
-        raise GraphError(
-            f"a function calls itself: {cycle}; ONNX allows no recursion, so use a Loop"
-        ) from None

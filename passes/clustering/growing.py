@@ -11,6 +11,8 @@ from passes.shards.positions import MEASURING
 # A merge that one round refuses can become possible once the clusters on the other path have merged.
 _ROUNDS = 3
 _PROLOGUE, _AFTER_A_BLOCK = 1, 2
+NOT_WORTH_COMPILING = ("it computes nothing", "its cluster is below min_cluster_size")
+"""How the reason starts for a node that falls back only because its neighbours do."""
 
 
 class Grown(NamedTuple):
@@ -138,8 +140,9 @@ def _refusals(
     def refusal(nodes: list[int]) -> str | None:
         if nodes[0] not in in_doubt or not all(standings[each].refusal for each in around(nodes) - in_doubt):
             return None
+        idle, small = NOT_WORTH_COMPILING
         if size(nodes) == 0:
-            return "it computes nothing, and borders no cluster that is kept"
-        return f"its cluster is below min_cluster_size ({smallest}), and borders none that is kept"
+            return f"{idle}, and borders no cluster that is kept"
+        return f"{small} ({smallest}), and borders none that is kept"
 
     return list(map(refusal, clusters))

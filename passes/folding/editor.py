@@ -7,18 +7,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from passes.shapes.naming import NamePool
+from passes.graph.names import NamePool
 
 
 class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.main = model.graph
         self.opset = model.opset_imports.get("", 1)
-        graphs = [model.graph, *model.graph.subgraphs()]
-        values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
-        values += [value for graph in graphs for node in graph for value in node.outputs]
-        self.names = NamePool(value.name for value in values if value.name)
-        self.node_names = NamePool(node.name for graph in graphs for node in graph if node.name)
+        self.names, self.node_names = NamePool.of_values(model.graph), NamePool.of_nodes(model.graph)
         self._integers: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
 
     def add(self, before: ir.Node, op: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Value:

@@ -2,8 +2,8 @@
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
+from passes.graph.inlining import inline_functions
 from passes.shapes import ShapeAnalysis, Unknown
 
 _DOMAIN = "expanded"
@@ -34,7 +34,7 @@ def expand_functions(model: ir.Model, shapes: ShapeAnalysis, nodes: list[ir.Node
         model.functions[function.identifier()] = function
         node.domain, node.op_type = body.domain, body.name
         model.opset_imports[_DOMAIN] = 1
-    InlinePass()(model)
+    inline_functions(model)
     model.opset_imports.pop(_DOMAIN, None)
     return any(body is not None for body in bodies)
 

@@ -3,7 +3,7 @@
 import keyword
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from passes.shapes.atoms import Atom, Symbol
 from passes.shapes.expr import Expr
@@ -23,22 +23,6 @@ def identifier(text: str) -> str:
         return text
     name = "_".join(re.findall(r"\w+", "".join(_SPELLED.get(c, c) for c in text), re.ASCII))
     return name if is_identifier(name) else f"dim_{name}"
-
-
-class NamePool:
-    """Hands out names that differ from each other and from those already taken."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = set(taken)
-        self._last: dict[str, int] = {}
-
-    def take(self, wish: str) -> str:
-        name = wish
-        while name in self._taken:
-            self._last[wish] = self._last.get(wish, 1) + 1
-            name = f"{wish}_{self._last[wish]}"
-        self._taken.add(name)
-        return name
 
 
 def canonical_symbols(exprs: Sequence[Expr]) -> dict[str, Symbol]:

@@ -7,10 +7,11 @@ from typing import Literal
 import onnx_ir as ir
 
 from passes.graph.maps import map_type
+from passes.graph.names import NamePool
 from passes.shapes.answers import Facts
 from passes.shapes.expr import Expr, Symbol
 from passes.shapes.info import Result
-from passes.shapes.naming import NamePool, identifier, is_identifier
+from passes.shapes.naming import identifier, is_identifier
 
 Kind = Literal["shape", "value"]
 

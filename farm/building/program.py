@@ -1,0 +1,95 @@
+"""Writes a plan as a bundle's program, with a guard for all that the code which was chosen takes for granted."""
+
+from farm.building.stored_plan import MadePlan, StoredPlan
+from farm.planning.plan import IndexAssumptions, PlannedStep, ShardCall, Terminal, VariantPlan
+from farm_runtime.bundle.program import (
+    Guards,
+    IndexGuard,
+    IndexGuards,
+    Port,
+    Program,
+    ProgramStep,
+    SizeGuard,
+    SizeTensor,
+    Value,
+)
+
+
+def program_of(made: MadePlan) -> Program:
+    plan = made.stored.plan
+    return Program(
+        values=tuple(Value(name=name, dtype=dtype) for name, dtype in plan.values),
+        inputs=tuple(_port(plan, each) for each in plan.inputs),
+        outputs=tuple(_port(plan, each) for each in plan.outputs),
+        steps=tuple(_step(made, step) for step in plan.steps),
+        guards=_guards(made.stored),
+        is_whole=plan.is_all_compiled,
+    )
+
+
+def _port(plan: VariantPlan, end: Terminal) -> Port:
+    name, _ = plan.values[end.value]
+    return Port(value=end.value, name=name, type=end.type, shape=end.shape, default=end.default)
+
+
+def _step(made: MadePlan, step: PlannedStep) -> ProgramStep:
+    if not step.is_compiled:
+        return _call(step.call)
+    code, history = made.codes.get(step.call.shard), made.stored.histories[step.call.shard]
+    return _call(step.call, code.piece.prefix if code else "", handles_empty=history.handles_empty)
+
+
+def _call(call: ShardCall, piece: str | None = None, *, handles_empty: bool = True) -> ProgramStep:
+    return ProgramStep(
+        shard=call.shard,
+        piece=piece,
+        inputs=call.inputs,
+        parameters=call.constants,
+        outputs=call.outputs,
+        handles_empty=handles_empty,
+    )
+
+
+def _guards(stored: StoredPlan) -> Guards:
+    plan = stored.plan
+    compiled = {n: stored.histories[step.call.shard] for n, step in enumerate(plan.steps) if step.is_compiled}
+    strict = {number for number, history in compiled.items() if history.assumes_no_broadcast}
+    nonzero: dict[str, list[int]] = {}
+    for number, history in compiled.items():
+        for dim in () if history.handles_empty else plan.steps[number].dims_that_may_be_zero:
+            nonzero.setdefault(dim, []).append(number)
+    return Guards(
+        symbols=plan.symbols,
+        sizes=tuple(
+            SizeGuard(
+                node=each.node,
+                left=each.left,
+                right=each.right,
+                may_broadcast=each.may_broadcast,
+                unready=tuple(number for number in each.steps if each.may_broadcast and number in strict),
+            )
+            for each in plan.sizes
+        ),
+        nonzero={dim: tuple(numbers) for dim, numbers in nonzero.items()},
+        by_shape=_index_guards(plan.indices_by_shape),
+        by_contents=_index_guards(plan.indices_by_contents),
+    )
+
+
+def _index_guards(assumed: IndexAssumptions | None) -> IndexGuards:
+    if assumed is None:
+        return IndexGuards()
+    return IndexGuards(
+        indices=tuple(
+            IndexGuard(
+                node=each.node, value=each.value, limits=each.limits, inputs=each.inputs, when=each.when
+            )
+            for each in assumed.indices
+        ),
+        step=_call(assumed.makers) if assumed.makers else None,
+        size_tensors={
+            value: SizeTensor(shape=shape, elements=elements)
+            for value, (shape, elements) in assumed.from_sizes.items()
+        },
+        constants=assumed.constants,
+    )

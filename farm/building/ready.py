@@ -1,0 +1,44 @@
+"""Turns a plan into all that a bundle and a report need of its variant."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from farm.building.describe import cluster_map, variant_report
+from farm.building.program import program_of
+from farm.building.stored_plan import MadePlan
+from farm.planning.plan import Constant
+from farm.reporting.report import ClusterMap, VariantReport
+from farm_runtime.bundle.program import Program
+from farm_runtime.bundle.target import Target
+from workers.messages.results import Piece
+
+
+@dataclass(frozen=True)
+class ReadyVariant:
+    program: Program
+    constants: tuple[Constant, ...]
+    """The program's parameters are indices into these."""
+    shards: Mapping[str, bytes]
+    pieces: Mapping[str, Piece]
+    report: VariantReport
+    clusters: ClusterMap
+    reproducers: Mapping[str, bytes]
+    dumps: Mapping[str, Sequence[tuple[str, str]]]
+
+    @property
+    def plan(self) -> "ReadyVariant":
+        return self
+
+
+def make_ready(made: MadePlan, dims: Mapping[str, int], target: Target) -> ReadyVariant:
+    plan, report = made.stored.plan, variant_report(made, dims, target)
+    return ReadyVariant(
+        program=program_of(made),
+        constants=plan.constants,
+        shards=plan.shards,
+        pieces={code.piece.prefix: code.piece for code in made.codes.values()},
+        report=report,
+        clusters=cluster_map(plan, report),
+        reproducers=plan.reproducers,
+        dumps=made.dumps,
+    )

@@ -1,0 +1,57 @@
+"""Tells of each step of a variant: which nodes it holds and why, and which steps it waits for."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from farm.planning.placed import Outside, Placement, label
+from farm.planning.plan import PlacedNode
+from passes.clustering import marks
+from passes.graph.edges import operands
+from passes.shapes import ShapeAnalysis, Unknown
+
+_MOST_STEPS_REDUCED = 400
+"""The reduction takes quadratic time, and nobody follows the edges of a larger drawing."""
+
+
+def placed_nodes(placed: Placement, shapes: ShapeAnalysis) -> tuple[PlacedNode, ...]:
+    if placed.part:
+        cause = placed.part.split_because
+        split = f"; cut from a larger cluster, because {cause}" if cause else ""
+        return tuple(
+            PlacedNode(name=label(node), op=node.op_type, why=node.metadata_props.get(marks.WHY, "") + split)
+            for node in placed.use.nodes
+        )
+    outside = {each.node: each for each in placed.outside}
+    return tuple(_fallback_node(outside[node], shapes) for node in placed.use.nodes)
+
+
+def _fallback_node(outside: Outside, shapes: ShapeAnalysis) -> PlacedNode:
+    return PlacedNode(
+        name=label(outside.node),
+        op=outside.node.op_type,
+        why=outside.reason,
+        is_cause=outside.is_refused
+        and not any(_has_lost_its_rank(v, shapes) for v in operands(outside.node)),
+        reproducer=outside.reproducer_name or None,
+    )
+
+
+def _has_lost_its_rank(value: ir.Value, shapes: ShapeAnalysis) -> bool:
+    """Whatever reads such a value falls back, because of the node that made it."""
+    return value.producer() is not None and isinstance(shapes.shape(value), Unknown)
+
+
+def predecessors(placed: Sequence[Placement]) -> list[tuple[int, ...]]:
+    made_by = {value: number for number, each in enumerate(placed) for value in each.use.outputs}
+    return [tuple(sorted({made_by[v] for v in each.use.inputs if v in made_by})) for each in placed]
+
+
+def direct_predecessors(after: Sequence[tuple[int, ...]]) -> Sequence[tuple[int, ...]]:
+    """Without the edges that a longer path implies, such as those from a mask to every layer."""
+    if len(after) > _MOST_STEPS_REDUCED or all(len(earlier) < 2 for earlier in after):
+        return after
+    import networkx
+
+    direct = networkx.transitive_reduction(networkx.DiGraph(dict(enumerate(after))))
+    return [tuple(sorted(direct[number])) for number in range(len(after))]

@@ -1,0 +1,78 @@
+"""Whether an expression of sizes is the very number that a tensor of some type holds.
+
+Expressions are exact integers, while int32 wraps and float32 rounds. Most are provably small enough. Of the
+rest, the analysis follows only those that a compiler needs, and notes the limit up to which they hold.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from passes.graph.ops import SHAPE_ARITHMETIC
+from passes.shapes.bounds import interval
+from passes.shapes.call import Call
+from passes.shapes.expr import Expr
+from passes.shapes.info import DT
+
+LARGEST_DIM = 2**31 - 1
+_FARTHEST_USE = 24
+"""Steps of shape arithmetic between a size and the op that it is for."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    largest: int
+    """It holds every integer up to this magnitude."""
+    usual_dim: int
+    """A limit that dims of this size would pass is not worth assuming."""
+    needed_by: Collection[str]
+
+
+_NEEDED_BEFOREHAND = frozenset({"OneHot", "Pad", "Range", "Reshape", "Resize", "Split", "Upsample"})
+_SIZED = _NEEDED_BEFOREHAND | {"ConstantOfShape", "Expand", "If", "Loop", "Slice", "Tile", "TopK"}
+_NO_DATA_OPERAND = ("ConstantOfShape", "If", "Loop", "Range")
+
+CAPACITIES = {
+    DT.BOOL: Capacity(2**63 - 1, 1, ()),
+    DT.INT32: Capacity(2**31 - 1, 2**6, _SIZED),
+    DT.INT64: Capacity(2**63 - 1, 2**6, _SIZED),
+    DT.FLOAT: Capacity(2**24, 2**13, _NEEDED_BEFOREHAND),
+    DT.DOUBLE: Capacity(2**53, 2**13, _NEEDED_BEFOREHAND),
+}
+
+
+def is_held_exactly(call: Call, expr: Expr, dtype: ir.DataType | None) -> bool:
+    """For a number that this node computes. True may rest on a limit, which is then noted."""
+    if dtype is None or (capacity := CAPACITIES.get(dtype)) is None:
+        return False
+    if expr.constant is not None:
+        return -capacity.largest - dtype.is_integer() <= expr.constant <= capacity.largest
+    if _magnitude(expr, LARGEST_DIM) <= capacity.largest:
+        return True
+    if _magnitude(expr, capacity.usual_dim) > capacity.largest:
+        return False
+    call.reusable = False  # The answer depends on the node's consumers.
+    if not _is_needed(call.node, capacity.needed_by):
+        return False
+    call.symbols.limits.setdefault((expr, capacity.largest), call.node)
+    return True
+
+
+def _magnitude(expr: Expr, largest_dim: int) -> float:
+    low, high = interval(expr, largest_dim)
+    return max(-low, high)
+
+
+def _is_needed(node: ir.Node, ops: Collection[str]) -> bool:
+    """Whether the node is one of `ops`, or its result goes by shape arithmetic into a size of one."""
+    if node.op_type in ops:
+        return True
+    front, seen = [node], {node}
+    for _ in range(_FARTHEST_USE):
+        uses = [use for each in front for value in each.outputs for use in value.uses()]
+        if any(user.op_type in ops and (place or user.op_type in _NO_DATA_OPERAND) for user, place in uses):
+            return True
+        front = [user for user in {user for user, _ in uses} - seen if user.op_type in SHAPE_ARITHMETIC]
+        seen.update(front)
+    return False

@@ -1,0 +1,58 @@
+"""Sizes that pass through floats, as in ceil(n / 2). A step is followed only if it is known not to round."""
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from passes.shapes.call import Call
+from passes.shapes.exactness import is_held_exactly
+from passes.shapes.expr import Expr
+from passes.shapes.info import DT, Element, Ratio
+
+_LARGEST_BOTTOM = 2**16
+_MAX_COMPLEXITY = 32
+
+
+def held(call: Call, ratio: Ratio, dtype: ir.DataType | None) -> Ratio | None:
+    """The ratio in its lowest terms, if a float of this type stands for it.
+
+    A power of two changes only the exponent. Any other divisor rounds, but by less than the distance to the
+    next integer, as long as the dividend is exact.
+    """
+    factors = [factor for _, factor in ratio.top.terms]
+    common = math.gcd(ratio.bottom, *factors)
+    top, bottom = ratio.top // common, ratio.bottom // common
+    if dtype not in (DT.FLOAT, DT.DOUBLE) or bottom > _LARGEST_BOTTOM or top.complexity() > _MAX_COMPLEXITY:
+        return None
+    whole = math.gcd(*factors) // common or 1
+    twos = min(whole & -whole, _LARGEST_BOTTOM) if bottom == 1 else 1
+    return Ratio(top, bottom) if is_held_exactly(call, top // twos, dtype) else None
+
+
+def as_ratio(element: Element) -> Ratio | None:
+    if isinstance(element, float) and math.isfinite(element):
+        top, bottom = element.as_integer_ratio()
+        return Ratio(Expr.of(top), bottom)
+    return element if isinstance(element, Ratio) else None
+
+
+def compute(call: Call, operands: Sequence[Element]) -> Ratio | None:
+    ratios = [ratio for operand in operands if (ratio := as_ratio(operand))]
+    if len(ratios) != len(operands):
+        return None
+    a, b = ratios[0], ratios[-1]
+    if call.op in ("Floor", "Ceil"):
+        return Ratio((a.top + (a.bottom - 1) * (call.op == "Ceil")) // a.bottom)
+    if not (a.is_exact and b.is_exact):
+        return None
+    if call.op == "Mul":
+        result = Ratio(a.top * b.top, a.bottom * b.bottom)
+    elif call.op in ("Add", "Sub"):
+        sign = 1 if call.op == "Add" else -1
+        result = Ratio(a.top * b.bottom + b.top * a.bottom * sign, a.bottom * b.bottom)
+    elif call.op == "Div" and (divisor := b.top.constant or 0) > 0:
+        result = Ratio(a.top * b.bottom, a.bottom * divisor)
+    else:
+        return None
+    return held(call, result, call.dtype())
