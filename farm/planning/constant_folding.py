@@ -42,5 +42,6 @@ def _fold(prepared: VariantGraph, outside: Collection[ir.Node]) -> bool:
     }
     if tensors:
         replace_with_constants(model.graph, tensors)
-        prepared.shapes = fold_shapes(model)
+        limits, prepared.shapes = prepared.shapes.limits, fold_shapes(model)
+        prepared.shapes.limits.update(limits)
     return bool(tensors)

@@ -11,6 +11,7 @@ from farm.manifest import Job
 from farm.model.graph import attach_weights, parse
 from farm.model.skeleton import Skeleton
 from farm.planning.failures import InvalidModelError
+from farm.planning.foreign_types import output_types
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
@@ -20,6 +21,7 @@ from passes.graph.validation import validate
 from passes.opsets.upgrade import upgrade_opset
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
+from passes.shapes.foreign import consult
 
 
 @dataclass
@@ -40,6 +42,7 @@ def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) 
             inline_functions(model)
     with runner.running("load_graph", model), _blaming_the_model(skeleton):
         validate(model)
+        consult(model, output_types)
         weights_read = attach_weights(model, skeleton.weights)
     if upgrade:
         with runner.running("upgrade_opset", model), _blaming_the_model(skeleton):

@@ -19,7 +19,7 @@ from farm.planning.plan import (
 )
 from farm.planning.prepare import VariantGraph
 from farm.planning.steps import direct_predecessors, placed_nodes, predecessors
-from passes.assumptions.agreements import agreements
+from passes.assumptions.agreements import agreements, limits
 from passes.assumptions.indexing import CheapValues, Index
 from passes.graph.edges import constant_of, operands
 from passes.shapes import Expr, Unknown
@@ -43,7 +43,7 @@ class Wiring:
         steps = tuple(map(self._step, placed, after, direct_predecessors(after)))
         outputs = tuple(self._output(value) for value in graph.outputs)
         has_code = any(each.part for each in placed)  # onnxruntime checks for itself.
-        sizes = self._sizes(placed) if has_code else ()
+        sizes = self._sizes(placed, has_code)
         by_shape, by_contents = self._indices() if has_code else (None, None)
         ends_fit = all(backend.takes_type(self._shapes.dtype(v)) for v in (*graph.inputs, *graph.outputs))
         return VariantPlan(
@@ -122,10 +122,11 @@ class Wiring:
             outputs=tuple(map(self._number, use.outputs)),
         )
 
-    def _sizes(self, placed: Sequence[Placement]) -> tuple[SizeAssumption, ...]:
+    def _sizes(self, placed: Sequence[Placement], has_code: bool) -> tuple[SizeAssumption, ...]:
         graph = self._model.graph
         if all(value.shape is not None and value.shape.is_static() for value in graph.inputs):
             return ()
+        assumed = (agreements(graph, self._shapes) if has_code else {}) | limits(self._shapes)
         homes = {node: number for number, each in enumerate(placed) for node in each.use.nodes}
         return tuple(
             SizeAssumption(
@@ -135,7 +136,7 @@ class Wiring:
                 may_broadcast=each.may_broadcast,
                 steps=tuple(sorted({homes[node] for node in nodes if node in homes})),
             )
-            for each, nodes in agreements(graph, self._shapes).items()
+            for each, nodes in assumed.items()
             if self._cheap.are_over_input_dims([each.left, each.right])
         )
 

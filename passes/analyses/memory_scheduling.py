@@ -7,6 +7,7 @@ from passes.analyses.budget import Budget
 from passes.analyses.liveness import Liveness
 from passes.analyses.reachability import Reachability
 from passes.analyses.steps import StepGraph
+from passes.graph.search import sources_first
 
 
 def schedule(flow: StepGraph, reachability: Reachability, budget: Budget) -> Liveness:
@@ -97,16 +98,5 @@ def post_order(flow: StepGraph) -> list[int]:
 
 
 def _operands_first(flow: StepGraph, in_turn: Callable[[Sequence[int]], Iterator[int]]) -> list[int]:
-    seen = [False] * len(flow)
-    order = []
-    for sink in in_turn([step for step, consumers in enumerate(flow.consumers) if not consumers]):
-        path = [(sink, in_turn(flow.producers[sink]))]
-        while path:
-            for producer in path[-1][1]:
-                if not seen[producer]:
-                    seen[producer] = True
-                    path.append((producer, in_turn(flow.producers[producer])))
-                    break
-            else:
-                order.append(path.pop()[0])
-    return order
+    sinks = [step for step, consumers in enumerate(flow.consumers) if not consumers]
+    return list(sources_first(in_turn(sinks), lambda step: in_turn(flow.producers[step])))

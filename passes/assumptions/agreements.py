@@ -33,6 +33,14 @@ def agreements(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[Agreement, list[i
     return found
 
 
+def limits(shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
+    """The limits that the analysis has assumed, each as a size that must agree with its clamped self."""
+    found = {}
+    for (size, largest), node in shapes.limits.items():
+        found[Agreement(size, extremum("max", [extremum("min", [size, largest]), -largest]), False)] = [node]
+    return found
+
+
 def _pairs(node: ir.Node, shapes: ShapeAnalysis) -> Iterator[tuple[Expr, Expr, bool]]:
     op = "" if node.domain else node.op_type
     if op not in _COVERED:

@@ -6,7 +6,9 @@ import onnx_ir as ir
 
 from passes.clustering import costs
 from passes.graph.edges import constant_of, is_constant
-from passes.shards.positions import FILLING, MEASURING, SHAPE_ARITHMETIC, decides
+from passes.graph.ops import SHAPE_ARITHMETIC
+from passes.graph.search import sources_first
+from passes.shards.positions import FILLING, MEASURING, decides
 
 NONE = -1
 
@@ -111,21 +113,11 @@ def _deepest_first(roots: list[int], sources: list[list[int]], leaders: list[int
     for i, produced_by in enumerate(sources):
         depth[i] = max([depth[source] for source in produced_by], default=0) + (leaders[i] == NONE)
     urgency = [-d if leader == NONE else 0 for d, leader in zip(depth, [*leaders, NONE], strict=True)]
-    order = []
-    seen = [False] * len(sources) + [True]
-    path = [NONE]
-    stack = [iter(sorted(roots, key=urgency.__getitem__))]
-    while stack:
-        for source in stack[-1]:
-            if not seen[source]:
-                seen[source] = True
-                path.append(source)
-                stack.append(iter(sorted(sources[source], key=urgency.__getitem__)))
-                break
-        else:
-            stack.pop()
-            order.append(path.pop())
-    return order[:-1]
+
+    def in_turn(nodes: list[int]) -> list[int]:
+        return sorted([node for node in nodes if node != NONE], key=urgency.__getitem__)
+
+    return list(sources_first(in_turn(roots), lambda node: in_turn(sources[node])))
 
 
 def _glue(

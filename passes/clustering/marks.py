@@ -1,6 +1,5 @@
 """The marks, which are node metadata, and the clusters that they describe."""
 
-import heapq
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
@@ -65,27 +64,23 @@ def in_run_order(
     groups = list(by_home.values())
     group_of: dict[ir.Node | None, int] = {node: i for i, nodes in enumerate(groups) for node in nodes}
     is_outside = [homes[nodes[0]] is nodes[0] for nodes in groups]
-    waiting = []
-    readers: list[list[int]] = [[] for _ in groups]
-    ready: tuple[list[int], list[int]] = ([], [])
-    for i, nodes in enumerate(groups):
-        sources = {group_of.get(value.producer(), i) for node in nodes for value in reads[node]} - {i}
-        waiting.append(len(sources))
-        for source in sources:
-            readers[source].append(i)
-        if not sources:
-            ready[is_outside[i]].append(i)
-    order = []
-    outside = True
-    while any(ready):
-        outside = outside if ready[outside] else not outside
-        i = heapq.heappop(ready[outside])
-        order.append(groups[i])
-        for reader in readers[i]:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready[is_outside[reader]], reader)
-    if len(order) < len(groups):
-        stuck = next(nodes[0] for nodes, count in zip(groups, waiting, strict=True) if count)
-        raise GraphError(f"the marks form a cycle of clusters at or before {describe(stuck)}; mark it again")
-    return order
+    sources = {
+        i: {group_of.get(value.producer(), i) for node in nodes for value in reads[node]} - {i}
+        for i, nodes in enumerate(groups)
+    }
+    if len(set(is_outside)) < 2 and all(source < i for i, each in sources.items() for source in each):
+        return groups  # As for most models, which are spared the import.
+    import networkx
+
+    graph = networkx.DiGraph(sources).reverse(copy=False)
+    turn: dict[int, int] = {}  # Even turns are onnxruntime's, and odd ones the compiled code's.
+    try:
+        for i in networkx.topological_sort(graph):
+            earliest = max((turn[source] for source in sources[i]), default=0)
+            turn[i] = earliest + (earliest % 2 == is_outside[i])
+    except networkx.NetworkXUnfeasible:
+        stuck = next(nodes[0] for i, nodes in enumerate(groups) if i not in turn)
+        raise GraphError(
+            f"the marks form a cycle of clusters at or before {describe(stuck)}; mark it again"
+        ) from None
+    return [groups[i] for i in networkx.lexicographical_topological_sort(graph, key=lambda i: (turn[i], i))]

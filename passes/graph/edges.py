@@ -1,8 +1,10 @@
 """What a node reads. A value that a body captures from an outer scope is an operand like any other."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import onnx_ir as ir
+
+from passes.graph.search import sources_first
 
 _BODY_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _LITERAL_TYPES = {
@@ -46,7 +48,7 @@ def captures(node: ir.Node) -> list[ir.Value]:
     """The outer values that a node's bodies read, each once, whatever the order of the bodies' nodes."""
     found: dict[ir.Value, None] = {}
     for body in bodies(node):
-        reads = _walk(list(body.outputs), set(body))
+        reads = walk(list(body.outputs), set(body))
         own = {*body.inputs, *body.initializers.values(), *(v for inner in reads for v in inner.outputs)}
         read = [value for values in reads.values() for value in values] + list(body.outputs)
         found.update((value, None) for value in read if value not in own)
@@ -60,27 +62,24 @@ def canonical_order(graph: ir.Graph) -> list[ir.Node]:
 
 def post_order(roots: list[ir.Value], within: set[ir.Node]) -> list[ir.Node]:
     """The nodes of `within` that `roots` depend on, depth first in operand order, producers first."""
-    return list(_walk(roots, within))
+    return list(walk(roots, within))
 
 
-def _walk(roots: list[ir.Value], within: set[ir.Node]) -> dict[ir.Node, list[ir.Value]]:
+def walk(
+    roots: Iterable[ir.Value], within: set[ir.Node], on_cycle: Callable[[list[ir.Node]], object] | None = None
+) -> dict[ir.Node, list[ir.Value]]:
     """Post-order, with each node's operands: finding those twice would double the cost at every depth."""
-    order: dict[ir.Node, list[ir.Value]] = {}
-    seen: dict[ir.Node, list[ir.Value]] = {}
-    stack: list[tuple[ir.Node | None, Iterator[ir.Value]]] = [(None, iter(roots))]
-    while stack:
-        node, pending = stack[-1]
-        for value in pending:
-            producer = value.producer()
-            if producer is not None and producer in within and producer not in seen:
-                seen[producer] = operands(producer)
-                stack.append((producer, iter(seen[producer])))
-                break
-        else:
-            stack.pop()
-            if node is not None:
-                order[node] = seen[node]
-    return order
+    reads: dict[ir.Node, list[ir.Value]] = {}
+
+    def sources(node: ir.Node) -> list[ir.Node]:
+        reads[node] = operands(node)
+        return producers(reads[node], within)
+
+    return {node: reads[node] for node in sources_first(producers(roots, within), sources, on_cycle)}
+
+
+def producers(values: Iterable[ir.Value], within: Container[ir.Node]) -> list[ir.Node]:
+    return [node for value in values if (node := value.producer()) is not None and node in within]
 
 
 def constant_of(value: ir.Value) -> ir.TensorProtocol | None:

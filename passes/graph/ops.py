@@ -16,3 +16,14 @@ RANDOM = (
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 )
 """Dropout is random only if its third operand turns it on."""
+
+# Ops with which exporters compute shapes from other shapes.
+SHAPE_ARITHMETIC = frozenset(
+    {
+        *("Abs", "Add", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Reciprocal"),
+        *("Round", "Sign", "Sqrt", "Sub", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
+        *("And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Not", "Or", "Where"),
+        *("Cast", "CastLike", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
+        *("Squeeze", "Transpose", "Unsqueeze", "ScatterElements", "ScatterND"),
+    }
+)

@@ -9,7 +9,7 @@ from passes.shapes.expr import Expr
 from passes.shapes.inference import Inference
 from passes.shapes.info import Info
 from passes.shapes.naming import canonical_symbols
-from passes.shapes.symbols import SymbolTable
+from passes.shapes.symbols import Limits, SymbolTable
 
 
 class ShapeAnalysis:
@@ -21,12 +21,14 @@ class ShapeAnalysis:
     def __init__(self, model: ir.Model, given: Mapping[ir.Value, Facts] | None = None) -> None:
         self._model = model
         self._given = dict(given or {})
+        self.limits: Limits = {}
+        """What the answers so far assume of sizes. A reset keeps it, since a pass may have acted on them."""
         self.reset()
 
     def reset(self) -> None:
         """Forgets every answer. Needed when a node or an input has changed, not when nodes were added."""
         graph = self._model.graph
-        self._inference = Inference(self._model, SymbolTable(graph, self._given), graph)
+        self._inference = Inference(self._model, SymbolTable(graph, self._given, self.limits), graph)
 
     def dtype(self, value: ir.Value) -> ir.DataType | Unknown:
         info = self._inference.info(value)

@@ -11,21 +11,25 @@ if TYPE_CHECKING:
     from passes.shapes.expr import Expr
 
 
-def interval(expr: Expr) -> tuple[float, float]:
+def interval(expr: Expr, largest: float = inf) -> tuple[float, float]:
+    """Limits on the value, given that no symbol is above `largest`."""
     lows, highs = [], []
     for monomial, factor in expr.terms:
         ends: list[float] = [factor]
         for atom in monomial:
-            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in _atom_interval(atom)]
+            own = _atom_interval(atom, largest)
+            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in own]
         lows.append(min(ends))
         highs.append(max(ends))
     return sum(lows), sum(highs)
 
 
-def _atom_interval(atom: Atom) -> tuple[float, float]:
+def _atom_interval(atom: Atom, largest: float) -> tuple[float, float]:
     if isinstance(atom, Symbol):
-        return 0, inf
-    lows, highs = zip(*(arg.bounds() for arg in atom.args), strict=True)
+        return 0, largest
+    lows, highs = zip(
+        *(arg.bounds() if largest == inf else interval(arg, largest) for arg in atom.args), strict=True
+    )
     if atom.op in ("min", "max"):
         pick = min if atom.op == "min" else max
         return pick(lows), pick(highs)
@@ -33,7 +37,9 @@ def _atom_interval(atom: Atom) -> tuple[float, float]:
         low, high = (end if abs(end) == inf else end // divisor for end in (lows[0], highs[0]))
         return low, high
     if min(lows) < 0:
-        return -inf, inf
+        # A quotient is no larger than its dividend, and dims that broadcast are not really negative.
+        most = inf if largest == inf else max(-lows[0], highs[0]) if atom.op == "//" else max(highs)
+        return -most, most
     return (0, highs[0]) if atom.op == "//" else (max(lows) if min(lows) else 0, max(highs))
 
 

@@ -1,20 +1,67 @@
-"""ONNX's own inference, one node at a time, for ops that have no rule here."""
+"""For ops that have no rule here: ONNX's own inference or the runtime's, one node at a time."""
+
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
 
+from passes.graph.edges import bodies
 from passes.shapes.call import Call, describe
+from passes.shapes.foreign import Runtime
 from passes.shapes.info import Info, Result
 
 _REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
+_IR_VERSION = 10
+_READ_OTHERWISE = frozenset(
+    {
+        *(
+            "ArrayFeatureExtractor",
+            "FeatureVectorizer",
+            "LinearClassifier",
+            "LinearRegressor",
+            "SVMClassifier",
+        ),
+        *("SVMRegressor", "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
+        *("StringNormalizer", "TfIdfVectorizer"),
+    }
+)
+"""onnxruntime sizes their results by rules of its own, and gives a lone row another rank."""
+_DECLARING = ("Optional", "SequenceMap")
+"""ONNX's inference repeats what their attributes declare, which nothing enforces."""
 
 
-def infer(call: Call, reason: str) -> list[Result]:
+def infer(call: Call, reason: str, runtime: Runtime | None = None) -> list[Result]:
     """`reason` is given for each rank that stays unknown."""
-    types = _ask_onnx(call, with_shapes=True) or _ask_onnx(call, with_shapes=False)
+    if _schema(call) is None:
+        types = runtime and _ask_runtime(call, runtime)
+        if not types:
+            return declared(call, reason, trust_rank=runtime is None)
+    else:
+        types = _ask_onnx(_as_onnxruntime_reads(call), with_shapes=True) or _ask_onnx(call, with_shapes=False)
     if types is None:
-        return declared(call, reason, trust_rank=_schema(call) is None)
-    return [_result(call, proto, reason) for proto in types]
+        return declared(call, reason)
+    results = [_result(call, proto, reason) for proto in types]
+    if call.op in _READ_OTHERWISE:
+        is_batch = len(call.input(0).shape or ()) == 2
+        return [
+            _only_rank(result) if is_batch else result._replace(shape=None, reason=reason)
+            for result in results
+        ]
+    if call.op in _DECLARING and call.attributes:
+        return [result._replace(container=without_shapes(result.container)) for result in results]
+    return results
+
+
+def _only_rank(result: Result) -> Result:
+    return result if result.shape is None else result._replace(shape=[None] * len(result.shape))
+
+
+def _as_onnxruntime_reads(call: Call) -> Call:
+    """The standard ignores SplitToSequence's `keepdims` beside any `split`; onnxruntime only beside a list."""
+    if call.op != "SplitToSequence" or call.attr("keepdims", 1) or not call.has(1) or call.input(1).shape:
+        return call
+    data = call.input(0) if call.input(1).shape == () else replace(call.input(0), shape=None)
+    return Call(call.node, call.opset, call.attributes, [data], call.symbols)
 
 
 def infer_dtypes(call: Call, reason: str) -> list[Result]:
@@ -46,10 +93,10 @@ def _schema(call: Call) -> onnx.defs.OpSchema | None:
         return None
 
 
-def _ask_onnx(call: Call, with_shapes: bool) -> list[onnx.TypeProto] | None:
-    schema = _schema(call)
+def _lone_node(call: Call) -> tuple[onnx.NodeProto, dict[str, Info]] | None:
+    """The node and its operands, under new names. None if the type of an operand is unknown."""
     operands = {f"in{index}": info for index, info in enumerate(call.inputs) if info is not None}
-    if schema is None or any(info.dtype is None and info.container is None for info in operands.values()):
+    if any(info.dtype is None and info.container is None for info in operands.values()):
         return None
     node = onnx.NodeProto(op_type=call.op, domain=call.node.domain)
     node.input.extend("" if info is None else f"in{index}" for index, info in enumerate(call.inputs))
@@ -57,6 +104,31 @@ def _ask_onnx(call: Call, with_shapes: bool) -> list[onnx.TypeProto] | None:
     for name, attribute in call.attributes.items():
         node.attribute.append(ir.serde.serialize_attribute(attribute))
         node.attribute[-1].name = name
+    return node, operands
+
+
+def _ask_runtime(call: Call, runtime: Runtime) -> list[onnx.TypeProto] | None:
+    if bodies(call.node) or (lone := _lone_node(call)) is None:
+        return None
+    node, operands = lone
+    model = onnx.ModelProto(
+        ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid(node.domain, call.opset)]
+    )
+    model.graph.node.append(node)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output)
+    for name, info in operands.items():
+        if (tensor := _tensor(info)) is None:
+            model.graph.input.add(name=name, type=_type(call, info, with_shape=True))
+        else:
+            tensor.name = name
+            model.graph.initializer.append(tensor)
+    return runtime(model)
+
+
+def _ask_onnx(call: Call, with_shapes: bool) -> list[onnx.TypeProto] | None:
+    if (schema := _schema(call)) is None or (lone := _lone_node(call)) is None:
+        return None
+    node, operands = lone
     types = {name: _type(call, info, with_shapes) for name, info in operands.items()}
     data = {name: t for name, info in operands.items() if with_shapes and (t := _tensor(info)) is not None}
     opsets = [onnx.helper.make_opsetid(call.node.domain, call.opset)]

@@ -116,8 +116,22 @@ def _loop(call: Call, inference: Inference) -> list[Result]:
     if not stacked:
         return seeds[2:]
     count = _trip_count(call, inference, body)
+    if count is None or not call.nonnegative(count - 1):
+        stacked = list(map(_if_never_run, stacked, body.outputs[1 + len(states) :]))
     count = call.fresh(0, len(states)) if count is None and len(call.node.outputs) > len(states) else count
     return seeds[2:] + [_stacked(result, count, 0, call) for result in stacked]
+
+
+def _if_never_run(result: Result, output: ir.Value) -> Result:
+    """With no iteration, onnxruntime takes a scan output's dims from the body's type, and 0 for the unknown ones."""
+    if result.shape is None:
+        return result
+    stated = output.shape if output.shape is not None and len(output.shape) == len(result.shape) else None
+    dims = [
+        dim if stated and isinstance(size := stated[axis], int) and dim == Expr.of(size) else None
+        for axis, dim in enumerate(result.shape)
+    ]
+    return result._replace(shape=dims)
 
 
 def _trip_count(call: Call, inference: Inference, body: ir.Graph) -> Expr | None:

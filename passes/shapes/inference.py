@@ -2,14 +2,17 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import prod
+from typing import NoReturn
 
 import onnx_ir as ir
 
 from passes.graph.edges import attribute_tensor, bodies, captures
+from passes.graph.search import sources_first
 from passes.shapes import builtin, control_flow
 from passes.shapes.answers import ShapeError
 from passes.shapes.call import Call, MisfitError, UndecidedError, describe
 from passes.shapes.expr import Expr
+from passes.shapes.foreign import runtime_of
 from passes.shapes.info import (
     FLOATS,
     MAX_ELEMENTS,
@@ -49,27 +52,8 @@ class Inference:
             return known
         if (node := value.producer()) is None:
             return self._leaf(value)
-        stack = [(node, self._reads(node))]
-        active = {node}
-        while stack:
-            node, pending = stack[-1]
-            for operand in pending:
-                if operand is None or operand in self.infos:
-                    continue
-                if (producer := operand.producer()) is None:
-                    self._leaf(operand)
-                    continue
-                if producer in active:
-                    path = [entry[0] for entry in stack]
-                    cycle = reversed([*path[path.index(producer) :], producer])
-                    raise ShapeError("the graph has a cycle: " + " -> ".join(map(describe, cycle)))
-                active.add(producer)
-                stack.append((producer, self._reads(producer)))
-                break
-            else:
-                stack.pop()
-                active.remove(node)
-                self.infos.update(zip(node.outputs, self._infer(node), strict=True))
+        for each in sources_first([node], self._waits_for, _refuse_cycle):
+            self.infos.update(zip(each.outputs, self._infer(each), strict=True))
         return self.infos[value]
 
     def settle(
@@ -93,10 +77,13 @@ class Inference:
             self._interned[key] = info
         return info
 
-    def _reads(self, node: ir.Node) -> Iterator[ir.Value | None]:
-        if node.op_type in control_flow.RULES:
-            return iter([*node.inputs, *captures(node)])
-        return iter(node.inputs)
+    def _waits_for(self, node: ir.Node) -> Iterator[ir.Node]:
+        for operand in [*node.inputs, *captures(node)] if node.op_type in control_flow.RULES else node.inputs:
+            if operand is not None and operand not in self.infos:
+                if (producer := operand.producer()) is None:
+                    self._leaf(operand)
+                else:
+                    yield producer
 
     def _leaf(self, value: ir.Value) -> Info:
         # Before IR version 4, every initializer had to be listed as an input, and none could be overridden.
@@ -171,7 +158,7 @@ class Inference:
             return control_flow.RULES[node.op_type](call, self)
         rule = RULES.get((node.domain, node.op_type))
         if rule is None or call.opset < rule.since:
-            return builtin.infer(call, f"no rule gives the rank of {describe(node)}")
+            return builtin.infer(call, f"no rule gives the rank of {describe(node)}", runtime_of(self.model))
         try:
             results = rule.apply(call)
         except UndecidedError as undecided:
@@ -213,6 +200,10 @@ class Inference:
         if any(info is not None and info.from_weight for info in outputs):
             results = [result._replace(elements=None) for result in results]
         return results
+
+
+def _refuse_cycle(nodes: list[ir.Node]) -> NoReturn:
+    raise ShapeError("the graph has a cycle: " + " -> ".join(map(describe, nodes)))
 
 
 def _provenance(call: Call) -> tuple[frozenset[Expr], bool]:

@@ -20,11 +20,14 @@ FLOATS = frozenset({DT.FLOAT, DT.DOUBLE, DT.FLOAT16})
 
 @dataclass(frozen=True)
 class Ratio:
-    """A float computed from sizes: top / bottom. If not `exact`, it is only near enough to round."""
+    """A float computed from sizes: top / bottom, or a rounding of it with the same floor and ceiling."""
 
     top: Expr
     bottom: int = 1
-    exact: bool = True
+
+    @property
+    def is_exact(self) -> bool:
+        return self.bottom.bit_count() == 1
 
 
 Element = Expr | float | Ratio | None  # an Expr in integer tensors, the next two in float ones

@@ -14,12 +14,15 @@ from passes.shapes.info import Result
 from passes.shapes.naming import identifier, is_identifier
 
 Kind = Literal["shape", "value"]
+Limits = dict[tuple[Expr, int], ir.Node]
+"""Expressions, each with the magnitude that it is assumed not to pass and the node that computes it."""
 
 
 class SymbolTable:
     """Makes each symbol once, under a name of its own."""
 
-    def __init__(self, graph: ir.Graph, given: Mapping[ir.Value, Facts]) -> None:
+    def __init__(self, graph: ir.Graph, given: Mapping[ir.Value, Facts], limits: Limits) -> None:
+        self.limits = limits
         self._given = given
         self._given_symbols: dict[str, Symbol] = {}
         self._named: dict[str, Expr] = {}

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from passes.graph.ops import SHAPE_ARITHMETIC
 from passes.shards.outline import FUNCTION_DOMAIN, Body, Outline, OutlineNode, Slot
 from passes.shards.positions import (
     DECIDING,
     FILLING,
     LONGEST_SHAPE,
     MEASURING,
-    SHAPE_ARITHMETIC,
     is_quantised,
     may_decide,
 )

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from passes.graph.edges import constant_of, operands
+from passes.graph.edges import constant_of, operands, producers
+from passes.graph.search import sources_first
 from passes.shapes import ShapeAnalysis
 from passes.shards.encoding import plain_attributes
 from passes.shards.positions import deciding_data
@@ -33,20 +34,7 @@ def order_group(nodes: Sequence[ir.Node], exported: set[ir.Value], shapes: Shape
 
 
 def _depth_first(sinks: list[ir.Node], reads: _Reads) -> list[ir.Node]:
-    order: list[ir.Node] = []
-    seen: set[ir.Node] = set()
-    for sink in sinks:
-        stack = [(sink, iter(reads[sink]))]
-        while stack:
-            for value in stack[-1][1]:
-                producer = value.producer()
-                if producer is not None and producer in reads and producer not in seen:
-                    seen.add(producer)
-                    stack.append((producer, iter(reads[producer])))
-                    break
-            else:
-                order.append(stack.pop()[0])
-    return order
+    return list(sources_first(sinks, lambda node: producers(reads[node], reads)))
 
 
 def _ranked(

@@ -5,6 +5,7 @@ the outline leaves out can reach the compiler.
 """
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from passes.shards.encoding import anonymous_type, attribute_bytes, plain_attrib
 from passes.shards.positions import awaits_scale, op_name
 
 FUNCTION_DOMAIN = "local"
+_CANONICAL = re.compile(r"[cpvxy]\d+")
 
 
 class Slot(NamedTuple):
@@ -124,7 +126,7 @@ class _Tracer:
                 references.append((name, int(attribute.type), target))
             elif not _is_plain(attribute):
                 graphs = [attribute.value] if attribute.type == ir.AttributeType.GRAPH else attribute.value
-                bodies.append((name, int(attribute.type), tuple(self._body(g, scope) for g in graphs)))
+                bodies.append((name, int(attribute.type), tuple(self._body(g, scope, node) for g in graphs)))
         results = _trimmed([self._define(value) for value in node.outputs])
         return OutlineNode(op, operands, results, plain, tuple(bodies), tuple(references))
 
@@ -147,7 +149,11 @@ class _Tracer:
         self.tensors.append(tensor)
         return f"c{len(self.slots) - 1}"
 
-    def _body(self, graph: ir.Graph, scope: _Scope) -> Body:
+    def _body(self, graph: ir.Graph, scope: _Scope, holder: ir.Node | None = None) -> Body:
+        # An op that is not the standard's may find its body's inputs and outputs by name.
+        ends = (*graph.inputs, *graph.outputs) if holder is not None and holder.domain else ()
+        kept = {value: value.name for value in ends if value.name and not _CANONICAL.fullmatch(value.name)}
+        self.names.update((value, name) for value, name in kept.items() if constant_of(value) is None)
         inputs = tuple((self._define(value), _declared(value)) for value in graph.inputs)
         nodes = [node for node in canonical_order(graph) if not (scope.lifts and is_constant(node))]
         steps = [] if scope.lifts else self._own_initializers(graph, nodes, scope)
@@ -158,7 +164,8 @@ class _Tracer:
             name = self._operand(value, scope)
             if name not in produced:  # A body may return only what its own nodes make, each once.
                 scope.use_opset("")
-                steps.append(OutlineNode("Identity", (name,), (name := next(self._fresh),)))
+                copy = kept[value] if kept.get(value, name) != name else next(self._fresh)
+                steps.append(OutlineNode("Identity", (name,), (name := copy,)))
             produced.discard(name)
             outputs.append((name, _declared(value)))
         return Body(inputs, tuple(steps), tuple(outputs))

@@ -79,17 +79,6 @@ def decides(node: ir.Node, value: ir.Value) -> bool:
 # Ops that read only their operand's shape.
 MEASURING = frozenset({"Shape", "Size"})
 
-# Ops with which exporters compute shapes from other shapes.
-SHAPE_ARITHMETIC = frozenset(
-    {
-        *("Abs", "Add", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Reciprocal"),
-        *("Round", "Sign", "Sqrt", "Sub", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
-        *("And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Not", "Or", "Where"),
-        *("Cast", "CastLike", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
-        *("Squeeze", "Transpose", "Unsqueeze", "ScatterElements", "ScatterND"),
-    }
-)
-
 # Ops that turn a shape into a tensor of that size.
 FILLING = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
 

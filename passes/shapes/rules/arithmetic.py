@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -11,8 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.shapes.call import Call
+from passes.shapes.exactness import is_held_exactly
 from passes.shapes.expr import Expr, total
 from passes.shapes.info import DT, FLOATS, INTEGERS, Element, Ratio
+from passes.shapes.rules import ratios
+
+_GROWING = ("Add", "Sub", "Mul", "Pow", "Sum")
 
 
 def compute(call: Call, dtype: ir.DataType | None, operands: Sequence[Element]) -> Element:
@@ -21,33 +24,39 @@ def compute(call: Call, dtype: ir.DataType | None, operands: Sequence[Element]) 
     integers = [operand for operand in operands if isinstance(operand, Expr)]
     if len(integers) == len(operands):
         rule = _ON_INTEGERS.get(call.op)
-        return None if rule is None else fit(rule(call, *integers), dtype)
+        result = None if rule is None else rule(call, *integers)
+        is_bounded = result is not None and result.constant is None and call.op not in _GROWING
+        return result if is_bounded else fit(call, result, dtype)
     # onnxruntime computes float16 in float32, and rounds at places of its own choosing.
     if None in operands or (source := call.dtype()) not in (DT.FLOAT, DT.DOUBLE) or source is None:
         return None
     if any(isinstance(operand, Ratio) for operand in operands):
-        return _on_ratios(call, operands)
+        return ratios.compute(call, operands)
     numbers = [operand.constant if isinstance(operand, Expr) else operand for operand in operands]
     if call.op not in _ON_FLOATS or None in numbers:
         return None
     with np.errstate(all="ignore"):
-        result = _ON_FLOATS[call.op](*(np.array(number, source.numpy()) for number in numbers))
-    if result is None or np.isnan(result):
+        typed = [np.array(number, source.numpy()) for number in numbers]
+        if call.op == "Pow" and typed[1].item() != numbers[1]:  # Its exponent may be of a wider type.
+            return None
+        number = _ON_FLOATS[call.op](*typed)
+    if number is None or np.isnan(number):
         return None
-    return Expr.of(int(result)) if dtype == DT.BOOL else float(result)
+    return Expr.of(int(number)) if dtype == DT.BOOL else float(number)
 
 
 def cast(call: Call, element: Element, target: ir.DataType | None) -> Element:
     if element is None or target is None or target not in INTEGERS | FLOATS:
         return None
     if isinstance(element, Expr) and target in INTEGERS:
-        return _differs(call, element, Expr.of(0)) if target == DT.BOOL else fit(element, target)
+        return _differs(call, element, Expr.of(0)) if target == DT.BOOL else fit(call, element, target)
     if isinstance(element, Expr) and element.constant is None:
-        return None if target == DT.FLOAT16 else Ratio(element)
+        return ratios.held(call, Ratio(element), target)
     if isinstance(element, Ratio):
         if target in FLOATS:
-            return None if target == DT.FLOAT16 else element
-        return None if target == DT.BOOL else truncated(call, element.top, Expr.of(element.bottom))
+            return ratios.held(call, element, target)
+        whole = None if target == DT.BOOL else truncated(call, element.top, Expr.of(element.bottom))
+        return fit(call, whole, target)
     number = element.constant or 0 if isinstance(element, Expr) else element
     if target in FLOATS:
         with np.errstate(all="ignore"):
@@ -55,13 +64,17 @@ def cast(call: Call, element: Element, target: ir.DataType | None) -> Element:
             return float((wide.astype(np.float32) if target == DT.FLOAT16 else wide).astype(target.numpy()))
     if target == DT.BOOL:
         return Expr.of(int(number != 0))
-    return fit(Expr.of(int(number)), target) if math.isfinite(number) else None
+    return fit(call, Expr.of(int(number)), target) if math.isfinite(number) else None
 
 
-def fit(expr: Expr | None, dtype: ir.DataType | None) -> Expr | None:
-    """Drops a constant that would overflow."""
-    limit = 2**31 if dtype == DT.INT32 else 2**63
-    return expr if expr is not None and -limit <= (expr.constant or 0) < limit else None
+def fit(call: Call, expr: Expr | None, dtype: ir.DataType | None) -> Expr | None:
+    """Drops a result that may overflow."""
+    return expr if expr is not None and is_held_exactly(call, expr, dtype) else None
+
+
+def survives_doubles(call: Call, items: Sequence[Expr]) -> bool:
+    """onnxruntime computes some ops on integers by way of doubles."""
+    return all(is_held_exactly(call, item, DT.DOUBLE) for item in items)
 
 
 def truncated(call: Call, top: Expr, bottom: Expr) -> Expr | None:
@@ -78,24 +91,13 @@ def truncated(call: Call, top: Expr, bottom: Expr) -> Expr | None:
     return call.extremum("max", [top, 0]) // bottom - call.extremum("max", [-top, 0]) // bottom
 
 
-def as_fraction(number: float) -> tuple[Fraction, bool] | None:
-    """The simple fraction that a float32 factor stands for, and whether exactly.
-
-    An inexact one counts only if it is so near that a product which should be whole rounds to it.
-    """
-    if not math.isfinite(number):
-        return None
-    given = Fraction(number)
-    simple = given.limit_denominator(1024)
-    return (simple, simple == given) if abs(simple - given) * 2**25 <= abs(simple) else None
-
-
 def _select(*operands: Element) -> Element:
     condition, yes, no = operands
     if not isinstance(condition, Expr):
         return None
     if condition.constant is not None:
-        return yes if condition.constant else no
+        chosen = yes if condition.constant else no
+        return None if repr(chosen) == "-0.0" else chosen  # onnxruntime may lose that sign.
     return no + condition * (yes - no) if isinstance(yes, Expr) and isinstance(no, Expr) else None
 
 
@@ -104,7 +106,7 @@ def _differs(call: Call, a: Expr, b: Expr) -> Expr:
 
 
 def _remainder(call: Call, a: Expr, b: Expr) -> Expr | None:
-    if b.constant == 0:
+    if b.constant == 0 or (call.attr("fmod", 0) and not survives_doubles(call, [a, b])):
         return None
     quotient = truncated(call, a, b) if call.attr("fmod", 0) else a // b
     return None if quotient is None else a - quotient * b
@@ -115,7 +117,7 @@ def _power(call: Call, base: Expr, exponent: Expr) -> Expr | None:
     if exponent.constant is None or not 0 <= exponent.constant <= most:
         return None
     result = reduce(operator.mul, [base] * exponent.constant, Expr.of(1))
-    return result if abs(result.constant or 0) < 2**53 else None  # onnxruntime goes through a double
+    return result if survives_doubles(call, [result]) else None
 
 
 _ON_INTEGERS: dict[str, Callable[..., Expr | None]] = {
@@ -172,36 +174,3 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "GreaterOrEqual": np.greater_equal,
     "LessOrEqual": np.less_equal,
 }
-
-
-def _as_ratio(element: Element) -> Ratio | None:
-    if isinstance(element, float) and (found := as_fraction(element)):
-        return Ratio(Expr.of(found[0].numerator), found[0].denominator, found[1])
-    return element if isinstance(element, Ratio) else None
-
-
-def _on_ratios(call: Call, operands: Sequence[Element]) -> Ratio | None:
-    """Follows sizes through floats, as in floor(n * 0.5), while at most one step has rounded."""
-    ratios = [ratio for operand in operands if (ratio := _as_ratio(operand))]
-    if len(ratios) != len(operands):
-        return None
-    a, b = ratios[0], ratios[-1]
-    if call.op in ("Floor", "Ceil"):
-        return Ratio((a.top + (a.bottom - 1) * (call.op == "Ceil")) // a.bottom)
-    # A factor such as 1/3 is a rounded constant. Anything else that is inexact was rounded before.
-    unrounded = all(x.exact or x.top.constant is not None for x in (a, b))
-    if call.op == "Mul" and unrounded and any(x.exact and x.bottom == 1 for x in (a, b)):
-        return _bounded(Ratio(a.top * b.top, a.bottom * b.bottom, a.exact and b.exact))
-    if not (a.exact and b.exact):
-        return None
-    if call.op in ("Add", "Sub"):
-        sign = 1 if call.op == "Add" else -1
-        return _bounded(Ratio(a.top * b.bottom + b.top * a.bottom * sign, a.bottom * b.bottom))
-    if call.op == "Div" and (divisor := b.top.constant or 0) > 0:
-        return _bounded(Ratio(a.top * b.bottom, a.bottom * divisor, divisor.bit_count() == 1))
-    return None
-
-
-def _bounded(ratio: Ratio) -> Ratio | None:
-    small = ratio.bottom <= 4096 and all(abs(factor) <= 4096 for _, factor in ratio.top.terms)
-    return ratio if small and ratio.top.complexity() <= 32 else None

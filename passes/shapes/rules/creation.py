@@ -6,6 +6,7 @@ import numpy as np
 
 from passes.shapes.broadcasting import broadcast
 from passes.shapes.call import Call, MisfitError, Rule
+from passes.shapes.exactness import is_held_exactly
 from passes.shapes.expr import Expr, product
 from passes.shapes.info import DT, MAX_ELEMENTS, Element, Ratio, Result, describe_tensor
 from passes.shapes.rules.contents import flat, known_grid, small_shape
@@ -52,10 +53,15 @@ def _tile(call: Call) -> Result:
 
 def _whole(element: Element) -> Expr | None:
     if isinstance(element, Ratio):
-        return element.top if element.bottom == 1 and element.exact else None
+        return element.top if element.bottom == 1 else None
     if isinstance(element, float):
         return Expr.of(int(element)) if element.is_integer() else None
     return element
+
+
+def _is_span_exact(call: Call, span: Expr) -> bool:
+    """onnxruntime takes it in the operands' type, and divides it as a double."""
+    return is_held_exactly(call, span, call.dtype()) and abs(span.constant or 0) < 2**52
 
 
 def _range(call: Call) -> Result:
@@ -65,7 +71,7 @@ def _range(call: Call) -> Result:
     start, limit, delta = map(_whole, operands)
     if delta is not None and delta.constant == 0:
         raise MisfitError("its step is 0")
-    if start is None or limit is None or delta is None:
+    if start is None or limit is None or delta is None or not _is_span_exact(call, limit - start):
         floats = [operand for operand in operands if isinstance(operand, float) and math.isfinite(operand)]
         if len(floats) < 3:
             return Result(call.dtype(), [None])

@@ -8,7 +8,7 @@ from passes.shapes.broadcasting import agree, broadcast
 from passes.shapes.call import Call, MisfitError, Rule, UndecidedError, describe
 from passes.shapes.expr import ONE, Expr, product, total
 from passes.shapes.info import DT, Result
-from passes.shapes.rules.arithmetic import fit
+from passes.shapes.rules.arithmetic import fit, survives_doubles
 
 
 def matmul_shape(left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
@@ -96,7 +96,10 @@ def _reduce(call: Call) -> Result:
         return Result(call.dtype(), shape)
     if sum(item.complexity() for item in integers if item.constant is None) > 24:  # a product would explode
         return Result(call.dtype(), shape)
-    return Result(call.dtype(), shape, [fit(_FOLDS[call.op](call, integers), call.dtype())])
+    folded = _FOLDS[call.op](call, integers)
+    numbers = [item for item in (*integers, folded) if item.constant is not None]
+    is_known = call.op in ("ReduceMin", "ReduceMax") or survives_doubles(call, numbers)
+    return Result(call.dtype(), shape, [fit(call, folded, call.dtype()) if is_known else None])
 
 
 def _arg_extremum(call: Call) -> Result:

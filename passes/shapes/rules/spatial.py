@@ -8,8 +8,9 @@ import numpy as np
 from passes.shapes.broadcasting import agree
 from passes.shapes.call import Call, MisfitError, Rule
 from passes.shapes.expr import Expr
-from passes.shapes.info import DT, Element, Result
-from passes.shapes.rules.arithmetic import as_fraction, truncated
+from passes.shapes.info import DT, Element, Ratio, Result
+from passes.shapes.rules import ratios
+from passes.shapes.rules.arithmetic import truncated
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
 
@@ -109,13 +110,16 @@ def _global_pool(call: Call) -> Result:
     return Result(call.dtype(), [*shape[:2], *[1] * (len(shape) - 2)])
 
 
-def _scaled(dim: Expr, scale: Element) -> Expr | None:
+def _scaled(call: Call, dim: Expr, scale: Element) -> Expr | None:
     if not isinstance(scale, float) or not math.isfinite(scale):
         return None
     if dim.constant is not None:
         return Expr.of(int(np.float32(scale) * np.float32(dim.constant)))
-    found = as_fraction(scale)
-    return None if found is None else dim * found[0].numerator // found[0].denominator
+    top, bottom = scale.as_integer_ratio()
+    if 1 not in (top, bottom):  # Any other product rounds at lengths that signals really have.
+        return None
+    scaled = ratios.held(call, Ratio(dim * top, bottom), DT.FLOAT)
+    return None if scaled is None else scaled.top // scaled.bottom
 
 
 def _resize(call: Call) -> Result:
@@ -134,7 +138,7 @@ def _resize(call: Call) -> Result:
             raise MisfitError(f"it has {len(scales)} scales for {len(axes)} axes")
         # With a region of interest, the standard scales the region and onnxruntime the whole.
         if call.attr("coordinate_transformation_mode") != "tf_crop_and_resize":
-            dims = [_scaled(data[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
+            dims = [_scaled(call, data[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
     if len(dims) != len(axes):
         raise MisfitError(f"it has {len(dims)} sizes for {len(axes)} axes")
     resized = dict(zip(axes, dims, strict=True))
