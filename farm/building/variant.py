@@ -5,17 +5,42 @@ from collections.abc import Mapping
 from farm.building.stored_plan import MadePlan, ShardHistory, StoredKey, StoredPlan
 from farm.compiling.bisect import Bisection, SettledCluster
 from farm.compiling.tasks import Tasks, allowances, estimated_seconds
+from farm.events import Notice
 from farm.model.skeleton import Skeleton
 from farm.planning.constant_folding import fold_constants
 from farm.planning.cutting import cut
-from farm.planning.failures import PlanningRunner
+from farm.planning.failures import PlanningError, PlanningRunner
+from farm.planning.last_resort import plan_whole
 from farm.planning.merge import merge, require_runnable
 from farm.planning.placed import Inside, Outside
 from farm.planning.prepare import prepare
+from farm_runtime.bundle.format import describe_variant
 from farm_runtime.bundle.target import Target
 
 
 async def plan_variant(tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], target: Target) -> MadePlan:
+    """If a pass cannot handle the model, all of it is left to onnxruntime."""
+    context, job = tasks.context, tasks.job
+    try:
+        return await _by_clusters(tasks, skeleton, dims, target)
+    except* PlanningError as failures:
+        failure = _first(failures)
+    if not job.options.fallback:
+        raise failure
+    plan = await context.on_graph(lambda: plan_whole(skeleton, job, dims, failure))
+    name = describe_variant(target.name, dict(dims))
+    context.listener(
+        Notice(f"{job.name}: all of variant {name} runs on onnxruntime: {failure}", is_warning=True)
+    )
+    return MadePlan(StoredPlan(plan=plan, histories={}), {}, is_repeatable=False)
+
+
+def _first(failures: BaseExceptionGroup[PlanningError]) -> PlanningError:
+    first = failures.exceptions[0]
+    return _first(first) if isinstance(first, BaseExceptionGroup) else first
+
+
+async def _by_clusters(tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], target: Target) -> MadePlan:
     context, job = tasks.context, tasks.job
     runner = PlanningRunner(dumping=job.options.dump_pass_ir)
     graph = await context.on_graph(lambda: prepare(skeleton, job, dims, runner))

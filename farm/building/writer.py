@@ -17,6 +17,7 @@ from farm.planning.plan import Constant
 from farm.reporting.report import ClusterMaps
 from farm_runtime.bundle import format as bundle_format
 from farm_runtime.bundle.format import Index, Variant, describe_variant
+from farm_runtime.bundle.model_facts import ModelFacts
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.target import Target
 from farm_runtime.errors import FarmError
@@ -82,13 +83,16 @@ async def link_variants(context: BuildContext, planned: Sequence[LinkableVariant
     return Contents(variants, tuple(numbers), files)
 
 
-def write_bundle(folder: Path, job: Job, contents: Contents, archive: WeightArchive) -> None:
-    """The model's weights must already be in the folder's archive."""
+def write_bundle(
+    folder: Path, job: Job, contents: Contents, archive: WeightArchive, model: bytes = b""
+) -> None:
+    """The model's weights must already be in the folder's archive. `model` is its skeleton's graph."""
     parameters = archive.lay_out(contents.constants)
     archive.write_rest(folder / bundle_format.WEIGHTS)
     index = Index(
         name=job.name,
         source=job.model,
+        model=ModelFacts.of(model) if model else None,
         variants=contents.variants,
         parameters=parameters,
         weights_length=archive.length,

@@ -1,7 +1,8 @@
 """Loads one variant's graph and makes it ready to be cut."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -21,7 +22,10 @@ from passes.graph.validation import validate
 from passes.opsets.upgrade import upgrade_opset
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
+from passes.shapes.exactness import LARGEST_DIM
 from passes.shapes.foreign import consult
+
+_MOST_ELEMENTS = 2**40
 
 
 @dataclass
@@ -62,15 +66,46 @@ def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassR
             raise InvalidModelError(f"{skeleton.source.name}: not a valid model: {error}") from None
         except ShapeError as error:
             bound = ", ".join(f"{name}={size}" for name, size in dims.items())
-            raise UsageError(
-                f"{_at(job.where())}{skeleton.source.name}{bound and f' with {bound}'}: {error}"
-            ) from None
+            message = f"{_at(job.where())}{skeleton.source.name}{bound and f' with {bound}'}: {error}"
+            is_binding_at_fault = bool(dims or job.input_shapes) and _fits_unbound(skeleton)
+            raise (UsageError if is_binding_at_fault else InvalidModelError)(message) from None
+
+
+def _fits_unbound(skeleton: Skeleton) -> bool:
+    try:
+        fold_shapes(load_graph(skeleton, PassRunner())[0])
+    except ShapeError:
+        return False
+    return True
 
 
 def bind_inputs(model: ir.Model, job: Job, dims: Mapping[str, int]) -> None:
     _reshape_inputs(model.graph, job)
     require_dims(model.graph, dims, job)
+    declared = [list(value.shape or ()) for value in model.graph.inputs]
     bind_dims(model, dims)
+    for value, before in zip(model.graph.inputs, declared, strict=True):
+        _require_possible(value, before, job)
+
+
+def _require_possible(value: ir.Value, declared: Sequence[int | ir.SymbolicDim], job: Job) -> None:
+    """Refuses sizes from the user that no machine could hold, before anything is sized by them."""
+    sizes = [
+        (dim, size) for dim, size in zip(declared, value.shape or (), strict=True) if isinstance(size, int)
+    ]
+    chosen = {str(dim): size for dim, size in sizes if not isinstance(dim, int)}
+    if value.name in job.input_shapes:
+        chosen |= {f"dim {axis}": size for axis, size in enumerate(declared) if isinstance(size, int)}
+    if not chosen:
+        return
+    name = max(chosen, key=chosen.__getitem__)
+    where = (
+        f'{_at(job.where(name))}job "{job.name}": {name}={chosen[name]} is too large for input "{value.name}"'
+    )
+    if chosen[name] > LARGEST_DIM:
+        raise UsageError(f"{where}: a dim can be at most {LARGEST_DIM:,}")
+    if math.prod(size for _, size in sizes) > _MOST_ELEMENTS:
+        raise UsageError(f"{where}: a tensor can have at most {_MOST_ELEMENTS:,} elements")
 
 
 @contextmanager

@@ -81,14 +81,8 @@ class Wiring:
         return "" if isinstance(dtype, Unknown) else dtype.numpy().name
 
     def _input(self, value: ir.Value) -> Terminal:
-        dims = None if value.shape is None else tuple(map(_declared, value.shape))
         default = self._parameter(value) if value.is_initializer() else None
-        return Terminal(
-            value=self._number(value),
-            type=_type(value.type),
-            shape=dims,
-            default=default,
-        )
+        return input_terminal(value, self._number(value), default)
 
     def _output(self, value: ir.Value) -> Terminal:
         dtype, shape = self._shapes.dtype(value), self._shapes.shape(value)
@@ -196,6 +190,11 @@ class Wiring:
             assert symbol.source is not None
             self._symbols[symbol.name] = (self._values[symbol.source], symbol.index)
         return str(expression)
+
+
+def input_terminal(value: ir.Value, number: int, default: int | None) -> Terminal:
+    dims = None if value.shape is None else tuple(map(_declared, value.shape))
+    return Terminal(value=number, type=_type(value.type), shape=dims, default=default)
 
 
 def _constant(value: ir.Value) -> Constant:

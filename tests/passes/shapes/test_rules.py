@@ -32,11 +32,12 @@ CASES = [
         " y = MaxPool <kernel_shape = [2], strides = [2]> (t)",
         "1, 1, max(n//4, 1)",
     ),
-    ("float[n] a", "s = Constant <value_floats = [1.5]> () y = Resize (a, , s)", "(n//2) + n"),
+    ("float[n] a", "s = Constant <value_floats = [0.5]> () y = Resize (a, , s)", "n//2"),
+    ("float[n] a", "s = Constant <value_floats = [1.5]> () y = Resize (a, , s)", "u0"),
     (
         "float[n] a",
         "s = Shape (a) f = Cast <to = 1> (s) h = Mul (f, half) c = Ceil (h) i = Cast <to = 7> (c)"
-        " y = ConstantOfShape (i)",
+        " y = Resize (a, , , i)",
         "(n + 1)//2",
     ),
     ("float[n, 8] a, float[8] g", f"y, , , z = {MS}.SkipLayerNormalization (a, a, g)", "n, 8"),

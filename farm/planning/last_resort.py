@@ -1,0 +1,176 @@
+"""Plans a model as one fallback step. It runs no pass, so it takes whatever onnxruntime does."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from farm.manifest import Job
+from farm.model.graph import parse
+from farm.model.skeleton import Extent, Skeleton
+from farm.planning.failures import PlanningError
+from farm.planning.plan import Constant, PlacedNode, PlannedStep, ShardCall, Terminal, VariantPlan
+from farm.planning.prepare import bind_inputs
+from farm.planning.wiring import input_terminal
+from passes.graph.maps import set_maps_aside
+from passes.graph.names import NamePool
+from passes.shapes.info import MAX_ELEMENTS
+
+_RESERVED = re.compile(r"[px]\d+")
+"""A bundle feeds a step's inputs as x0, x1, ..., and its parameters as p0, p1, ..."""
+
+
+def plan_whole(skeleton: Skeleton, job: Job, dims: Mapping[str, int], failure: PlanningError) -> VariantPlan:
+    """Raises `failure` if onnxruntime refuses the model too. The plan holds small weights: never cache it."""
+    from farm_runtime.engines.reference import OnnxRuntimeError, Reference
+
+    model = parse(skeleton)
+    graph = model.graph
+    nodes = tuple(
+        PlacedNode(name=node.name or next(filter(None, node.output), ""), op=node.op_type, why=str(failure))
+        for node in graph.node
+    )
+    output_names = [value.name for value in graph.output]
+    inputs = _bound_inputs(model, job, dims)
+    constants = _lift_weights(model, {value.name or "" for value in inputs}, skeleton.weights)
+    defaults = {constant.name: number for number, constant in enumerate(constants)}
+    parameters = [defaults[value.name] for value in graph.input[len(inputs) :]]
+    _rename_inputs(graph, len(inputs))
+    shard = model.SerializeToString()
+    try:
+        output_types = Reference(shard, threads=1).output_types
+    except OnnxRuntimeError:
+        raise failure from None
+    outputs = [
+        Terminal(value=number, type=kind, shape=tuple(shape) or None)
+        for number, (kind, shape) in enumerate(output_types, len(inputs))
+    ]
+    terminals = [input_terminal(value, n, defaults.get(value.name or "")) for n, value in enumerate(inputs)]
+    names = [*(value.name or "" for value in inputs), *output_names]
+    call = ShardCall(
+        shard=hashlib.sha256(shard).hexdigest(),
+        inputs=tuple(end.value for end in terminals),
+        constants=tuple(parameters),
+        outputs=tuple(end.value for end in outputs),
+    )
+    return VariantPlan(
+        values=tuple(
+            (name, _numpy_name(end.type)) for name, end in zip(names, terminals + outputs, strict=True)
+        ),
+        constants=tuple(constants),
+        inputs=tuple(terminals),
+        outputs=tuple(outputs),
+        steps=(PlannedStep(call=call, is_compiled=False, nodes=nodes),),
+        shards={call.shard: shard},
+        is_all_compiled=False,
+    )
+
+
+def _bound_inputs(model: onnx.ModelProto, job: Job, dims: Mapping[str, int]) -> list[ir.Value]:
+    graph = model.graph
+    if model.ir_version < 4:  # where initializers had to be inputs too, yet could not be fed
+        held = {tensor.name for tensor in graph.initializer}
+        fed = [value for value in graph.input if value.name not in held]
+        graph.ClearField("input")
+        graph.input.extend(fed)
+        model.ir_version = 4
+    bare = onnx.ModelProto(graph=onnx.GraphProto(input=graph.input))
+    set_maps_aside(bare.graph)
+    bound = ir.serde.deserialize_model(bare)
+    bind_inputs(bound, job, dims)
+    for declared in graph.input:
+        if declared.name in job.input_shapes:
+            declared.type.tensor_type.ClearField("shape")
+    return list(bound.graph.inputs)
+
+
+def _lift_weights(model: onnx.ModelProto, fed: set[str], extents: Sequence[Extent]) -> list[Constant]:
+    """Takes out the inputs' defaults, and makes inputs of the main graph's large initializers.
+
+    Every other tensor gets its data back, because onnxruntime may need its value to load the model.
+    """
+    graph, constants, kept = model.graph, [], []
+    for tensor in graph.initializer:
+        is_stored = tensor.data_location == tensor.EXTERNAL
+        if tensor.name not in fed and not (is_stored and math.prod(tensor.dims) > MAX_ELEMENTS):
+            kept.append(tensor)
+            continue
+        if tensor.name not in fed:
+            graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        constant = Constant(name=tensor.name, dtype=tensor.data_type, shape=tuple(tensor.dims))
+        if is_stored:
+            constants.append(constant.model_copy(update={"weight": _number(tensor)}))
+        elif tensor.data_type == tensor.STRING:
+            constants.append(constant.model_copy(update={"data": tensor.SerializeToString()}))
+        else:
+            constants.append(
+                constant.model_copy(update={"data": ir.serde.deserialize_tensor(tensor).tobytes()})
+            )
+    graph.ClearField("initializer")
+    graph.initializer.extend(kept)
+    for tensor in _tensors(model):
+        if tensor.data_location == tensor.EXTERNAL:
+            tensor.raw_data = extents[_number(tensor)].read()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    return constants
+
+
+def _number(placeholder: onnx.TensorProto) -> int:
+    return next(int(entry.value) for entry in placeholder.external_data if entry.key == "location")
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    attributes = [each for node in nodes for each in node.attribute]
+    attributes += [each for function in model.functions for each in function.attribute_proto]
+    while attributes:
+        attribute = attributes.pop()
+        yield from (attribute.t, *attribute.tensors)
+        for body in (attribute.g, *attribute.graphs):
+            yield from body.initializer
+            attributes += [each for node in body.node for each in node.attribute]
+
+
+def _rename_inputs(graph: onnx.GraphProto, fed: int) -> None:
+    renamed = {value.name: f"x{n}" if n < fed else f"p{n - fed}" for n, value in enumerate(graph.input)}
+    _rename(graph, renamed, NamePool(name for each in _graphs(graph) for name in _defined(each)))
+
+
+def _rename(graph: onnx.GraphProto, renamed: Mapping[str, str], pool: NamePool) -> None:
+    """Also moves the graph's own names out of the way of the reserved ones."""
+    in_the_way = [name for name in _defined(graph) if _RESERVED.fullmatch(name) and name not in renamed]
+    renamed = {**renamed, **{name: pool.take(f"{name}_") for name in in_the_way}}
+    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        named.name = renamed.get(named.name, named.name)
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [renamed.get(name, name) for name in names]
+        for body in _bodies(node):
+            own = set(_defined(body))
+            _rename(body, {old: new for old, new in renamed.items() if old not in own}, pool)
+
+
+def _defined(graph: onnx.GraphProto) -> list[str]:
+    given = [each.name for each in (*graph.input, *graph.initializer)]
+    return given + [name for node in graph.node for name in node.output]
+
+
+def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [body for each in node.attribute for body in ([each.g] if each.HasField("g") else each.graphs)]
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for body in _bodies(node):
+            yield from _graphs(body)
+
+
+def _numpy_name(kind: str) -> str:
+    match = re.fullmatch(r"tensor\((\w+)\)", kind)
+    return ir.DataType[match[1].upper()].numpy().name if match else ""
