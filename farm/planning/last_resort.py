@@ -145,8 +145,10 @@ def _rename(graph: onnx.GraphProto, renamed: Mapping[str, str], pool: NamePool) 
     """Also moves the graph's own names out of the way of the reserved ones."""
     in_the_way = [name for name in _defined(graph) if _RESERVED.fullmatch(name) and name not in renamed]
     renamed = {**renamed, **{name: pool.take(f"{name}_") for name in in_the_way}}
-    for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        named.name = renamed.get(named.name, named.name)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = renamed.get(value.name, value.name)
+    for tensor in graph.initializer:
+        tensor.name = renamed.get(tensor.name, tensor.name)
     for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [renamed.get(name, name) for name in names]
@@ -156,7 +158,7 @@ def _rename(graph: onnx.GraphProto, renamed: Mapping[str, str], pool: NamePool) 
 
 
 def _defined(graph: onnx.GraphProto) -> list[str]:
-    given = [each.name for each in (*graph.input, *graph.initializer)]
+    given = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
     return given + [name for node in graph.node for name in node.output]
 
 
