@@ -42,6 +42,9 @@ class Reference:
         except Exception as error:  # Its exception classes have no base of their own.
             raise OnnxRuntimeError(_without_prefix(error)) from error
         self.output_names = [output.name for output in self._session.get_outputs()]
+        self.output_types: list[tuple[str, list[int | str | None]]] = [
+            (each.type, each.shape) for each in self._session.get_outputs()
+        ]
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self._beyond_numpy = any(name in end.type for end in ends for name in _BEYOND_NUMPY)
 
