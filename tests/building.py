@@ -1,5 +1,6 @@
 """Builds small models for real, and compares their bundles with onnxruntime."""
 
+import platform
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from farm_runtime.engines.reference import Reference
 from tests.local_workers import local_workers
 
 FARM = str(Path(sys.executable).with_name("farm"))
+OTHER_CPU = "x86-64" if platform.machine() == "aarch64" else "aarch64"
+"""A target that this machine cannot run."""
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
 

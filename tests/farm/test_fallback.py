@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.building import FARM
+import farm
+from tests.building import FARM, OTHER_CPU, Built
+from tests.fake_worker import FakeWorker, fails
 from workers.iree_backend.tools import stock_compiler
 
 AROUND_SIN = "g (float[4] x) => (float[4] y) { a = Tanh(x)  b = Sin(a)  y = Add(b, x) }"
@@ -87,6 +89,28 @@ def test_gentler_flags_are_tried_before_a_shard_is_split(lab):
     built = lab.build(AROUND_SIN, compiler=faulty_compiler(lab.folder, fault))
     (shard,) = built.variant.shards
     assert (shard.nodes, shard.recipe, [each.kind for each in shard.attempts]) == (3, "default", ["crashed"])
+
+
+def test_another_cpu_is_built_as_the_stand_in_that_passed(lab):
+    compiler = faulty_compiler(lab.folder, f'case "$*" in *data-tiling*) {LIE};; esac')
+    (job,) = lab.build(AROUND_SIN, targets=["host", OTHER_CPU], compiler=compiler).report.jobs
+    shards = [shard for variant in job.variants for shard in variant.shards]
+    assert [(shard.recipe, shard.attempts[-1].kind) for shard in shards] == [("default", "mismatch")] * 2
+    assert [shard.check for shard in shards] == ["passed", "passed_on_host"]
+
+
+@pytest.mark.parametrize("kind", ["timed_out", "out_of_memory", "internal"])
+def test_what_is_no_verdict_falls_back_with_a_warning_unless_fallback_is_off(lab, kind):
+    model, events = lab.save(AROUND_SIN), []
+    places = {"output": lab.output, "cache": lab.cache, "listener": events.append}
+    with FakeWorker(lambda _: fails(kind)).in_place():
+        built = Built(
+            model, lab.output / "model", farm.build(model, options={"min_cluster_size": 1}, **places), events
+        )
+        (refused,) = farm.build(model, options={"min_cluster_size": 1, "fallback": False}, **places).jobs
+    built.assert_agrees(X)
+    assert any(f"scripted {kind}" in warning for warning in built.warnings)
+    assert "fallback is off" in refused.error
 
 
 def test_a_hang_is_isolated_and_never_remembered(lab):

@@ -4,8 +4,8 @@ import pytest
 
 from farm.compiling.ladder import Ladder
 from farm.targets import baseline_target, resolve_target
-from farm_runtime.engines.machine import host_architecture
 from passes.shards import encapsulate
+from tests.building import OTHER_CPU
 from tests.fake_worker import fails
 from tests.farm.compiling.scripted import Scripted, analysed
 from workers import backend
@@ -14,7 +14,6 @@ from workers.messages.results import Result, SetupError, UnseenPath, Verdict
 RUNGS = ["data-tiling", "default", "cautious"]
 VERDICTS = ["refused", "crashed", "mismatch", "run_failed"]
 NO_VERDICTS = ["timed_out", "out_of_memory", "interrupted", "internal"]
-OTHER_CPU = "x86-64" if host_architecture() == "aarch64" else "aarch64"
 CANNOT_RUN = Verdict(unchecked="the worker cannot run it", cannot_run=True)
 
 
