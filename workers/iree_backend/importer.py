@@ -8,6 +8,7 @@ from iree.compiler import ir as mlir
 from iree.compiler.extras import onnx_importer
 
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
+from workers.iree_backend.kernels.placing import with_kernels
 
 
 class _InlineConstants(onnx_importer.ContextCache):  # type: ignore[misc]
@@ -35,7 +36,7 @@ def import_shard(model: onnx.ModelProto, inputs: int) -> str:
     text = io.StringIO()
     # Locations let a diagnostic name its node. Verifying is left to the compiler, whose message has them.
     module.operation.print(file=text, enable_debug_info=True, use_local_scope=True, assume_verified=True)
-    return text.getvalue()
+    return with_kernels(text.getvalue(), model)
 
 
 def _load_parameters(module: mlir.Module, inputs: int) -> None:

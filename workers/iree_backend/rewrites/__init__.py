@@ -25,16 +25,31 @@ _EXPANDED = frozenset(
 )
 
 
+def standardise(model: ir.Model, shapes: ShapeAnalysis) -> None:
+    """Only spells out the ops that stand for several plain ones, so that patterns have fewer forms to match."""
+    _expand(model, shapes)
+    _apply(contrib.REWRITES, model, shapes, Editor(model))
+
+
 def rewrite_for_iree(model: ir.Model, shapes: ShapeAnalysis) -> None:
-    """What a rewrite makes is rewritten in its turn, unless it is of the op that it replaces."""
+    _expand(model, shapes)
+    editor = Editor(model)
+    _apply(REWRITES, model, shapes, editor)
+    widen_float16(model, shapes, editor)
+
+
+def _expand(model: ir.Model, shapes: ShapeAnalysis) -> None:
     while nodes := [node for node in model.graph.all_nodes() if op_name(node) in _EXPANDED]:
         if not expand_functions(model, shapes, nodes):
             break
         fold_shapes(model)
         shapes.reset()
-    editor = Editor(model)
+
+
+def _apply(table: dict[str, Rewrite], model: ir.Model, shapes: ShapeAnalysis, editor: Editor) -> None:
+    """What a rewrite makes is rewritten in its turn, unless it is of the op that it replaces."""
     # The rewrites are written in the forms of recent opsets.
-    table = REWRITES if editor.opset >= OLDEST_OPSET else {}
+    table = table if editor.opset >= OLDEST_OPSET else {}
     waiting = list(model.graph.all_nodes())[::-1]
     while waiting:
         node = waiting.pop()
@@ -52,7 +67,6 @@ def rewrite_for_iree(model: ir.Model, shapes: ShapeAnalysis) -> None:
         detach(node)
         node.graph.remove(node)
         waiting += [made for made in reversed(site.made) if op_name(made) != op_name(node)]
-    widen_float16(model, shapes, editor)
 
 
 def _replace(old: ir.Value, new: ir.Value, site: Site) -> None:

@@ -33,7 +33,7 @@ def widen_float16(model: ir.Model, shapes: ShapeAnalysis, editor: Editor) -> Non
     for node in nodes:
         if node.op_type in _MOVING and node.inputs[0] in weights:
             weights.update(node.outputs)
-        if narrow.isdisjoint(node.inputs) or node.op_type in _TYPED or bodies(node):
+        if narrow.isdisjoint(node.inputs) or node.op_type in _TYPED or node.domain or bodies(node):
             continue
         if node.op_type in _PRODUCTS and not weights.isdisjoint(node.inputs[:2]):
             continue
