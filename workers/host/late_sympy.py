@@ -34,7 +34,3 @@ def put_off_sympy() -> None:
     This plants a stand-in in `sys.modules`, so it is only for the farm's own processes: the command and the workers.
     """
     sys.modules.setdefault("sympy", _StandIn("sympy"))
-
-
-def import_with_late_sympy(module: str) -> None:
-    importlib.import_module(module)
