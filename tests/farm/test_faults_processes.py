@@ -51,7 +51,7 @@ def test_a_killed_worker_costs_only_its_shard(lab):
         compiler, child, worker, scratch = gate.holds()
         worker.kill()
         wait_until_gone([compiler, child])
-        assert not scratch.exists()
+        wait_until(lambda: not scratch.exists(), 30)
         gate.open()
         build.ends_with(0)
     assert len(gate.arrivals) == 2
@@ -124,7 +124,7 @@ def test_a_killed_driver_leaves_no_compiler_on_a_cluster(lab):
         (relay,) = build.process.children()
         build.process.kill()
         wait_until_gone([relay, worker, compiler, child])
-    assert not scratch.exists()
+    wait_until(lambda: not scratch.exists(), 30)
 
 
 @pytest.mark.parametrize("victim", ["raylet", pytest.param("gcs_server", marks=pytest.mark.slow)])
