@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from farm.building.diagnostics import write_dumps, write_reproducers
@@ -48,6 +48,7 @@ class JobBuild:
                 require_compiled(variant, job.options)
                 require_memory(variant, job.options)
             contents = await link_variants(self.context, planned)
+            job = replace(job, model=skeleton.source.lasting_name)
             digest = contents.digest(job)
             self.unchanged = receipt is not None and receipt.contents == digest
             if not self.unchanged:

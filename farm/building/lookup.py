@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Mapping
 
 from farm.building.gates import warn_if_mostly_fallback
+from farm.building.plan_place import PlanPlace
 from farm.building.ready import ReadyVariant, make_ready
 from farm.building.stored_plan import MadePlan, StoredPlan
 from farm.cache import Key
@@ -21,11 +22,12 @@ async def find_plan(
     context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], target: Target
 ) -> ReadyVariant:
     key = keys.plan_key(skeleton.digest, job, dims, target, context.host)
+    place = PlanPlace(context, skeleton, key)
     async with context.making(key), context.variants.place():
-        cached = None if job.options.dump_pass_ir else await _cached(context, key)
+        cached = None if job.options.dump_pass_ir else await _cached(context, await place.find())
         made = cached or await _plan(context, job, skeleton, dims, target)
         if not cached and context.compiling and made.is_repeatable:
-            await context.put(key, made.stored)
+            await context.put(await place.make(made.reliance), made.stored)
     ready = make_ready(made, dims, target)
     if cached:
         context.listener(ShardsFound(job.name, len(ready.report.shards)))

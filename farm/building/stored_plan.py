@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from farm.cache import Key
+from farm.model.reliance import Reliance
 from farm.planning.plan import VariantPlan
 from farm_runtime.records import Record
 from workers.messages.results import Code, Verdict
@@ -54,3 +55,4 @@ class MadePlan:
     """Whether any later build would plan the same, so that the plan may be cached."""
     dumps: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
     """File names and texts, for the driver and for each shard."""
+    reliance: Reliance = field(default_factory=Reliance)

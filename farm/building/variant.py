@@ -63,8 +63,9 @@ async def _by_clusters(tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int]
     return MadePlan(
         StoredPlan(plan=plan, histories={digest: _history(part) for digest, part in used.items()}),
         {digest: code for digest, part in used.items() if (code := part.outcome.tried.code)},
-        bisection.is_repeatable and not graph.weights_read,
+        bisection.is_repeatable and not graph.reads.has_weights,
         {"driver": runner.dumps, **tasks.dumps} if job.options.dump_pass_ir else {},
+        graph.reads.reliance(),
     )
 
 

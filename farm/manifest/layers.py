@@ -14,7 +14,7 @@ from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
 from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import Settings
-from farm.model.source import HUB
+from farm.model.hub import HubFile
 from farm.targets import resolve_target
 from farm_runtime.bundle.target import Target
 from farm_runtime.errors import UsageError, did_you_mean
@@ -84,8 +84,7 @@ class JobMaker:
         model, place = layer.settings.model, layer.place.at("model")
         if "://" not in model:
             return model and str(self._existing(layer.path(model), place, "model"))
-        parts = model.removeprefix(HUB).split("/")
-        if not model.startswith(HUB) or len(parts) < 3 or {"", ".", ".."} & set(parts):
+        if HubFile.parse(model) is None:
             self._problems.add(place, f'model "{model}" should be a path, or hf://owner/repo/file')
         return model
 

@@ -1,11 +1,10 @@
-"""Splits a model file into its graph and the places of its weights, without reading the weights.
+"""Splits a model file into its graph and the places of its tensors, without reading the large ones.
 
-In the skeleton each weight is external data whose location is its number. So two fine-tunes of one model
-have the same skeleton, byte for byte, however each stores its weights.
+In the skeleton each tensor of numbers is external data whose location is its number. So two fine-tunes of one
+model have the same skeleton, byte for byte, however each stores its weights.
 """
 
 import hashlib
-import math
 import mmap
 import re
 from collections.abc import Callable, Mapping
@@ -13,52 +12,42 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from farm.model.other_formats import not_a_model
 from farm.model.source import Source
 from farm.model.stamp import Stamp
-from farm.model.wire import LENGTH_DELIMITED, Field, WireError, bytes_field, fields, varint_field, varints
+from farm.model.storage import Extent, Stored
+from farm.model.tensors import FLOAT, INT64, Tensor, TensorReader
+from farm.model.wire import LENGTH_DELIMITED, Field, WireError, bytes_field, fields, varint_field
 from farm_runtime.errors import UsageError
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 24
-MAX_INLINE_ELEMENTS = 64
-"""Smaller tensors stay in the graph, because shapes may be computed from them."""
 
 _LFS_POINTER = b"version https://git-lfs"
 _SHORT_NODE_BYTES = 4096
-_MAY_HOLD_TENSORS = re.compile(rb"\xa0\x01[\x04\x05\x09-\x0c]|location")
+_SHORT_CONSTANT_BYTES = 64
+_MOST_KEPT_BYTES = 256 << 20
+_MAY_HOLD_TENSORS = re.compile(rb"\xa0\x01[\x04\x05\x09-\x0c]|location|\x22\x08Constant")
 """An attribute's type field that says tensor or graph. Searching for it is quicker than parsing a node."""
-_DIMS, _DATA_TYPE, _FLOAT_DATA, _NAME, _RAW_DATA, _DOUBLE_DATA = 1, 2, 4, 8, 9, 10
-_EXTERNAL_DATA, _DATA_LOCATION = 13, 14
-_DATA = (_FLOAT_DATA, _RAW_DATA, _DOUBLE_DATA)
-_BITS = {
-    **dict.fromkeys((25, 26), 2),
-    **dict.fromkeys((21, 22, 23), 4),
-    **dict.fromkeys((2, 3, 9, 17, 18, 19, 20, 24), 8),
-    **dict.fromkeys((4, 5, 10, 16), 16),
-    **dict.fromkeys((1, 6, 12), 32),
-    **dict.fromkeys((7, 11, 13, 14), 64),
-    15: 128,
+_TENSOR_NAMED_VALUE = bytes_field(1, b"value") + varint_field(20, 4)
+_LISTED = {
+    b"value_float": (2, FLOAT),
+    b"value_int": (3, INT64),
+    b"value_floats": (7, FLOAT),
+    b"value_ints": (8, INT64),
 }
-"""By the number of an element type in onnx.proto."""
+"""A Constant's other attributes, with the field that holds their numbers."""
 
-
-@dataclass(frozen=True)
-class Extent:
-    path: Path
-    offset: int
-    length: int
-
-    def read(self, start: int = 0, length: int | None = None) -> bytes:
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start)
-            return file.read(min(self.length - start, self.length if length is None else length))
+_Rewriters = Mapping[int, Callable[[Field], bytes]]
+"""By the number of a field in onnx.proto."""
 
 
 @dataclass(frozen=True)
 class Skeleton:
     source: Source
     graph: bytes
-    weights: tuple[Extent, ...]
+    weights: tuple[Stored, ...]
+    """Every tensor that was taken out of the graph, whether or not it proves to be a weight."""
     stamps: tuple[Stamp, ...]
     """Of every file, taken before it was read."""
     is_settled: bool
@@ -73,7 +62,7 @@ def read_skeleton(source: Source) -> Skeleton:
     try:
         return _Reader(source).read()
     except WireError as error:
-        raise UsageError(f"{source.name}: not an ONNX model, or a damaged one: {error}") from None
+        raise not_a_model(source, str(error)) from None
     except OSError as error:
         raise UsageError(f"{source.name}: cannot read {error.filename}: {error.strerror}") from None
 
@@ -81,19 +70,21 @@ def read_skeleton(source: Source) -> Skeleton:
 class _Reader:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._weights: list[Extent] = []
+        self._weights: list[Stored] = []
         self._stamps: dict[Path, Stamp] = {}
         self._data_files: dict[str, Path] = {}
+        self._short_constants: dict[bytes, Tensor | bytes] = {}
         self._is_settled = True
-        self._nodes = self._depth = 0
+        self._nodes = self._depth = self._kept_bytes = 0
 
     def read(self) -> Skeleton:
         if not self._open(self._source.path).size:
             raise WireError("the file is empty")
         with self._source.path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            self._data = data
+            self._data, self._tensors = data, TensorReader(self._source.path, data, self._external)
             data.madvise(mmap.MADV_RANDOM)
-            graph = self._rewritten(0, len(data), {7: self._graph, 25: self._function})
+            # Field 20 says how to train the model, and has weights of its own.
+            graph = self._rewritten(0, len(data), {7: self._graph, 20: lambda _: b"", 25: self._function})
         return Skeleton(
             self._source, graph, tuple(self._weights), tuple(self._stamps.values()), self._is_settled
         )
@@ -106,7 +97,14 @@ class _Reader:
                 raise UsageError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
         return self._stamps[path]
 
-    def _rewritten(self, start: int, end: int, rewriters: Mapping[int, Callable[[Field], bytes]]) -> bytes:
+    def _external(self, location: str, offset: int, length: int) -> Extent:
+        if location not in self._data_files:
+            self._data_files[location] = self._source.data_file(location)
+        if offset + length > self._open(self._data_files[location]).size:
+            raise UsageError(f'{self._source.name}: its external data "{location}" is cut short')
+        return Extent(self._data_files[location], offset, length)
+
+    def _rewritten(self, start: int, end: int, rewriters: _Rewriters) -> bytes:
         parts = []
         for field in fields(self._data, start, end):
             if field.number in rewriters and field.wire_type == LENGTH_DELIMITED:
@@ -114,14 +112,14 @@ class _Reader:
                 start = field.end
         return b"".join([*parts, self._data[start:end]])
 
-    def _message(self, field: Field, rewriters: Mapping[int, Callable[[Field], bytes]]) -> bytes:
+    def _message(self, field: Field, rewriters: _Rewriters) -> bytes:
         return bytes_field(field.number, self._rewritten(field.payload, field.end, rewriters))
 
     def _graph(self, field: Field) -> bytes:
         self._depth += 1
         if self._depth > MAX_NESTING + 1:
             raise UsageError(f"{self._source.name}: its bodies are nested more than {MAX_NESTING} deep")
-        graph = self._message(field, {1: self._node, 5: self._weight, 15: self._sparse})
+        graph = self._message(field, {1: self._node, 5: self._dense, 15: self._sparse_initializer})
         self._depth -= 1
         return graph
 
@@ -138,71 +136,71 @@ class _Reader:
         ):
             return data[field.start : field.end]
         parts = list(fields(data, field.payload, field.end))
-        if not any(part.number == 5 for part in parts):
-            return data[field.start : field.end]
-        is_constant = any(part.number == 4 and data[part.payload : part.end] == b"Constant" for part in parts)
-        return self._message(field, {5: lambda attribute: self._attribute(attribute, is_weight=is_constant)})
+        op = {part.number: data[part.payload : part.end] for part in parts if part.number in (4, 7)}
+        is_constant = op.get(4) == b"Constant" and op.get(7, b"") in (b"", b"ai.onnx")
+        attribute = self._constant if is_constant else self._attribute
+        rewritten = [
+            attribute(part)
+            if part.number == 5 and part.wire_type == LENGTH_DELIMITED
+            else data[part.start : part.end]
+            for part in parts
+        ]
+        return bytes_field(field.number, b"".join(rewritten))
 
-    def _attribute(self, field: Field, *, is_weight: bool = False) -> bytes:
+    def _constant(self, field: Field) -> bytes:
+        """However a Constant holds its numbers, they become its `value`."""
+        # Exporters repeat a few small constants thousands of times.
+        text = self._data[field.start : field.end] if field.end - field.start < _SHORT_CONSTANT_BYTES else b""
+        tensor = self._short_constants.get(text) or self._value_of(field)
+        if tensor is None:
+            return self._attribute(field)
+        if text:
+            self._short_constants[text] = tensor
+        return bytes_field(field.number, _TENSOR_NAMED_VALUE + bytes_field(5, self._lifted(tensor)))
+
+    def _value_of(self, field: Field) -> Tensor | bytes | None:
+        parts = list(fields(self._data, field.payload, field.end))
+        last = {part.number: part for part in parts}
+        name, reference = (self._data[last[n].payload : last[n].end] if n in last else b"" for n in (1, 21))
+        if reference:
+            return None
+        if name == b"value" and 5 in last:
+            return self._tensors.dense(last[5])
+        if name == b"sparse_value" and 22 in last:
+            return self._tensors.sparse(last[22])
+        if name not in _LISTED:
+            return None
+        number, dtype = _LISTED[name]
+        listed = [part for part in parts if part.number == number]
+        return self._tensors.listed(listed, dtype, is_scalar=not name.endswith(b"s"))
+
+    def _attribute(self, field: Field) -> bytes:
         """Every tensor is visited, or a later reader would open its external data unchecked."""
-        tensors = {5: self._weight if is_weight else self._inlined, 10: self._inlined}
-        return self._message(field, tensors | {6: self._graph, 11: self._graph, 22: self._sparse})
-
-    def _sparse(self, field: Field) -> bytes:
-        return self._message(field, {1: self._inlined, 2: self._inlined})
-
-    def _weight(self, field: Field) -> bytes:
-        return self._tensor(field, MAX_INLINE_ELEMENTS)
-
-    def _inlined(self, field: Field) -> bytes:
-        return self._tensor(field, math.inf)
-
-    def _tensor(self, field: Field, most_inline: float) -> bytes:
-        data = self._data
-        parts = list(fields(data, field.payload, field.end))
-        by_number = {part.number: part for part in parts}
-        elements = math.prod(dim for part in parts if part.number == _DIMS for dim in varints(data, part))
-        stored = [part for part in parts if part.number in _DATA]
-        is_external = _DATA_LOCATION in by_number and any(varints(data, by_number[_DATA_LOCATION]))
-        is_one_block = len(stored) == 1 and stored[0].wire_type == LENGTH_DELIMITED
-        if not is_external and (elements <= most_inline or not is_one_block):
-            return data[field.start : field.end]
-        name = data[by_number[_NAME].payload : by_number[_NAME].end] if _NAME in by_number else b""
-        data_type = next(varints(data, by_number[_DATA_TYPE]), 0) if _DATA_TYPE in by_number else 0
-        if data_type not in _BITS:
-            raise WireError(f"tensor {name!r} has the unknown element type {data_type}")
-        length = (elements * _BITS[data_type] + 7) // 8
-        if is_external:
-            extent = self._external([part for part in parts if part.number == _EXTERNAL_DATA], length)
-        else:
-            extent = Extent(self._source.path, stored[0].payload, stored[0].end - stored[0].payload)
-        if extent.length != length:
-            raise WireError(f"tensor {name!r} needs {length} bytes and has {extent.length}")
-        head = b"".join(data[p.start : p.end] for p in parts if p.number in (_DIMS, _DATA_TYPE, _NAME))
-        if elements <= most_inline:
-            return bytes_field(field.number, head + bytes_field(_RAW_DATA, extent.read()))
-        place = bytes_field(1, b"location") + bytes_field(2, b"%d" % len(self._weights))
-        self._weights.append(extent)
-        return bytes_field(
-            field.number, head + bytes_field(_EXTERNAL_DATA, place) + varint_field(_DATA_LOCATION, 1)
+        graphs = {6: self._graph, 11: self._graph}
+        return self._message(
+            field, graphs | {5: self._dense, 10: self._kept, 22: self._kept_sparse, 23: self._kept_sparse}
         )
 
-    def _external(self, entries: list[Field], length: int) -> Extent:
-        texts = [
-            {
-                part.number: self._data[part.payload : part.end]
-                for part in fields(self._data, entry.payload, entry.end)
-            }
-            for entry in entries
-        ]
-        given = {text.get(1): text.get(2, b"") for text in texts}
-        location = given.get(b"location", b"").decode(errors="surrogateescape")
-        numbers = [given.get(b"offset") or b"0", given.get(b"length") or b"%d" % length]
-        if not all(number.isdigit() for number in numbers):
-            raise WireError(f'a place in "{location}" is not a number')
-        if location not in self._data_files:
-            self._data_files[location] = self._source.data_file(location)
-        extent = Extent(self._data_files[location], *map(int, numbers))
-        if extent.offset + extent.length > self._open(extent.path).size:
-            raise UsageError(f'{self._source.name}: its external data "{location}" is cut short')
-        return extent
+    def _dense(self, field: Field) -> bytes:
+        return bytes_field(field.number, self._lifted(self._tensors.dense(field)))
+
+    def _sparse_initializer(self, field: Field) -> bytes:
+        return bytes_field(5, self._lifted(self._tensors.sparse(field)))
+
+    def _lifted(self, tensor: Tensor | bytes) -> bytes:
+        if isinstance(tensor, bytes):
+            return tensor
+        self._weights.append(tensor.stored)
+        return tensor.placeholder(len(self._weights) - 1)
+
+    def _kept(self, field: Field) -> bytes:
+        tensor = self._tensors.dense(field)
+        if isinstance(tensor, bytes):
+            return bytes_field(field.number, tensor)
+        self._kept_bytes += tensor.stored.length
+        if self._kept_bytes > _MOST_KEPT_BYTES:
+            raise UsageError(f"{self._source.name}: its attributes' lists of tensors hold more than 256 MiB")
+        return bytes_field(field.number, tensor.whole())
+
+    def _kept_sparse(self, field: Field) -> bytes:
+        return self._message(field, {1: self._kept, 2: self._kept})

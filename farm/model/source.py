@@ -2,12 +2,13 @@
 
 import os
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from farm.model.hub import HUB, HubFile, cache_holding
 from farm_runtime.errors import UsageError
 
-HUB = "hf://"
+__all__ = ["HUB", "Source"]
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,23 @@ class Source:
     name: str
     """As the user gave it."""
     path: Path
+    on_hub: HubFile | None = None
+    """At one commit, from which the external data comes too."""
 
     @classmethod
     def find(cls, name: str) -> "Source":
-        path = _download(name) if name.startswith(HUB) else Path(name)
-        if not path.is_file():
+        if name.startswith(HUB):
+            if (file := HubFile.parse(name)) is None:
+                raise UsageError(f'model "{name}" should be a path, or hf://owner/repo/file')
+            return cls(name, *file.download())
+        if not os.path.isfile(name):  # noqa: PTH113
             raise UsageError(f"{name}: there is no such model file")
-        return cls(name, path)
+        return cls(name, Path(name))
+
+    @property
+    def lasting_name(self) -> str:
+        """Still names this version after its branch has moved on."""
+        return str(self.on_hub or self.name)
 
     def data_file(self, location: str) -> Path:
         """A file of external data, which must be in the model's folder."""
@@ -29,11 +40,11 @@ class Source:
         outside = f'{self.name}: its external data "{location}" is outside the model\'s folder'
         if posixpath.isabs(relative) or relative.split("/")[0] == ".." or "\0" in relative:
             raise UsageError(outside)
-        if self.name.startswith(HUB):
-            return _download(posixpath.join(posixpath.dirname(self.name), relative))
+        if self.on_hub:
+            file = posixpath.join(posixpath.dirname(self.on_hub.file), relative)
+            return replace(self.on_hub, file=file).download()[0]
         path = Path(os.path.realpath(self.path.parent / relative))
-        # A model that is itself a link, as in the Hub's cache, has its data beside its target.
-        if not path.is_relative_to(self.path.parent.resolve()) and path.parent != self.path.resolve().parent:
+        if not self._may_read(path):
             raise UsageError(outside)
         if not path.is_file():
             raise UsageError(
@@ -41,15 +52,10 @@ class Source:
             )
         return path
 
-
-def _download(url: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    owner, _, rest = url.removeprefix(HUB).partition("/")
-    repository, _, file = rest.partition("/")
-    repository, _, revision = repository.partition("@")
-    try:
-        return Path(hf_hub_download(f"{owner}/{repository}", file, revision=revision or None))
-    except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-        cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-        raise UsageError(f"{url}: cannot download it: {cause}") from error
+    def _may_read(self, data: Path) -> bool:
+        """A model that is itself a link may have its data beside its target, or in the same cache of the Hub."""
+        folder, target = self.path.parent.resolve(), self.path.resolve()
+        if data.is_relative_to(folder) or data.parent == target.parent:
+            return True
+        cache = cache_holding(data)
+        return cache is not None and (folder.is_relative_to(cache) or cache_holding(target) == cache)

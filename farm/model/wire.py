@@ -23,10 +23,12 @@ class Field(NamedTuple):
 
 def fields(data: Data, start: int, end: int) -> Iterator[Field]:
     while start < end:
-        tag, payload = read_varint(data, start)
+        tag, payload = (data[start], start + 1) if data[start] < 0x80 else read_varint(data, start)
         wire_type = tag & 7
         if wire_type == LENGTH_DELIMITED:
-            length, payload = read_varint(data, payload)
+            # Nearly every tag and length is one byte, and a call for each would double the time.
+            is_short = payload < end and data[payload] < 0x80
+            length, payload = (data[payload], payload + 1) if is_short else read_varint(data, payload)
             stop = payload + length
         elif wire_type == 0:
             stop = read_varint(data, payload)[1]
@@ -43,6 +45,8 @@ def fields(data: Data, start: int, end: int) -> Iterator[Field]:
 
 
 def read_varint(data: Data, at: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 0x80:
+        return data[at], at + 1
     number = 0
     for shift in range(0, 70, 7):
         if at >= len(data):
@@ -72,6 +76,8 @@ def bytes_field(number: int, payload: bytes) -> bytes:
 
 
 def _varint(number: int) -> bytes:
+    if number < 0x80:
+        return bytes((number,))
     encoded = bytearray()
     while number >= 0x80:
         encoded.append(number & 0x7F | 0x80)

@@ -1,4 +1,4 @@
-"""Streams a model's weights into a bundle's archive. The kernel copies them; the driver never holds one."""
+"""Streams a model's weights into a bundle's archive. The driver never holds a large one."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from farm.model.skeleton import Extent
+from farm.model.storage import Extent, Held, Stored, Varints
 from farm.planning.plan import Constant
 from farm_runtime.bundle.format import Parameter
 from farm_runtime.bundle.parameters import ArchiveLayout
@@ -18,38 +18,35 @@ _SMALLEST_WORTH_SHARING = 1 << 16
 
 
 class WeightArchive:
-    def __init__(self, extents: Sequence[Extent]) -> None:
+    def __init__(self, tensors: Sequence[Stored]) -> None:
         self._layout = ArchiveLayout()
-        self._extents = extents
-        first = _first_equal(extents)
-        self._distinct = {extent: self._layout.reserve(extent.length) for extent in dict.fromkeys(first)}
-        self._offsets = [self._distinct[extent] for extent in first]
+        self._tensors = _first_equal(tensors)
+        # Those in memory get a place only if a program reads them. Most are shapes.
+        copied = dict.fromkeys(tensor for tensor in self._tensors if not isinstance(tensor, Held))
+        self._offsets = {tensor: self._layout.reserve(tensor.length) for tensor in copied}
         self._rest: list[tuple[int, bytes]] = []
         self.length = 0
 
     def copy_weights(self, path: Path, cancelled: threading.Event) -> None:
         """Needs no plan, so it runs while the shards compile."""
         with path.open("wb", buffering=0) as archive:
-            for extent, offset in self._distinct.items():
+            for tensor, offset in self._offsets.items():
                 archive.seek(offset)
-                with extent.path.open("rb", buffering=0) as source:
-                    done = 0
-                    while done < extent.length and not cancelled.is_set():
-                        count = min(_CHUNK, extent.length - done)
-                        sent = os.sendfile(archive.fileno(), source.fileno(), extent.offset + done, count)
-                        if not sent:
-                            raise FarmError(f"{extent.path} was cut short during the build")
-                        done += sent
+                if isinstance(tensor, Extent):
+                    _send(tensor, archive.fileno(), cancelled)
+                else:
+                    _decode(tensor, archive.fileno(), cancelled)
 
     def lay_out(self, constants: Sequence[Constant]) -> tuple[Parameter, ...]:
         """Makes `constants` the archive's parameters, in that order."""
         places = []
         for constant in constants:
-            if constant.weight is None:
-                places.append((self._layout.reserve(len(constant.data)), len(constant.data)))
-                self._rest.append((places[-1][0], constant.data))
+            tensor = Held(constant.data) if constant.weight is None else self._tensors[constant.weight]
+            if isinstance(tensor, Held):
+                places.append((self._layout.reserve(tensor.length), tensor.length))
+                self._rest.append((places[-1][0], tensor.content))
             else:
-                places.append((self._offsets[constant.weight], self._extents[constant.weight].length))
+                places.append((self._offsets[tensor], tensor.length))
         self._rest += self._layout.index(places)
         self.length = max(offset + len(part) for offset, part in self._rest)
         return tuple(
@@ -64,22 +61,43 @@ class WeightArchive:
                 archive.write(part)
 
 
-def _first_equal(extents: Sequence[Extent]) -> list[Extent]:
+def _send(extent: Extent, archive: int, cancelled: threading.Event) -> None:
+    with extent.path.open("rb", buffering=0) as source:
+        done = 0
+        while done < extent.length and not cancelled.is_set():
+            sent = os.sendfile(
+                archive, source.fileno(), extent.offset + done, min(_CHUNK, extent.length - done)
+            )
+            if not sent:
+                raise FarmError(f"{extent.path} was cut short during the build")
+            done += sent
+
+
+def _decode(tensor: Stored, archive: int, cancelled: threading.Event) -> None:
+    with os.fdopen(archive, "wb", closefd=False) as buffered:  # Unlike a raw file, it writes all or raises.
+        for chunk in tensor.chunks():
+            if cancelled.is_set():
+                return
+            buffered.write(chunk)
+
+
+def _first_equal(tensors: Sequence[Stored]) -> list[Stored]:
     """Maps tied weights that were saved twice to one. Only those that look alike are read in full."""
-    alike: dict[tuple[int, bytes], list[Extent]] = {}
-    for extent in dict.fromkeys(extents):
-        if extent.length >= _SMALLEST_WORTH_SHARING:
-            alike.setdefault((extent.length, extent.read(extent.length // 3, _SAMPLE)), []).append(extent)
-    first: dict[Extent, Extent] = {}
+    alike: dict[tuple[int, bytes], list[Stored]] = {}
+    for tensor in dict.fromkeys(tensors):
+        if isinstance(tensor, Extent | Varints) and tensor.length >= _SMALLEST_WORTH_SHARING:
+            extent = tensor if isinstance(tensor, Extent) else tensor.packed
+            alike.setdefault((extent.length, extent.read(extent.length // 3, _SAMPLE)), []).append(tensor)
+    first: dict[Stored, Stored] = {}
     for group in alike.values():
-        by_content: dict[bytes, Extent] = {}
-        for extent in group if len(group) > 1 else ():
-            first[extent] = by_content.setdefault(_content_digest(extent), extent)
-    return [first.get(extent, extent) for extent in extents]
+        by_content: dict[bytes, Stored] = {}
+        for tensor in group if len(group) > 1 else ():
+            first[tensor] = by_content.setdefault(_content_digest(tensor), tensor)
+    return [first.get(tensor, tensor) for tensor in tensors]
 
 
-def _content_digest(extent: Extent) -> bytes:
+def _content_digest(tensor: Stored) -> bytes:
     digest = hashlib.sha256()
-    for start in range(0, extent.length, _CHUNK):
-        digest.update(extent.read(start, _CHUNK))
+    for chunk in tensor.chunks():
+        digest.update(chunk)
     return digest.digest()

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from farm.manifest import Job
 from farm.model.graph import parse
-from farm.model.skeleton import Extent, Skeleton
+from farm.model.skeleton import Skeleton
+from farm.model.storage import Stored, content_of
 from farm.planning.failures import PlanningError
 from farm.planning.plan import Constant, PlacedNode, PlannedStep, ShardCall, Terminal, VariantPlan
 from farm.planning.prepare import bind_inputs
@@ -87,7 +88,7 @@ def _bound_inputs(model: onnx.ModelProto, job: Job, dims: Mapping[str, int]) -> 
     return list(bound.graph.inputs)
 
 
-def _lift_weights(model: onnx.ModelProto, fed: set[str], extents: Sequence[Extent]) -> list[Constant]:
+def _lift_weights(model: onnx.ModelProto, fed: set[str], stored: Sequence[Stored]) -> list[Constant]:
     """Takes out the inputs' defaults, and makes inputs of the main graph's large initializers.
 
     Every other tensor gets its data back, because onnxruntime may need its value to load the model.
@@ -113,7 +114,7 @@ def _lift_weights(model: onnx.ModelProto, fed: set[str], extents: Sequence[Exten
     graph.initializer.extend(kept)
     for tensor in _tensors(model):
         if tensor.data_location == tensor.EXTERNAL:
-            tensor.raw_data = extents[_number(tensor)].read()
+            tensor.raw_data = content_of(stored[_number(tensor)])
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     return constants

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from farm.manifest import Job
-from farm.model.graph import attach_weights, parse
+from farm.model.constants import ModelConstants, Reads
+from farm.model.graph import parse
 from farm.model.skeleton import Skeleton
 from farm.planning.failures import InvalidModelError
 from farm.planning.foreign_types import output_types
@@ -32,36 +33,37 @@ _MOST_ELEMENTS = 2**40
 class VariantGraph:
     model: ir.Model
     shapes: ShapeAnalysis
-    weights_read: set[int]
+    reads: Reads
 
 
-def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) -> tuple[ir.Model, set[int]]:
-    """Also returns a set that fills with the numbers of the weights that passes read."""
+def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) -> tuple[ir.Model, Reads]:
+    """Also returns the account of the tensors that passes read, which goes on filling."""
     with runner.running("load_graph"), _blaming_the_model(skeleton):
         proto = parse(skeleton)
         set_maps_aside(proto.graph)
         model = ir.serde.deserialize_model(proto)
+        constants = ModelConstants(model, skeleton)
     if model.functions:
         with runner.running("inline_functions", model), _blaming_the_model(skeleton):
             inline_functions(model)
     with runner.running("load_graph", model), _blaming_the_model(skeleton):
         validate(model)
         consult(model, output_types)
-        weights_read = attach_weights(model, skeleton.weights)
+        constants.reveal(model)
     if upgrade:
         with runner.running("upgrade_opset", model), _blaming_the_model(skeleton):
             upgrade_opset(model)
-    return model, weights_read
+    return model, constants.reads
 
 
 def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner) -> VariantGraph:
-    model, weights_read = load_graph(skeleton, runner)
+    model, reads = load_graph(skeleton, runner)
     with runner.running("bind_dims", model):
         bind_inputs(model, job, dims)
     with runner.running("fold_shapes", model):
         try:
             _copy_constant_outputs(model.graph)
-            return VariantGraph(model, fold_shapes(model), weights_read)
+            return VariantGraph(model, fold_shapes(model), reads)
         except GraphError as error:
             raise InvalidModelError(f"{skeleton.source.name}: not a valid model: {error}") from None
         except ShapeError as error:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import onnx_ir as ir
 
-from farm.model.graph import Weight
+from farm.model.constants import Weight
 from farm.planning.placed import Placement, label
 from farm.planning.plan import (
     Constant,

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from passes.graph.edges import attribute_tensor, bodies, captures
 from passes.graph.search import sources_first
+from passes.graph.withheld import Withheld
 from passes.shapes import builtin, control_flow
 from passes.shapes.answers import ShapeError
 from passes.shapes.call import Call, MisfitError, UndecidedError, describe
@@ -105,7 +106,8 @@ class Inference:
 
     def _constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> Info:
         dtype, dims = tensor.dtype, tuple(tensor.shape.numpy())
-        key = (dtype, dims, tensor.tobytes() if is_followed(dtype, prod(dims)) and all(dims) else b"")
+        is_read = is_followed(dtype, prod(dims)) and all(dims) and not isinstance(tensor, Withheld)
+        key = (dtype, dims, tensor.tobytes() if is_read else b"")
         if key not in self._interned:  # exporters repeat a few small constants thousands of times
             from_weight = dtype in FLOATS and bool(dims)
             self._interned[key] = self.settle(value, describe_tensor(tensor), from_weight=from_weight)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from passes.graph.withheld import Withheld
 from passes.shapes.expr import Expr
 
 MAX_ELEMENTS = 64  # contents are followed only in tensors this small
@@ -96,7 +97,7 @@ def is_followed(dtype: ir.DataType, size: int) -> bool:
 
 def describe_tensor(tensor: ir.TensorProtocol) -> Result:
     dtype, size, dims = tensor.dtype, tensor.size, tensor.shape.numpy()
-    if not is_followed(dtype, size):
+    if isinstance(tensor, Withheld) or not is_followed(dtype, size):
         return Result(dtype, dims)
     numbers = tensor.numpy().ravel().tolist() if size else []
     return Result(dtype, dims, numbers if dtype in FLOATS else [Expr.of(int(number)) for number in numbers])

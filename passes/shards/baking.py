@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from passes.graph.withheld import Withheld
 from passes.shards.constant_roles import ConstantRole
 from passes.shards.encoding import tensor_data
 
@@ -22,9 +23,15 @@ def bake(
     for use, tensors in enumerate(uses):
         alike.setdefault(tuple(tensor_data(tensors[i]) for i in deciding), []).append(use)
     for data, members in alike.items():
-        values = {use: {i: tensor_data(uses[use][i]) for i in scalars} for use in members}
+        values = {use: {i: _glance(uses[use][i]) for i in scalars} for use in members}
         for agreed, sharing in _vote(values, scalars):
-            yield {**dict(zip(deciding, data, strict=True)), **agreed}, sharing
+            # Each is read, so that the owner of a withheld one knows that its value is in the code.
+            read = {i: tensor_data(uses[use][i]) for use in sharing for i in agreed}
+            yield {**dict(zip(deciding, data, strict=True)), **read}, sharing
+
+
+def _glance(tensor: ir.TensorProtocol) -> bytes | tuple[bytes, ...]:
+    return tensor.glance() if isinstance(tensor, Withheld) else tensor_data(tensor)
 
 
 def _vote(values: dict[int, Baked], slots: list[int]) -> Iterator[tuple[Baked, list[int]]]:

@@ -3,6 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from farm.model import storage
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.planning.prepare import load_graph
@@ -55,11 +56,73 @@ def test_weights_are_found_however_they_are_stored(tmp_path, way):
         for value in (graph.initializers["w"], graph[0].outputs[0], branch.initializers["v"])
     ]
     assert all(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
-    assert graph.initializers["small"].const_value.numpy().tolist() == [2]
-    assert not read
+    assert not read.has_weights
     for tensor, array in zip(tensors, arrays, strict=True):
         np.testing.assert_array_equal(tensor.numpy(), array)
-    assert read == {0, 1, 2}
+    assert graph.initializers["small"].const_value.numpy().tolist() == [2]
+    assert read.has_weights
+
+
+NUMERIC_TYPES = sorted({*range(1, 27)} - {onnx.TensorProto.STRING})
+
+
+def holding(tensor):
+    model = parse("g (float[1] x) => (float[1] y) { y = Relu(x) }")
+    model.graph.initializer.append(tensor)
+    return model
+
+
+@pytest.mark.parametrize("count", [1, 7, 5001])
+@pytest.mark.parametrize("dtype", NUMERIC_TYPES, ids=onnx.TensorProto.DataType.Name)
+def test_a_typed_field_gives_what_raw_data_would(tmp_path, monkeypatch, dtype, count):
+    monkeypatch.setattr(storage, "_CHUNK", 999)
+    kind, rng = ir.DataType(dtype), np.random.default_rng(dtype)
+    if kind.is_integer() and kind.bitwidth >= 8:
+        array = np.frombuffer(rng.bytes(count * kind.bitwidth // 8), kind.numpy())
+    else:
+        array = rng.uniform(0.1 if dtype == 24 else -1.9 * kind.name.startswith(("I", "F")), 1.9, count)
+        array = (array > 1 if kind == ir.DataType.BOOL else array).astype(kind.numpy())
+    typed = onnx.helper.make_tensor("w", dtype, [count], array)
+    raw = onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(typed), "w")
+    assert not typed.raw_data
+    skeletons = [skeleton_of(holding(each), tmp_path / f"{n}.onnx") for n, each in enumerate((typed, raw))]
+    assert skeletons[0].digest == skeletons[1].digest
+    assert [storage.content_of(each.weights[0]) for each in skeletons] == [raw.raw_data] * 2
+
+
+@pytest.mark.parametrize("count", [4, 4000])
+@pytest.mark.parametrize("more", [-1, 1])
+def test_a_typed_field_with_too_few_or_too_many_numbers_is_refused(tmp_path, count, more):
+    tensor = onnx.TensorProto(name="w", data_type=10, dims=[count], int32_data=[15360] * (count + more))
+    with pytest.raises(UsageError, match="damaged"):
+        storage.content_of(skeleton_of(holding(tensor), tmp_path / "m.onnx").weights[0])
+
+
+@pytest.mark.parametrize("indices", [[5, 1], [[1, 2], [0, 1]], [6, 1], [[0, 3], [0, 1]], [-1, 1], [1]])
+def test_a_sparse_tensor_is_made_dense_if_its_indices_fit(tmp_path, monkeypatch, indices):
+    monkeypatch.setattr(storage, "_CHUNK", 4)
+    parts = (onnx.numpy_helper.from_array(each, "w") for each in (np.float32([7, 8]), np.int64(indices)))
+    model = parse("g (float[2, 3] x) => (float[2, 3] y) { y = Add(x, w) }")
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 3]))
+    if indices in ([5, 1], [[1, 2], [0, 1]]):
+        loaded, _ = load_graph(skeleton_of(model, tmp_path / "m.onnx"), PassRunner())
+        assert loaded.graph.initializers["w"].const_value.numpy().tolist() == [[0, 8, 0], [0, 0, 7]]
+    else:
+        with pytest.raises(UsageError, match="do not fit"):
+            skeleton_of(model, tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(("count", "stored"), [(3, 20), (900, 3608), (0, 0), (0, None)])
+def test_external_data_of_length_0_is_as_long_as_its_shape(tmp_path, count, stored):
+    tensor = onnx.TensorProto(name="w", data_type=1, dims=[count], data_location=onnx.TensorProto.EXTERNAL)
+    for key, value in {"location": "data", "offset": "8", "length": "0"}.items():
+        tensor.external_data.add(key=key, value=value)
+    content = np.random.default_rng(0).bytes(stored or 0)
+    if stored is not None:
+        (tmp_path / "data").write_bytes(content)
+    (tmp_path / "m.onnx").write_bytes(holding(tensor).SerializeToString())
+    loaded, _ = load_graph(read_skeleton(Source.find(str(tmp_path / "m.onnx"))), PassRunner())
+    assert loaded.graph.initializers["w"].const_value.numpy().tobytes() == content[8:]
 
 
 def test_fine_tunes_have_one_skeleton_and_an_edit_has_another(tmp_path):

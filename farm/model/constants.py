@@ -1,0 +1,135 @@
+"""Gives a loaded skeleton its tensors back, and keeps account of those that the passes read."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from farm.model.reliance import Reliance
+from farm.model.settings import settings_of
+from farm.model.skeleton import Skeleton
+from farm.model.storage import Stored, content_of
+from passes.graph.withheld import Withheld
+
+_LEARNT_LISTS = (ir.AttributeType.FLOATS, ir.AttributeType.TENSOR)
+
+
+@dataclass
+class Reads:
+    values: set[int] = field(default_factory=set)
+    compared: set[int] = field(default_factory=set)
+    has_weights: bool = False
+    """Whether the plan may hold weights, or what was computed from them. Then it must not be cached."""
+
+    def reliance(self) -> Reliance:
+        return Reliance(values=tuple(sorted(self.values)), compared=tuple(sorted(self.compared)))
+
+
+class Weight(ir.ExternalTensor, Withheld):
+    """A tensor that stays out of the graph. A plan names it by its number."""
+
+    def __init__(self, placeholder: ir.ExternalTensor, tensors: Sequence[Stored], reads: Reads) -> None:
+        dtype, shape = placeholder.dtype, placeholder.shape
+        super().__init__(placeholder.location, None, None, dtype, shape=shape, name=placeholder.name)
+        self.number = int(str(placeholder.location))
+        self._stored, self._reads = tensors[self.number], reads
+        # Protobuf merges a message that is given twice, so the shape may not be the one that was checked.
+        if (math.prod(shape.numpy()) * dtype.bitwidth + 7) // 8 != self._stored.length:
+            raise ValueError(f'tensor "{self.name}" is given twice')
+
+    def glance(self) -> bytes:
+        self._reads.compared.add(self.number)
+        return content_of(self._stored)
+
+    def tobytes(self) -> bytes:
+        if self.shape.rank():
+            self._reads.has_weights = True
+        else:  # A scalar that every use of a shard shares is part of the code.
+            self._reads.values.add(self.number)
+        return content_of(self._stored)
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        return onnx.numpy_helper.to_array(self._proto(self.tobytes()))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+        return np.asarray(self.numpy(), dtype)
+
+    def revealed(self) -> ir.TensorProtocol:
+        """As an ordinary tensor, on whose value the plan then rests."""
+        self._reads.values.add(self.number)
+        return ir.serde.TensorProtoTensor(self._proto(content_of(self._stored)))
+
+    def _proto(self, content: bytes) -> onnx.TensorProto:
+        dims = self.shape.numpy()
+        return onnx.TensorProto(name=self.name, data_type=int(self.dtype), dims=dims, raw_data=content)
+
+
+class ModelConstants:
+    def __init__(self, model: ir.Model, skeleton: Skeleton) -> None:
+        """Makes every placeholder of the model a `Weight`, in its functions too."""
+        self.reads = Reads()
+
+        def attached(tensor: Any) -> Any:
+            if isinstance(tensor, ir.ExternalTensor):
+                return Weight(tensor, skeleton.weights, self.reads)
+            if (
+                tensor.dtype != ir.DataType.STRING and tensor.size
+            ):  # Of a type that the skeleton does not know.
+                self.reads.has_weights = True
+            return tensor
+
+        def attach(attributes: Any) -> None:
+            _replace_tensors(attributes, attached)
+            for attribute in attributes.values():
+                if attribute.value is not None and attribute.type == ir.AttributeType.GRAPH:
+                    attach_within(attribute.value)
+                elif attribute.value is not None and attribute.type == ir.AttributeType.GRAPHS:
+                    for graph in attribute.value:
+                        attach_within(graph)
+
+        def attach_within(graph: ir.Graph) -> None:
+            for value in graph.initializers.values():
+                value.const_value = attached(value.const_value)
+            for node in graph:
+                attach(node.attributes)
+
+        attach_within(model.graph)
+        for function in model.functions.values():
+            attach(function.attributes)
+            attach_within(function.graph)
+
+    def reveal(self, model: ir.Model) -> None:
+        """Puts back the tensors that are no weights. Call it once the functions are inlined."""
+        nodes = list(model.graph.all_nodes())
+        for node in nodes:
+            if _holds_weights(node):
+                self.reads.has_weights = True
+            if node.op_type != "Constant" or node.domain:
+                _replace_tensors(node.attributes, _revealed)
+        for value in settings_of(model.graph, nodes):
+            if (producer := value.producer()) is not None:
+                _replace_tensors(producer.attributes, _revealed)
+            if value.const_value is not None:
+                value.const_value = _revealed(value.const_value)
+
+
+def _revealed(tensor: Any) -> Any:
+    return tensor.revealed() if isinstance(tensor, Weight) else tensor
+
+
+def _replace_tensors(attributes: Any, replacement: Callable[[Any], Any]) -> None:
+    held: Iterable[ir.Attr] = [each for each in attributes.values() if each.type == ir.AttributeType.TENSOR]
+    for attribute in held:
+        if attribute.value is not None:
+            attributes[attribute.name] = ir.AttrTensor(attribute.name, replacement(attribute.value))
+
+
+def _holds_weights(node: ir.Node) -> bool:
+    """Trees and linear models keep theirs in attributes, and so does a Constant whose list came from a call."""
+    if node.domain == "ai.onnx.ml":
+        return any(each.type in _LEARNT_LISTS for each in node.attributes.values())
+    return node.op_type == "Constant" and "value_floats" in node.attributes

@@ -1,0 +1,11 @@
+"""Tensors whose elements the passes should do without, so that their work holds for any values."""
+
+
+class Withheld:
+    """Marks a tensor that may be a weight. Reading it is allowed, and its owner takes note."""
+
+    __slots__ = ()
+
+    def glance(self) -> bytes:
+        """Its elements, only to be compared with other tensors'. Whoever acts on the value itself reads it."""
+        raise NotImplementedError
