@@ -1,33 +1,71 @@
 """The files that a build leaves for people to debug with: reproducers and IR dumps."""
 
+import hashlib
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from farm.building.writer import LinkableVariant
 from farm.manifest import Job
+from farm.output.file_set import replace_files
 from farm.output.folder import OutputFolder
+from farm.output.ownership import starts_like
 
 REPRODUCERS = "reproducers"
 
+_REPRODUCER_FILE = re.compile(
+    r"([^/]+-[0-9a-f]{12}[^/]*)/"
+    r"(shard\.(onnx|mlir)|reproduce\.sh|run\.flags|weights\.irpa|(input|expected_output)\d+\.npy)"
+)
+_DUMP_FILE = re.compile(r"\d+-[^/]+/(driver|shard-[0-9a-f]{12}[^/]*)/\d\d+-\w+\.(txt|mlir)")
+_is_script = starts_like(re.escape(b'#!/bin/sh\nset -e\ncd "$(dirname "$0")"\n'))
+_is_dump = starts_like(rb"<\s+ir_version=|module\b|#\w+ = ")
 
-def write_reproducers(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> None:
+
+def write_diagnostics(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> list[str]:
+    """Returns the warnings to give."""
+    kept = _write_reproducers(output, job, variants)
+    if job.options.dump_pass_ir:
+        kept += _write_dumps(output, job, variants)
+    if not kept:
+        return []
+    more = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
+    return [f"did not write {kept[0]}{more}: a file that is not as a build left it is in the way"]
+
+
+def _write_reproducers(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> list[Path]:
+    root = output.path / REPRODUCERS / job.name
     files = {
         "/".join(map(_file_name, name.split("/"))): content
         for each in variants
         for name, content in each.planned.plan.reproducers.items()
     }
-    output.replace_folder(output.path / REPRODUCERS / job.name, files)
+
+    def looks_own(name: str) -> bool:
+        found = _REPRODUCER_FILE.fullmatch(name)
+        return found is not None and _is_script(root / found[1] / "reproduce.sh")
+
+    return replace_files(root, files, output.note(job.name, "reproducers"), looks_own)
 
 
-def write_dumps(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> None:
-    root = Path(job.options.dump_ir_dir).expanduser() if job.options.dump_ir_dir else output.path / "ir"
-    for number, variant in enumerate(variants):
-        for maker, dumps in variant.planned.dumps.items():
-            folder = root / job.name / _file_name(f"{number}-{variant.target.name}") / _file_name(maker)
-            folder.mkdir(parents=True, exist_ok=True)
-            for turn, (name, text) in enumerate(dumps):
-                (folder / _file_name(f"{turn:02}-{name}")).write_text(text)
+def _write_dumps(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> list[Path]:
+    root = Path(job.options.dump_ir_dir or output.path / "ir") / job.name
+    files = {
+        "/".join(
+            map(_file_name, (f"{number}-{variant.target.name}", maker, f"{turn:02}-{name}"))
+        ): text.encode()
+        for number, variant in enumerate(variants)
+        for maker, dumps in variant.planned.dumps.items()
+        for turn, (name, text) in enumerate(dumps)
+    }
+
+    def looks_own(name: str) -> bool:
+        return _DUMP_FILE.fullmatch(name) is not None and _is_dump(root / name)
+
+    # Each folder of dumps has a listing of its own.
+    folder = hashlib.sha256(os.fsencode(job.options.dump_ir_dir or "")).hexdigest()[:16]
+    return replace_files(root, files, output.note(job.name, f"dumps-{folder}"), looks_own)
 
 
 def _file_name(text: str) -> str:

@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from farm.building.diagnostics import write_dumps, write_reproducers
+from farm.building.diagnostics import write_diagnostics
 from farm.building.gates import require_compiled, require_memory
 from farm.building.lookup import find_plan
 from farm.building.writer import LinkableVariant, link_variants, write_bundle
 from farm.compiling.context import BuildContext
 from farm.compiling.ledger import shard_id
+from farm.events import Notice
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton, read_skeleton
 from farm.model.source import Source
+from farm.model.stamp import Stamp
 from farm.output.folder import OutputFolder
+from farm.output.staging import Stage
 from farm.output.weights import WeightArchive
 from farm.reporting.explain import MissExplainer
 from farm.reporting.report import VariantReport
@@ -43,7 +46,8 @@ class JobBuild:
         receipt = output.current_receipt(job.name, skeleton.stamps)
         async with self._staging(output, skeleton, eagerly=receipt is None) as staging:
             planned = await self._plan(skeleton, output.path / job.name)
-            await asyncio.to_thread(self._leave_diagnostics, output, planned)
+            for warning in await asyncio.to_thread(write_diagnostics, output, job, planned):
+                self.context.listener(Notice(warning, is_warning=True))
             for variant in self.variants:
                 require_compiled(variant, job.options)
                 require_memory(variant, job.options)
@@ -58,9 +62,9 @@ class JobBuild:
             if verify or job.inputs:
                 await self._verify(output.path / job.name if self.unchanged else staging.folder, skeleton)
             if not self.unchanged:
-                _require_unchanged(skeleton)
+                _require_unchanged(map(output.after_swaps, skeleton.stamps))
                 stamps = skeleton.stamps if skeleton.is_settled else None
-                await asyncio.to_thread(output.publish, staging.folder, job.name, digest, stamps)
+                await asyncio.to_thread(output.publish, staging.stage, job.name, digest, stamps)
 
     async def _read_model(self) -> Skeleton:
         source = await asyncio.to_thread(Source.find, self.job.model)
@@ -96,10 +100,6 @@ class JobBuild:
         own = {"target": variant.target.name, "cpu": variant.target.cpu, "shards": tuple(shards)}
         return plan.report.model_copy(update=own)
 
-    def _leave_diagnostics(self, output: OutputFolder, planned: Sequence[LinkableVariant]) -> None:
-        write_reproducers(output, self.job, planned)
-        write_dumps(output, self.job, planned)
-
     async def _verify(self, bundle: Path, skeleton: Skeleton) -> None:
         from farm.verifying.verify import verify_for_build
 
@@ -118,8 +118,8 @@ class JobBuild:
     async def _staging(
         self, output: OutputFolder, skeleton: Skeleton, *, eagerly: bool
     ) -> AsyncIterator["_Staging"]:
-        with output.staging() as folder:
-            staging = _Staging(self.context, folder, skeleton)
+        with output.staging(self.job.name) as stage:
+            staging = _Staging(self.context, stage, skeleton)
             if eagerly:
                 staging.weights()
             try:
@@ -131,8 +131,8 @@ class JobBuild:
 class _Staging:
     """A bundle in the making. Its weights are copied in the background."""
 
-    def __init__(self, context: BuildContext, folder: Path, skeleton: Skeleton) -> None:
-        self.folder = folder
+    def __init__(self, context: BuildContext, stage: Stage, skeleton: Skeleton) -> None:
+        self.stage, self.folder = stage, stage.folder
         self._context, self._skeleton = context, skeleton
         self._cancelled = threading.Event()
         self._copying: asyncio.Future[WeightArchive] | None = None
@@ -154,7 +154,7 @@ class _Staging:
         return archive
 
 
-def _require_unchanged(skeleton: Skeleton) -> None:
-    for stamp in skeleton.stamps:
+def _require_unchanged(stamps: Iterable[Stamp]) -> None:
+    for stamp in stamps:
         if not stamp.is_current():
             raise FarmError(f"{stamp.path} changed during the build; build again")

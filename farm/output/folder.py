@@ -1,21 +1,29 @@
-"""The output folder. What appears in it is whole, whoever else writes there and whenever a build dies."""
+"""The output folder. What appears in it is whole, whoever else writes there and whenever a build dies.
+
+A build removes or overwrites only what a build wrote.
+"""
 
 import contextlib
-import ctypes
 import fcntl
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from farm.model.stamp import Stamp
-from farm_runtime.bundle.format import INDEX
+from farm.output.ownership import REPORT_FILES, bundle_files, is_receipt
+from farm.output.renaming import private_name, write_over_own
+from farm.output.staging import Stage, require_replaceable
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
 _OWN = ".farm"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_LOCK = "lock"
+_SCRATCH = re.compile(r"building-[0-9a-f]{16}")
+_STAGE = re.compile(r"\.farm-[0-9a-f]{16}")
+_FIRST_RELEASES_STAGE = re.compile(r"[0-9a-f]{16}(\.old)?")
 
 
 class Receipt(Record):
@@ -34,90 +42,114 @@ class OutputFolder:
         self._own = path / _OWN
         self._scratch = self._own / f"building-{secrets.token_hex(8)}"
         self._held = contextlib.ExitStack()
+        self._swapped: set[Path] = set()
 
     def __enter__(self) -> "OutputFolder":
+        for name, is_own in REPORT_FILES.items():
+            place = self._real(name)
+            if not is_own(place) and os.path.lexists(place):
+                raise self._in_the_way(name)
         try:
             self._own.mkdir(parents=True, exist_ok=True)
-            with _locked(self._own / "lock"):
-                self._remove_abandoned()
+            with _locked(self._own / _LOCK):
+                self._clear_abandoned()
                 self._scratch.mkdir()
-                self._held.enter_context(_locked(self._scratch / "lock"))
+                self._held.enter_context(_locked(self._scratch / _LOCK))
         except OSError as error:
             raise UsageError(f"cannot write to the output folder {self.path}: {error.strerror}") from None
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        self._held.close()
+        with self._held, contextlib.suppress(OSError):
+            _clear(self._scratch)
 
     def require_replaceable(self, job: str) -> None:
-        place = self.path / job
-        is_free = not place.exists() or (place.is_dir() and not any(place.iterdir()))
-        if not (is_free or (place / INDEX).exists() or self._receipt_file(job).exists()):
-            raise UsageError(f"{place} exists and is not a bundle; move it, or build into another folder")
+        with _locked(self._own / _LOCK):
+            require_replaceable(self._real(job), self.path / job)
 
     @contextlib.contextmanager
-    def staging(self) -> Iterator[Path]:
-        folder = self._scratch / secrets.token_hex(8)
-        folder.mkdir()
+    def staging(self, job: str) -> Iterator[Stage]:
+        """On the file system of the bundle's place, which may be a link or a mount point."""
+        place, note = self._real(job), private_name(self._scratch)
+        if os.path.ismount(place) or (place.is_dir() and not os.access(place.parent, os.W_OK)):
+            stage = Stage(private_name(place))
+        elif (self.path / job).is_symlink():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            stage = Stage(private_name(place.parent))
+        else:
+            stage = Stage(note)
+        if stage.path != note:
+            note.symlink_to(stage.path)
         try:
-            yield folder
+            stage.open(place)
+            yield stage
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                stage.clear()
 
-    def publish(self, staged: Path, job: str, contents: str, sources: tuple[Stamp, ...] | None) -> None:
+    def publish(self, stage: Stage, job: str, contents: str, sources: tuple[Stamp, ...] | None) -> None:
         """`sources` is None if their stamps cannot be trusted."""
-        with _locked(self._own / "lock"):
-            self._swap_in(staged, self.path / job)
-            files = tuple(Stamp.of(file) for file in sorted((self.path / job).iterdir()))
-            receipt = Receipt(contents=contents if sources else "", sources=sources or (), files=files)
-            self.write(self._receipt_file(job), receipt.pack())
+        with _locked(self._own / _LOCK):
+            place, names = stage.place, sorted(bundle_files(stage.folder))
+            self._swapped.add(place)
+            stage.publish(self.path / job)
+            receipt = Receipt(
+                contents=contents if sources else "",
+                sources=tuple(map(self.after_swaps, sources or ())),
+                files=tuple(Stamp.of(self.path / job / name) for name in names),
+            )
+            write_over_own(self.note(job, "receipt"), receipt.pack(), is_receipt)
+
+    def after_swaps(self, stamp: Stamp) -> Stamp:
+        """A file that lies in a bundle's folder gets a new change time when that bundle is replaced."""
+        if not self._swapped.isdisjoint(Path(os.path.realpath(stamp.path)).parents):
+            with contextlib.suppress(OSError):
+                return stamp.model_copy(update={"changed": Stamp.of(Path(stamp.path)).changed})
+        return stamp
 
     def current_receipt(self, job: str, sources: tuple[Stamp, ...]) -> Receipt | None:
         """None unless the job's bundle and its source files are just as the last build left them."""
         with contextlib.suppress(OSError, ValueError):
-            receipt = Receipt.unpack(self._receipt_file(job).read_bytes())
-            if receipt.sources == sources and all(stamp.is_current() for stamp in receipt.files):
+            receipt = Receipt.unpack(self.note(job, "receipt").read_bytes())
+            # The receipt may have come with a copy of the folder that it tells of.
+            files = tuple(Stamp.of(self.path / job / Path(stamp.path).name) for stamp in receipt.files)
+            if (receipt.sources, receipt.files) == (sources, files):
                 return receipt
         return None
 
-    def write(self, path: Path, content: bytes) -> None:
-        temporary = self._scratch / secrets.token_hex(8)
-        temporary.write_bytes(content)
-        temporary.replace(path)
+    def note(self, job: str, subject: str) -> Path:
+        """A file in which builds remember something about the job."""
+        return self._own / f"{job}.{subject}"
 
-    def replace_folder(self, path: Path, files: Mapping[str, bytes]) -> None:
-        """With no files, the folder goes."""
-        if not files and not path.exists():
-            return
-        with self.staging() as staged, _locked(self._own / "lock"):
-            for name, content in files.items():
-                (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                (staged / name).write_bytes(content)
-                if name.endswith(".sh"):
-                    (staged / name).chmod(0o755)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._swap_in(staged, path)
-            if not files:
-                path.rmdir()
+    def write_report(self, name: str, content: bytes) -> None:
+        with _locked(self._own / _LOCK):
+            if not write_over_own(self._real(name), content, REPORT_FILES[name]):
+                raise self._in_the_way(name)
 
-    def _receipt_file(self, job: str) -> Path:
-        return self._own / f"{job}.receipt"
+    def _real(self, name: str) -> Path:
+        return Path(os.path.realpath(self.path / name))
 
-    def _swap_in(self, staged: Path, place: Path) -> None:
-        """Leaves what was at `place`, if anything, at `staged`."""
-        if not os.path.lexists(place):
-            staged.rename(place)
-        elif ctypes.CDLL(None).renameat2(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(place), _RENAME_EXCHANGE):
-            # Network file systems cannot exchange, so there the place is empty for a moment.
-            aside = place.rename(staged.with_suffix(".old"))
-            staged.rename(place)
-            aside.rename(staged)
+    def _in_the_way(self, name: str) -> UsageError:
+        return UsageError(
+            f"{self.path / name} was not written by a build; move it, or build into another folder"
+        )
 
-    def _remove_abandoned(self) -> None:
-        for scratch in self._own.glob("building-*/"):
-            with contextlib.suppress(OSError), _locked(scratch / "lock", fcntl.LOCK_NB):
-                shutil.rmtree(scratch)
+    def _clear_abandoned(self) -> None:
+        for scratch in self._own.iterdir():
+            if _SCRATCH.fullmatch(scratch.name) and not scratch.is_symlink():
+                with contextlib.suppress(OSError), _locked(scratch / _LOCK, fcntl.LOCK_NB):
+                    _clear(scratch)
+
+
+def _clear(scratch: Path) -> None:
+    for path in list(scratch.iterdir()):
+        if _STAGE.fullmatch(path.name):
+            Stage(path.readlink() if path.is_symlink() else path).clear()
+            path.unlink(missing_ok=True)
+        elif _FIRST_RELEASES_STAGE.fullmatch(path.name):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    (scratch / _LOCK).unlink()
+    scratch.rmdir()
 
 
 @contextlib.contextmanager

@@ -1,19 +1,20 @@
 """Writes a build's report into its output folder: as data, as a page and as a trace."""
 
 from farm.output.folder import OutputFolder
+from farm.output.ownership import DATA, PAGE, TRACE
 from farm.reporting.pages.html import report_page
 from farm.reporting.pages.trace import report_trace
 from farm.reporting.report import Report
 from farm_runtime.errors import FarmError
 
-DATA, PAGE, TRACE = "report.json", "report.html", "trace.json"
+__all__ = ["PAGE", "publish_report"]
 
 
 def publish_report(output: OutputFolder, report: Report) -> None:
     data = report.model_dump_json(indent=1).encode()
     try:
-        output.write(output.path / DATA, data)
-        output.write(output.path / PAGE, report_page(data))
-        output.write(output.path / TRACE, report_trace(report))
+        output.write_report(DATA, data)
+        output.write_report(PAGE, report_page(data))
+        output.write_report(TRACE, report_trace(report))
     except OSError as error:
         raise FarmError(f"cannot write the report in {output.path}: {error.strerror}") from None

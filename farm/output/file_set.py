@@ -1,0 +1,74 @@
+"""Files that a build writes among a user's own, such as reproducers, which people edit and run where they lie."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from farm.output.ownership import content_of, starts_like
+from farm.output.renaming import IsOwn, remove_own, write_over_own
+from farm_runtime.records import Record
+
+_is_listing = starts_like(rb"[\x80-\x8f]\xa6format.\xa7digests")
+
+
+class _Listing(Record):
+    format: int = 1
+    digests: dict[str, str] = {}
+    """Of what builds wrote, by path under the set's folder."""
+
+
+def replace_files(
+    root: Path, files: Mapping[str, bytes], listing: Path, looks_own: Callable[[str], bool]
+) -> list[Path]:
+    """Makes `files` the build's only ones under `root`. Returns the places that a user's files kept from it.
+
+    `looks_own` judges a path that the listing lacks: the first release kept none.
+    """
+    if not files and not root.is_dir():
+        return []
+    before = _Listing()
+    with contextlib.suppress(ValueError):
+        before = _Listing.unpack(content_of(listing) or b"")
+    found = [
+        str(Path(folder, name).relative_to(root)) for folder, _, names in os.walk(root) for name in names
+    ]
+    digests = {
+        name: before.digests.get(name) or _digest(content_of(root / name))
+        for name in found
+        if name in before.digests or looks_own(name)
+    }
+
+    def is_own(name: str) -> IsOwn:
+        known = {digests.get(name), _digest(files.get(name))} - {None, ""}
+        return lambda path: _digest(content_of(path)) in known
+
+    for name in digests.keys() - files.keys():
+        remove_own(root / name, is_own(name))
+        for folder in Path(name).parents:
+            with contextlib.suppress(OSError):
+                (root / folder).rmdir()
+    kept = []
+    for name, content in files.items():
+        if _write(root / name, content, is_own(name)):
+            digests[name] = _digest(content)
+        else:
+            kept.append(root / name)
+    listed = {name: digest for name, digest in sorted(digests.items()) if os.path.lexists(root / name)}
+    write_over_own(listing, _Listing(digests=listed).pack(), _is_listing)
+    return kept
+
+
+def _write(place: Path, content: bytes, is_own: IsOwn) -> bool:
+    if content_of(place) == content:
+        return True
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        return False
+    return write_over_own(place, content, is_own, executable=place.suffix == ".sh")
+
+
+def _digest(content: bytes | None) -> str:
+    return "" if content is None else hashlib.sha256(content).hexdigest()
