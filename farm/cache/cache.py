@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from farm.cache import upkeep
-from farm.cache.entry_format import Entry, Unusable, decode, encode
+from farm.cache.entry_format import MAX_PAYLOAD_BYTES, Entry, Unusable, decode, encode
 from farm.cache.key import Key
 from farm.cache.location import chosen_location, open_store, without_credentials
 from farm.cache.store import entry_name
@@ -42,6 +42,8 @@ class Cache:
 
     def put(self, key: Key, payload: bytes) -> None:
         """Leaves a sound entry as it is, and replaces a damaged one."""
+        if len(payload) >= MAX_PAYLOAD_BYTES:
+            return
         is_wanted = self._can_write and self._entry(key) in (None, Unusable.DAMAGED)
         if not (is_wanted and self._can_write):  # The read may have found the store out of reach.
             return

@@ -14,7 +14,10 @@ import msgpack
 from farm.cache.key import ANY_TEXT, Key
 
 FORMAT = 1
+MAX_PAYLOAD_BYTES = 512 << 20
 _MAGIC = "compile-farm"
+HEAD: bytes = b"\x94" + msgpack.packb(_MAGIC)
+"""How every entry starts."""
 
 
 class Unusable(Enum):
@@ -48,7 +51,11 @@ def decode(stored: bytes, digest: str) -> Entry | Unusable:
             return Unusable.NEWER
         kind, ingredients, compressed = msgpack.unpackb(body, unicode_errors=ANY_TEXT)
         key = Key(kind, dict(ingredients))
-        return Entry(key, zlib.decompress(compressed)) if key.digest == digest else Unusable.DAMAGED
+        if key.digest != digest:
+            return Unusable.DAMAGED
+        inflater = zlib.decompressobj()
+        payload = inflater.decompress(compressed, MAX_PAYLOAD_BYTES)
+        return Entry(key, payload) if inflater.eof else Unusable.DAMAGED
     except (ValueError, TypeError, zlib.error, msgpack.UnpackException):
         return Unusable.DAMAGED
 

@@ -34,10 +34,11 @@ class RemoteStore:
         self._writes_atomically = protocols[-1] in _OBJECT_STORES
         self._connection: tuple[Any, str] | None = None
 
-    def read(self, name: str) -> bytes | None:
+    def read(self, name: str, most: int | None = None) -> bytes | None:
         def read(system: Any, root: str) -> bytes | None:
             try:
-                return bytes(system.cat_file(f"{root}/{name}"))
+                part = {} if most is None else {"start": 0, "end": most}
+                return bytes(system.cat_file(f"{root}/{name}", **part))
             except FileNotFoundError:
                 return None
 

@@ -25,8 +25,8 @@ class StoredFile:
 class Store(Protocol):
     """Names are relative to the cache's root. Any method raises OSError if the store fails."""
 
-    def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+    def read(self, name: str, most: int | None = None) -> bytes | None:
+        """The file, or its first `most` bytes. None if there is no such file."""
 
     def write(self, name: str, content: bytes) -> None:
         """A reader sees all of the content or none of it."""

@@ -1,10 +1,11 @@
 """Measuring, pruning and checking a store. A build beside these sees at worst a miss."""
 
+import hashlib
 import time
 from dataclasses import dataclass
 
-from farm.cache.entry_format import Unusable, decode
-from farm.cache.store import Store
+from farm.cache.entry_format import HEAD, Unusable, decode
+from farm.cache.store import Store, StoredFile
 
 _ABANDONED_AFTER_SECONDS = 3600
 
@@ -55,16 +56,21 @@ def prune(store: Store, max_bytes: int | None, older_than_seconds: float | None)
 
     entries = [file for file in files if not file.is_temporary]
     total_bytes = kept_bytes = sum(entry.size for entry in entries)
-    removed = 0
+    removed = strangers = 0
     for entry in entries:
         too_old = older_than_seconds is not None and now - entry.last_used > older_than_seconds
         too_full = max_bytes is not None and kept_bytes > max_bytes
         if not (too_old or too_full):
             break
-        store.remove(entry.name)
-        removed += 1
         kept_bytes -= entry.size
-    return Pruned(removed, total_bytes - kept_bytes, len(entries) - removed, kept_bytes, len(abandoned))
+        if _starts_like_an_entry(store, entry):
+            store.remove(entry.name)
+            removed += 1
+        else:
+            strangers += 1
+            total_bytes -= entry.size
+    kept = len(entries) - removed - strangers
+    return Pruned(removed, total_bytes - kept_bytes, kept, kept_bytes, len(abandoned))
 
 
 def verify(store: Store, repair: bool) -> Verified:
@@ -74,6 +80,8 @@ def verify(store: Store, repair: bool) -> Verified:
         if file.is_temporary or (stored := store.read(file.name)) is None:
             continue
         match decode(stored, file.digest):
+            case Unusable.DAMAGED if hashlib.sha256(stored).hexdigest() == file.digest:
+                pass  # Another program's store, which names a file after its content. Ours names it after its key.
             case Unusable.DAMAGED:
                 damaged.append(file.name)
                 if repair:
@@ -83,3 +91,8 @@ def verify(store: Store, repair: bool) -> Verified:
             case _:
                 sound += 1
     return Verified(sound, newer, tuple(sorted(damaged)), len(damaged) if repair else 0)
+
+
+def _starts_like_an_entry(store: Store, file: StoredFile) -> bool:
+    """Other programs name files after digests too."""
+    return not file.size or HEAD.startswith(store.read(file.name, len(HEAD)) or b"")

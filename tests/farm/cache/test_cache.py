@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import os
 import random
 import socket
@@ -146,6 +147,22 @@ def test_upkeep_touches_only_the_caches_own_files(cache, tmp_path, file_of):
     assert (pruned.removed, pruned.temporary_files_removed) == (1, 1)
     assert {path for path in tmp_path.rglob("*") if path.is_file()} == {*foreign, in_flight}
     assert cache.is_empty()
+
+
+def test_upkeep_leaves_another_programs_store_of_the_same_layout(cache, tmp_path, file_of):
+    cache.put(KEY, b"code")
+    size, theirs = file_of(KEY).stat().st_size, tmp_path / entry_name(hashlib.sha256(b"theirs").hexdigest())
+    theirs.parent.mkdir(exist_ok=True)
+    theirs.write_bytes(b"theirs")
+    assert cache.verify(repair=True) == Verified(1, 0, (), 0)
+    assert cache.prune(max_bytes=0) == Pruned(1, size, 0, 0, 0)
+    assert theirs.read_bytes() == b"theirs"
+
+
+def test_an_entry_never_inflates_past_the_limit(monkeypatch):
+    stored = entry.encode(KEY, bytes(2000))
+    monkeypatch.setattr(entry, "MAX_PAYLOAD_BYTES", 1000)
+    assert entry.decode(stored, KEY.digest) is entry.Unusable.DAMAGED
 
 
 def test_writers_readers_and_upkeep_at_once(cache):
