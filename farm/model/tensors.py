@@ -1,13 +1,12 @@
 """Finds a tensor's type, shape and storage in its protobuf message, without reading a large one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from farm.model.storage import Extent, Held, Sparse, Stored, Varints, content_of
 from farm.model.wire import (
-    LENGTH_DELIMITED,
     Data,
     Field,
     WireError,
@@ -25,6 +24,13 @@ _MOST_DENSE_BYTES = 1 << 30
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
 _FLOAT_DATA, _INT32_DATA, _INT64_DATA, _DOUBLE_DATA, _UINT64_DATA = 4, 5, 7, 10, 11
 _LOCATION, _IS_EXTERNAL = bytes_field(1, b"location"), varint_field(_DATA_LOCATION, 1)
+_TENSOR_WIRE_TYPES = {
+    **dict.fromkeys((_DATA_TYPE, _DATA_LOCATION), (0,)),
+    **dict.fromkeys((_NAME, _RAW_DATA, _EXTERNAL_DATA), (2,)),
+    **dict.fromkeys((_DIMS, _INT32_DATA, _INT64_DATA, _UINT64_DATA), (0, 2)),
+    _FLOAT_DATA: (5, 2),
+    _DOUBLE_DATA: (1, 2),
+}
 FLOAT, INT64 = 1, 7
 _SIGNED_INTEGERS = (3, 5, 6, 7)
 _BITS = {
@@ -76,7 +82,7 @@ class TensorReader:
 
     def dense(self, field: Field) -> Tensor | bytes:
         """A tensor that holds no numbers, such as one of strings, comes back as its message."""
-        data, parts = self._data, self._parts(field)
+        data, parts = self._data, self._parts(field, _TENSOR_WIRE_TYPES)
         name = self._text(parts.get(_NAME, ()))
         dtype = self._last(parts.get(_DATA_TYPE, ()))
         is_external = self._last(parts.get(_DATA_LOCATION, ()))
@@ -111,7 +117,7 @@ class TensorReader:
         """As a dense tensor, which is how onnxruntime reads it."""
         import numpy as np
 
-        parts = self._parts(field)
+        parts = self._parts(field, {1: (2,), 2: (2,), 3: (0, 2)})
         values, indices = (self.dense(parts[n][-1]) if n in parts else None for n in (1, 2))
         if not isinstance(values, Tensor) or _BITS[values.dtype] < 8:
             raise WireError("a sparse tensor's values must be numbers of 8 bits or more")
@@ -135,11 +141,16 @@ class TensorReader:
         stored = Sparse(rows[order].tobytes(), places[order].tobytes(), width, count * width)
         return Tensor(name, values.dtype, dims, stored)
 
-    def _parts(self, field: Field) -> dict[int, Sequence[Field]]:
+    def _parts(
+        self, field: Field, wire_types: Mapping[int, tuple[int, ...]]
+    ) -> Mapping[int, Sequence[Field]]:
+        """Protobuf skips a field of the wrong wire type, so to read one would give another tensor than it does."""
         parts: dict[int, list[Field]] = {}
         for part in fields(self._data, field.payload, field.end):
+            if part.number in wire_types and part.wire_type not in wire_types[part.number]:
+                raise WireError(f"the field at byte {part.start} has the wrong type")
             parts.setdefault(part.number, []).append(part)
-        return dict(parts)
+        return parts
 
     def _text(self, parts: Sequence[Field]) -> bytes:
         return self._data[parts[-1].payload : parts[-1].end] if parts else b""
@@ -181,7 +192,7 @@ class TensorReader:
     def _outside(self, entries: Sequence[Field], length: int) -> Stored:
         if not length:
             return Held(b"")
-        pairs = (self._parts(entry) for entry in entries if entry.wire_type == LENGTH_DELIMITED)
+        pairs = (self._parts(entry, {1: (2,), 2: (2,)}) for entry in entries)
         given = {self._text(pair.get(1, ())): self._text(pair.get(2, ())) for pair in pairs}
         location = given.get(b"location", b"").decode(errors="surrogateescape")
         numbers = [given.get(key) or b"0" for key in (b"offset", b"length")]
