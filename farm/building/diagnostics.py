@@ -39,7 +39,7 @@ def _write_reproducers(output: OutputFolder, job: Job, variants: Sequence[Linkab
     files = {
         "/".join(map(_file_name, name.split("/"))): content
         for each in variants
-        for name, content in each.planned.plan.reproducers.items()
+        for name, content in each.planned.reproducers.items()
     }
 
     def looks_own(name: str) -> bool:

@@ -58,7 +58,9 @@ class JobBuild:
             if not self.unchanged:
                 archive = await staging.weights()
                 with self.context.ledger.passes.timed("write_bundle"):
-                    await asyncio.to_thread(write_bundle, staging.folder, job, contents, archive)
+                    await asyncio.to_thread(
+                        write_bundle, staging.folder, job, contents, archive, skeleton.graph
+                    )
             if verify or job.inputs:
                 await self._verify(output.path / job.name if self.unchanged else staging.folder, skeleton)
             if not self.unchanged:
@@ -85,7 +87,7 @@ class JobBuild:
 
     def _report(self, variant: LinkableVariant, explainer: MissExplainer) -> VariantReport:
         """A plan is the same whoever made it. This adds what is particular to this build."""
-        plan, ledger = variant.planned.plan, self.context.ledger
+        plan, ledger = variant.planned, self.context.ledger
         shards = []
         for shard in plan.report.shards:
             identity = shard_id(shard.digest, variant.target.flags)

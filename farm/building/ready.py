@@ -25,10 +25,6 @@ class ReadyVariant:
     reproducers: Mapping[str, bytes]
     dumps: Mapping[str, Sequence[tuple[str, str]]]
 
-    @property
-    def plan(self) -> "ReadyVariant":
-        return self
-
 
 def make_ready(made: MadePlan, dims: Mapping[str, int], target: Target) -> ReadyVariant:
     plan, report = made.stored.plan, variant_report(made, dims, target)

@@ -5,8 +5,8 @@ import shutil
 import zlib
 
 import msgpack
-from farm.building.stored_plan import StoredPlan
 
+from farm.building.stored_plan import StoredPlan
 from farm.building.writer import Linked
 from farm.cache import Cache
 from farm.cache.entry_format import FORMAT, MAX_PAYLOAD_BYTES, decode, encode, seal
