@@ -7,7 +7,7 @@ from farm_runtime.bundle.parameters import parameter_key
 from farm_runtime.records import Record
 from passes.shapes import Expr
 from passes.shapes.rules import opaque
-from workers.iree_backend.kernels.routine import NAME
+from workers.iree_backend.kernels.routine import EXECUTABLE
 from workers.iree_backend.kernels.writing.builder import Code
 
 _OPAQUE = re.compile(
@@ -18,7 +18,7 @@ _TORCH_TYPE = re.compile(r"!torch\.vtensor<\[[^\]]*\],\w+>")
 
 
 class Dispatch(Record):
-    executable: str
+    kernel: str
     operands: int
     """The node's further inputs only tell sizes, each by one of `size_axes`."""
     size_axes: tuple[int, ...]
@@ -28,14 +28,14 @@ class Dispatch(Record):
 
 
 class Dispatches(Record):
-    executables: dict[str, str] = {}
+    executable: str = ""
     dispatches: tuple[Dispatch, ...] = ()
 
     def spliced_into(self, module: str) -> str:
         """`module` is the importer's text, in which each operation is one line."""
         if not self.dispatches:
             return module
-        globals_ = [text.replace(NAME, f"@{name}") for name, text in self.executables.items()]
+        globals_, loading = [self.executable], Code("index")
         results: dict[str, list[str]] = {}
 
         def replaced(found: re.Match[str]) -> str:
@@ -45,7 +45,8 @@ class Dispatches(Record):
             if dispatch.weights is None:
                 tensors = _dispatched(code, dispatch, re.findall(r"%[\w#]+", found["operands"]), takes, gives)
             else:
-                globals_.append(_initialiser(f"packed{number}", dispatch, dispatch.weights, takes, gives[0]))
+                globals_.append(f"util.global private @packed{number} : {_builtin(gives[0])}")
+                _pack(loading, f"packed{number}", dispatch, takes, gives[0])
                 tensors = [code.emit(f"util.global.load @packed{number} : {_builtin(gives[0])}", "").name]
             results[found["result"]] = [
                 code.emit(f"torch_c.from_builtin_tensor {tensor} : {_builtin(own)} -> {own}", "").name
@@ -57,6 +58,7 @@ class Dispatches(Record):
             return results[found[1]][int(found[2] or 0)] if found[1] in results else found[0]
 
         module = re.sub(r"(%\w+)(?:#(\d+))?", renamed, _OPAQUE.sub(replaced, module))
+        globals_.append(f"util.initializer {{\n{loading.text}\nutil.return\n}}")
         return module.replace("func.func @main", "\n".join([*globals_, "func.func @main"]), 1)
 
 
@@ -85,32 +87,23 @@ def _dispatched(
         result_types.append(_sized(own, [code.value(each, "index").name for each in dims]))
     result, arguments = code.name(), [*(tensor.name for tensor in tensors[: dispatch.operands]), *sizes]
     code.line(
-        f"{result}:{len(gives)} = flow.dispatch @{dispatch.executable}::@{dispatch.executable}"
+        f"{result}:{len(gives)} = flow.dispatch @{EXECUTABLE}::@{dispatch.kernel}"
         f"{f'[{_listed(sizes)}]' if sizes else ''}({_listed(arguments)})"
         f" : ({_listed([*operand_types, *['index'] * len(sizes)])}) -> ({_listed(result_types)})"
     )
     return [f"{result}#{number}" for number in range(len(gives))]
 
 
-def _initialiser(
-    name: str, dispatch: Dispatch, weights: Sequence[int], takes: Sequence[str], gives: str
-) -> str:
+def _pack(code: Code, name: str, dispatch: Dispatch, takes: Sequence[str], gives: str) -> None:
     """The barrier keeps each packed weight in a buffer of its own, which variants can then share."""
     types, result = list(map(_builtin, takes)), _builtin(gives)
-    loads = [
-        f"%w{n} = util.global.load @{parameter_key(weight)} : {types[n]}" for n, weight in enumerate(weights)
+    weights = zip(dispatch.weights or (), types, strict=True)
+    operands = [
+        code.emit(f"util.global.load @{parameter_key(number)} : {own}", own).name for number, own in weights
     ]
-    operands = _listed([f"%w{number}" for number in range(len(weights))])
-    return "\n".join(
-        [
-            f"util.global private @{name} : {result}\nutil.initializer {{",
-            *loads,
-            f"%packed = flow.dispatch @{dispatch.executable}::@{dispatch.executable}({operands})"
-            f" : ({_listed(types)}) -> {result}",
-            f"%apart = util.optimization_barrier %packed : {result}",
-            f"util.global.store %apart, @{name} : {result}\nutil.return\n}}",
-        ]
-    )
+    call = f"flow.dispatch @{EXECUTABLE}::@{dispatch.kernel}({_listed(operands)}) : ({_listed(types)}) -> {result}"
+    apart = code.emit(f"util.optimization_barrier {code.emit(call, result).name} : {result}", result)
+    code.line(f"util.global.store {apart.name}, @{name} : {result}")
 
 
 def _dims_and_element(torch_type: str) -> tuple[list[str], str]:

@@ -1,20 +1,28 @@
-"""A kernel as MLIR: an executable that IREE only lowers to LLVM, with no code generation of its own."""
+"""A kernel as MLIR: its function, and how many workgroups run it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from passes.shapes import Expr, Symbol
 from workers.iree_backend.kernels.families.kernel import Kernel
-from workers.iree_backend.kernels.writing.builder import POINTER, Code, Pointer, Value
+from workers.iree_backend.kernels.writing.builder import AS_WRITTEN, POINTER, Code, Pointer, Value
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Frame
 from workers.iree_backend.kernels.writing.views import Buffer
 
+EXECUTABLE = "kernels"
 NAME = "@KERNEL"
-"""Stands for the executable's name, so that equal kernels have equal text."""
+"""Stands for the kernel's name, so that equal kernels have equal text."""
 _BYTES = "memref<1xi8, strided<[1], offset: ?>>"
-_NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 
 
-def executable(kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbol]) -> str:
+@dataclass(frozen=True)
+class Routine:
+    export: str
+    function: str
+    called: tuple[str, ...]
+
+
+def routine(kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbol]) -> Routine:
     """Its arguments are `operands`, then `sizes`, then the kernel's results."""
     counting, code = Code("index"), Code()
     indices = [f"%size{number}: index" for number in range(len(sizes))]
@@ -38,18 +46,29 @@ def executable(kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbo
     )
     kernel.write(Frame(code, pointers, workgroup))
     arguments = ", ".join([*bindings[: len(operands)], *indices, *bindings[len(operands) :]])
-    return f"""stream.executable private {NAME} {{
-stream.executable.export public {NAME} workgroups({", ".join(indices)}) -> (index, index, index) {{
-{counting.text}
-stream.return {counts} : index, index, index
-}}
-builtin.module {{
-func.func {NAME}({arguments}) attributes {{translation_info = {_NO_PIPELINE}}} {{
-{code.text}
-return
-}}
-}}
-}}"""
+    return Routine(
+        f"stream.executable.export public {NAME} workgroups({', '.join(indices)}) -> (index, index, index) {{\n"
+        f"{counting.text}\nstream.return {counts} : index, index, index\n}}",
+        f"func.func {NAME}({arguments}) attributes {{{AS_WRITTEN}}} {{\n{code.text}\nreturn\n}}",
+        tuple(code.functions.values()),
+    )
+
+
+def executable(routines: Mapping[str, Routine]) -> str:
+    """One for all of a shard's kernels, by their names: IREE spends a twentieth of a second on each executable."""
+    exports = (each.export.replace(NAME, f"@{name}") for name, each in routines.items())
+    functions = (each.function.replace(NAME, f"@{name}") for name, each in routines.items())
+    called = dict.fromkeys(function for each in routines.values() for function in each.called)
+    return "\n".join(
+        [
+            f"stream.executable private @{EXECUTABLE} {{",
+            *exports,
+            "builtin.module {",
+            *called,
+            *functions,
+            "}\n}",
+        ]
+    )
 
 
 def _address(code: Code, binding: str) -> Value:

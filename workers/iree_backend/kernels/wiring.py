@@ -11,7 +11,7 @@ from passes.shapes import Expr, Symbol
 from passes.shapes.rules import opaque
 from workers.iree_backend.kernels.dispatches import Dispatch, Dispatches
 from workers.iree_backend.kernels.families.kernel import Kernel
-from workers.iree_backend.kernels.routine import executable
+from workers.iree_backend.kernels.routine import Routine, executable, routine
 from workers.iree_backend.kernels.selection.graph import Selected, symbols_of
 from workers.iree_backend.kernels.writing.views import Buffer, View, inverse
 
@@ -22,7 +22,7 @@ _SLACK = 4
 @dataclass(frozen=True)
 class _Wired:
     kernel: Kernel
-    text: str
+    text: Routine
     node: ir.Node
     operands: int
     weights: tuple[int, ...] | None
@@ -48,7 +48,7 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> Dispatches:
         graph.append(node)
         packs = len(dims) == 1 and not symbols and operands and weights.keys() >= set(operands)
         packed = tuple(weights[value] for value in operands) if packs else None
-        wired.append(_Wired(kernel, executable(kernel, reads, symbols), node, len(operands), packed))
+        wired.append(_Wired(kernel, routine(kernel, reads, symbols), node, len(operands), packed))
     for value, view in selected.handed_over.items():
         _hand_over(graph, value, values[view.buffer], _order(view))
     for node in unneeded:
@@ -60,29 +60,29 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> Dispatches:
 
 
 def _named(wired: Sequence[_Wired]) -> Dispatches:
-    """Equal kernels are one executable, named for all their nodes so that a profile can tell what it does.
+    """Equal kernels are one, named for all their nodes so that a profile can tell what it does.
 
     One that packs weights is named for its text alone: a session shares what such kernels make of one weight.
     """
-    nodes: dict[str, dict[str, None]] = {}
+    nodes: dict[Routine, dict[str, None]] = {}
     for each in wired:
         nodes.setdefault(each.text, {}).update(dict.fromkeys(each.kernel.nodes))
-    executables, dispatches = {}, []
+    routines, dispatches = {}, []
     for each in wired:
-        digest = hashlib.sha256(each.text.encode()).hexdigest()
+        digest = hashlib.sha256((each.text.export + each.text.function).encode()).hexdigest()
         own = "_".join([each.kernel.family, *filter(str.isalnum, nodes[each.text]), f"k{digest[:8]}"])
         name = own if each.weights is None else f"pack_{digest[:24]}"
-        executables[name] = each.text
+        routines[name] = each.text
         dispatches.append(
             Dispatch(
-                executable=name,
+                kernel=name,
                 operands=each.operands,
                 size_axes=tuple(each.node.attributes.get_ints("size_axes", ())),
                 shapes=each.node.attributes["shapes"].value,
                 weights=each.weights,
             )
         )
-    return Dispatches(executables=executables, dispatches=tuple(dispatches))
+    return Dispatches(executable=executable(routines), dispatches=tuple(dispatches))
 
 
 def _order(view: View) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """Products with weights. A convolution is one too: its rows are pixels, and each tap points at other inputs."""
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +10,12 @@ from passes.shapes.expr import ZERO, product
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.packing import Panels
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel
-from workers.iree_backend.kernels.writing.builder import BYTES, POINTER, Index, Pointer, Span, Value, ceiling
+from workers.iree_backend.kernels.families.sweep import CACHE_LINE, LONGEST_SUM, Sweep
+from workers.iree_backend.kernels.writing.builder import BYTES, POINTER, Index, Pointer, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import INT32, Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
 
-_CACHE_LINE = 64
-_LONGEST_SUM = 8192
-"""A float that sums more products than this at once drifts, if they have one sign."""
 _WORKGROUP_STEPS = 1 << 14
 """Steps of a tile's loop in one workgroup: about 30 microseconds, against a fraction of one to start it."""
 _LEAST_WORKGROUPS = 8
@@ -109,7 +106,7 @@ class Product(Kernel):
     @property
     def _padding_length(self) -> int:
         overhangs = any(slide.overhangs for slide in self.slides)
-        return (self.panels.groups * self.panels.depth + 2 * _CACHE_LINE) * overhangs
+        return (self.panels.groups * self.panels.depth + 2 * CACHE_LINE) * overhangs
 
     def _scratch_bytes(self, blocking: Blocking) -> int:
         tile = self.panels.tile
@@ -131,7 +128,7 @@ class _Workgroup:
         if isinstance(places, int) and isinstance(blocks, int) and places % blocks == 0:
             self.first_row: Index = down * (places // blocks)
             self.rows: Index = places // blocks
-            tile = replace(tile, rows=-(-self.rows // -(-self.rows // tile.rows)))
+            tile = replace(tile, rows=min(self.rows, tile.rows))
         else:
             self.first_row = down * places // blocks
             self.rows = (down + 1) * places // blocks - self.first_row
@@ -206,53 +203,34 @@ class _Workgroup:
 
     def _padding(self) -> Pointer:
         code, element = self.code, ELEMENTS[self.tile.dot.activations]
-        padding, lanes = code.scratch(element, self.kernel._padding_length), _CACHE_LINE // BYTES[element]
+        padding, lanes = code.scratch(element, self.kernel._padding_length), CACHE_LINE // BYTES[element]
         zero = self.zero_point(self.kernel.zero_point) if self.zero_point and self.kernel.zero_point else 0
         for at in code.range(0, self.kernel._padding_length - lanes, lanes):
             (padding + at).store(code.value(zero, element, lanes))
         return padding
 
     def _multiply(self, panel: Pointer, sums: Pointer) -> None:
-        code, tile, words = self.code, self.tile, self.panels.words
-        stride = code.size(self.kernel.source.stride(-1) or ZERO) * tile.dot.group
-        unroll = next(count for count in (4, 3, 2, 1) if words % count == 0)
-        is_long = words * self.taps > _LONGEST_SUM and tile.dot.total != INT32
-        chunk = min(words, _LONGEST_SUM // 4 // unroll * unroll) if is_long else words
-        for number, first, height in tile.cover(code, self.rows):
-            rows = [code.least(first + row, self.rows - 1) for row in range(height)]
-            places = tile.places(sums + first * self.pitch, height, self.pitch)
-            totals = tile.zeros(code, height)
-            for tap in code.range(0, self.taps, carried=totals):
-                addresses = [(self.inputs + (row * self.taps + tap)).load() for row in rows]
-                for start in code.range(0, words, chunk, totals):
-                    inputs = [
-                        Pointer(each, ELEMENTS[tile.dot.activations]) + start * stride for each in addresses
-                    ]
-                    done = tap * words + start
-                    steps = chunk if words % chunk == 0 else code.least(words - start, chunk)
-                    part = tile.zeros(code, height) if is_long else totals
+        code, kernel, words = self.code, self.kernel, self.panels.words
+        stride = code.size(kernel.source.stride(-1) or ZERO) * self.tile.dot.group
+        sweep = Sweep(
+            self.tile,
+            stride=stride if isinstance(stride, int) else None,
+            unroll=next(count for count in (4, 3, 2, 1) if words % count == 0),
+            is_short=words <= 4,
+            is_long=words * self.taps > LONGEST_SUM and self.tile.dot.total != INT32,
+            prefetches=self._prefetches(),
+        )
+        following = (panel + self.panels.length).of("i8")
+        code.call(
+            sweep.write, self.inputs, self.rows, self.taps, words, stride, panel, following, sums, self.pitch
+        )
 
-                    def prefetch(step: Index, number: Index = number, done: Index = done) -> None:
-                        self._prefetch(panel, number, done + step, unroll)
-
-                    tile.multiply(part, inputs, stride, panel + done * tile.line, steps, unroll, prefetch)
-                    if is_long:
-                        totals[:] = [total + more for total, more in zip(totals, part, strict=True)]
-            for place, total in zip(places, totals, strict=True):
-                place.store(total)
-
-    def _prefetch(self, panel: Pointer, tile: Index, step: Index, unroll: int) -> None:
-        """Each tile fetches its share of the next panel, so that memory is busy all the while."""
+    def _prefetches(self) -> int:
+        """How many tiles are sure to share the fetching of the next panel, or 0 for no fetching."""
         if not self.kernel.blocking.prefetches:
-            return
-        tiles, line = ceiling(self.rows, self.tile.rows), self.panels.line_bytes
-        share = ceiling(line, self.code.most(tiles, 2))
-        count = math.ceil((share if isinstance(share, int) else line // 2) * unroll / _CACHE_LINE)
-        start = (panel + self.panels.length).of("i8") + (
-            tile * (self.taps * self.panels.words) + step
-        ) * share
-        for number in range(count):
-            (start + number * _CACHE_LINE).prefetch()
+            return 0
+        tiles = min(-(-typical(self.kernel._places, 1) // self.tile.rows), self.kernel.blocking.tiles)
+        return 4 if tiles >= 4 else 2
 
     def _first_needed(self) -> Value:
         code, lanes = self.code, self.tile.lanes

@@ -1,10 +1,10 @@
 """The inner loop of every product: a tile of sums in registers, fed by a word from each row and a line of weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.iree_backend.kernels.cpus import Cpu, Dot
-from workers.iree_backend.kernels.writing.builder import Code, Index, Pointer, Value, ceiling
+from workers.iree_backend.kernels.writing.builder import Code, Index, Pointer, Value
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
 
 
@@ -38,6 +38,17 @@ class Tile:
     def zeros(self, code: Code, rows: int) -> list[Value]:
         return [code.value(0, ELEMENTS[self.dot.total], self.lanes)] * (rows * self.vectors)
 
+    def add(
+        self, sums: list[Value], rows: Sequence[Pointer], stride: Index, weights: Pointer, steps: int
+    ) -> None:
+        """Adds `steps` products to each sum. A row's words are `stride` elements apart."""
+        for step in range(steps):
+            vectors = [self._weights(weights, step * self.vectors + number) for number in range(self.vectors)]
+            for number, row in enumerate(rows):
+                word = self._word(row + step * stride)
+                for at, vector in enumerate(vectors, number * self.vectors):
+                    sums[at] = self._added(sums[at], word, vector)
+
     def multiply(
         self,
         sums: list[Value],
@@ -46,36 +57,14 @@ class Tile:
         weights: Pointer,
         steps: Index,
         unroll: int = 1,
-        each_turn: Callable[[Index], None] | None = None,
     ) -> None:
-        """Adds `steps` products to each sum. A row's words are `stride` elements apart. `unroll` divides `steps`."""
-        code = sums[0].code
-        for first in code.range(0, steps, unroll, sums):
-            if each_turn:
-                each_turn(first)
-            for step in (first + more for more in range(unroll)):
-                line = weights + step * self.line
-                vectors = [self._weights(line, number) for number in range(self.vectors)]
-                for number, row in enumerate(rows):
-                    word = self._word(row + step * stride)
-                    for at, vector in enumerate(vectors, number * self.vectors):
-                        sums[at] = self._added(sums[at], word, vector)
+        """The same in a loop. `unroll` divides `steps`."""
+        for step in sums[0].code.range(0, steps, unroll, sums):
+            self.add(sums, [row + step * stride for row in rows], stride, weights + step * self.line, unroll)
 
-    def places(self, start: Pointer, rows: int, pitch: int) -> list[Pointer]:
+    def places(self, start: Pointer, rows: int, pitch: Index) -> list[Pointer]:
         """Of the sums, in a matrix whose rows are `pitch` apart."""
-        return [start + (row * pitch + n * self.lanes) for row in range(rows) for n in range(self.vectors)]
-
-    def cover(self, code: Code, count: Index) -> Iterator[tuple[Index, Index, int]]:
-        """Covers rows with tiles, and yields each one's number, first row and height. The last may overhang.
-
-        Some are a row shorter than the rest: one much shorter would have too few sums to hide an add's latency.
-        """
-        tiles = ceiling(count, self.rows)
-        short = code.least(tiles * self.rows - count, tiles)
-        for number in code.range(0, tiles - short):
-            yield number, number * self.rows, self.rows
-        for number in code.range(tiles - short, tiles) if self.rows > 1 else ():
-            yield number, number * (self.rows - 1) + (tiles - short), self.rows - 1
+        return [start + row * pitch + n * self.lanes for row in range(rows) for n in range(self.vectors)]
 
     def _weights(self, line: Pointer, number: int) -> Value:
         count = self.lanes * self.dot.group

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,8 @@ from passes.shapes import Expr
 from passes.shapes.atoms import Atom, Symbol
 
 POINTER = "!llvm.ptr"
+AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+"""IREE only lowers a function with this attribute to LLVM, with no code generation of its own."""
 BYTES = {"i8": 1, "i16": 2, "f16": 2, "bf16": 2, "i32": 4, "f32": 4, "i64": 8, "f64": 8, POINTER: 8}
 
 _ON_INTEGERS = {
@@ -144,12 +147,15 @@ class Code:
         self.index, self._prefix = index, prefix
         self.sizes: dict[str, Value] = {}
         self._lines: list[str] = []
-        self._scratch: list[str] = []
+        self._entry: list[str] = []
+        self._known: list[dict[str, Value]] = [{}]
         self._count = 0
+        self.functions: dict[str, str] = {}
+        """Those that it calls, by name."""
 
     @property
     def text(self) -> str:
-        return "\n".join([*self._scratch, *self._lines])
+        return "\n".join([*self._entry, *self._lines])
 
     def name(self) -> str:
         self._count += 1
@@ -158,10 +164,22 @@ class Code:
     def line(self, text: str) -> None:
         self._lines.append(text)
 
-    def emit(self, text: str, element: str, lanes: int = 0) -> Value:
-        result = Value(self, self.name(), element, lanes)
-        self.line(f"{result.name} = {text}")
+    def emit(self, text: str, element: str, lanes: int = 0, *, is_pure: bool = True) -> Value:
+        """Writes nothing that an enclosing block has computed already: IREE takes long over each operation."""
+        if is_pure and (known := next((scope[text] for scope in self._known if text in scope), None)):
+            return known
+        result, is_constant = Value(self, self.name(), element, lanes), text.startswith("arith.constant")
+        (self._entry if is_constant else self._lines).append(f"{result.name} = {text}")
+        self._known[0 if is_constant else -1][text] = result
         return result
+
+    @contextlib.contextmanager
+    def _block(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{")
+        self._known.append({})
+        yield
+        self._known.pop()
+        self.line("}")
 
     def generic(
         self, op: str, operands: Sequence[Value], settings: str, element: str = "", lanes: int = 0
@@ -171,7 +189,7 @@ class Code:
         settings = settings and f"<{{{settings}}}>"
         text = f'"{op}"({names}) {settings} : ({types}) -> ({type_of(element, lanes)})'
         if element:
-            return self.emit(text, element, lanes)
+            return self.emit(text, element, lanes, is_pure="invariant" in settings)
         self.line(text)
         return operands[0]
 
@@ -288,10 +306,33 @@ class Code:
             functools.partial(self.fold, "floor" if atom.op == "//" else atom.op), operands
         )
 
+    def call(self, write: Callable[..., None], *arguments: Pointer | Index) -> None:
+        """Calls `write` to write a function of these arguments, and then calls that.
+
+        All kernels of a shard that call equal functions share one copy, which is compiled once.
+        """
+        inner = Code(self.index)
+        given = [
+            each.address if isinstance(each, Pointer) else self.value(each, self.index) for each in arguments
+        ]
+        own = [Value(inner, inner.name(), each.element) for each in given]
+        write(
+            *(
+                Pointer(v, a.element) if isinstance(a, Pointer) else v
+                for a, v in zip(arguments, own, strict=True)
+            )
+        )
+        signature = ", ".join(f"{each.name}: {each.type}" for each in own)
+        text = f"({signature}) attributes {{no_inline, {AS_WRITTEN}}} {{\n{inner.text}\nreturn\n}}"
+        name = f"shared_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        self.functions[name] = f"func.func private @{name}{text}"
+        names, types = (", ".join(getattr(each, part) for each in given) for part in ("name", "type"))
+        self.line(f"func.call @{name}({names}) : ({types}) -> ()")
+
     def scratch(self, element: str, count: int) -> Pointer:
         """Memory on the stack, which holds anything at first."""
         length, name = self.name(), self.name()
-        self._scratch += [
+        self._entry += [
             f"{length} = arith.constant {count} : i64",
             f'{name} = "llvm.alloca"({length}) <{{alignment = 64 : i64, elem_type = {element}}}> : (i64) -> {POINTER}',
         ]
@@ -312,12 +353,11 @@ class Code:
         pairs = ", ".join(f"{own.name} = {given.name}" for own, given in zip(inside, carried, strict=True))
         head = f"scf.for {turn.name} = {first} to {last} step {stride}"
         head = f"{results}:{len(carried)} = {head} iter_args({pairs}) -> ({types})" if carried else head
-        self.line(f"{head} : {self.index} {{")
-        carried[:] = inside
-        yield turn
-        if carried:
-            self.line(f"scf.yield {', '.join(each.name for each in carried)} : {types}")
-        self.line("}")
+        with self._block(f"{head} : {self.index}"):
+            carried[:] = inside
+            yield turn
+            if carried:
+                self.line(f"scf.yield {', '.join(each.name for each in carried)} : {types}")
         carried[:] = [
             Value(self, f"{results}#{n}", each.element, each.lanes) for n, each in enumerate(inside)
         ]
@@ -348,11 +388,8 @@ class Code:
     @contextlib.contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:
         """With no condition, always."""
-        if condition is not None:
-            self.line(f"scf.if {condition.name} {{")
-        yield
-        if condition is not None:
-            self.line("}")
+        with contextlib.nullcontext() if condition is None else self._block(f"scf.if {condition.name}"):
+            yield
 
 
 def type_of(element: str, lanes: int) -> str:
