@@ -14,7 +14,7 @@ import msgpack
 from farm.cache.key import ANY_TEXT, Key
 
 FORMAT = 1
-MAX_PAYLOAD_BYTES = 512 << 20
+MAX_PAYLOAD_BYTES = 256 << 20
 _MAGIC = "compile-farm"
 HEAD: bytes = b"\x94" + msgpack.packb(_MAGIC)
 """How every entry starts."""

@@ -18,20 +18,22 @@ def parse(skeleton: Skeleton) -> onnx.ModelProto:
         if not proto.graph.output or not proto.opset_import:
             raise ValueError("it has no outputs or no opset")
         for graph in (proto.graph, *proto.functions):
-            _require_sound(graph)
+            _require_sound(graph, may_refer=isinstance(graph, onnx.FunctionProto))
+        imports = [each for owner in (proto, *proto.functions) for each in owner.opset_import]
+        if any(isinstance(each.domain, bytes) or not 0 <= each.version < 2**31 for each in imports):
+            raise ValueError("it imports an opset that cannot exist")
         if proto.functions:
             require_inlinable(proto)
     except TooLargeError as error:
         raise UsageError(f"{skeleton.source.name}: {error}") from None
     except (DecodeError, TypeError, ValueError, LookupError) as error:
         raise not_a_model(skeleton.source, str(error)) from None
-    for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
-        for imported in imports:
-            imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
+    for imported in imports:
+        imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
     return proto
 
 
-def _require_sound(graph: Any) -> None:
+def _require_sound(graph: Any, *, may_refer: bool) -> None:
     """Protobuf hands back bytes for text that is not UTF-8, and does not know what a tensor should hold."""
     tensors = list(getattr(graph, "initializer", ()))
     texts = [tensor.name for tensor in tensors]
@@ -41,10 +43,16 @@ def _require_sound(graph: Any) -> None:
         texts += [node.op_type, node.name, node.domain, *node.input, *node.output]
         for attribute in node.attribute:
             texts.append(attribute.name)
-            if attribute.type == attribute.TENSOR and not attribute.ref_attr_name:
+            if attribute.ref_attr_name:
+                if not may_refer:
+                    raise ValueError(
+                        f"attribute {attribute.name!r} refers to a function's, outside any function"
+                    )
+            elif attribute.type == attribute.TENSOR:
                 tensors.append(attribute.t)
-            elif attribute.type == attribute.GRAPH:
-                _require_sound(attribute.g)
+            elif attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+                for body in (attribute.g, *attribute.graphs):
+                    _require_sound(body, may_refer=may_refer)
     if broken := next((text for text in texts if isinstance(text, bytes)), None):
         raise ValueError(f"the name {broken!r} is not UTF-8")
     for tensor in tensors:

@@ -17,7 +17,7 @@ from farm.model.source import Source
 from farm.model.stamp import Stamp
 from farm.model.storage import Extent, Stored
 from farm.model.tensors import FLOAT, INT64, Tensor, TensorReader
-from farm.model.wire import LENGTH_DELIMITED, Field, WireError, bytes_field, fields, varint_field
+from farm.model.wire import LENGTH_DELIMITED, Field, WireError, bytes_field, few, fields, varint_field
 from farm_runtime.errors import UsageError
 
 MAX_NODES = 1_000_000
@@ -135,7 +135,7 @@ class _Reader:
             data, field.payload, field.end
         ):
             return data[field.start : field.end]
-        parts = list(fields(data, field.payload, field.end))
+        parts = few(fields(data, field.payload, field.end))
         op = {part.number: data[part.payload : part.end] for part in parts if part.number in (4, 7)}
         is_constant = op.get(4) == b"Constant" and op.get(7, b"") in (b"", b"ai.onnx")
         attribute = self._constant if is_constant else self._attribute
@@ -159,8 +159,9 @@ class _Reader:
         return bytes_field(field.number, _TENSOR_NAMED_VALUE + bytes_field(5, self._lifted(tensor)))
 
     def _value_of(self, field: Field) -> Tensor | bytes | None:
-        parts = list(fields(self._data, field.payload, field.end))
-        last = {part.number: part for part in parts}
+        last = {
+            part.number: part for part in fields(self._data, field.payload, field.end) if part.number <= 22
+        }
         name, reference = (self._data[last[n].payload : last[n].end] if n in last else b"" for n in (1, 21))
         if reference:
             return None
@@ -171,7 +172,7 @@ class _Reader:
         if name not in _LISTED:
             return None
         number, dtype = _LISTED[name]
-        listed = [part for part in parts if part.number == number]
+        listed = (part for part in fields(self._data, field.payload, field.end) if part.number == number)
         return self._tensors.listed(listed, dtype, is_scalar=not name.endswith(b"s"))
 
     def _attribute(self, field: Field) -> bytes:
@@ -190,6 +191,8 @@ class _Reader:
     def _lifted(self, tensor: Tensor | bytes) -> bytes:
         if isinstance(tensor, bytes):
             return tensor
+        if len(self._weights) == MAX_NODES:
+            raise UsageError(f"{self._source.name}: it has more than {MAX_NODES:,} tensors")
         self._weights.append(tensor.stored)
         return tensor.placeholder(len(self._weights) - 1)
 

@@ -1,7 +1,8 @@
 """Finds a tensor's type, shape and storage in its protobuf message, without reading a large one."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from farm.model.wire import (
     Field,
     WireError,
     bytes_field,
+    few,
     fields,
     varint_field,
     varints,
@@ -90,8 +92,11 @@ class TensorReader:
         if dtype not in _BITS:
             if is_external:
                 raise WireError(f"tensor {name!r} has the unknown element type {dtype}")
-            kept = (each for number, each in parts.items() if number not in (_EXTERNAL_DATA, _DATA_LOCATION))
-            return b"".join(data[part.start : part.end] for each in kept for part in each)
+            kept = bytearray()
+            for part in fields(data, field.payload, field.end):
+                if part.number not in (_EXTERNAL_DATA, _DATA_LOCATION):
+                    kept += data[part.start : part.end]
+            return bytes(kept)
         length = (math.prod(dims) * _BITS[dtype] + 7) // 8
         if is_external:
             stored = self._outside(parts.get(_EXTERNAL_DATA, ()), length)
@@ -103,10 +108,10 @@ class TensorReader:
             raise WireError(f"tensor {name!r} needs {length} bytes and has {stored.length}")
         return Tensor(name, dtype, dims, stored)
 
-    def listed(self, parts: Sequence[Field], dtype: int, *, is_scalar: bool) -> Tensor:
+    def listed(self, parts: Iterable[Field], dtype: int, *, is_scalar: bool) -> Tensor:
         """The floats or integers of an attribute. A scalar that is left out is 0."""
         width = _BITS[dtype] // 8
-        stored = self._bytes(parts) if dtype == FLOAT else self._decoded(parts, width)
+        stored = self._joined(parts) if dtype == FLOAT else self._decoded(parts, width)
         if stored.length % width:
             raise WireError("an attribute's numbers are cut short")
         if is_scalar:
@@ -146,8 +151,10 @@ class TensorReader:
     ) -> Mapping[int, Sequence[Field]]:
         """Protobuf skips a field of the wrong wire type, so to read one would give another tensor than it does."""
         parts: dict[int, list[Field]] = {}
-        for part in fields(self._data, field.payload, field.end):
-            if part.number in wire_types and part.wire_type not in wire_types[part.number]:
+        for part in few(
+            each for each in fields(self._data, field.payload, field.end) if each.number in wire_types
+        ):
+            if part.wire_type not in wire_types[part.number]:
                 raise WireError(f"the field at byte {part.start} has the wrong type")
             parts.setdefault(part.number, []).append(part)
         return parts
@@ -162,7 +169,7 @@ class TensorReader:
         return bool(parts) and parts[0].end > parts[0].payload
 
     def _dims(self, parts: Sequence[Field], name: bytes) -> list[int]:
-        dims = [dim for part in parts for dim in varints(self._data, part)]
+        dims = list(islice((dim for part in parts for dim in varints(self._data, part)), MAX_RANK + 1))
         if len(dims) > MAX_RANK or max(dims, default=0) >> 63:
             raise WireError(f"tensor {name!r} has a negative dim, or more than {MAX_RANK} dims")
         return dims
@@ -170,7 +177,13 @@ class TensorReader:
     def _bytes(self, parts: Sequence[Field]) -> Stored:
         if len(parts) == 1 and parts[0].end - parts[0].payload > _MOST_HELD_BYTES:
             return Extent(self._path, parts[0].payload, parts[0].end - parts[0].payload)
-        return Held(b"".join([self._data[part.payload : part.end] for part in parts]))
+        return self._joined(parts)
+
+    def _joined(self, parts: Iterable[Field]) -> Held:
+        content = bytearray()
+        for part in parts:
+            content += self._data[part.payload : part.end]
+        return Held(bytes(content))
 
     def _typed(self, parts: Sequence[Field], dtype: int, length: int) -> Stored:
         if _TYPED_FIELD[dtype] in (_FLOAT_DATA, _DOUBLE_DATA):
@@ -182,7 +195,7 @@ class TensorReader:
             )
         return self._decoded(parts, width)
 
-    def _decoded(self, parts: Sequence[Field], width: int) -> Held:
+    def _decoded(self, parts: Iterable[Field], width: int) -> Held:
         mask, content = (1 << 8 * width) - 1, bytearray()
         for part in parts:
             for number in varints(self._data, part):

@@ -1,11 +1,13 @@
 """Just enough of protobuf's wire format to step over a field without reading it."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from mmap import mmap
 from typing import NamedTuple
 
 Data = bytes | mmap
 LENGTH_DELIMITED = 2
+MAX_FIELDS = 1_000_000
 _FIXED_LENGTHS = {1: 8, 5: 4}
 
 
@@ -42,6 +44,14 @@ def fields(data: Data, start: int, end: int) -> Iterator[Field]:
             )
         yield Field(tag >> 3, wire_type, start, payload, stop)
         start = stop
+
+
+def few(parts: Iterable[Field]) -> list[Field]:
+    """Each takes far more memory than its bytes in the file, so a message may have only so many."""
+    listed = list(itertools.islice(parts, MAX_FIELDS + 1))
+    if len(listed) > MAX_FIELDS:
+        raise WireError(f"the message around byte {listed[-1].start} has more than {MAX_FIELDS:,} fields")
+    return listed
 
 
 def read_varint(data: Data, at: int) -> tuple[int, int]:

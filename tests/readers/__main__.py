@@ -86,7 +86,7 @@ def fuzz(name, reader, flags):
                 place = (type(error), *traceback.extract_tb(error.__traceback__)[-1][:2])
                 if place not in shown:
                     shown.add(place)
-                    trace = "".join(traceback.format_exception(error, limit=-4, chain=False))
+                    trace = "".join(traceback.format_exception(error, limit=-3, chain=False))
                     print(
                         f"{name} --seed {flags.seed} --first {number} --inputs 1\n{trace[:2000]}", flush=True
                     )
