@@ -28,7 +28,8 @@ def entries(lab):
         ("--iree-opt-level=O9", "O9"),
         ("--version", "wrote no module"),
         ("--iree-codegen-tuning-spec-path=/no/such/spec.mlir", "/no/such/spec.mlir, which does not exist"),
-        ("--iree-codegen-tuning-spec-path=spec.mlir", "spec.mlir"),
+        ("--iree-codegen-tuning-spec-path=spec.mlir", "needs an absolute path"),
+        ("--iree-codegen-tuning-spec-path=spec", "nothing can be compiled"),
     ],
 )
 def test_flags_that_can_compile_nothing_are_an_error(lab, flag, said):

@@ -15,7 +15,9 @@ from workers.messages.results import SetupError
 _MAX_FILES_IN_A_FOLDER = 10_000
 _MAX_SCRIPT_BYTES = 1 << 16
 _WRITES_A_FILE = re.compile(r"dump|print|output|reproducer|listing|export|splat|actions-to")
-_PATH_START = re.compile(r"""(?<=[=,;\s"'])(?:~|\.\.?)?/""")
+_PATH_START = re.compile(
+    r"""(?<=[=,;\s"'])(?:(?:~|\.\.?)?/|[\w./-]+\.(?:mlir|mlirbc|bc|o|so|irpa)(?![\w./-]))"""
+)
 _PATH_END = re.compile(r"""[,;@})\s"']|$""")
 _WORD = re.compile(r"""[^\s"'`;:|&<>()=]+""")
 _QUOTED = re.compile(r"""(["'])(.+?)\1""")

@@ -95,7 +95,9 @@ def test_a_file_that_the_compiler_writes_is_not(tmp_path):
     assert identify(None, flags) == identify(None, ())
 
 
-@pytest.mark.parametrize("flag", ["@/flags", "--spec=./a.mlir", "--spec=../a.mlir", "--spec=~/a.mlir"])
+@pytest.mark.parametrize(
+    "flag", ["@/flags", "--spec=./a", "--spec=specs/a.mlir", "--spec=../a.mlir", "--spec=~/a.mlir"]
+)
 def test_what_no_key_could_follow_is_refused(flag):
     with pytest.raises(SetupError, match=r"file of flags|absolute path"):
         identify(None, [flag])
