@@ -6,6 +6,7 @@ They are not forks of the test's process, because the threads of IREE and onnxru
 import asyncio
 import atexit
 import contextlib
+import socket
 import subprocess
 import sys
 from collections import defaultdict
@@ -74,4 +75,4 @@ def local_workers(slots=1, *, prelude=""):
 
     if prelude:
         _end_idle_workers(sparing=("", prelude))
-    return FakeRay(serve, here=slots).in_place()
+    return FakeRay(serve, **{socket.gethostname(): slots}).in_place()
