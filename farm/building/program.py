@@ -66,7 +66,9 @@ def _guards(stored: StoredPlan) -> Guards:
                 left=each.left,
                 right=each.right,
                 may_broadcast=each.may_broadcast,
-                unready=tuple(number for number in each.steps if each.may_broadcast and number in strict),
+                unready=tuple(
+                    n for n in each.steps if n in each.equal_in or (each.may_broadcast and n in strict)
+                ),
             )
             for each in plan.sizes
         ),

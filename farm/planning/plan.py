@@ -60,6 +60,8 @@ class SizeAssumption(Record):
     may_broadcast: bool
     steps: tuple[int, ...] = ()
     """Those that hold a node that needs it."""
+    equal_in: tuple[int, ...] = ()
+    """Those whose shards were told that the sides are equal."""
 
 
 class IndexAssumption(Record):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -15,6 +16,7 @@ from farm.model.skeleton import Skeleton
 from farm.planning.failures import InvalidModelError
 from farm.planning.foreign_types import output_types
 from farm_runtime.errors import UsageError, did_you_mean
+from passes.assumptions.agreements import Equalities, equalities
 from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
 from passes.graph.inlining import inline_functions
@@ -25,6 +27,7 @@ from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
 from passes.shapes.exactness import LARGEST_DIM
 from passes.shapes.foreign import consult
+from passes.shards import Use, encapsulate
 
 _MOST_ELEMENTS = 2**40
 
@@ -34,6 +37,18 @@ class VariantGraph:
     model: ir.Model
     shapes: ShapeAnalysis
     reads: Reads
+
+    @cached_property
+    def dynamic_inputs(self) -> frozenset[ir.Value]:
+        inputs = self.model.graph.inputs
+        return frozenset(value for value in inputs if value.shape is None or not value.shape.is_static())
+
+    def equalities(self, nodes: Sequence[ir.Node]) -> Equalities:
+        """What the compiled code of a cluster takes for granted, and the bundle guards."""
+        return equalities(nodes if self.dynamic_inputs else (), self.shapes, self.dynamic_inputs)
+
+    def encapsulate(self, clusters: Sequence[Sequence[ir.Node]]) -> list[Use]:
+        return encapsulate(self.model, self.shapes, clusters, lambda nodes: self.equalities(nodes).sizes)
 
 
 def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) -> tuple[ir.Model, Reads]:

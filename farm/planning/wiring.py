@@ -19,7 +19,7 @@ from farm.planning.plan import (
 )
 from farm.planning.prepare import VariantGraph
 from farm.planning.steps import direct_predecessors, placed_nodes, predecessors
-from passes.assumptions.agreements import agreements, limits
+from passes.assumptions.agreements import Agreement, agreements, limits
 from passes.assumptions.indexing import CheapValues, Index
 from passes.graph.edges import constant_of, operands
 from passes.shapes import Expr, Unknown
@@ -29,7 +29,7 @@ from workers import backend
 
 class Wiring:
     def __init__(self, prepared: VariantGraph) -> None:
-        self._model, self._shapes = prepared.model, prepared.shapes
+        self._prepared, self._model, self._shapes = prepared, prepared.model, prepared.shapes
         self._cheap = CheapValues(self._model.graph, self._shapes)
         self._values: dict[ir.Value, int] = {}
         self._parameters: dict[ir.Value, int] = {}
@@ -118,9 +118,13 @@ class Wiring:
 
     def _sizes(self, placed: Sequence[Placement], has_code: bool) -> tuple[SizeAssumption, ...]:
         graph = self._model.graph
-        if all(value.shape is not None and value.shape.is_static() for value in graph.inputs):
+        if not self._prepared.dynamic_inputs:
             return ()
         assumed = (agreements(graph, self._shapes) if has_code else {}) | limits(self._shapes)
+        equal_in: dict[Agreement, list[int]] = {}
+        for number, step in enumerate(placed):
+            for agreement in self._prepared.equalities(step.use.nodes).rests_on if step.part else ():
+                equal_in.setdefault(agreement, []).append(number)
         homes = {node: number for number, each in enumerate(placed) for node in each.use.nodes}
         return tuple(
             SizeAssumption(
@@ -129,6 +133,7 @@ class Wiring:
                 right=self._written(each.right),
                 may_broadcast=each.may_broadcast,
                 steps=tuple(sorted({homes[node] for node in nodes if node in homes})),
+                equal_in=tuple(equal_in.get(each, ())),
             )
             for each, nodes in assumed.items()
             if self._cheap.are_over_input_dims([each.left, each.right])

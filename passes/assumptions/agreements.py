@@ -1,8 +1,9 @@
 """Sizes that must agree for a graph to run, where the shapes alone do not prove that they do."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -23,13 +24,36 @@ class Agreement:
     """They also agree if either is 1."""
 
 
-def agreements(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
+class Equalities(NamedTuple):
+    sizes: dict[str, Expr]
+    """What some symbols equal, in terms of the others."""
+    rests_on: list[Agreement]
+    """They hold if the sides of each of these are equal."""
+
+
+def agreements(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
     """Each with the nodes that need it."""
     found: dict[Agreement, list[ir.Node]] = {}
-    for node in graph:
+    for node in nodes:
         for left, right, may_broadcast in _pairs(node, shapes):
             if left != right and not (may_broadcast and (left.is_constant(1) or right.is_constant(1))):
                 found.setdefault(Agreement(left, right, may_broadcast), []).append(node)
+    return found
+
+
+def equalities(nodes: Iterable[ir.Node], shapes: ShapeAnalysis, inputs: Container[ir.Value]) -> Equalities:
+    """Takes it that no dim of `inputs` broadcasts in these nodes, which is nearly always so and can be checked."""
+    found = Equalities({}, [])
+    for each in agreements(nodes, shapes):
+        symbols = (*each.left.symbols(), *each.right.symbols())
+        if not each.may_broadcast or not all(s.kind == "shape" and s.source in inputs for s in symbols):
+            continue
+        left, right = (side.substitute(found.sizes) for side in (each.left, each.right))
+        for side, other in ((right, left), (left, right)):
+            if (symbol := side.singleton()) and symbol not in other.symbols() and not other.is_constant(0):
+                solved = {name: size.substitute({symbol.name: other}) for name, size in found.sizes.items()}
+                found = Equalities({**solved, symbol.name: other}, [*found.rests_on, each])
+                break
     return found
 
 

@@ -44,15 +44,21 @@ class ShapeAnalysis:
         integers = self._inference.info(value).integers()
         return Unknown("not a small integer tensor computed from sizes") if integers is None else integers
 
-    def facts(self, values: Sequence[ir.Value]) -> list[Facts | Unknown]:
-        """What is known of `values`, over symbols s0, s1, ... that are blind to the model's names."""
+    def facts(
+        self, values: Sequence[ir.Value], assuming: Mapping[str, Expr] | None = None
+    ) -> list[Facts | Unknown]:
+        """What is known of `values`, over symbols s0, s1, ... that are blind to the model's names.
+
+        `assuming` replaces some symbols first.
+        """
         infos = [self._inference.info(value) for value in values]
         contents = [None if info.from_weight else info.integers() for info in infos]
         exprs = [
             e for i, known in zip(infos, contents, strict=True) for e in (*(i.shape or ()), *(known or ()))
         ]
-        renamed = canonical_symbols(exprs)
-        text = {expr: str(expr.substitute(renamed)) for expr in set(exprs)}
+        assumed = {expr: expr.substitute(assuming) if assuming else expr for expr in dict.fromkeys(exprs)}
+        renamed = canonical_symbols(list(assumed.values()))
+        text = {expr: str(each.substitute(renamed)) for expr, each in assumed.items()}
         answers: list[Facts | Unknown] = []
         for info, known in zip(infos, contents, strict=True):
             if info.dtype is None or info.shape is None:

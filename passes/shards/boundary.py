@@ -1,13 +1,13 @@
 """What a shard is told of the values at its cuts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of, operands
 from passes.graph.maps import holds_map, map_type
-from passes.shapes import Facts, ShapeAnalysis
+from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards.encoding import anonymous_type, serialised
 from passes.shards.writing import Boundary
 
@@ -20,10 +20,12 @@ class Boundaries:
         self._shapes = shapes
         self._types: dict[ir.Value, onnx.TypeProto] = {}
 
-    def describe(self, values: Sequence[ir.Value]) -> tuple[Boundary, ...]:
+    def describe(
+        self, values: Sequence[ir.Value], assuming: Mapping[str, Expr] | None = None
+    ) -> tuple[Boundary, ...]:
         return tuple(
             facts if isinstance(facts, Facts) else serialised(self._type(value))
-            for value, facts in zip(values, self._shapes.facts(values), strict=True)
+            for value, facts in zip(values, self._shapes.facts(values, assuming), strict=True)
         )
 
     def _type(self, value: ir.Value) -> onnx.TypeProto:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from passes.graph.collector import collector_paused
 from passes.graph.edges import is_constant, nested_nodes
-from passes.shapes import Facts, ShapeAnalysis
+from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards.baking import Baked, bake
 from passes.shards.boundary import Boundaries
 from passes.shards.constant_roles import roles_of
@@ -61,25 +61,35 @@ class _Group(NamedTuple):
 
 
 @collector_paused()
-def encapsulate(model: ir.Model, shapes: ShapeAnalysis, groups: Sequence[Sequence[ir.Node]]) -> list[Use]:
-    """One use for each group, a convex set of the main graph's nodes. Equal groups share their shard."""
+def encapsulate(
+    model: ir.Model,
+    shapes: ShapeAnalysis,
+    groups: Sequence[Sequence[ir.Node]],
+    assuming: Callable[[Sequence[ir.Node]], Mapping[str, Expr]] | None = None,
+) -> list[Use]:
+    """One use for each group, a convex set of the main graph's nodes. Equal groups share their shard.
+
+    `assuming` gives, for a group's nodes, the sizes that its code may take some symbols to have. They enter
+    the shard's facts but not its graph, which stays right for all sizes.
+    """
     boundaries = Boundaries(model, shapes)
-    alike: dict[tuple[Outline, tuple[Boundary, ...]], list[_Group]] = {}
+    alike: dict[tuple[Outline, tuple[Boundary, ...], tuple[Boundary, ...]], list[_Group]] = {}
     for index, members in enumerate(groups):
         nodes, outputs = _arranged(members, shapes)
         traced = trace(model, nodes, outputs)
-        known = boundaries.describe([*traced.inputs, *outputs])
-        alike.setdefault((traced.outline, known), []).append(_Group(index, nodes, outputs, traced))
+        known = assumed = boundaries.describe([*traced.inputs, *outputs])
+        if assuming and (sizes := assuming(nodes)):
+            assumed = boundaries.describe([*traced.inputs, *outputs], sizes)
+        alike.setdefault((traced.outline, known, assumed), []).append(_Group(index, nodes, outputs, traced))
 
     uses: dict[int, Use] = {}
-    for (outline, known), twins in alike.items():
+    for (outline, known, assumed), twins in alike.items():
         count = len(twins[0].traced.inputs)
-        known_inputs, known_outputs = known[:count], known[count:]
         stated = [
-            f"y{i}" for i, f in enumerate(known_outputs) if isinstance(f, Facts) and f.value is not None
+            f"y{i}" for i, f in enumerate(known[count:]) if isinstance(f, Facts) and f.value is not None
         ]
         for baked, sharing in bake(roles_of(outline, stated), [twin.traced.tensors for twin in twins]):
-            shard = _shard(outline, baked, known_inputs, known_outputs)
+            shard = _shard(outline, baked, count, known, assumed)
             for index, nodes, outputs, traced in (twins[i] for i in sharing):
                 uses[index] = Use(shard, nodes, traced.inputs, _parameters(traced, baked), outputs)
     return [uses[index] for index in range(len(groups))]
@@ -114,16 +124,19 @@ def _parameters(traced: Traced, baked: Baked) -> tuple[ir.Value, ...]:
     return tuple(traced.constants[i] for i in lifted)
 
 
-def _shard(outline: Outline, baked: Baked, inputs: Sequence[Boundary], outputs: Sequence[Boundary]) -> Shard:
+def _shard(
+    outline: Outline, baked: Baked, inputs: int, known: Sequence[Boundary], assumed: Sequence[Boundary]
+) -> Shard:
+    """Both boundaries list so many `inputs`, and then the outputs."""
     parameters = {
         i: Facts(slot.dtype, tuple(map(str, slot.dims)), None)
         for i, slot in enumerate(outline.slots)
         if i not in baked
     }
-    graph = write_model(outline, baked, inputs, parameters, outputs)
+    graph = write_model(outline, baked, known[:inputs], parameters, known[inputs:])
     facts = [
-        tuple(known if isinstance(known, Facts) else None for known in side)
-        for side in (inputs, list(parameters.values()), outputs)
+        tuple(each if isinstance(each, Facts) else None for each in side)
+        for side in (assumed[:inputs], list(parameters.values()), assumed[inputs:])
     ]
     nodes = sum(step.op not in ("Constant", "Identity") for step in outline.steps)
     stated = [[f and [int(f.dtype), f.shape, f.value] for f in side] for side in facts]
