@@ -85,8 +85,13 @@ class BuildContext:
 
     async def get(self, key: Key, kind: type[R]) -> R | None:
         packed = self._recent.get(key.digest) or await asyncio.to_thread(self.cache.get, key)
+        if packed:
+            with contextlib.suppress(
+                ValueError, TypeError
+            ):  # Sound bytes that are no such record are a miss too.
+                return kind.unpack(packed)
         # It may have been made while the cache was being asked.
-        return kind.unpack(packed) if packed else self.recall(key, kind)
+        return self.recall(key, kind)
 
     def recall(self, key: Key, kind: type[R]) -> R | None:
         """What this build has lately stored, at once."""
