@@ -15,7 +15,7 @@ from farm.planning.prepare import VariantGraph
 from farm_runtime.bundle.target import Target
 from passes.opsets.expansion import has_function_body
 from passes.runner import PassRunner
-from passes.shards import Use, encapsulate
+from passes.shards import Use
 from workers.messages.results import Failure
 
 _WORTH_QUARTERING = 32
@@ -62,7 +62,7 @@ class Bisection:
 
     def _encapsulate(self, groups: Sequence[Sequence[ir.Node]]) -> list[Use]:
         with self.runner.running("encapsulate"):
-            return encapsulate(self.prepared.model, self.prepared.shapes, groups)
+            return self.prepared.encapsulate(groups)
 
     async def _settle_shard(self, uses: list[Use], cause: Failure | None) -> list[list[SettledCluster]]:
         context, shard, nodes = self.tasks.context, uses[0].shard, uses[0].nodes
