@@ -74,6 +74,8 @@ class _Builder:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.ScalarEvent):
             text = None if not event.style and event.value in _NULLS else event.value
+            if "\0" in event.value:  # No path, flag or name can hold one.
+                self._problems.add(Located(text, self._source, line), "this holds a NUL character")
             self._count(1, line)
             self._finish(text, line, event.anchor, size=1)
         elif isinstance(event, yaml.CollectionStartEvent):

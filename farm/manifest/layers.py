@@ -1,5 +1,6 @@
 """Lays a job's settings over the defaults, and the command line's over both."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -28,8 +29,10 @@ class Layer:
     """What its relative paths start from."""
 
     def path(self, written: str) -> Path:
+        with contextlib.suppress(ValueError):  # No user's name has a NUL.
+            written = os.path.expanduser(written)  # noqa: PTH111
         # Links are not followed: a model's external data lies beside the link.
-        return Path(os.path.normpath(self.folder / os.path.expanduser(written)))  # noqa: PTH111
+        return Path(os.path.normpath(self.folder / written))
 
 
 def topmost(layers: Sequence[Layer], key: str) -> Layer:

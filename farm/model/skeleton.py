@@ -83,8 +83,9 @@ class _Reader:
         with self._source.path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             self._data, self._tensors = data, TensorReader(self._source.path, data, self._external)
             data.madvise(mmap.MADV_RANDOM)
-            # Field 20 says how to train the model, and has weights of its own.
-            graph = self._rewritten(0, len(data), {7: self._graph, 20: lambda _: b"", 25: self._function})
+            # Fields 20 and 26 say how to train the model, with weights of their own, and how to spread it over devices.
+            dropped: _Rewriters = dict.fromkeys((20, 26), lambda _: b"")
+            graph = self._rewritten(0, len(data), {7: self._graph, 25: self._function, **dropped})
         return Skeleton(
             self._source, graph, tuple(self._weights), tuple(self._stamps.values()), self._is_settled
         )

@@ -74,6 +74,8 @@ def bundle_files(folder: Path) -> set[str]:
 
 def _keys(text: bytes) -> set[str] | None:
     """None if it is no JSON."""
+    if text.startswith(b'{"format":') and all(b'"%s":' % key.encode() in text for key in _INDEX_KEYS):
+        return _INDEX_KEYS  # Every build asks, and a large index is slow to parse.
     try:
         stored = json.loads(text)
     except (ValueError, RecursionError):

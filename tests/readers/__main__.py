@@ -86,9 +86,9 @@ def fuzz(name, reader, flags):
                 place = (type(error), *traceback.extract_tb(error.__traceback__)[-1][:2])
                 if place not in shown:
                     shown.add(place)
-                    trace = "".join(traceback.format_exception(error, limit=-3, chain=False))
+                    trace = "".join(traceback.format_exception(error, limit=-flags.frames, chain=False))
                     print(
-                        f"{name} --seed {flags.seed} --first {number} --inputs 1\n{trace[:2000]}", flush=True
+                        f"{name} --seed {flags.seed} --first {number} --inputs 1\n{trace[-6000:]}", flush=True
                     )
             longest = max(longest, time.process_time() - start)
     counts = ", ".join(f"{outcomes[each]:,} {each}" for each in ("read", "refused", "failed"))
@@ -104,6 +104,7 @@ def main():
     parser.add_argument("--inputs", type=int, help="the most for each reader")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--frames", type=int, default=6, help="of each traceback")
     flags = parser.parse_args()
     logging.disable()
     signal.signal(signal.SIGPROF, out_of_time)

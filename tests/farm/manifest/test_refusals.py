@@ -83,6 +83,7 @@ def test_one_bad_line_gives_one_message(refusal, line, message):
         ("jobs: [null]", 'needs a "model"'),
         ("defaults: {model: m.onnx}\njobs: [{model: ''}]", 'jobs.yaml:2: this job needs a "model"'),
         ("jobs: [{name: a, model: [m.onnx]}]", "model should be a valid string"),
+        ('jobs: [{model: m.onnx, options: {record_core: "~\\0"}}]', "NUL character"),
         ("jobs: [{model: 'hf://owner/model.onnx'}]", "hf://owner/repo/file"),
         ("jobs: [{model: 'https://example.invalid/a/m.onnx'}]", "hf://owner/repo/file"),
         ("jobs: [{model: m.onnx}, {model: m.onnx}]", "duplicate job name"),
