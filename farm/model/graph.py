@@ -19,7 +19,10 @@ def parse(skeleton: Skeleton) -> onnx.ModelProto:
             raise ValueError("it has no outputs or no opset")
         for graph in (proto.graph, *proto.functions):
             _require_sound(graph, may_refer=isinstance(graph, onnx.FunctionProto))
-        imports = [each for owner in (proto, *proto.functions) for each in owner.opset_import]
+        imports = [
+            *proto.opset_import,
+            *(each for function in proto.functions for each in function.opset_import),
+        ]
         if any(isinstance(each.domain, bytes) or not 0 <= each.version < 2**31 for each in imports):
             raise ValueError("it imports an opset that cannot exist")
         if proto.functions:

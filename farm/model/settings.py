@@ -98,7 +98,7 @@ class _Flow:
         Where data flows in too, as into a predicted length, the constants beside it must pass `beside_data`.
         """
         pending = list(set(values))
-        seen, found, beside = set(pending), set(pending), set()
+        seen, found, beside = set(pending), set(pending), set[ir.Value]()
         while pending:
             value = pending.pop()
             producer, sources = value.producer(), self._copies.get(value, [])
