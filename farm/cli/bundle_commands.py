@@ -13,6 +13,8 @@ from farm.cli.streams import show, show_json
 if TYPE_CHECKING:
     from farm.verifying.verify import Verification
 
+_MOST_BRANCHES = 20
+
 
 def run(
     bundle: Bundle,
@@ -84,3 +86,6 @@ def _verdicts(result: "Verification") -> Iterator[str]:
             continue
         share = f"; {each.fallback_share:.0%} of the run time is in fallback" if each.fallback_share else ""
         yield f"{each.variant}: {'agrees' if each.agreement.ok else 'MISMATCH'}: {each.agreement.detail}{share}"
+        yield from (f"  not taken: {branch}" for branch in each.untaken_branches[:_MOST_BRANCHES])
+        if (more := len(each.untaken_branches) - _MOST_BRANCHES) > 0:
+            yield f"  and {more:,} more; --json lists them all"

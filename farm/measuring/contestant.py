@@ -28,7 +28,7 @@ class Setting(TypedDict):
 
 
 def _bundle(setting: Setting) -> Callable[[], Any]:
-    from farm import load
+    from farm_runtime import load
     from farm_runtime.engines.iree_module import use_threads
 
     if threads := setting["threads"]:

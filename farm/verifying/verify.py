@@ -13,7 +13,7 @@ from farm.verifying.arrays import read_arrays
 from farm.verifying.comparison import Comparison
 from farm.verifying.samples import candidate_feeds
 from farm.verifying.source_model import find_source
-from farm.verifying.yardstick import SEED, Results, Yardstick
+from farm.verifying.yardstick import SEED, Answer, Results, Yardstick
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.engines.reference import OnnxRuntimeError
@@ -27,6 +27,9 @@ Feeds = Mapping[str, Any]
 Sample = str | os.PathLike[str] | Feeds
 """An `.npz` file, or arrays by input name."""
 
+_AMPLIFIED = ", which is within how far onnxruntime differs from itself on this model"
+_SATURATED = "; its int8 products fall back to onnxruntime, whose sums saturate on this CPU"
+
 
 class VariantVerification(Record):
     variant: str
@@ -36,6 +39,8 @@ class VariantVerification(Record):
     first_differing_cluster: int | None = None
     fallback_share: float = 0.0
     """Of the time of a run, the part spent on onnxruntime."""
+    untaken_branches: tuple[str, ...] = ()
+    """The source model's If branches, and Loop and Scan bodies, that none of the inputs took."""
 
 
 class Verification(Record):
@@ -81,8 +86,11 @@ def _verify_variant(
     if obstacle := why_not_here(variant):
         return VariantVerification(variant=str(variant), skipped=obstacle)
     executor, largest, share = Executor(files, variant, seed=SEED), 0.0, 0.0
-    found, cluster, is_amplified = None, None, False
-    for feeds, expected in _cases(variant, yardstick, given):
+    found, cluster = None, None
+    remarks: dict[str, None] = {}
+    taken: dict[str, bool] = {}
+    for feeds, answer in _cases(variant, yardstick, given):
+        taken = {name: is_taken or taken.get(name, False) for name, is_taken in answer.branches.items()}
         try:
             actual = dict(
                 zip((port.name for port in variant.program.outputs), executor.run(feeds), strict=True)
@@ -91,33 +99,50 @@ def _verify_variant(
             found = f"onnxruntime runs inputs that the bundle does not: {error}"
             break
         share = _fallback_share(executor, feeds)
-        if actual.keys() != expected.keys():
-            found = f"its outputs are {', '.join(actual)}, and the model's {', '.join(expected)}"
+        if actual.keys() != answer.results.keys():
+            found = f"its outputs are {', '.join(actual)}, and the model's {', '.join(answer.results)}"
             break
-        comparison = Comparison(expected, partial(yardstick.rounded_otherwise, feeds))
-        differences = [(name, comparison.difference(name, result)) for name, result in actual.items()]
-        largest, is_amplified = (
-            max(largest, comparison.largest_error),
-            is_amplified or comparison.is_amplified,
-        )
-        if found := next((f'output "{name}" has {how}' for name, how in differences if how), None):
+        comparison = Comparison(answer.results, partial(yardstick.rounded_otherwise, feeds))
+        found = _difference(comparison, actual)
+        if found and share and (saturated := _as_saturated(yardstick, feeds, actual)):
+            comparison, found = saturated, None
+            remarks[_SATURATED] = None
+        largest = max(largest, comparison.largest_error)
+        if found:
             cluster, place = _first_differing_cluster(executor, yardstick, feeds)
             found = f"{found}; {place}"
             break
-    detail = found or f"the largest error is {largest:.2g}"
-    if is_amplified and not found:
-        detail += ", which is within how far onnxruntime differs from itself on this model"
+        if comparison.is_amplified:
+            remarks = {_AMPLIFIED: None, **remarks}
+    detail = found or f"the largest error is {largest:.2g}{''.join(remarks)}"
     if yardstick.is_random:
         detail += "; its random ops were given the same seed on both sides"
+    untaken = () if found else tuple(name for name, is_taken in taken.items() if not is_taken)
+    if untaken:
+        detail += f"; the inputs did not take {len(untaken):,} of the model's {len(taken):,} branches"
     return VariantVerification(
         variant=str(variant),
         agreement=Agreement(ok=not found, largest_error=largest, detail=detail),
         first_differing_cluster=cluster,
         fallback_share=share,
+        untaken_branches=untaken,
     )
 
 
-def _cases(variant: Variant, yardstick: Yardstick, given: Sequence[Feeds]) -> Iterator[tuple[Feeds, Results]]:
+def _difference(comparison: Comparison, actual: Results) -> str | None:
+    differences = [(name, comparison.difference(name, result)) for name, result in actual.items()]
+    return next((f'output "{name}" has {how}' for name, how in differences if how), None)
+
+
+def _as_saturated(yardstick: Yardstick, feeds: Feeds, actual: Results) -> Comparison | None:
+    """Int8 products that fall back are onnxruntime's own, so they give what it gives, saturated or not."""
+    if (expected := yardstick.saturating(feeds)) is None:
+        return None
+    comparison = Comparison(expected, list)
+    return None if _difference(comparison, actual) else comparison
+
+
+def _cases(variant: Variant, yardstick: Yardstick, given: Sequence[Feeds]) -> Iterator[tuple[Feeds, Answer]]:
     """The samples that fit the variant or, if none does, the first generated inputs that onnxruntime takes."""
     fitting = [feeds for feeds in given if why_unfit(variant.program, feeds) is None]
     try:
@@ -150,7 +175,7 @@ def _first_differing_cluster(
     program = executor.variant.program
     names = [program.values[value].name for step in program.steps for value in step.outputs]
     try:
-        expected = yardstick.run(feeds, names)
+        expected = yardstick.run(feeds, names).results
     except OnnxRuntimeError as error:
         return None, f"onnxruntime cannot show the values between the clusters: {error}"
     comparison = Comparison(expected, partial(yardstick.rounded_otherwise, feeds, names))

@@ -1,7 +1,9 @@
 """onnxruntime on a bundle's source model: the answers that the bundle must give."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -10,16 +12,32 @@ import onnx.inliner
 from farm.model.graph import parse
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
+from farm.verifying.branches import TAKEN, has_branches, watch_branches
 from farm.verifying.source_model import read_model
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
-from farm_runtime.serving.randomness import seed_random_ops
-from workers.check.rounding import with_random_rounding
+from farm_runtime.serving.randomness import all_nodes, seed_random_ops
+from workers.check.editing import bodies
+from workers.check.exact_products import make_products_exact, may_saturate
+from workers.check.quantised_ops import signature
+from workers.check.rounding import Rerounded
 
 SEED = 1
 """Random ops get it in the source model and in the bundle, so that both draw the same numbers."""
-_NOISY_RUNS = 3
 
 Results = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Answer:
+    results: Results
+    branches: dict[str, bool]
+    """Whether the run took each of the model's branches and bodies."""
+
+
+@dataclass(frozen=True)
+class _Session:
+    reference: Reference
+    branches: Sequence[str]
 
 
 class Yardstick:
@@ -27,36 +45,63 @@ class Yardstick:
 
     def __init__(self, source: Source, input_names: Sequence[str]) -> None:
         self._source, self._input_names = source, input_names
-        self._loaded: Reference | None = None
-        self.is_random = seed_random_ops(parse(read_skeleton(source)), lambda: SEED)
+        self._loaded: _Session | None = None
+        skeleton = parse(read_skeleton(source))
+        self.is_random = seed_random_ops(skeleton, lambda: SEED)
+        found = [signature(node.op_type, len(node.input)) for node in all_nodes(skeleton)]
+        self._is_quantised = any(each.operands or each.result for each in found)
+        self._needs_inlining = any(each.is_product for each in found) or has_branches(skeleton)
 
-    def run(self, feeds: Mapping[str, Any], inner: Sequence[str] = ()) -> Results:
+    def run(self, feeds: Mapping[str, Any], inner: Sequence[str] = ()) -> Answer:
+        """With 8-bit products exact, as ONNX defines them, whatever this machine's CPU."""
         # A random op goes on from where its last run stopped, so it needs a new session each time.
         if inner or self.is_random:
-            return _results(self._plain(inner), feeds)
-        self._loaded = self._loaded or self._plain(())
-        return _results(self._loaded, feeds)
+            session = self._exact(inner)
+        else:
+            session = self._loaded = self._loaded or self._exact(())
+        results = _named(session.reference.output_names, session.reference.run(feeds))
+        branches: dict[str, bool] = {}
+        for name, mark in zip(session.branches, results.pop(TAKEN, ()), strict=True):
+            branches[name] = branches.get(name, True) and bool(mark)  # Nodes may share a name.
+        return Answer(results, branches)
+
+    def saturating(self, feeds: Mapping[str, Any]) -> Results | None:
+        """With onnxruntime's own 8-bit products, as a fallback step has them. None if the model has none."""
+        if not self._is_quantised:
+            return None
+        model, folder = self._model(())
+        types = _types(model)
+        if not any(may_saturate(node, types) for node in all_nodes(model)):
+            return None
+        reference = Reference(model.SerializeToString(), data_folder=folder)
+        return _named(reference.output_names, reference.run(feeds))
 
     def rounded_otherwise(self, feeds: Mapping[str, Any], inner: Sequence[str] = ()) -> list[Results]:
-        """Results that are as right as `run`'s: with optimisations on, and with the last bits rounded at random.
+        """Results that are as right as `run`'s: with optimisations on, and with the last bits rounded otherwise.
 
         The first alone is too little. It often rounds just as `run` does, even in a model where one last bit
         moves a quantisation step and, through it, every output.
         """
         model, folder = self._model(inner)
-        results = []
+        model = _inlined(model)
+        types, results = _types(model), []
+        # The optimiser turns int8 weights into products that may saturate, which would excuse any error.
+        if not self._is_quantised or onnx.TensorProto.INT8 not in types.values():
+            with contextlib.suppress(OnnxRuntimeError):
+                optimised = Reference(model.SerializeToString(), optimise=True, data_folder=folder)
+                results.append(_named(optimised.output_names, optimised.run(feeds)))
         with contextlib.suppress(OnnxRuntimeError):
-            results.append(
-                _results(Reference(model.SerializeToString(), optimise=True, data_folder=folder), feeds)
-            )
-        with contextlib.suppress(OnnxRuntimeError, onnx.shape_inference.InferenceError):
-            noisy = Reference(_rounding_at_random(model), data_folder=folder)
-            results += [_results(noisy, feeds) for _ in range(1 if self.is_random else _NOISY_RUNS)]
+            noisy = Rerounded(model, types, data_folder=folder)
+            leans = list(itertools.chain.from_iterable(noisy.leans))[: 1 if self.is_random else None]
+            results += [_named(noisy.output_names, noisy.run(feeds, lean)) for lean in leans]
         return results
 
-    def _plain(self, inner: Sequence[str]) -> Reference:
+    def _exact(self, inner: Sequence[str]) -> _Session:
         model, folder = self._model(inner)
-        return Reference(model.SerializeToString(), data_folder=folder)
+        if self._is_quantised:
+            make_products_exact(model.graph, _types(model))
+        branches = watch_branches(model)
+        return _Session(Reference(model.SerializeToString(), data_folder=folder), branches)
 
     def _model(self, inner: Sequence[str]) -> tuple[onnx.ModelProto, str | None]:
         """With the folder of its external data. Its ends lose their sizes, which a manifest may override."""
@@ -69,17 +114,25 @@ class Yardstick:
         hidden = {name for node in graph.node for name in node.output} - {end.name for end in graph.output}
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(inner) if name in hidden)
         seed_random_ops(model, lambda: SEED)
-        return model, folder
+        return _inlined(model) if self._needs_inlining else model, folder
 
 
-def _results(reference: Reference, feeds: Mapping[str, Any]) -> Results:
-    return dict(zip(reference.output_names, reference.run(feeds), strict=True))
+def _named(names: Sequence[str], results: Sequence[Any]) -> Results:
+    return dict(zip(names, results, strict=True))
 
 
-def _rounding_at_random(model: onnx.ModelProto) -> bytes:
-    model = onnx.inliner.inline_local_functions(model) if model.functions else model
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    values = (*graph.input, *graph.output, *graph.value_info)
-    types = {value.name: kind for value in values if (kind := value.type.tensor_type.elem_type)}
-    stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
-    return with_random_rounding(model, stored | types)
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A function of another opset stays a call."""
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def _types(model: onnx.ModelProto) -> dict[str, int]:
+    """Of all the tensors whose type onnx can tell."""
+    with contextlib.suppress(onnx.shape_inference.InferenceError):
+        model = onnx.shape_inference.infer_shapes(model)
+    types: dict[str, int] = {}
+    for graph in (model.graph, *(body for node in all_nodes(model) for body in bodies(node))):
+        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+        values = (*graph.input, *graph.output, *graph.value_info)
+        types |= {value.name: kind for value in values if (kind := value.type.tensor_type.elem_type)}
+    return types

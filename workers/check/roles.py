@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from passes.assumptions.indexing import index_limits
 from passes.shapes import Expr, ShapeAnalysis, Unknown
+from workers.check.quantised_ops import Places, operand_at, signature
 
 
 class Kind(Enum):
@@ -18,6 +19,12 @@ class Kind(Enum):
     INDEX = auto()
     AXES = auto()
     NEW_AXES = auto()
+    SCALE = auto()
+    ZERO_POINT = auto()
+    SHARED_ZERO_POINT = auto()
+    """onnxruntime wants it equal for all channels."""
+    STORED = auto()
+    """Quantised integers, which spread around the middle of their type."""
     POSITIVE = auto()
     NONZERO = auto()
     COUNT = auto()
@@ -27,6 +34,12 @@ class Kind(Enum):
     """The op says what becomes of NaN and infinity."""
     SUMMED = auto()
     """A weight of a sum of products."""
+    BIAS = auto()
+    """It is added to a sum of products."""
+    MASK = auto()
+    """It is added to the scores of a softmax that is then tested for NaN, as a row of minus infinity gives."""
+    MASKED_OUT = auto()
+    """What a Where puts into such a mask to hide a score."""
     OFFSET = auto()
     """An index is computed from it, so no range is known to be valid. 0 is the best guess."""
 
@@ -40,16 +53,19 @@ class Role:
     """The axis with one place for each limit. With none, every element is below all of them."""
     terms: int = 1
     """How many products each sum has."""
+    typical: float = 1.0
+    """The size of a scale that keeps real values near 1."""
+
+
+SPREAD = 1 / 6
+"""The standard deviation of quantised integers, as a share of their type's range."""
+_STEPS = 256 * SPREAD
 
 
 _KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
     Kind.POSITIVE: {
         "BatchNormalization": (4,),
-        "DequantizeLinear": (1,),
         "Log": (0,),
-        "QLinearConv": (1, 4, 6),
-        "QLinearMatMul": (1, 4, 6),
-        "QuantizeLinear": (1,),
         "Sqrt": (0,),
     },
     Kind.NONZERO: {"Div": (1,), "Mod": (1,), "Range": (2,), "Reciprocal": (0,), "Slice": (4,)},
@@ -74,16 +90,25 @@ _KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
     Kind.SPECIAL: {"IsInf": (0,), "IsNaN": (0,)},
 }
 _AXES = {"CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1}
-_SAME_ELEMENTS = {
+SAME_ELEMENTS = {
     *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
     *("Concat", "Transpose", "Unsqueeze"),
 }
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+_WEIGHTS_FIRST = frozenset({"Conv", "ConvInteger", "QLinearConv"})
+"""The first axis of their weights is that of their results' channels."""
+
+Demands = list[tuple[ir.Value | None, Role]]
 
 
 def input_roles(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[ir.Value, Role]:
     roles: dict[ir.Value, Role] = {}
     for node in reversed(list(graph.all_nodes())):
-        for value, role in (*_demands(node, shapes), *_passed_on(node, roles)):
+        for value, role in (
+            *_demands(node, shapes),
+            *_quantised(node, shapes, roles),
+            *_passed_on(node, roles),
+        ):
             if value is not None:
                 roles[value] = _both(role, roles[value]) if value in roles else role
     return roles
@@ -97,9 +122,19 @@ def _both(one: Role, other: Role) -> Role:
     return Role(first.kind, tuple(dict.fromkeys((*first.limits, *second.limits))))
 
 
-def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> list[tuple[ir.Value | None, Role]]:
+def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> Demands:
     wanted = [roles[output] for output in node.outputs if output in roles]
-    if node.op_type not in _SAME_ELEMENTS:
+    kinds = {role.kind for role in wanted}
+    if (node.op_type == "Softmax" and Kind.SPECIAL in kinds) or (
+        node.op_type == "Add" and Kind.MASK in kinds
+    ):
+        return [(value, Role(Kind.MASK)) for value in node.inputs]
+    if node.op_type == "Where" and Kind.MASK in kinds:
+        hiding = node.inputs[2]
+        return [(hiding, Role(Kind.MASKED_OUT))] if hiding is not None and len(hiding.uses()) == 1 else []
+    if node.op_type == "Mul" and Kind.SCALE in kinds:
+        return _factors(node, next(role.typical for role in wanted if role.kind is Kind.SCALE))
+    if node.op_type not in SAME_ELEMENTS:
         is_index = any(role.limits or role.kind is Kind.OFFSET for role in wanted)
         computes_index = is_index and node.op_type in ("Add", "Mul", "Sub")
         return [(value, Role(Kind.OFFSET)) for value in node.inputs if computes_index]
@@ -109,6 +144,71 @@ def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> list[tuple[ir.Valu
     ]
 
 
+def _factors(node: ir.Node, typical: float) -> Demands:
+    """A product of two scales, of which the first is an activation's, unless the second is computed as one."""
+    activation, other = node.inputs[:: -1 if _is_dynamic_scale(node.inputs[1]) else 1]
+    return [
+        (activation, Role(Kind.SCALE, typical=1 / _STEPS)),
+        (other, Role(Kind.SCALE, typical=typical * _STEPS)),
+    ]
+
+
+def _is_dynamic_scale(value: ir.Value | None) -> bool:
+    producer = None if value is None else value.producer()
+    return producer is not None and producer.op_type == "DynamicQuantizeLinear"
+
+
+def _quantised(node: ir.Node, shapes: ShapeAnalysis, roles: dict[ir.Value, Role]) -> Demands:
+    found = signature(node.op_type, len(node.inputs))
+    if node.op_type in ("Add", "Mul"):
+        return [each for side in (0, 1) for each in _after_integer_product(node, side, shapes)]
+    demands: Demands = []
+    terms = _terms(node, shapes, found.operands[-1].data) if found.is_product else 1
+    for places in (*found.operands, *filter(None, [found.result])):
+        use = Role(Kind.SUMMED, terms=terms) if found.is_product and places is found.operands[-1] else None
+        demands += _stored(
+            node, places, roles.get(node.outputs[0]) if node.op_type == "DequantizeLinear" else use, shapes
+        )
+    return [*demands, (operand_at(node.inputs, found.bias), Role(Kind.BIAS, terms=terms))]
+
+
+def _stored(node: ir.Node, places: Places, use: Role | None, shapes: ShapeAnalysis) -> Demands:
+    """`use` is the role of the real values that the integers stand for."""
+    data = node.outputs[0] if places.data is None else operand_at(node.inputs, places.data)
+    dtype = Unknown("no data") if data is None else shapes.dtype(data)
+    bits = 8 if isinstance(dtype, Unknown) or not dtype.is_integer() else dtype.bitwidth
+    terms = use.terms if use else 1
+    if bits == 32:
+        role, steps = Role(Kind.BIAS, terms=terms), _STEPS**2 * math.sqrt(terms)
+    else:
+        is_weight = use is not None and use.kind is Kind.SUMMED
+        role, steps = Role(Kind.STORED), 2**bits * SPREAD * math.sqrt(terms if is_weight else 1)
+    return [
+        (operand_at(node.inputs, places.data), role),
+        (operand_at(node.inputs, places.scale), Role(Kind.SCALE, typical=1 / steps)),
+        (
+            operand_at(node.inputs, places.zero_point),
+            Role(Kind.SHARED_ZERO_POINT if node.op_type == "QLinearConv" else Kind.ZERO_POINT),
+        ),
+    ]
+
+
+def _after_integer_product(node: ir.Node, side: int, shapes: ShapeAnalysis) -> Demands:
+    """The bias and the scale of a MatMulInteger or a ConvInteger are operands of the nodes after it."""
+    steps, source = _STEPS**2, node.inputs[side]
+    while source is not None and (producer := source.producer()) is not None:
+        op, (source, *others) = producer.op_type, producer.inputs or (None,)
+        if op in ("ConvInteger", "MatMulInteger"):
+            terms = _terms(producer, shapes, 1)
+            scale = Role(Kind.SCALE, typical=1 / (steps * math.sqrt(terms)))
+            return [(node.inputs[1 - side], scale if node.op_type == "Mul" else Role(Kind.BIAS, terms=terms))]
+        if op == "Mul" and _is_dynamic_scale(others[0]):
+            steps /= _STEPS
+        elif op not in SAME_ELEMENTS and (op != "Add" or _is_float(producer.outputs[0], shapes)):
+            break
+    return []
+
+
 def _axis_before(node: ir.Node, axis: int | None) -> int | None:
     if axis is not None and node.op_type == "Transpose":
         order = node.attributes.get_ints("perm")
@@ -116,13 +216,15 @@ def _axis_before(node: ir.Node, axis: int | None) -> int | None:
     return axis if node.op_type in ("Cast", "Identity") else None
 
 
-def _demands(node: ir.Node, shapes: ShapeAnalysis) -> list[tuple[ir.Value | None, Role]]:
+def _demands(node: ir.Node, shapes: ShapeAnalysis) -> Demands:
     op, inputs = node.op_type, node.inputs
     by_position = {at: Role(kind) for kind, ops in _KINDS.items() for at in ops.get(op, ())}
     if (target := truncates(node, shapes)) is not None and not target.is_signed():
         by_position[0] = Role(Kind.POSITIVE)
     if op == "Mod" and _is_float(node.outputs[0], shapes):
         by_position = dict.fromkeys((0, 1), Role(Kind.SPECIAL))
+    if op == "Equal" and inputs[0] is inputs[1] and _is_float(node.inputs[0], shapes):
+        by_position[0] = Role(Kind.SPECIAL)
     if limits := index_limits(node, shapes):
         kind = Kind.DISTINCT_INDEX if op.startswith("Scatter") else Kind.INDEX
         by_position[1] = Role(kind, limits, -1 if op.endswith("ND") else None)
@@ -135,8 +237,9 @@ def _demands(node: ir.Node, shapes: ShapeAnalysis) -> list[tuple[ir.Value | None
             by_position[1] = Role(Kind.NEW_AXES, rank)
         elif op.endswith("Loss") and len(data) > 1:
             by_position[1] = Role(Kind.LABEL, (data[1],))
-    if terms := _terms(node, shapes):
-        by_position[1] = Role(Kind.SUMMED, terms=terms)
+    if op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        terms = _terms(node, shapes, 1)
+        by_position |= {1: Role(Kind.SUMMED, terms=terms), 2: Role(Kind.BIAS, terms=terms)}
     return [(inputs[at], role) for at, role in by_position.items() if at < len(inputs)]
 
 
@@ -152,19 +255,19 @@ def truncates(node: ir.Node, shapes: ShapeAnalysis) -> ir.DataType | None:
     return target if not isinstance(target, Unknown) and target.is_integer() else None
 
 
-def _is_float(value: ir.Value, shapes: ShapeAnalysis) -> bool:
-    dtype = shapes.dtype(value)
+def _is_float(value: ir.Value | None, shapes: ShapeAnalysis) -> bool:
+    dtype = Unknown("no value") if value is None else shapes.dtype(value)
     return not isinstance(dtype, Unknown) and dtype.is_floating_point()
 
 
-def _terms(node: ir.Node, shapes: ShapeAnalysis) -> int | None:
-    if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or node.inputs[1] is None:
-        return None
-    shape = shapes.shape(node.inputs[1])
+def _terms(node: ir.Node, shapes: ShapeAnalysis, place: int | None) -> int:
+    """Of each sum, for the weights at `place`."""
+    weight = operand_at(node.inputs, place)
+    shape = Unknown("no weights") if weight is None else shapes.shape(weight)
     if isinstance(shape, Unknown) or not shape:
-        return None
+        return 1
     dims = [dim.constant or 1 for dim in shape]
-    if node.op_type == "Conv":
+    if node.op_type in _WEIGHTS_FIRST:
         return math.prod(dims[1:])
     if node.op_type == "ConvTranspose":
         return dims[0] * math.prod(dims[2:])

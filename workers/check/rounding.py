@@ -1,11 +1,23 @@
-"""Measures how far a graph amplifies rounding, by making each inexact op round at random."""
+"""Measures how far a graph amplifies rounding, by making each inexact op round in another way."""
 
+import itertools
+from collections.abc import Collection, Mapping
+
+import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from farm_runtime.engines.reference import Reference
+from workers.check.compare import Array
+from workers.check.editing import Nodes, all_nodes, replace_nodes
 from workers.check.exact_products import make_products_exact
+from workers.check.quantised_ops import operand_at, signature
 
-_EPSILON = {TensorProto.DOUBLE: 2.0**-52, TensorProto.FLOAT: 2.0**-23, TensorProto.FLOAT16: 2.0**-10}
+_EPSILON: dict[int, float] = {
+    TensorProto.DOUBLE: 2.0**-52,
+    TensorProto.FLOAT: 2.0**-23,
+    TensorProto.FLOAT16: 2.0**-10,
+}
 _ROUNDED_ONCE = frozenset({"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub", "Sum"})
 _QUANTISING = frozenset({"DynamicQuantizeLinear", "QuantizeLinear"})
 _AMPLIFYING = frozenset({"Attention", "FlexAttention", "GRU", "LSTM", "LinearAttention", "RNN", "Tan"})
@@ -19,42 +31,91 @@ _EXACT = frozenset(
 )
 _ULPS_OF_A_SUM = 16
 
+_LEAN = "rounding.lean"
+_LEAN_UNIT = 2.0**-14
+_LEANS = (1, -1, 0.5)
+"""A quantiser's scale is moved by these many units, one for each run.
 
-def with_random_rounding(model: onnx.ModelProto, types: dict[str, int]) -> bytes:
-    """`types` names the values to disturb, with their element types. Each run of the result differs."""
-    noisy = onnx.ModelProto()
-    noisy.CopyFrom(model)
-    make_products_exact(noisy.graph, types)
-    nodes = []
-    for seed, node in enumerate(noisy.graph.node):
-        rounds_within = node.op_type in _QUANTISING or node.op_type in _AMPLIFYING or bool(node.domain)
-        if rounds_within and node.input and types.get(node.input[0]) in _EPSILON:
-            disturbed = f"{node.output[0]}.disturbed"
-            nodes += _disturb(node.input[0], disturbed, types[node.input[0]], 4, seed)
-            node.input[0] = disturbed
-        nodes.append(node)
-        for index, name in enumerate(node.output):
-            if node.op_type not in _EXACT and node.op_type not in _QUANTISING and types.get(name) in _EPSILON:
-                # Narrow types are summed in float32, and so rounded only once.
-                once = node.op_type in _ROUNDED_ONCE or types[name] == TensorProto.FLOAT16
-                node.output[index] = f"{name}.exact"
-                nodes += _disturb(node.output[index], name, types[name], 1 if once else _ULPS_OF_A_SUM, seed)
-    return helper.make_model(
-        helper.make_graph(nodes, "noisy", noisy.graph.input, noisy.graph.output, noisy.graph.initializer),
-        ir_version=noisy.ir_version,
-        opset_imports=noisy.opset_import,
-    ).SerializeToString()
+Right code may round a value that is nearly a tie to the other step, and in a deep graph one such flip grows.
+Random noise would seldom flip the same value, but between them a lean up and a lean down flip every such value.
+"""
+_FURTHER_LEANS = (2, -2, 3, -3, 4, -4, 1.5, -1.5)
 
 
-def _disturb(source: str, result: str, element_type: int, ulps: int, seed: int) -> list[onnx.NodeProto]:
-    reach = _EPSILON[element_type] * ulps  # type: ignore[index]
-    noise, cast, factor = (f"{result}.{part}" for part in ("noise", "cast", "factor"))
-    draw = {"dtype": TensorProto.DOUBLE, "low": -reach, "high": reach, "seed": float(seed)}
-    one = helper.make_tensor("one", TensorProto.DOUBLE, [], [1.0])
-    return [
-        helper.make_node("RandomUniformLike", [source], [noise], **draw),  # type: ignore[arg-type]
-        helper.make_node("Constant", [], [f"{result}.one"], value=one),
-        helper.make_node("Add", [noise, f"{result}.one"], [factor]),
-        helper.make_node("Cast", [factor], [cast], to=element_type),
-        helper.make_node("Mul", [source, cast], [result]),
-    ]
+class Rerounded:
+    """A model whose results are as right as the original's. Each run differs.
+
+    `types` names the values to disturb, with their element types. Those in `steady` are left alone.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        types: Mapping[str, int],
+        *,
+        steady: Collection[str] = (),
+        threads: int = 0,
+        data_folder: str | None = None,
+    ) -> None:
+        noisy = onnx.ModelProto()
+        noisy.CopyFrom(model)
+        quantises = any(_quantises(node) and node.output[0] not in steady for node in all_nodes(model.graph))
+        self.leans: list[tuple[float, ...]] = [_LEANS, _FURTHER_LEANS] if quantises else [_LEANS]
+        """In batches. Flips grow by chance, so a graph with quantisers has a second batch to fall back on."""
+        seeds = itertools.count()
+        replace_nodes(
+            noisy.graph,
+            lambda node: (
+                [node] if not node.output or node.output[0] in steady else _noisy(node, types, next(seeds))
+            ),
+        )
+        make_products_exact(noisy.graph, types)
+        noisy.graph.input.append(helper.make_tensor_value_info(_LEAN, TensorProto.DOUBLE, []))
+        self._reference = Reference(noisy.SerializeToString(), threads=threads, data_folder=data_folder)
+        self.output_names = self._reference.output_names
+
+    def run(self, feeds: Mapping[str, Array], lean: float) -> list[Array]:
+        return self._reference.run({**feeds, _LEAN: np.array(lean, np.float64)})
+
+
+def _quantises(node: onnx.NodeProto) -> bool:
+    return node.op_type in _QUANTISING or signature(node.op_type, len(node.input)).result is not None
+
+
+def _noisy(node: onnx.NodeProto, types: Mapping[str, int], seed: int) -> list[onnx.NodeProto]:
+    stem = "".join(node.output)
+    before, after = Nodes(f"{stem}.before"), Nodes(f"{stem}.after")
+    rounds_within = node.op_type in _QUANTISING or node.op_type in _AMPLIFYING or bool(node.domain)
+    if rounds_within and node.input and types.get(node.input[0]) in _EPSILON:
+        node.input[0] = _disturbed(before, node.input[0], types[node.input[0]], 4, seed)
+    result = signature(node.op_type, len(node.input)).result
+    place = result.scale if result else None
+    if place is not None and types.get(scale := operand_at(node.input, place) or "") in _EPSILON:
+        node.input[place] = _leaning(before, scale, types[scale])
+    for index, name in enumerate(node.output):
+        if node.op_type not in _EXACT and node.op_type not in _QUANTISING and types.get(name) in _EPSILON:
+            # Narrow types are summed in float32, and so rounded only once.
+            once = node.op_type in _ROUNDED_ONCE or types[name] == TensorProto.FLOAT16
+            node.output[index] = f"{name}.exact"
+            _disturbed(after, node.output[index], types[name], 1 if once else _ULPS_OF_A_SUM, seed, into=name)
+    return [*before, node, *after]
+
+
+def _disturbed(
+    nodes: Nodes, source: str, element_type: int, ulps: int, seed: int, into: str | None = None
+) -> str:
+    reach = _EPSILON[element_type] * ulps
+    noise = nodes.op(
+        "RandomUniformLike", source, dtype=TensorProto.DOUBLE, low=-reach, high=reach, seed=float(seed)
+    )
+    return _scaled(nodes, source, element_type, noise, into)
+
+
+def _leaning(nodes: Nodes, scale: str, element_type: int) -> str:
+    unit = nodes.scalar(TensorProto.DOUBLE, max(_LEAN_UNIT, _EPSILON[element_type]))
+    return _scaled(nodes, scale, element_type, nodes.op("Mul", _LEAN, unit), None)
+
+
+def _scaled(nodes: Nodes, source: str, element_type: int, share: str, into: str | None) -> str:
+    factor = nodes.op("Add", share, nodes.scalar(TensorProto.DOUBLE, 1.0))
+    return nodes.op("Mul", source, nodes.op("Cast", factor, to=element_type), into=into)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import msgpack
 import numpy as np
 
-from workers.check.checker import Loader
+from farm_runtime.engines.reference import OnnxRuntimeError
+from workers.check.examination import Loader
 from workers.check.trials import Trials
 from workers.check.values import Style
 from workers.host.isolation import Sandbox
@@ -27,13 +28,22 @@ def time_rivals(
     Each takes turns with the first, in a child process, and is given the first's time scaled by their ratio.
     """
     first, *others = rivals
-    duels = [sandbox.call(functools.partial(_duel, trials, first, other)) for other in others or [first]]
+    duels = [
+        sandbox.call(functools.partial(_duel, trials, first, other), _has_no_inputs)
+        for other in others or [first]
+    ]
+    if bug := next((ended.output for ended in duels if ended.trouble == "internal"), None):
+        raise RuntimeError(bug)
     results = [None if ended.trouble else msgpack.unpackb(ended.value) for ended in duels]
     own = [seconds for seconds, _ in filter(None, results)]
     if not own:
         return (None,) * len(rivals)
     seconds = statistics.median(own)
     return (seconds, *(result and seconds * result[1] for result in results))[: len(rivals)]
+
+
+def _has_no_inputs(error: BaseException) -> bool:
+    return isinstance(error, OnnxRuntimeError | StopIteration)
 
 
 def _duel(trials: Callable[[], Trials], first: Loader, other: Loader) -> bytes:

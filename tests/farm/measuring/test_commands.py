@@ -46,6 +46,18 @@ def test_the_profile_has_every_cluster_and_each_kernels_nodes(built):
         each.shard for each in built.variant.graph
     ]
     assert all(cluster["seconds"] > 0 for cluster in variant["clusters"])
+    assert {op for kernel in variant["kernels"] for op in kernel["ops"]} == {
+        "MatMul",
+        "Sin",
+        "ReduceMax",
+        "Where",
+    }
+    assert {node for kernel in variant["kernels"] for node in kernel["nodes"]} == {
+        "product",
+        "wave",
+        "top",
+        "choice",
+    }
     parts = [variant["fallback_seconds"], variant["between_kernels_seconds"]]
     assert sum(parts) + sum(each["seconds"] for each in variant["kernels"]) == pytest.approx(
         variant["seconds"]

@@ -7,26 +7,14 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.folding import fold_shapes
 from passes.shards import encapsulate
 from tests.building import parse
+from tests.workers.check.impostors import Impostor
 from workers.check.checker import Checker
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.messages.requests import Limits
-
-
-class Impostor:
-    def __init__(self, model, weights):
-        self._names = [value.name for value in model.graph.input]
-        self._reference, self._weights = Reference(model.SerializeToString(), threads=1), weights
-
-    def run(self, inputs, _types):
-        try:
-            return self._reference.run(dict(zip(self._names, (*inputs, *self._weights), strict=True)))
-        except OnnxRuntimeError as error:
-            raise RuntimeError(error) from None
 
 
 def verdict(signature, right, code):

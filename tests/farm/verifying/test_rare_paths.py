@@ -1,0 +1,43 @@
+"""Real builds of models with a path that ordinary inputs do not take."""
+
+import json
+
+import numpy as np
+
+import farm
+from tests.building import command
+
+FORCED = """g (float[8] x, int64 n) => (float[8] y) <int64 k = {1000000}> {
+    square = Mul(n, n)
+    rare = Equal(square, k)
+    [gate] y = If(rare) <
+        then_branch = t () => (float[8] a) { a = Sqrt(x) }, else_branch = e () => (float[8] b) { b = Neg(x) }>
+}"""
+HIDDEN = """g (float[8] x, bool c) => (float[8] y) <float low = {-1e30}> {
+    [gate] y = If(c) <
+        then_branch = t () => (float[8] a) { s = Abs(x)  w = Where(c, s, low)  a = Min(w, low) },
+        else_branch = e () => (float[8] b) { b = Neg(x) }>
+}"""
+
+
+def test_a_forced_branch_passes_and_verify_says_that_its_inputs_did_not_take_it(lab):
+    built = lab.build(FORCED)
+    assert ([shard.check for shard in built.variant.shards], built.fallback_ops) == (["passed"], [])
+    branch = 'the then branch of If "gate"'
+    assert f"  not taken: {branch}" in command("verify", built.bundle).stdout.splitlines()
+    (variant,) = json.loads(farm.verify(built.bundle).model_dump_json())["variants"]
+    assert variant["untaken_branches"] == [branch]
+    assert "did not take 1 of the model's 2 branches" in variant["agreement"]["detail"]
+    both = farm.verify(
+        built.bundle, inputs=[{"x": np.ones(8, np.float32), "n": np.array(n)} for n in (1000, 3)]
+    )
+    assert both.ok and both.variants[0].untaken_branches == ()
+
+
+def test_a_path_that_is_never_seen_is_reported_and_that_verdict_is_cached(lab):
+    (shard,) = lab.build(HIDDEN).variant.shards
+    assert shard.check == "partly_checked"
+    assert shard.unseen_paths == ('the first operand of Where, inside a body (node "gate")',)
+    again = lab.build(HIDDEN.replace("gate", "renamed"))
+    assert not again.report.core_usage.records
+    assert again.variant.shards[0].check == "partly_checked"

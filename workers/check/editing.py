@@ -1,0 +1,48 @@
+"""Small edits to the copies of a graph that the check runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx
+from onnx import helper
+
+
+def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [body for held in node.attribute for body in ([held.g] if held.HasField("g") else held.graphs)]
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for body in bodies(node):
+            yield from all_nodes(body)
+
+
+def replace_nodes(
+    graph: onnx.GraphProto, change: Callable[[onnx.NodeProto], Sequence[onnx.NodeProto]]
+) -> None:
+    """In place, bodies first. `change` gives the nodes that stand for a node, which may be among them."""
+    nodes: list[onnx.NodeProto] = []
+    originals = list(graph.node)
+    for node in originals:
+        for body in bodies(node):
+            replace_nodes(body, change)
+        nodes += change(node)
+    if list(map(id, nodes)) != list(map(id, originals)):
+        graph.MergeFrom(onnx.GraphProto(node=nodes))
+        del graph.node[: len(originals)]
+
+
+class Nodes(list[onnx.NodeProto]):
+    """Builds a few nodes. The names of their results start with `stem`."""
+
+    def __init__(self, stem: str) -> None:
+        super().__init__()
+        self._stem = stem
+
+    def op(self, op_type: str, *operands: str, into: str | None = None, **attributes: object) -> str:
+        result = into or f"{self._stem}.{len(self)}"
+        self.append(helper.make_node(op_type, operands, [result], **attributes))  # type: ignore[arg-type]
+        return result
+
+    def scalar(self, element_type: int, number: float) -> str:
+        return self.op("Constant", value=helper.make_tensor("", element_type, [], [number]))

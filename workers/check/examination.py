@@ -1,0 +1,128 @@
+"""Runs a shard's code on each trial, and compares its results with onnxruntime's."""
+
+import enum
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+
+import onnx
+
+from farm_runtime.engines.iree_module import LoneShard
+from farm_runtime.engines.reference import OnnxRuntimeError
+from workers.check.compare import Array, difference
+from workers.check.paths import Path
+from workers.check.rounding import Rerounded
+from workers.check.schedule import Schedule
+from workers.check.trials import Trial
+from workers.check.values import Style
+from workers.iree_backend.reproducer import run_files
+from workers.messages.results import Failure, FailureKind, Verdict
+
+Loader = Callable[[Sequence[Array]], LoneShard]
+
+_IREE_STATUS = re.compile(
+    r"\b(ABORTED|ALREADY_EXISTS|CANCELLED|DATA_LOSS|DEADLINE_EXCEEDED|FAILED_PRECONDITION|INCOMPATIBLE|INTERNAL"
+    r"|INVALID_ARGUMENT|NOT_FOUND|OUT_OF_RANGE|PERMISSION_DENIED|UNAVAILABLE|UNIMPLEMENTED|UNKNOWN)\b"
+)
+"""IREE's runtime raises Python's own exception types, so only its status tells its errors from the farm's."""
+
+
+class Stage(enum.IntEnum):
+    IN_REFERENCE = 0
+    IN_CODE = 1
+    PASSED = 2
+    """Only empty tensors are left to try. Code that fails on those is still good for other sizes."""
+
+
+class Examination:
+    """`progress` holds the stage and the number of trials begun, where they outlive a crash."""
+
+    def __init__(self, schedule: Callable[[], Schedule], load: Loader, progress: Array) -> None:
+        self._new_schedule, self._load, self._progress = schedule, load, progress
+        self._loaded: tuple[Sequence[Array], LoneShard] | None = None
+        self._rerounded: dict[bool, Rerounded] = {}
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(self._progress[0])
+
+    def verdict(self, note_unseen: Callable[[Sequence[Path]], None]) -> Verdict:
+        schedule = self._schedule
+        for trial in schedule.trials():
+            if failure := self._failure(trial):
+                return Verdict(failure=failure)
+        note_unseen(schedule.coverage.unseen)
+        if schedule.unchecked:
+            return Verdict(unchecked=schedule.unchecked)
+        self._progress[0] = Stage.PASSED
+        return Verdict(handles_empty=not any(map(self._failure, schedule.empty_trials())))
+
+    def crash(self, message: str) -> Failure:
+        """Draws the trials again, up to the one that took the child down."""
+        trial = next(itertools.islice(self._schedule.trials(), self._progress[1] - 1, None))
+        return _failed("run_failed", trial, f": {message}")
+
+    @functools.cached_property
+    def _schedule(self) -> Schedule:
+        return self._new_schedule()
+
+    def _failure(self, trial: Trial) -> Failure | None:
+        before = self.stage
+        self._progress[:] = max(before, Stage.IN_CODE), self._progress[1] + 1
+        try:
+            actual = self._code(trial.weights).run(trial.inputs, [array.dtype for array in trial.expected])
+        except (RuntimeError, ValueError, IndexError) as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise MemoryError(str(error)) from error
+            if not _IREE_STATUS.search(str(error)):
+                raise
+            return _failed("run_failed", trial, f": {str(error)[:500]}")
+        self._progress[0] = before
+        noisy = functools.cache(functools.partial(self._rounded_otherwise, trial))
+        for index, got in enumerate(actual):
+            if found := self._difference(trial, index, got, noisy):
+                return _failed("mismatch", trial, f", output {index} has {found}")
+        return None
+
+    def _difference(
+        self, trial: Trial, index: int, got: Array, noisy: Callable[[int], list[list[Array]]]
+    ) -> str | None:
+        def judged(batches: int) -> str | None:
+            return difference(
+                got,
+                trial.expected[index],
+                tolerance=self._schedule.tolerance(trial.expected[index]),
+                equally_right=lambda: [run[index] for batch in range(batches) for run in noisy(batch)],
+                # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it,
+                # and not if an overflow in onnxruntime made it.
+                nan_is_defined=self._schedule.shard.nodes == 1 and trial.style is not Style.LARGE,
+            )
+
+        return judged(1) and judged(2)
+
+    def _code(self, weights: Sequence[Array]) -> LoneShard:
+        if self._loaded is None or self._loaded[0] is not weights:
+            self._loaded = None
+            self._loaded = weights, self._load(weights)
+        return self._loaded[1]
+
+    def _rounded_otherwise(self, trial: Trial, batch: int) -> list[list[Array]]:
+        schedule, is_exact = self._schedule, trial.style is Style.EXACT
+        try:
+            if is_exact not in self._rerounded:
+                self._rerounded[is_exact] = Rerounded(
+                    onnx.load_from_string(schedule.shard.graph),
+                    schedule.source.types,
+                    steady=schedule.source.steady if is_exact else (),
+                    threads=schedule.threads,
+                )
+            model, feeds = self._rerounded[is_exact], schedule.source.feeds(trial.inputs, trial.weights)
+            return [model.run(feeds, lean) for leans in model.leans[batch : batch + 1] for lean in leans]
+        except OnnxRuntimeError:
+            return []  # With no measure of the noise, the plain tolerance stands.
+
+
+def _failed(kind: FailureKind, trial: Trial, how: str) -> Failure:
+    files = run_files(trial.inputs, trial.weights, trial.expected)
+    return Failure(kind=kind, message=f"on {trial}{how}", reproducer=files)

@@ -1,0 +1,53 @@
+"""Finds the integers that may be drawn from their whole range."""
+
+import onnx_ir as ir
+
+from passes.graph.edges import bodies
+from passes.shapes import ShapeAnalysis, Unknown
+from workers.check.roles import COMPARISONS, SAME_ELEMENTS
+
+_ENDING = COMPARISONS | {"ArgMax", "ArgMin", "Shape", "Sign", "Size"}
+"""Their results are small, whatever their operands are."""
+_ANY_OPERAND = frozenset(
+    """Abs Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Clip Concat Div Max Min Mod Mul Neg Sub Where""".split()  # noqa: SIM905
+)
+_FIRST_OPERAND = SAME_ELEMENTS | {
+    *("GatherElements", "GatherND", "Pad", "ReduceMax", "ReduceMin", "ScatterElements", "ScatterND", "Trilu"),
+}
+
+
+def narrow_values(graph: ir.Graph, shapes: ShapeAnalysis) -> set[ir.Value]:
+    """Those that must stay small: they may become a size or an index, or reach an op that is not exact for all."""
+    narrow: set[ir.Value] = set()
+    _visit(graph, shapes, narrow)
+    return narrow
+
+
+def _visit(graph: ir.Graph, shapes: ShapeAnalysis, narrow: set[ir.Value]) -> None:
+    for node in reversed(graph):
+        must_be_small = not narrow.isdisjoint(node.outputs)
+        for body in bodies(node):
+            narrow.update(body.outputs if must_be_small or node.op_type != "If" else ())
+            _visit(body, shapes, narrow)
+        if node.op_type in _ENDING or (
+            node.op_type == "Cast" and _type(node.outputs[0], shapes) == ir.DataType.BOOL
+        ):
+            continue
+        free = 0 if must_be_small else _free_operands(node, shapes)
+        narrow.update(value for value in node.inputs[free:] if value is not None)
+
+
+def _free_operands(node: ir.Node, shapes: ShapeAnalysis) -> int:
+    """How many of its first operands may be wide."""
+    if node.op_type == "Cast":
+        source, target = _type(node.inputs[0], shapes), _type(node.outputs[0], shapes)
+        holds_any = target in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+        return int(holds_any or (source.is_integer() and target.is_integer()))
+    if node.op_type == "Mod" and node.attributes.get_int("fmod"):
+        return 0  # onnxruntime computes it in floating point.
+    return len(node.inputs) if node.op_type in _ANY_OPERAND else int(node.op_type in _FIRST_OPERAND)
+
+
+def _type(value: ir.Value | None, shapes: ShapeAnalysis) -> ir.DataType:
+    dtype = Unknown("no value") if value is None else shapes.dtype(value)
+    return ir.DataType.UNDEFINED if isinstance(dtype, Unknown) else dtype
