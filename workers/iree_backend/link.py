@@ -2,81 +2,150 @@
 
 from collections.abc import Mapping, Sequence
 
-from farm_runtime.bundle.calls import Call, Function, number_uses
+from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, Call, Function, number_uses
 from farm_runtime.bundle.parameters import parameter_key
-from workers.iree_backend.vm_text import DEVICE, FENCE, FUNCTION_ATTRIBUTES, VIEW, awaiting
+from workers.iree_backend.slots import assign_slots
+from workers.iree_backend.vm_support import IMPORTS, SESSION_PRESENT, SUPPORT
+from workers.iree_backend.vm_text import DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
 from workers.messages.results import Piece
 
 __all__ = ["Call", "Function", "link_text"]
 
-_GLUE_IMPORTS = {
-    "hal.devices.get": f"(%index : i32) -> {DEVICE} attributes {{nosideeffects}}",
-    "hal.fence.create": f"(%device : {DEVICE}, %flags : i64) -> {FENCE}",
-    "hal.fence.join": f"(%flags : i64, %fences : {FENCE} ...) -> {FENCE} attributes {{nosideeffects}}",
-    "hal.fence.await": f"(%millis : i32, %flags : i64, %fences : {FENCE} ...) -> i32 attributes {{vm.yield}}",
-}
+Uses = Mapping[str, Mapping[tuple[int, ...], int]]
 
 
 def link_text(pieces: Mapping[str, Piece], functions: Sequence[Function]) -> str:
     """A module that exports `functions`, and each piece alone under its prefix, as `(use, inputs...)`."""
     calls = [call for function in functions for call in function.calls]
     uses = number_uses(calls)
-    imports = {name: f"vm.import private @{name}{signature}" for name, signature in _GLUE_IMPORTS.items()}
-    parts = []
+    imports, parts = dict(IMPORTS), [SUPPORT]
+    cells: dict[str, int] = {}
     for prefix, example in {call.piece: call for call in calls}.items():
         piece = pieces[prefix]
         imports |= piece.imports
-        keys = "".join(parameter_key(use[index]) for use in uses[prefix] for index in piece.key_layout)
-        parts += [piece.body, _lone_function(example)]
-        parts += [f'vm.rodata private @{prefix}.keys "{keys}"'] if keys else []
-    parts += [_function(function, uses) for function in functions]
-    body = "\n".join([*(imports[name] for name in sorted(imports)), *parts, _initializer(uses)])
+        parts += [piece.body, _lone_function(example, pieces), *_tables(piece, list(uses[prefix]), cells)]
+    parts += [_function(function, pieces, uses) for function in functions]
+    parts += [_loading(uses, list(cells))]
+    body = "\n".join([*(imports[name] for name in sorted(imports)), *parts])
     return f"module attributes {{vm.toplevel}} {{\nvm.module public @module {{\n{body}\n}}\n}}\n"
 
 
-def _initializer(uses: Mapping[str, Mapping[tuple[int, ...], int]]) -> str:
-    lines = [
-        f"%n{index} = vm.const.i32 {len(known)}\nvm.call @{prefix}.init(%n{index}) : (i32) -> ()"
-        for index, (prefix, known) in enumerate(uses.items())
+def _tables(piece: Piece, uses: Sequence[tuple[int, ...]], cells: dict[str, int]) -> list[str]:
+    """Each use's parameter keys and cells. Adds to `cells`, which numbers the packed weights by their keys."""
+    keys = "".join(parameter_key(use[index]) for use in uses for index in piece.key_layout)
+    numbers = [
+        cells.setdefault(",".join([each.packing, *(str(use[n]) for n in each.parameters)]), len(cells))
+        for use in uses
+        for each in piece.packed
     ]
-    return "\n".join(
-        [f"vm.func private @__init() {FUNCTION_ATTRIBUTES} {{", *lines, "vm.return\n}\nvm.export @__init"]
+    tables = [f'vm.rodata private @{piece.prefix}.keys "{keys}"'] if keys else []
+    if numbers:
+        tables.append(
+            f"vm.rodata private @{piece.prefix}.cells dense<{numbers}> : vector<{len(numbers)}xi32>"
+        )
+    return tables
+
+
+def _loading(uses: Uses, packed_keys: Sequence[str]) -> str:
+    """The functions that `farm_runtime.bundle.calls` describes, and an initialiser for any other host."""
+    loads = "".join(
+        f"""
+  %n{index} = vm.const.i32 {len(known)}
+  %i{index} = vm.const.i32 {index}
+  %s{index} = vm.call @{prefix}.init(%n{index}) : (i32) -> {LIST}
+  vm.list.set.ref %states, %i{index}, %s{index} : ({LIST}, i32, {LIST})"""
+        for index, (prefix, known) in enumerate(uses.items())
     )
+    adoptions = "".join(
+        f"""
+  %i{index} = vm.const.i32 {index}
+  %s{index} = vm.list.get.ref %states, %i{index} : ({LIST}, i32) -> {LIST}
+  vm.global.store.ref %s{index}, @{prefix}.states : {LIST}"""
+        for index, prefix in enumerate(uses)
+    )
+    return f"""
+vm.rodata private @farm.packed_keys "{" ".join(packed_keys)} "
+vm.func private @{PACKED_KEYS}() -> !vm.buffer {{
+  %keys = vm.const.ref.rodata @farm.packed_keys : !vm.buffer
+  vm.return %keys : !vm.buffer
+}}
+vm.func private @{LOAD}(%cells: {LIST}) -> {LIST} {FUNCTION_ATTRIBUTES} {{
+  vm.global.store.ref %cells, @farm.cells : {LIST}
+  %count = vm.const.i32 {len(uses)}
+  %states = vm.list.alloc %count : (i32) -> {LIST}
+  vm.list.resize %states, %count : ({LIST}, i32){loads}
+  vm.return %states : {LIST}
+}}
+vm.func private @{ADOPT}(%states: {LIST}, %arena: {LIST}) {FUNCTION_ATTRIBUTES} {{
+  vm.global.store.ref %arena, @farm.arena : {LIST}{adoptions}
+  vm.return
+}}
+vm.func private @__init() {FUNCTION_ATTRIBUTES} {{
+  %zero = vm.const.i32 0
+  %one = vm.const.i32 1
+  %count = vm.const.i32 {len(packed_keys)}
+  %has_session = vm.import.resolved @{SESSION_PRESENT} : i32
+  vm.cond_br %has_session, ^done, ^alone
+^alone:
+  %cells = vm.list.alloc %count : (i32) -> {LIST}
+  vm.list.resize %cells, %count : ({LIST}, i32)
+  vm.br ^next(%zero : i32)
+^next(%number: i32):
+  %more = vm.cmp.lt.i32.s %number, %count : i32
+  vm.cond_br %more, ^add, ^load
+^add:
+  %cell = vm.list.alloc %one : (i32) -> {LIST}
+  vm.list.set.ref %cells, %number, %cell : ({LIST}, i32, {LIST})
+  %following = vm.add.i32 %number, %one : i32
+  vm.br ^next(%following : i32)
+^load:
+  %states = vm.call @{LOAD}(%cells) : ({LIST}) -> {LIST}
+  %arena = vm.list.alloc %one : (i32) -> {LIST}
+  vm.call @{ADOPT}(%states, %arena) : ({LIST}, {LIST}) -> ()
+  vm.br ^done
+^done:
+  vm.return
+}}
+""" + "\n".join(f"vm.export @{name}" for name in (PACKED_KEYS, LOAD, ADOPT, "__init"))
 
 
-def _lone_function(example: Call) -> str:
+def _lone_function(example: Call, pieces: Mapping[str, Piece]) -> str:
     inputs = tuple(range(len(example.inputs)))
     outputs = tuple(range(len(inputs), len(inputs) + len(example.outputs)))
-    call = Call(example.piece, (), inputs, outputs)
-    return _exported(Function(example.piece, inputs, outputs, (call,)), ["%use: i32"], [], ["%use"])
+    function = Function(example.piece, inputs, outputs, (Call(example.piece, (), inputs, outputs),))
+    return _exported(function, pieces, ["%use: i32"], [None])
 
 
-def _function(function: Function, uses: Mapping[str, Mapping[tuple[int, ...], int]]) -> str:
-    numbers = [uses[call.piece][call.parameters] for call in function.calls]
-    constants = [f"%use{number} = vm.const.i32 {number}" for number in sorted(set(numbers))]
-    return _exported(function, [], constants, [f"%use{number}" for number in numbers])
+def _function(function: Function, pieces: Mapping[str, Piece], uses: Uses) -> str:
+    return _exported(function, pieces, [], [uses[call.piece][call.parameters] for call in function.calls])
 
 
-def _exported(function: Function, leading: list[str], constants: list[str], uses: list[str]) -> str:
+def _exported(
+    function: Function, pieces: Mapping[str, Piece], leading: list[str], uses: list[int | None]
+) -> str:
     """Queues every call without waiting, so that the device never drains between two clusters."""
     arguments = ", ".join([*leading, *(f"%v{value}: {VIEW}" for value in function.inputs)])
+    numbers = [[use, *slots] for use, slots in zip(uses, assign_slots(function, pieces), strict=True)]
+    constants = sorted({0, *(number for each in numbers for number in each if number is not None)})
     lines = [
         f"vm.func private @{function.name}({arguments}) -> ({_views(function.outputs)}) {FUNCTION_ATTRIBUTES} {{",
-        "%flags = vm.const.i64 0\n%first = vm.const.i32 0",
-        f"%device = vm.call @hal.devices.get(%first) : (i32) -> {DEVICE}",
-        *constants,
+        "%flags = vm.const.i64 0",
+        *(f"%c{number} = vm.const.i32 {number}" for number in constants),
+        f"%device = vm.call @hal.devices.get(%c0) : (i32) -> {DEVICE}",
     ]
     made_by: dict[int, int] = {}
-    for index, (call, use) in enumerate(zip(function.calls, uses, strict=True)):
-        # Code that reads none of its inputs signals without waiting, so the last fence alone is not enough.
-        # It is awaited too, so that one cluster's memory is free before the next one's is taken.
+    for index, call in enumerate(function.calls):
+        # On a GPU, code that reads none of its inputs signals without waiting, so the last fence alone is not
+        # enough. It is awaited too, so that one cluster's memory is free before the next one's is taken.
+        earlier = {*(made_by.get(value, -1) for value in call.inputs), index - 1}
+        given = ["%use" if number is None else f"%c{number}" for number in numbers[index]]
+        operands = [*given, _names(call.inputs), f"%wait{index}, %done{index}"]
+        types = [*["i32"] * len(given), _views(call.inputs), FENCE, FENCE]
         lines += [
-            _joined(f"%wait{index}", {*(made_by.get(value, -1) for value in call.inputs), index - 1}),
+            _joined(f"%wait{index}", earlier),
             f"%done{index} = vm.call @hal.fence.create(%device, %flags) : ({DEVICE}, i64) -> {FENCE}",
-            f"{_names(call.outputs)} = vm.call @{call.piece}.call("
-            + ", ".join(filter(None, [use, _names(call.inputs), f"%wait{index}, %done{index}"]))
-            + f") : ({', '.join(filter(None, ['i32', _views(call.inputs), FENCE, FENCE]))})"
-            + f" -> ({_views(call.outputs)})",
+            f"{_names(call.outputs)} = vm.call @{call.piece}.call({', '.join(filter(None, operands))})"
+            f" : ({', '.join(filter(None, types))}) -> ({_views(call.outputs)})",
         ]
         made_by |= dict.fromkeys(call.outputs, index)
     lines += [

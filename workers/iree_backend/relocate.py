@@ -2,36 +2,41 @@
 
 IREE keeps a module's weights and command buffers in globals, which `__init` fills. The rewritten code has
 
-    PREFIX.init(uses)                             runs `__init` for each use, and files the globals away
-    PREFIX.call(use, inputs..., wait, signal)     puts that use's globals back, then runs `main$async`
+    PREFIX.init(uses)                                   runs `__init` for each use, and returns their globals
+    PREFIX.call(use, slots..., inputs..., wait, signal)  puts that use's globals back, then runs `main$async`
 
-and reads each use's parameter keys from `PREFIX.keys`, which the linker supplies.
+The linker supplies each use's parameter keys and packed weights, and the arena's slots for the results.
 """
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iree.compiler import ir as mlir
 
 from farm_runtime.bundle.parameters import KEY_LENGTH, parameter_index
-from workers.iree_backend.vm_text import FUNCTION_ATTRIBUTES, VIEW, awaiting
+from workers.iree_backend import vm_ops as ops
+from workers.iree_backend.arena import move_into_arena
+from workers.iree_backend.kernel_origins import nodes_at
+from workers.iree_backend.sharing import share_packed_weights
+from workers.iree_backend.slots import allocation_count
+from workers.iree_backend.vm_support import packed_finder
+from workers.iree_backend.vm_text import FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
 from workers.messages.results import Kernel, Piece
 
 _KEY_DATA_OPERAND = {"io_parameters.load": 9, "io_parameters.gather": 7}
-_ALLOCATION_SIZE_OPERAND = 7
+_DEVICE_QUERY, _CPU_DEVICES = '"hal.device.id"', '"local*"'
+"""How a module looks for its device. Code that needs none can be treated as a CPU's."""
+_READS_ON_HOST = ("hal.buffer.load", "hal.buffer.store")
 _TOUCHES_MEMORY = (
-    "hal.buffer.load",
-    "hal.buffer.store",
+    *_READS_ON_HOST,
     "hal.buffer.subspan",
     "hal.device.queue.copy",
     "hal.device.queue.execute",
     "hal.device.queue.fill",
     "hal.device.queue.update",
 )
-"""Until the cluster before it has run, a cluster's inputs have no memory yet, and these calls need it."""
-_STATE = "!vm.list<?>"
+"""On a GPU, a cluster's inputs have no memory until the cluster before it has run, and these calls need it."""
 
 
 @dataclass(frozen=True)
@@ -49,48 +54,75 @@ class ShardModule:
         self._context.enable_multithreading(False)
         self._top = mlir.Module.parse(bytecode, self._context)
         self._module = self._top.body.operations[0].operation
-        self._symbols = {_name(op): op for op in _children(self._module) if "sym_name" in op.attributes}
+        self._symbols = {_name(op): op for op in ops.children(self._module) if "sym_name" in op.attributes}
         self._calls = {
-            name: list(_calls_in(op)) for name, op in self._symbols.items() if op.name == "vm.func"
+            name: list(ops.calls_in(op)) for name, op in self._symbols.items() if op.name == "vm.func"
         }
 
     def allocated_bytes(self) -> int | None:
         sizes = [
-            _constant(call.operands[_ALLOCATION_SIZE_OPERAND])
+            ops.constant(call.operands[ops.SIZE])
             for callee, call in self._calls_of_main()
-            if callee == "hal.device.queue.alloca"
+            if callee == ops.ALLOCA
         ]
         return None if None in sizes else sum(filter(None, sizes))
 
     def kernels(self) -> tuple[Kernel, ...]:
-        found: dict[Kernel, None] = {}
+        found: dict[tuple[str, int | None], set[int]] = {}
         for callee, call in self._calls_of_main():
-            if callee == "hal.command_buffer.dispatch":
-                counts = [_constant(count) for count in list(call.operands)[3:6]]
+            if callee == ops.DISPATCH:
+                counts = [ops.constant(count) for count in list(call.operands)[3:6]]
                 workgroups = None if None in counts else math.prod(filter(None, counts))
-                found[Kernel(name=self._kernel_name(call.operands[2]), workgroups=workgroups)] = None
-        return tuple(found)
+                name = self._kernel_name(call.operands[2])
+                found.setdefault((name, workgroups), set()).update(nodes_at(str(call.location)))
+        return tuple(
+            Kernel(name=name, workgroups=count, nodes=tuple(sorted(nodes)))
+            for (name, count), nodes in found.items()
+        )
 
     def relocated(self, prefix: str) -> Piece:
         """Consumes the module."""
-        main_type = mlir.FunctionType(self._symbols["main$async"].attributes["function_type"].value)
-        waits_first = any(callee in _TOUCHES_MEMORY for callee, _ in self._calls_of_main())
+        main = self._symbols["main$async"]
+        main_type = mlir.FunctionType(main.attributes["function_type"].value)
+        callees = {callee for callee, _ in self._calls_of_main()}
+        is_cpu = self._is_for_cpu()
         with self._context, mlir.Location.unknown():
+            initialiser = self._symbols.get("__init") if is_cpu else None
+            packed = (
+                ()
+                if initialiser is None
+                else share_packed_weights(initialiser, prefix, self._kernel_name, self._parameters_of)
+            )
             key_layout, key_readers = self._read_keys_per_use(prefix)
             loaders = self._load_executables_once(prefix)
+            homes = move_into_arena(main, prefix) if is_cpu else None
             self._drop_entry_points()
             imports = {n: _printed(op) for n, op in self._symbols.items() if op.name == "vm.import"}
             own = {name: op for name, op in self._symbols.items() if name not in imports}
             _rename(own, prefix)
             variables = [_as_variable(op) for op in own.values() if op.name.startswith("vm.global.")]
-            body = [
-                *map(_printed, own.values()),
-                *key_readers,
-                *loaders,
-                _init_function(prefix, variables, has_init="__init" in own),
-                _call_function(prefix, variables, main_type, waits_first=waits_first),
-            ]
-        return Piece(prefix=prefix, body="\n".join(body), imports=imports, key_layout=tuple(key_layout))
+            printed = list(map(_printed, own.values()))
+        piece = Piece(
+            prefix=prefix, body="", imports=imports, key_layout=tuple(key_layout), packed=packed, homes=homes
+        )
+        # Among code that uses the arena, code that does not runs alone, so that neither need know of the other.
+        runs_alone = is_cpu and homes is None
+        waits_first = runs_alone or not callees.isdisjoint(_READS_ON_HOST if is_cpu else _TOUCHES_MEMORY)
+        body = [
+            *printed,
+            *key_readers,
+            *loaders,
+            *([packed_finder(prefix, len(packed))] if packed else []),
+            _init_function(prefix, variables, has_init="__init" in own),
+            _call_function(piece, variables, main_type, waits_first=waits_first, waits_last=runs_alone),
+        ]
+        return piece.model_copy(update={"body": "\n".join(body)})
+
+    def _is_for_cpu(self) -> bool:
+        sought = [
+            str(op.attributes["value"]) for name, op in self._symbols.items() if name.startswith("_utf8_")
+        ]
+        return _CPU_DEVICES in sought or _DEVICE_QUERY not in sought
 
     def _calls_of_main(self) -> list[tuple[str, mlir.Operation]]:
         return [
@@ -106,24 +138,24 @@ class ShardModule:
     def _rodata_of(self, buffer: mlir.Value) -> mlir.Operation:
         return self._symbols[buffer.owner.attributes["rodata"].value]
 
+    def _parameters_of(self, load: mlir.Operation) -> list[int]:
+        data = self._rodata_of(load.operands[_KEY_DATA_OPERAND[ops.callee(load)]])
+        if not (keys := re.findall(r'"(\w+)"', str(data.attributes["value"]))):
+            raise ValueError(f"no parameter keys in {load}")
+        return list(map(parameter_index, keys))
+
     def _read_keys_per_use(self, prefix: str) -> tuple[list[int], list[str]]:
-        loads = [
-            (call, _KEY_DATA_OPERAND[callee])
-            for calls in self._calls.values()
-            for callee, call in calls
-            if callee.startswith("io_parameters.")
-        ]
         layout: list[int] = []
-        for call, operand in loads:
-            keys = re.findall(r'"(\w+)"', str(self._rodata_of(call.operands[operand]).attributes["value"]))
-            if not keys:
-                raise ValueError(f"no parameter keys in {call}")
-            with mlir.InsertionPoint(call):
-                span = [_i64(count * KEY_LENGTH) for count in (len(layout), len(keys))]
-                callee = {"callee": mlir.FlatSymbolRefAttr.get(f"{prefix}.read_keys")}
-                buffer = [call.operands[operand].type]
-                call.operands[operand] = mlir.Operation.create("vm.call", buffer, span, callee).result
-            layout += map(parameter_index, keys)
+        for callee, call in (each for calls in self._calls.values() for each in calls):
+            if callee.startswith("io_parameters."):
+                parameters, operand = self._parameters_of(call), _KEY_DATA_OPERAND[callee]
+                with mlir.InsertionPoint(call):
+                    span = [
+                        ops.new_integer(count * KEY_LENGTH, 64) for count in (len(layout), len(parameters))
+                    ]
+                    keys = ops.new_call(f"{prefix}.read_keys", span, [call.operands[operand].type])
+                call.operands[operand] = keys.result
+                layout += parameters
         return layout, [_key_reader(prefix, len(layout) * KEY_LENGTH)] if layout else []
 
     def _load_executables_once(self, prefix: str) -> list[str]:
@@ -139,7 +171,7 @@ class ShardModule:
         return loaders
 
     def _drop_entry_points(self) -> None:
-        for op in _children(self._module):
+        for op in ops.children(self._module):
             if op.name == "vm.export":
                 op.erase()
         self._symbols.pop("main").erase()
@@ -147,32 +179,8 @@ class ShardModule:
             raise ValueError("the module has a finaliser, which the linker would not run")
 
 
-def _children(op: mlir.Operation) -> list[mlir.Operation]:
-    return [child.operation for block in op.regions[0].blocks for child in block.operations]
-
-
 def _name(op: mlir.Operation) -> str:
     return str(op.attributes["sym_name"].value)
-
-
-def _calls_in(function: mlir.Operation) -> Iterator[tuple[str, mlir.Operation]]:
-    for op in _children(function):
-        if op.name.startswith("vm.call"):
-            yield op.attributes["callee"].value, op
-
-
-def _constant(value: mlir.Value) -> int | None:
-    op = value.owner
-    if isinstance(op, mlir.Block) or not op.name.startswith("vm.const.i"):
-        return None
-    return 0 if op.name.endswith(".zero") else int(op.attributes["value"].value)
-
-
-def _i64(number: int) -> mlir.Value:
-    i64 = mlir.IntegerType.get_signless(64)
-    return mlir.Operation.create(
-        "vm.const.i64", [i64], attributes={"value": mlir.IntegerAttr.get(i64, number)}
-    ).result
 
 
 def _printed(op: mlir.Operation) -> str:
@@ -183,7 +191,7 @@ def _rename(symbols: dict[str, mlir.Operation], prefix: str) -> None:
     """One walk for all symbols: MLIR's own renaming walks the module once for each."""
     for name, symbol in symbols.items():
         symbol.attributes["sym_name"] = mlir.StringAttr.get(f"{prefix}_{name}")
-        for op in _children(symbol) if symbol.name == "vm.func" else ():
+        for op in ops.children(symbol) if symbol.name == "vm.func" else ():
             for attribute in list(op.attributes):
                 held = op.attributes[attribute]
                 if isinstance(held, mlir.FlatSymbolRefAttr) and held.value in symbols:
@@ -233,41 +241,41 @@ def _init_function(prefix: str, variables: list[_Global], *, has_init: bool) -> 
         f"""
   %i{index} = vm.const.i32 {index}
   %g{index} = vm.global.load.{variable.kind} @{variable.name} : {variable.type}
-  vm.list.set.{variable.kind} %state, %i{index}, %g{index} : ({_STATE}, i32, {variable.type})"""
+  vm.list.set.{variable.kind} %state, %i{index}, %g{index} : ({LIST}, i32, {variable.type})"""
         for index, variable in enumerate(variables)
     )
     return f"""
 vm.global.i32 private mutable @{prefix}.use : i32
-vm.global.ref private mutable @{prefix}.states : {_STATE}
-vm.func private @{prefix}.init(%uses: i32) {FUNCTION_ATTRIBUTES} {{
+vm.global.ref private mutable @{prefix}.states : {LIST}
+vm.func private @{prefix}.init(%uses: i32) -> {LIST} {FUNCTION_ATTRIBUTES} {{
   %zero = vm.const.i32 0
   %one = vm.const.i32 1
   %size = vm.const.i32 {len(variables)}
-  %states = vm.list.alloc %uses : (i32) -> {_STATE}
-  vm.list.resize %states, %uses : ({_STATE}, i32)
-  vm.global.store.ref %states, @{prefix}.states : {_STATE}
+  %states = vm.list.alloc %uses : (i32) -> {LIST}
+  vm.list.resize %states, %uses : ({LIST}, i32)
   vm.br ^next(%zero : i32)
 ^next(%use: i32):
   vm.global.store.i32 %use, @{prefix}.use : i32
   {f"vm.call @{prefix}___init() : () -> ()" if has_init else ""}
-  %state = vm.list.alloc %size : (i32) -> {_STATE}
-  vm.list.resize %state, %size : ({_STATE}, i32){saves}
-  vm.list.set.ref %states, %use, %state : ({_STATE}, i32, {_STATE})
+  %state = vm.list.alloc %size : (i32) -> {LIST}
+  vm.list.resize %state, %size : ({LIST}, i32){saves}
+  vm.list.set.ref %states, %use, %state : ({LIST}, i32, {LIST})
   %following = vm.add.i32 %use, %one : i32
   %more = vm.cmp.lt.i32.s %following, %uses : i32
   vm.cond_br %more, ^next(%following : i32), ^done
 ^done:
-  vm.return
+  vm.return %states : {LIST}
 }}"""
 
 
 def _call_function(
-    prefix: str, variables: list[_Global], main: mlir.FunctionType, *, waits_first: bool
+    piece: Piece, variables: list[_Global], main: mlir.FunctionType, *, waits_first: bool, waits_last: bool
 ) -> str:
+    prefix, slots = piece.prefix, range(allocation_count(piece))
     restores = "".join(
         f"""
   %i{index} = vm.const.i32 {index}
-  %g{index} = vm.list.get.{variable.kind} %state, %i{index} : ({_STATE}, i32) -> {variable.type}
+  %g{index} = vm.list.get.{variable.kind} %state, %i{index} : ({LIST}, i32) -> {variable.type}
   vm.global.store.{variable.kind} %g{index}, @{variable.name} : {variable.type}"""
         for index, variable in enumerate(variables)
     )
@@ -275,12 +283,16 @@ def _call_function(
     names = [f"%a{index}" for index in range(len(types))]
     results = ", ".join(f"%r{index}" for index in range(len(main.results)))
     result_types = ", ".join([VIEW] * len(main.results))
-    arguments = ", ".join(map("{}: {}".format, names, types))
-    return f"""
+    arguments = ", ".join([*(f"%slot{n}: i32" for n in slots), *map("{}: {}".format, names, types)])
+    slot_globals = "".join(f"\nvm.global.i32 private mutable @{prefix}.slot{n} : i32" for n in slots)
+    slot_stores = "".join(f"\n  vm.global.store.i32 %slot{n}, @{prefix}.slot{n} : i32" for n in slots)
+    return f"""{slot_globals}
 vm.func private @{prefix}.call(%use: i32, {arguments}) -> ({result_types}) {FUNCTION_ATTRIBUTES} {{
   {awaiting(names[-2]) if waits_first else ""}
-  %states = vm.global.load.ref @{prefix}.states : {_STATE}
-  %state = vm.list.get.ref %states, %use : ({_STATE}, i32) -> {_STATE}{restores}
+  vm.global.store.ref {names[-2]}, @farm.turn : {FENCE}{slot_stores}
+  %states = vm.global.load.ref @{prefix}.states : {LIST}
+  %state = vm.list.get.ref %states, %use : ({LIST}, i32) -> {LIST}{restores}
   {results} = vm.call @{prefix}_main$async({", ".join(names)}) : ({", ".join(types)}) -> ({result_types})
+  {awaiting(names[-1]) if waits_last else ""}
   vm.return {results} : {result_types}
 }}"""

@@ -1,20 +1,24 @@
 """Spellings in IREE's VM dialect that the relocator and the linker share."""
 
 VIEW = "!vm.ref<!hal.buffer_view>"
+BUFFER = "!vm.ref<!hal.buffer>"
 FENCE = "!vm.ref<!hal.fence>"
 DEVICE = "!vm.ref<!hal.device>"
+LIST = "!vm.list<?>"
 FUNCTION_ATTRIBUTES = "attributes {vm.unwind, vm.yield, inlining_policy = #util.inline.never}"
+
+FRESH = -1
+"""In place of a slot of the arena: new memory, for a result that leaves the module."""
 
 
 def awaiting(fence: str) -> str:
-    """Operations that go on only once `fence` is signalled. A function can hold them once."""
-    return f"""%forever = vm.const.i32 -1
-%wait_flags = vm.const.i64 0
-vm.call.variadic.yieldable @hal.fence.await(%forever, %wait_flags, {fence})
-  <segment_sizes = dense<[-1, -1, 1]> : vector<3xi16>, segment_types = [i32, i64, {FENCE}]>
-  : (i32, i64, {FENCE}) -> ^awaited (i32)
-^awaited(%status: i32):
-vm.cond_br %status, ^failed, ^signalled
-^failed:
-vm.fail %status, "a cluster failed on the device"
-^signalled:"""
+    return f"vm.call @farm.await({fence}) : ({FENCE}) -> ()"
+
+
+def scratch_slot(number: int) -> int:
+    """Scratch memory and values between clusters take alternate slots, so neither need know the other's count."""
+    return 2 * number
+
+
+def value_slot(number: int) -> int:
+    return 2 * number + 1

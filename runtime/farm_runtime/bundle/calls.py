@@ -3,6 +3,18 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+SESSION_MODULE, SESSION_MARK = "farm_session", "present"
+"""An optional import. Where it is missing, as in the stock runtime, a module loads itself when it is initialised.
+
+Where it is there, the host uses the three functions below. Modules of format 1 have none of this.
+"""
+PACKED_KEYS = "farm_packed_keys"
+"""() -> the keys of the weights that the module packs, as text with spaces between them."""
+LOAD = "farm_load"
+"""(cells) -> state. A cell for each key is a list: with the packed weight, or empty and then filled."""
+ADOPT = "farm_adopt"
+"""(state, arena). Makes a context ready. Contexts with arenas of their own can run one state at the same time."""
+
 
 @dataclass(frozen=True)
 class Call:
