@@ -88,12 +88,17 @@ def verify(
 
 
 def export(
-    bundle: StrPath, output: StrPath, *, target: str | None = None, dims: Mapping[str, int] | None = None
+    bundle: StrPath,
+    output: StrPath,
+    *,
+    target: str | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    all_variants: bool = False,
 ) -> Path:
-    """Writes one variant for the stock IREE runtime, and returns the path of its `run.flags`."""
-    from farm.output.export import export_variant
+    """Writes variants for the stock IREE runtime, with the weights once. Returns the first one's flag file."""
+    from farm.output.export import export_variants
 
-    return export_variant(_path(bundle), _path(output), target, dims or {})
+    return export_variants(_path(bundle), _path(output), target, dims or {}, every=all_variants)
 
 
 def _jobs(

@@ -1,63 +1,111 @@
-"""Writes one variant as files for IREE's stock runtime."""
+"""Writes variants as files for IREE's stock runtime."""
 
-import shutil
-from collections.abc import Mapping
+import io
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from farm.output.export_folder import FLAGS, ExportFolder
 from farm.reporting.explain import read_cluster_maps
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.format import INDEX, WEIGHTS, Variant, file_in
+from farm_runtime.bundle.format import INDEX, WEIGHTS, Variant
 from farm_runtime.bundle.parameters import SCOPE
 from farm_runtime.errors import FarmError, UsageError
 from farm_runtime.serving.choice import for_target
 from farm_runtime.serving.feeds import describe_port
 
-_MODULE, _FLAGS = "model.vmfb", "run.flags"
+Dims = Mapping[str, int | Sequence[int]]
+
+_CHUNK = 16 << 20
 _LISTED = 10
+_LONGEST_STEM = 100
 
 
-def export_variant(bundle: Path, folder: Path, target: str | None, dims: Mapping[str, int]) -> Path:
+def export_variants(bundle: Path, folder: Path, target: str | None, dims: Dims, *, every: bool) -> Path:
+    """Returns the path of the first variant's flag file."""
     files = BundleFiles(bundle)
-    variant = _choose(files.index.variants, target, dims)
-    if not variant.program.is_whole:
-        raise FarmError(_obstacles(bundle, variant))
+    variants = _choose(files.index.variants, target, dims, every=every)
+    for variant in variants:
+        if not variant.program.is_whole:
+            raise FarmError(_obstacles(bundle, variant))
     if (folder / INDEX).exists():
         raise UsageError(
             f"{folder} holds a bundle, whose weights this would overwrite; choose another folder"
         )
-    ports = variant.program.main_inputs()
-    defaults = {f"default{n}.npy": port.default for n, port in enumerate(ports) if port.default is not None}
-    lines = [
-        *(f"# input {ascii(describe_port(port))[1:-1]}" for port in ports if port.default is None),
-        *(f"# output {ascii(describe_port(port))[1:-1]}" for port in variant.program.outputs),
+    is_lone = len(variants) == 1 and not every
+    names = (
+        [("model.vmfb", f"run{FLAGS}")] if is_lone else [(f"{s}.vmfb", s + FLAGS) for s in _stems(variants)]
+    )
+    try:
+        with ExportFolder(folder) as export:
+            export.add(WEIGHTS, _weights(files))
+            defaults = [
+                port.default for port in variants[0].program.main_inputs() if port.default is not None
+            ]
+            default_files = [f"default{number}.npy" for number in range(len(defaults))]
+            for name, parameter in zip(default_files, defaults, strict=True):
+                np.save(saved := io.BytesIO(), files.parameter_array(parameter))
+                export.add(name, [saved.getvalue()])
+            for variant, (module, flags) in zip(variants, names, strict=True):
+                export.add(module, [files.module(variant)])
+                export.add_flags(
+                    flags, _flags(variant, module, default_files), [module, WEIGHTS, *default_files]
+                )
+            export.publish()
+    except OSError as error:
+        raise FarmError(f"cannot write to {folder}: {error.strerror}") from None
+    return folder / names[0][1]
+
+
+def _weights(files: BundleFiles) -> Iterator[bytes]:
+    length = files.index.weights_length
+    return (files.read_weights(start, min(_CHUNK, length - start)) for start in range(0, length, _CHUNK))
+
+
+def _flags(variant: Variant, module: str, defaults: Sequence[str]) -> list[str]:
+    program = variant.program
+    comments = [
+        f"variant {variant}",
+        *(f"input {describe_port(port)}" for port in program.main_inputs() if port.default is None),
+        *(f"output {describe_port(port)}" for port in program.outputs),
+    ]
+    return [
+        *(f"# {ascii(comment)[1:-1]}" for comment in comments),
         f"--device={variant.target.driver}",
-        f"--module={_MODULE}",
+        f"--module={module}",
         f"--parameters={SCOPE}={WEIGHTS}",
         "--function=main",
         *(f"--input=@{name}" for name in defaults),
     ]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _MODULE).write_bytes(files.module(variant))
-        shutil.copyfile(file_in(bundle, WEIGHTS), folder / WEIGHTS)
-        for name, number in defaults.items():
-            np.save(folder / name, files.parameter_array(number))
-        (folder / _FLAGS).write_text("\n".join([*lines, ""]))
-    except OSError as error:
-        raise FarmError(f"cannot write to {folder}: {error.strerror}") from None
-    return folder / _FLAGS
 
 
-def _choose(variants: tuple[Variant, ...], target: str | None, dims: Mapping[str, int]) -> Variant:
-    fitting = [each for each in for_target(variants, target) if dims.items() <= each.dims.items()]
-    exact = [each for each in fitting if each.dims == dims]
-    for choice in (fitting, exact):
-        if len(choice) == 1:
-            return choice[0]
-    problem = "several variants fit; choose one with --target and --dim" if fitting else "no variant fits"
-    raise UsageError("\n".join([f"{problem}. The bundle has:", *(f"  {variant}" for variant in variants)]))
+def _stems(variants: Sequence[Variant]) -> list[str]:
+    """File names such as `host-length=32`. Users name targets and dims, so only safe characters are kept."""
+    stems = [re.sub(r"[^A-Za-z0-9_=]+", "-", str(each))[:_LONGEST_STEM].strip("-") for each in variants]
+    are_distinct = all(stems) and len({stem.lower() for stem in stems}) == len(stems)
+    return stems if are_distinct else [f"{number}-{stem}" for number, stem in enumerate(stems)]
+
+
+def _choose(variants: Sequence[Variant], target: str | None, dims: Dims, *, every: bool) -> list[Variant]:
+    """One variant for each combination of the sizes or, with `every`, all that fit."""
+    sizes = [size if isinstance(size, Sequence) and size else [size] for size in dims.values()]
+    chosen = []
+    for wanted in (dict(zip(dims, each, strict=True)) for each in itertools.product(*sizes)):
+        fitting = [each for each in for_target(variants, target) if wanted.items() <= each.dims.items()]
+        exact = [each for each in fitting if each.dims == wanted]
+        choice = fitting if every or len(exact) != 1 else exact
+        if not choice or (len(choice) > 1 and not every):
+            several = (
+                "several variants fit; choose with --target and --dim, or take them all with --all-variants"
+            )
+            none = " ".join(["no variant fits", *(f"{name}={size}" for name, size in wanted.items())])
+            listed = (f"  {variant}" for variant in variants)
+            raise UsageError("\n".join([f"{several if choice else none}. The bundle has:", *listed]))
+        chosen += choice
+    return [variant for variant in variants if any(variant is each for each in chosen)]
 
 
 def _obstacles(bundle: Path, variant: Variant) -> str:

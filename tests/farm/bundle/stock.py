@@ -11,7 +11,7 @@ from farm_runtime.engines.reference import Reference
 RUN_MODULE = [str(Path(sys.executable).with_name("iree-run-module"))]
 
 
-def assert_stock_agrees(folder, model, feeds, *, tool=RUN_MODULE, tolerance=1e-4):
+def assert_stock_agrees(folder, model, feeds, *, flags="run.flags", tool=RUN_MODULE, tolerance=1e-4):
     """`feeds` are in the model's order."""
     expected = Reference(str(model)).run(feeds)
     for number, array in enumerate(feeds.values()):
@@ -19,7 +19,7 @@ def assert_stock_agrees(folder, model, feeds, *, tool=RUN_MODULE, tolerance=1e-4
     inputs = [f"--input=@in{number}.npy" for number in range(len(feeds))]
     outputs = [f"--output=@out{number}.npy" for number in range(len(expected))]
     ran = subprocess.run(
-        [*tool, "--flagfile=run.flags", *inputs, *outputs],
+        [*tool, f"--flagfile={flags}", *inputs, *outputs],
         cwd=folder,
         capture_output=True,
         text=True,

@@ -1,5 +1,6 @@
 """Exported folders, under the stock runtime."""
 
+import re
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import farm
 from tests.building import command
 from tests.farm.bundle.stock import assert_stock_agrees
+from tests.releases.stored import RELEASED
 
 
 def test_an_exported_folder_stands_alone(embedder, tmp_path):
@@ -56,6 +58,60 @@ def test_an_unclear_choice_lists_the_variants(shop, tmp_path):
     with pytest.raises(farm.UsageError, match="no variant fits"):
         farm.export(built.bundle, tmp_path, dims={"a": 2})
     assert farm.export(built.bundle, tmp_path, dims={"a": 3}) == tmp_path / "run.flags"
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_several_variants_share_one_folder_and_one_archive(embedder, tmp_path):
+    farm.export(embedder.bundle, tmp_path, all_variants=True)
+    stems = ["host-n=2", "host-n=4", "host"]
+    assert names_in(tmp_path) == [
+        *(stem + end for stem in stems for end in (".flags", ".vmfb")),
+        "weights.irpa",
+    ]
+    for stem, length in zip(stems, (2, 4, 7), strict=True):
+        assert_stock_agrees(tmp_path, embedder.model, {"ids": np.arange(length)}, flags=f"{stem}.flags")
+
+
+def test_an_export_replaces_an_earlier_one_and_leaves_the_rest(embedder, tmp_path):
+    (tmp_path / "mine.flags").write_text("--module=mine.vmfb\n")
+    (tmp_path / "mine.vmfb").touch()
+    farm.export(RELEASED / "build/lookup", tmp_path, all_variants=True)
+    assert farm.export(embedder.bundle, tmp_path, dims={"n": [4, 2]}).name == "host-n=2.flags"
+    assert [name for name in names_in(tmp_path) if "vmfb" in name] == [
+        "host-n=2.vmfb",
+        "host-n=4.vmfb",
+        "mine.vmfb",
+    ]
+    farm.export(embedder.bundle, tmp_path)
+    assert names_in(tmp_path) == ["mine.flags", "mine.vmfb", "model.vmfb", "run.flags", "weights.irpa"]
+
+
+def test_an_export_of_the_first_release_is_replaced_too(embedder, tmp_path):
+    flags = farm.export(embedder.bundle, tmp_path)
+    flags.write_text(re.sub(r"# (sha256|variant) .*\n", "", flags.read_text()))
+    farm.export(embedder.bundle, tmp_path, dims={"n": 4})
+    assert "n=4" in flags.read_text()
+
+
+@pytest.mark.parametrize("name", ["model.vmfb", "weights.irpa", "run.flags"])
+@pytest.mark.parametrize("how", ["there before", "edited", "a link"])
+def test_a_user_s_file_is_never_overwritten(embedder, tmp_path, name, how):
+    folder = tmp_path / "out"
+    folder.mkdir()
+    if how != "there before":
+        farm.export(embedder.bundle, folder)
+    if how == "a link":
+        (folder / name).symlink_to((folder / name).rename(tmp_path / name))
+    else:
+        with (folder / name).open("a") as file:
+            file.write("--mine\n")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(farm.UsageError, match="is not as an export wrote it"):
+        farm.export(embedder.bundle, folder, dims={"n": 4})
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
 def test_fallback_nodes_prevent_it_and_are_named(shop, tmp_path):
