@@ -12,6 +12,7 @@ from workers.version import __version__
 
 __all__ = [
     "FarmError",
+    "InferenceSession",
     "InputError",
     "Report",
     "Session",
@@ -27,6 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "InferenceSession": "farm_runtime.serving.drop_in",
     "Report": "farm.reporting.report",
     "Session": "farm_runtime.serving.session",
     "Verification": "farm.verifying.verify",
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from farm import events
     from farm.reporting.report import Report
     from farm.verifying.verify import Verification
+    from farm_runtime.serving.drop_in import InferenceSession
     from farm_runtime.serving.session import Session
 else:
 

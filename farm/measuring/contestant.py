@@ -29,11 +29,8 @@ class Setting(TypedDict):
 
 def _bundle(setting: Setting) -> Callable[[], Any]:
     from farm_runtime import load
-    from farm_runtime.engines.iree_module import use_threads
 
-    if threads := setting["threads"]:
-        use_threads(threads)
-    return lambda: load(setting["path"], target=setting["target"])
+    return lambda: load(setting["path"], target=setting["target"], threads=setting["threads"])
 
 
 def _onnxruntime(setting: Setting) -> Callable[[], Any]:

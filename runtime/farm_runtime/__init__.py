@@ -12,21 +12,25 @@ from typing import TYPE_CHECKING
 from farm_runtime.errors import FarmError, InputError, UsageError
 
 __version__ = "0.1.0"
-__all__ = ["FarmError", "InputError", "Session", "UsageError", "__version__", "load"]
+__all__ = ["FarmError", "InferenceSession", "InputError", "Session", "UsageError", "__version__", "load"]
 
-_HOMES = {"Session": "farm_runtime.serving.session"}
+_HOMES = {"InferenceSession": "farm_runtime.serving.drop_in", "Session": "farm_runtime.serving.session"}
 
 
-def load(bundle: str | os.PathLike[str], *, target: str | None = None) -> Session:
-    """Opens a bundle to be run like an `onnxruntime.InferenceSession`."""
+def load(bundle: str | os.PathLike[str], *, target: str | None = None, threads: int | None = None) -> Session:
+    """Opens a bundle to be run like an `onnxruntime.InferenceSession`.
+
+    `threads` is the most that a call uses. By default, that is one for each core that this process may use.
+    """
     from pathlib import Path
 
     from farm_runtime.serving.session import Session
 
-    return Session(Path(bundle).expanduser(), target)
+    return Session(Path(bundle).expanduser(), target, threads)
 
 
 if TYPE_CHECKING:
+    from farm_runtime.serving.drop_in import InferenceSession
     from farm_runtime.serving.session import Session
 else:
 

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from farm_runtime.engines.iree_module import LoneShard, use_threads
+from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.machine import why_not_runnable
 from passes.runner import PassRunner
 from passes.shards import Shard
@@ -94,8 +94,7 @@ class ShardTask:
             outputs = tuple(range(len(inputs), len(inputs) + len(shard.outputs)))
             call = Call(code.piece.prefix, tuple(range(len(weights))), inputs, outputs)
             text = link_text({call.piece: code.piece}, [Function("main", inputs, outputs, (call,))])
-            use_threads(self._threads)
-            return LoneShard(self._request.target.driver, serialise(text), weights)
+            return LoneShard(self._request.target.driver, serialise(text), weights, self._threads)
 
         return load
 

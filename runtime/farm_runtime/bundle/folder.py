@@ -1,5 +1,6 @@
 """Reads several files of one version of a bundle, while a build may be swapping in the next."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -15,17 +16,35 @@ T = TypeVar("T")
 
 _BUILDS_OWN = ".farm"
 _PAUSES = (0.005, 0.02, 0.1)
-"""Seconds. A file system that cannot exchange two folders leaves a bundle's place empty for a moment."""
+"""Seconds. Where a build cannot exchange two folders, a bundle or its index is missing for a moment."""
 
 
 class Folder:
-    """A build replaces the whole folder, so all that is opened through one descriptor of it is of one version."""
+    """All that is opened through one descriptor of a folder is of one version, if its first file stays.
+
+    A build swaps the whole folder. Where it cannot, as at a mount point, it removes the index first and puts the
+    new one in last. So a reader opens the index first.
+    """
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path, self._descriptor = path, descriptor
+        self._first: tuple[str, int] | None = None
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+        if self._first:
+            os.close(self._first[1])
 
     def holds(self, name: str) -> bool:
         return os.access(name, os.F_OK, dir_fd=self._descriptor)
+
+    def gains(self, name: str) -> bool:
+        """Gives a build a moment to put it there."""
+        for pause in _PAUSES:
+            if self.holds(name) or self.is_replaced():
+                break
+            time.sleep(pause)
+        return self.holds(name)
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
@@ -44,7 +63,18 @@ class Folder:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise UsageError(f"{self.path} is not a whole bundle: its {name} is not a file")
+        self._first = self._first or (name, os.dup(descriptor))
         return FileIO(descriptor)
+
+    def is_mixed(self) -> bool:
+        if self._first is None:
+            return False
+        try:
+            return not os.path.samestat(
+                os.stat(self._first[0], dir_fd=self._descriptor), os.fstat(self._first[1])
+            )
+        except FileNotFoundError:
+            return True
 
     def is_replaced(self) -> bool:
         try:
@@ -70,17 +100,16 @@ class Folder:
 
 
 def read_whole(path: Path, read: Callable[[Folder], T]) -> T:
-    """Starts again if `read` fails because a build has replaced the folder, and is deleting the old one."""
+    """Starts again if a build has got in the way."""
     while True:
-        descriptor = _open_folder(path)
-        folder = Folder(path, descriptor)
-        try:
-            return read(folder)
-        except UsageError:
-            if not folder.is_replaced():
-                raise
-        finally:
-            os.close(descriptor)
+        with contextlib.closing(Folder(path, _open_folder(path))) as folder:
+            try:
+                result = read(folder)
+                if not folder.is_mixed():
+                    return result
+            except UsageError:
+                if not folder.is_replaced() and not folder.is_mixed():
+                    raise
 
 
 def _open_folder(path: Path) -> int:

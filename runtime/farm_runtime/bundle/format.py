@@ -85,7 +85,16 @@ class Index(Record):
         for variant in self.variants:
             if flaw := variant.program.flaw(len(self.parameters)):
                 raise ValueError(f"in variant {variant}, {flaw}")
+            if variant.module is None and any(step.piece is not None for step in variant.program.steps):
+                raise ValueError(f"variant {variant} has compiled steps but no module")
+            if _ends(variant.program) != _ends(self.variants[0].program):
+                raise ValueError(f"variant {variant} has other inputs or outputs than the first")
         return self
+
+
+def _ends(program: Program) -> object:
+    inputs = [(port.name, port.default is None, program.values[port.value].dtype) for port in program.inputs]
+    return inputs, [port.name for port in program.outputs]
 
 
 def module_file(digest: str) -> str:
@@ -115,7 +124,7 @@ def read_index(bundle: Path) -> Index:
 
 def index_in(folder: Folder) -> Index:
     bundle = folder.path
-    if not folder.holds(INDEX):
+    if not (folder.gains(INDEX) if folder.holds(CLUSTERS) else folder.holds(INDEX)):
         inside = sorted(str(path.parent) for path in bundle.glob(f"*/{INDEX}"))
         hint = f"; did you mean {' or '.join(inside[:5])}?" if inside else ""
         raise UsageError(f"{bundle} is not a bundle: it has no {INDEX}{hint}")

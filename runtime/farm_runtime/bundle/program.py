@@ -1,6 +1,7 @@
 """What one variant computes, as steps over numbered values."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -67,6 +68,18 @@ class IndexGuards(Record):
     size_tensors: dict[int, SizeTensor] = {}
     constants: dict[int, int] = {}
     """Parameters, by value."""
+
+    def are_sound(self, inputs: set[int], value_count: int, parameter_count: int) -> bool:
+        given = inputs | self.size_tensors.keys() | self.constants.keys()
+        known = given.union(self.step.outputs if self.step else ())
+        parameters = [*self.constants.values(), *(self.step.parameters if self.step else ())]
+        return (
+            given.issuperset(self.step.inputs if self.step else ())
+            and all(0 <= value < value_count for value in known)
+            and all(0 <= parameter < parameter_count for parameter in parameters)
+            and all(each.limits and known.issuperset([each.value, *dict(each.when)]) for each in self.indices)
+            and all(math.prod(each.shape) == len(each.elements) for each in self.size_tensors.values())
+        )
 
 
 class SizeGuard(Record):
@@ -154,7 +167,26 @@ class Program(Record):
             made.update(step.outputs)
         if not made.issuperset(port.value for port in self.outputs):
             return "nothing makes one of the outputs"
-        return None if all(0 <= value < len(self.values) for value in made) else "a value is not listed"
+        if not all(0 <= value < len(self.values) for value in made):
+            return "a value is not listed"
+        if not all(port.default is None or 0 <= port.default < parameter_count for port in self.inputs):
+            return "an input's default is a parameter that the bundle lacks"
+        if self.is_whole and any(step.piece is None for step in self.steps):
+            return "it is marked as wholly compiled, and has a fallback step"
+        return None if self._has_sound_guards(parameter_count) else "a guard reads what is not there"
+
+    def _has_sound_guards(self, parameter_count: int) -> bool:
+        guards, shapes = self.guards, {port.value: port.shape for port in self.inputs}
+        steps = [*(guard.unready for guard in guards.sizes), *guards.nonzero.values()]
+        return (
+            all(0 <= number < len(self.steps) for numbers in steps for number in numbers)
+            and all(
+                value in shapes and axis >= 0 and ((shape := shapes[value]) is None or axis < len(shape))
+                for value, axis in guards.symbols.values()
+            )
+            and guards.by_shape.are_sound(set(), len(self.values), parameter_count)
+            and guards.by_contents.are_sound(set(shapes), len(self.values), parameter_count)
+        )
 
     def with_parameters(self, renumber: Callable[[int], int]) -> Self:
         def of_step(step: ProgramStep) -> ProgramStep:

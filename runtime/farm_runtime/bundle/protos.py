@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from farm_runtime.errors import needing_extra
+from farm_runtime.errors import UsageError, needing_extra
 
 STRING = 8
 DTYPES = {
@@ -25,7 +25,10 @@ _FIXED_BYTES = {1: 8, 5: 4}
 def as_dtype(name: str) -> np.dtype[Any]:
     if name != "object" and not hasattr(np, name):
         import ml_dtypes  # noqa: F401  (It teaches NumPy the names of the narrow types.)
-    return np.dtype(name)
+    try:
+        return np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        raise UsageError(f"the bundle is damaged: {name!r} is not an element type; build it again") from None
 
 
 class Message:

@@ -33,10 +33,16 @@ class ProcessLocal(Generic[T]):
         return self._lock
 
 
+def keep_for_ever(value: T) -> T:
+    """Unlike a global, it is not freed when Python exits either."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
 def _after_fork() -> None:
     for local in list(_all):
         # Closing the parent's value, even as Python exits, would wait for threads that are not in this process.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(local._value))
+        keep_for_ever(local._value)
         local._value, local._lock = None, threading.RLock()
 
 

@@ -1,155 +1,154 @@
 """Runs a linked module on IREE's runtime."""
 
+import os
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import iree.runtime as runtime
-import iree.runtime.version
 import numpy as np
 from numpy.typing import NDArray
 
-from farm_runtime.bundle.parameters import SCOPE, parameter_key
+from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, SESSION_MARK, SESSION_MODULE
+from farm_runtime.bundle.parameters import SCOPE
+from farm_runtime.engines.cores import usable_cores
+from farm_runtime.engines.device import Device, Tensor, open_device
+from farm_runtime.engines.forks import keep_for_ever
+from farm_runtime.engines.weights import Weights
 
-Buffer = Any
-"""Anything with the buffer protocol."""
-DeviceValue = Any
-"""A tensor in the device's memory."""
-
-WORTH_SHARING = 1 << 18
-"""Bytes. A smaller result is copied, and so never holds on to a larger allocation."""
-
-_BYTE = np.dtype(np.uint8)
-_HOST_VISIBLE = int(runtime.MemoryType.HOST_VISIBLE)
-_MAPPING = int(runtime.BufferUsage.MAPPING_SCOPED)
-_INPUT_MEMORY = int(runtime.MemoryType.DEVICE_LOCAL)
-_INPUT_USAGE = int(runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING)
-
-
-# At exit, the bindings would list every object that a global or a traceback still holds.
-runtime._binding.disable_leak_checker()
-
-
-def runtime_release() -> str:
-    return str(iree.runtime.version.VERSION)
+View = Any
+"""IREE's reference to a tensor."""
+Packed = dict[str, runtime.VmVariantList]
+"""The cells of the weights that have been packed, by key."""
 
 
 @cache
 def _instance() -> runtime.VmInstance:
-    return runtime.VmInstance()
+    return keep_for_ever(runtime.VmInstance())
 
 
 @cache
-def open_device(driver: str) -> runtime.HalDevice:
-    """Raises ValueError or RuntimeError if this machine has no such device."""
-    return runtime.get_driver(driver).create_default_device()
+def _session_mark() -> runtime.VmModule:
+    interface = keep_for_ever(runtime.PyModuleInterface(SESSION_MODULE, lambda _: None))
+    interface.export(SESSION_MARK, "0v_v", lambda _: None)
+    return keep_for_ever(interface.create())
 
 
-def use_threads(count: int) -> None:
-    """For the whole process; call it before the first device is opened."""
-    runtime.flags.parse_flags(f"--task_topology_group_count={count}")
+class Arena:
+    """The memory that compiled code keeps from one call to the next. One call at a time may use it."""
+
+    def __init__(self) -> None:
+        self.slots = runtime.VmVariantList(0)
 
 
 class LoadedModule:
-    """Not thread-safe: the uses of a shard take turns at its globals."""
+    """A module's code, and its weights in the form that the code reads. It adds what it packs to `packed`."""
 
-    def __init__(self, driver: str, module: bytes, parameters: Sequence[Buffer]) -> None:
+    def __init__(self, device: Device, module: bytes, weights: Weights, packed: Packed) -> None:
         instance = _instance()
-        self._device, self._is_cpu = open_device(driver), driver.startswith("local")
-        index = runtime.ParameterIndex()
-        for number, parameter in enumerate(parameters):
-            if len(parameter):
-                index.add_buffer(parameter_key(number), parameter)
+        self.device, self._weights = device, weights
         self._module = runtime.VmModule.copy_buffer(instance, module)
-        provider = runtime.create_io_parameters_module(instance, index.create_provider(scope=SCOPE))
-        modules = [provider, runtime.create_hal_module(instance, self._device), self._module]
-        self._context = runtime.VmContext(instance, modules)
+        self._modules = [
+            _session_mark(),
+            runtime.create_io_parameters_module(instance, weights.index.create_provider(scope=SCOPE)),
+            runtime.create_hal_module(instance, device.hal),
+            self._module,
+        ]
+        self._constants: dict[str, Tensor] = {}
+        first = self._new_context()
+        self._state = self._load(first, packed) if self._module.lookup_function(LOAD) else None
+        # A module of format 1 has its weights in its one context, and a GPU has one queue.
+        self._only = None if self._state is not None and device.is_cpu else self._ready(first, Arena())
+        weights.forget_pages()
 
-    def call(self, function: str, arguments: Sequence[DeviceValue | int]) -> list[DeviceValue]:
-        packed = runtime.VmVariantList(len(arguments))
+    def context(self, arena: Arena) -> "Context":
+        """Contexts with different arenas run at the same time, on one copy of the weights and of the code."""
+        return self._only or self._ready(self._new_context(), arena)
+
+    def constant(self, name: str, array: NDArray[Any]) -> Tensor:
+        """An input's default, which is copied to the device once."""
+        if name not in self._constants:
+            self._constants[name] = self.device.tensor(array)
+        return self._constants[name]
+
+    def _new_context(self) -> "Context":
+        return Context(self.device, runtime.VmContext(_instance(), self._modules), self._module)
+
+    def _ready(self, context: "Context", arena: Arena) -> "Context":
+        if self._state is not None:
+            context.invoke(ADOPT, _list_of([self._state, arena.slots]))
+        return context
+
+    def _load(self, context: "Context", packed: Packed) -> runtime.VmVariantList:
+        keys = bytes(context.invoke(PACKED_KEYS, _list_of([])).get_as_object(0, runtime.VmBuffer)).decode()
+        cells = {key: packed[key] if key in packed else runtime.VmVariantList(1) for key in keys.split()}
+        state = context.invoke(LOAD, _list_of([_list_of(list(cells.values()))])).get_as_list(0)
+        packed |= cells  # Only now is every one of them filled.
+        return state
+
+
+class Context:
+    """Calls to one context take turns, because the uses of a shard take turns at its globals."""
+
+    def __init__(self, device: Device, context: runtime.VmContext, module: runtime.VmModule) -> None:
+        self.device, self._context = device, context
+        self._function = cache(module.lookup_function)
+        self._lock = threading.Lock()
+
+    def call(self, function: str, arguments: Sequence[View], use: int | None = None) -> list[View]:
+        listed = runtime.VmVariantList(len(arguments) + 1)
+        if use is not None:
+            listed.push_int(use)
         for argument in arguments:
-            if isinstance(argument, int):
-                packed.push_int(argument)
-            else:
-                packed.push_ref(argument)
-        results = runtime.VmVariantList(1)
-        self._context.invoke(self._module.lookup_function(function), packed, results)
+            listed.push_ref(argument)
+        results = self.invoke(function, listed)
         return [results.get_as_object(index, runtime.HalBufferView) for index in range(len(results))]
 
-    def to_device(self, array: NDArray[Any]) -> DeviceValue:
-        buffer = self._device.allocator.allocate_buffer_copy(
-            memory_type=_INPUT_MEMORY,
-            allowed_usage=_INPUT_USAGE,
-            device=self._device,
-            buffer=raw_bytes(array),
-        )
-        return runtime.HalBufferView(buffer, array.shape, _element_type(array.dtype))
-
-    def to_host(self, value: DeviceValue, dtype: np.dtype[Any], *, share: bool = False) -> NDArray[Any]:
-        """IREE's integers have no sign, so the caller says what the bytes mean.
-
-        With `share`, a large tensor that is already in the CPU's memory is not copied.
-        """
-        if 0 in value.shape:
-            return np.empty(value.shape, dtype)
-        buffer = value.get_buffer()
-        if not _is_mappable(buffer):
-            buffer = self._staged(buffer, value.byte_length)
-        data = buffer.map().asarray([value.byte_length], _BYTE)
-        shared = share and self._is_cpu and value.byte_length >= WORTH_SHARING
-        data = np.asarray(_Borrowed(data, self._device)) if shared else data.copy()
-        return data.view(dtype).reshape(value.shape)
-
-    def _staged(self, source: runtime.HalBuffer, length: int) -> runtime.HalBuffer:
-        """The bindings' own copy hands the driver unaligned memory, which Vulkan refuses."""
-        staged = self._device.allocator.allocate_buffer(
-            memory_type=int(runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE),
-            allowed_usage=int(runtime.BufferUsage.TRANSFER_TARGET) | _MAPPING,
-            allocation_size=max(length, source.byte_length()),
-        )
-        semaphore = self._device.create_semaphore(0)
-        ready, copied = (runtime.HalFence.create_at(semaphore, stage) for stage in (0, 1))
-        self._device.queue_copy(source, staged, wait_semaphores=ready, signal_semaphores=copied)
-        copied.wait()
-        return staged
-
-
-class _Borrowed:
-    """The base of an array in a device's memory. It keeps the device open, even while Python exits."""
-
-    def __init__(self, data: NDArray[np.uint8], device: runtime.HalDevice) -> None:
-        self.__array_interface__ = data.__array_interface__
-        self._data, self._device = data, device
+    def invoke(self, function: str, arguments: runtime.VmVariantList) -> runtime.VmVariantList:
+        results = runtime.VmVariantList(1)
+        # A caller that is woken spins until the worker that woke it has left the semaphore. If it has pushed
+        # that worker off its core, that takes a whole time slice, and a batch task never pushes.
+        is_patient = self.device.wants_patience and os.sched_getscheduler(0) == os.SCHED_OTHER
+        with self._lock:
+            try:
+                if is_patient:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, _no_priority())
+                self._context.invoke(self._function(function), arguments, results)
+            finally:
+                if is_patient:
+                    os.sched_setscheduler(0, os.SCHED_OTHER, _no_priority())
+        return results
 
 
 class LoneShard:
-    """A module whose `main` is a single shard."""
+    """A module whose `main` is a single shard. With no `threads`, it has one for each usable core."""
 
-    def __init__(self, driver: str, module: bytes, weights: Sequence[NDArray[Any]]) -> None:
-        self._module = LoadedModule(driver, module, [raw_bytes(weight) for weight in weights])
+    def __init__(self, driver: str, module: bytes, weights: Sequence[NDArray[Any]], threads: int = 0) -> None:
+        self._device = open_device(driver, threads or usable_cores(), is_plain=True)
+        self._module = LoadedModule(self._device, module, Weights.borrowed(weights), {})
+        self._context = self._module.context(Arena())
 
-    def call(self, inputs: Sequence[NDArray[Any]]) -> list[DeviceValue]:
-        return self._module.call("main", [self._module.to_device(array) for array in inputs])
+    def call(self, inputs: Sequence[NDArray[Any]]) -> list[View]:
+        try:
+            return self._context.call("main", [self._device.tensor(array).view for array in inputs])
+        except Exception:
+            # Work that was queued before the failure may still be running, on the arena and on the weights.
+            keep_for_ever(self._module)
+            self._context = self._module.context(Arena())
+            raise
 
     def run(self, inputs: Sequence[NDArray[Any]], types: Sequence[np.dtype[Any]]) -> list[NDArray[Any]]:
-        return [self._module.to_host(*typed) for typed in zip(self.call(inputs), types, strict=True)]
-
-
-def raw_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def _is_mappable(buffer: runtime.HalBuffer) -> bool:
-    return bool(buffer.memory_type() & _HOST_VISIBLE == _HOST_VISIBLE and buffer.allowed_usage() & _MAPPING)
+        return [Tensor(self._device, *typed).copy() for typed in zip(self.call(inputs), types, strict=True)]
 
 
 @cache
-def _element_type(dtype: np.dtype[Any]) -> runtime.HalElementType:
-    family = {"b": "BOOL", "i": "INT", "u": "INT", "f": "FLOAT"}.get(dtype.kind)
-    if dtype.name == "bfloat16":
-        family = "BFLOAT"
-    return getattr(runtime.HalElementType, f"{family}_{dtype.itemsize * 8}")
+def _no_priority() -> "os.sched_param":
+    return os.sched_param(0)
 
 
-def is_on_device(value: object) -> bool:
-    return isinstance(value, runtime.HalBufferView)
+def _list_of(lists: Sequence[runtime.VmVariantList]) -> runtime.VmVariantList:
+    outer = runtime.VmVariantList(len(lists))
+    for each in lists:
+        outer.push_list(each)
+    return outer

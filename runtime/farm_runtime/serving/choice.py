@@ -5,9 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from farm_runtime.bundle.format import Variant
+from farm_runtime.bundle.program import Port
+from farm_runtime.engines.device import open_device, runtime_release
 from farm_runtime.engines.machine import why_not_runnable
 from farm_runtime.errors import InputError, UsageError, did_you_mean
 from farm_runtime.serving.feeds import describe_port, why_unfit
+from farm_runtime.serving.ports import name_of
 
 
 def for_target(variants: Sequence[Variant], target: str | None) -> list[Variant]:
@@ -24,8 +27,6 @@ def why_not_here(variant: Variant) -> str | None:
     """Asked before any code is loaded: a CPU's answer to a missing feature is an illegal instruction."""
     if variant.module is None:
         return None
-    from farm_runtime.engines.iree_module import open_device, runtime_release
-
     runtime = runtime_release()
     if _release(runtime) < _release(variant.runtime):
         return f"it needs IREE's runtime {variant.runtime}, and this is {runtime}"
@@ -51,15 +52,49 @@ def by_preference(variants: Sequence[Variant]) -> list[Variant]:
 
 
 def no_fit(variants: Sequence[Variant], feeds: Mapping[str, Any]) -> InputError:
+    """Names the nearest variant, and the first dim in which the feeds differ from it."""
     if len(variants) == 1:
         return InputError(str(why_unfit(variants[0].program, feeds)))
-    given = ", ".join(f'"{name}" {list(getattr(array, "shape", ()))}' for name, array in feeds.items())
-    lines = [
-        f"  {variant}: {', '.join(map(describe_port, variant.program.inputs))}"
-        + (f" (not here: {obstacle})" if (obstacle := why_not_here(variant)) else "")
-        for variant in variants
-    ]
-    return InputError("\n".join([f"no variant fits {given}. The bundle has:", *lines]))
+    obstacles = list(map(why_not_here, variants))
+
+    def distance(number: int) -> tuple[bool, bool, int, int]:
+        program = variants[number].program
+        gaps = [gap for port in program.inputs for _, gap in _differences(port, feeds)]
+        return why_unfit(program, feeds) is not None, obstacles[number] is not None, len(gaps), sum(gaps)
+
+    number = min(range(len(variants)), key=distance)
+    nearest, cause = variants[number], why_unfit(variants[number].program, feeds)
+    if cause is None:
+        return InputError(f"no variant fits on this machine: {nearest} would, but {obstacles[number]}")
+    for place, port in enumerate(nearest.program.inputs):
+        for axis, _ in _differences(port, feeds)[:1]:
+            shape = feeds[port.name].shape
+            head = f'no variant fits "{port.name}" {list(shape)}'
+            return InputError(
+                f"{head}. The nearest of {len(variants)} is {nearest}, which takes {describe_port(port)}: "
+                + (
+                    f"the rank is {len(shape)}"
+                    if axis is None
+                    else _misfit(variants, place, axis, shape[axis])
+                )
+            )
+    return InputError(f"no variant fits: {cause}")
+
+
+def _differences(port: Port, feeds: Mapping[str, Any]) -> list[tuple[int | None, int]]:
+    """Each axis that differs, or None for the rank, and by how much."""
+    shape = getattr(feeds.get(port.name), "shape", None)
+    if shape is None or port.shape is None:
+        return []
+    if len(shape) != len(port.shape):
+        return [(None, 0)]
+    pairs = enumerate(zip(port.shape, shape, strict=True))
+    return [(axis, abs(dim - size)) for axis, (dim, size) in pairs if isinstance(dim, int) and dim != size]
+
+
+def _misfit(variants: Sequence[Variant], place: int, axis: int, size: int) -> str:
+    dims = [dict(enumerate(variant.program.inputs[place].shape or ())).get(axis) for variant in variants]
+    return f"{name_of(dims, variants) or f'dim {axis}'} is {size}"
 
 
 def _release(version: str) -> list[int]:

@@ -1,174 +1,201 @@
 """Runs one variant: its compiled segments on IREE, and its fallback steps on onnxruntime."""
 
-import mmap
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
-
-import numpy as np
+from typing import Any, Protocol
 
 from farm_runtime.bundle.calls import number_uses
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.bundle.program import ProgramStep, Segment
-from farm_runtime.engines.iree_module import WORTH_SHARING, LoadedModule, is_on_device
+from farm_runtime.bundle.protos import as_dtype
+from farm_runtime.engines.device import Device, Tensor, view_behind
+from farm_runtime.engines.iree_module import View
 from farm_runtime.errors import FarmError, InputError
-from farm_runtime.serving.fallback import Fallback
-from farm_runtime.serving.feeds import as_dtype
-from farm_runtime.serving.guards import Guard
+from farm_runtime.serving.guards import Admitted, Guard
+from farm_runtime.serving.lane import Lane
+from farm_runtime.serving.resources import Resources, first_line
+from farm_runtime.serving.results import hand_over
 
-Values = dict[int, Any]
+
+class RunOptions(Protocol):
+    terminate: bool
+
+
+class _Call:
+    """One call's values, by number: arrays, tensors on a device, and whatever onnxruntime returns."""
+
+    __slots__ = ("lane", "lent", "unready", "values")
+
+    def __init__(self, values: dict[int, Any], unready: frozenset[ProgramStep], lane: Lane) -> None:
+        self.values, self.unready, self.lane = values, unready, lane
+        self.lent: list[Any] = []
+        """The memory that compiled code read and that is not this call's own. A result may lie in it."""
 
 
 class Executor:
-    """Loads nothing until it runs. Its feeds must have the right names, types and declared dims."""
+    """Loads nothing until it runs. Its feeds must have the right names, types and declared dims.
 
-    def __init__(self, files: BundleFiles, variant: Variant, *, seed: int | None = None) -> None:
-        self._files, self.variant, self._program = files, variant, variant.program
-        self.fallback = Fallback(files, 0, seed)
-        self._guard = Guard(files, self._program, Fallback(files, 1))
-        self._defaults_on_device: Values = {}
-        self._lock = threading.Lock()
+    Any number of threads may call it at once.
+    """
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        with self._lock:
-            values, unready = self._admit(feeds)
-            for segment, dying in self._schedule:
-                if segment.function and _is_fit(segment.steps, segment.inputs, values, unready):
-                    self._call(segment.function, [], segment, values)
-                else:
-                    for step in segment.steps:
-                        self._run_step(step, values, unready)
-                for value in dying:
-                    del values[value]
-            return _apart([self._result(port.value, values) for port in self._program.outputs])
+    def __init__(
+        self,
+        files: BundleFiles,
+        variant: Variant,
+        *,
+        seed: int | None = None,
+        resources: Resources | None = None,
+    ) -> None:
+        self.variant, self._program = variant, variant.program
+        self._resources = resources or Resources(files, seed=seed)
+        self.fallback = self._resources.fallback
+        self._guard = Guard(self._resources, self._program)
+        self._inputs = {port.name: port.value for port in self._program.inputs}
+        self._names = {port.value: port.name for port in self._program.inputs}
+        self._outputs = [port.value for port in self._program.outputs]
+
+    def load(self) -> None:
+        """Does now what the first call would have to."""
+        if self.variant.module:
+            self._resources.module(self.variant)
+        for step in self._program.steps:
+            if not step.piece:
+                self.fallback.load(step)
+
+    def admit(self, feeds: Mapping[str, Any]) -> Admitted:
+        """Checks their sizes. The answer holds for all feeds of these names and shapes."""
+        return self._guard.admit(self._values(feeds))
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        admitted: Admitted | None = None,
+        places: Sequence[int] | None = None,
+        options: RunOptions | None = None,
+        *,
+        stay: bool = False,
+    ) -> list[Any]:
+        """The outputs at these places, or all. With `stay`, none is copied off its device."""
+        idle = self._resources.idle_lanes()
+        call = self._begin(feeds, admitted or self.admit(feeds), idle)
+        for segment, dying in self._schedule:
+            _go_on(options)
+            if segment.function and _is_fit(segment.steps, segment.inputs, call):
+                self._call(segment.function, None, segment, call)
+            else:
+                for step in segment.steps:
+                    self._run_step(step, call)
+            for value in dying:
+                del call.values[value]
+        _go_on(options)
+        wanted = self._outputs if places is None else [self._outputs[place] for place in places]
+        given = [call.values[value] for value in wanted if value in self._names]
+        results = hand_over([call.values[value] for value in wanted], call.lent, given, stay=stay)
+        # After an error the lane is dropped instead, because work that was queued may still be using it.
+        idle.append(call.lane)
+        return results
 
     def trace(self, feeds: Mapping[str, Any]) -> Iterator[tuple[int, ProgramStep, list[Any]]]:
         """Runs one cluster at a time, and yields each one's number and results."""
-        values, unready = self._admit(feeds)
+        call = self._begin(feeds, self.admit(feeds), [])
         for number, step in enumerate(self._program.steps):
-            self._run_step(step, values, unready)
-            yield number, step, [self._on_host(value, values) for value in step.outputs]
+            self._run_step(step, call)
+            yield number, step, [_on_host(call.values[value]) for value in step.outputs]
 
-    def _admit(self, feeds: Mapping[str, Any]) -> tuple[Values, frozenset[ProgramStep]]:
-        values = self._defaults | {self._inputs[name]: given for name, given in feeds.items()}
-        admitted = self._guard.admit(values)
+    def _begin(self, feeds: Mapping[str, Any], admitted: Admitted, idle: list[Lane]) -> _Call:
+        values = self._values(feeds)
         if admitted.check:
-            admitted.check(values)
-        return values, admitted.unready
+            admitted.check({value: _on_host(values[value]) for value in admitted.reads})
+        try:
+            return _Call(values, admitted.unready, idle.pop())
+        except IndexError:
+            return _Call(values, admitted.unready, Lane())
+
+    def _values(self, feeds: Mapping[str, Any]) -> dict[int, Any]:
+        values = self._defaults.copy()
+        for name, given in feeds.items():
+            values[self._inputs[name]] = given
+        return values
 
     @cached_property
     def _schedule(self) -> list[tuple[Segment, list[int]]]:
         """Each segment, with the values that nothing reads after it."""
         segments = self._program.segments()
         last_use = {value: n for n, segment in enumerate(segments) for value in segment.inputs}
-        kept = {port.value for port in self._program.outputs}
+        kept = set(self._outputs)
         return [
-            (segment, [value for value in segment.inputs if last_use[value] == n and value not in kept])
+            (segment, [value for value in set(segment.inputs) - kept if last_use[value] == n])
             for n, segment in enumerate(segments)
         ]
 
     @cached_property
-    def _inputs(self) -> dict[str, int]:
-        return {port.name: port.value for port in self._program.inputs}
-
-    @cached_property
-    def _given(self) -> frozenset[int]:
-        return frozenset(self._inputs.values())
-
-    @cached_property
-    def _defaults(self) -> Values:
+    def _defaults(self) -> dict[int, Any]:
         """An optional input that is not given is None."""
         return {
-            port.value: None if port.default is None else self._files.parameter_array(port.default)
+            port.value: None if port.default is None else self._resources.array(port.default)
             for port in self._program.inputs
             if port.default is not None or port.type.startswith("optional")
         }
 
     @cached_property
-    def _module(self) -> LoadedModule:
-        files = self._files
-        with open(files.weights_path, "rb") as file:  # noqa: PTH123
-            mapped = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-        parameters = [mapped[each.offset : each.offset + each.length] for each in files.index.parameters]
-        module = files.module(self.variant)
-        try:
-            return LoadedModule(self.variant.target.driver, module, parameters)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise FarmError(
-                f"cannot load variant {self.variant}, built for IREE {self.variant.runtime}: {_first_line(error)}"
-            ) from None
-
-    @cached_property
     def _uses(self) -> dict[str, dict[tuple[int, ...], int]]:
         return number_uses(step.as_call() for step in self._program.steps if step.piece)
 
-    def _run_step(self, step: ProgramStep, values: Values, unready: frozenset[ProgramStep]) -> None:
-        if step.piece and _is_fit([step], step.inputs, values, unready):
-            self._call(step.piece, [self._uses[step.piece][step.parameters]], step, values)
+    def _run_step(self, step: ProgramStep, call: _Call) -> None:
+        if step.piece and _is_fit([step], step.inputs, call):
+            self._call(step.piece, self._uses[step.piece][step.parameters], step, call)
         else:
-            results = self.fallback.run(step, [self._on_host(value, values) for value in step.inputs])
-            values.update(zip(step.outputs, results, strict=True))
+            results = self.fallback.run(step, [_on_host(call.values[value]) for value in step.inputs])
+            call.values.update(zip(step.outputs, results, strict=True))
 
-    def _call(self, function: str, leading: list[int], ends: ProgramStep | Segment, values: Values) -> None:
-        module = self._module
+    def _call(self, function: str, use: int | None, ends: ProgramStep | Segment, call: _Call) -> None:
+        context = call.lane.context(self._resources.module(self.variant))
+        device, listed = context.device, self._program.values
         try:
-            results = module.call(function, [*leading, *(self._on_device(v, values) for v in ends.inputs)])
+            results = context.call(function, [self._view(value, device, call) for value in ends.inputs], use)
         except (ValueError, IndexError) as error:
-            raise InputError(f"the compiled code refused these inputs: {_first_line(error)}") from None
+            raise InputError(f"the compiled code refused these inputs: {first_line(error)}") from None
         except RuntimeError as error:
-            raise FarmError(f"the compiled code failed: {_first_line(error)}") from None
-        values.update(zip(ends.outputs, results, strict=True))
+            raise FarmError(f"the compiled code failed: {first_line(error)}") from None
+        for value, view in zip(ends.outputs, results, strict=True):
+            call.values[value] = Tensor(device, view, as_dtype(listed[value].dtype))
 
-    def _on_device(self, value: int, values: Values) -> Any:
-        held = values[value]
-        if is_on_device(held):
-            return held
-        if value not in self._defaults or held is not self._defaults[value]:
-            return self._module.to_device(held)
-        if value not in self._defaults_on_device:
-            self._defaults_on_device[value] = self._module.to_device(held)
-        return self._defaults_on_device[value]
-
-    def _on_host(self, value: int, values: Values) -> Any:
-        held = values[value]
-        if is_on_device(held):
-            return self._module.to_host(held, as_dtype(self._program.values[value].dtype))
-        return held
-
-    def _result(self, value: int, values: Values) -> Any:
-        """The caller may write to it."""
-        held = values[value]
-        if is_on_device(held):
-            # Compiled code copies the weights that it returns, but not its inputs, and the defaults are kept.
-            dtype = as_dtype(self._program.values[value].dtype)
-            return self._module.to_host(held, dtype, share=not self._defaults_on_device)
-        return held.copy() if isinstance(held, np.ndarray) and value in self._given else held
+    def _view(self, value: int, device: Device, call: _Call) -> View:
+        held = call.values[value]
+        if type(held) is Tensor:
+            if held.device is device:
+                return held.view
+            held = held.copy()
+        name = self._names.get(value)
+        if name is None:
+            return device.tensor(held).view
+        if held is self._defaults.get(value):
+            default = self._resources.module(self.variant).constant(name, self._defaults[value])
+            call.lent.append(default)
+            return default.view
+        if not device.is_cpu or not held.size:
+            return device.tensor(held).view
+        if held.base is None or (view := view_behind(held)) is None:
+            view, held = call.lane.stage(device, name, held)
+        call.lent.append(held)
+        return view
 
 
-def _apart(results: list[Any]) -> list[Any]:
-    """Copies any result that shares memory with another, as a tensor and its reshaped self may."""
-    if len(results) > 1:
-        arrays = [(place, each) for place, each in enumerate(results) if isinstance(each, np.ndarray)]
-        end = 0
-        for start, place in sorted(
-            (each.ctypes.data, n) for n, each in arrays if each.nbytes >= WORTH_SHARING
-        ):
-            if start < end:
-                results[place] = results[place].copy()
-            end = max(end, start + results[place].nbytes)
-    return results
+def _on_host(held: Any) -> Any:
+    return held.copy() if type(held) is Tensor else held
 
 
-def _is_fit(
-    steps: Sequence[ProgramStep], inputs: Sequence[int], values: Values, unready: frozenset[ProgramStep]
-) -> bool:
+def _go_on(options: RunOptions | None) -> None:
+    if options is not None and options.terminate:
+        raise FarmError("the call was ended, because its RunOptions.terminate is set")
+
+
+def _is_fit(steps: Sequence[ProgramStep], inputs: Sequence[int], call: _Call) -> bool:
     """Whether their compiled code can be trusted with inputs of these sizes."""
-    if unready and not unready.isdisjoint(steps):
+    if call.unready and not call.unready.isdisjoint(steps):
         return False
-    return all(0 not in values[value].shape for value in inputs) or all(step.handles_empty for step in steps)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).split("\n")[0].split("; while ")[0][-300:]
+    for value in inputs:
+        if 0 in call.values[value].shape:
+            return all(step.handles_empty for step in steps)
+    return True

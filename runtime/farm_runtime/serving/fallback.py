@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from farm_runtime.bundle.files import BundleFiles
@@ -25,7 +25,7 @@ _OPS_NAMED = 5
 class Fallback:
     """With a `seed`, every random op starts from it in every run."""
 
-    def __init__(self, files: BundleFiles, threads: int, seed: int | None = None) -> None:
+    def __init__(self, files: BundleFiles, threads: Callable[[], int], seed: int | None = None) -> None:
         self._files, self._threads, self._seed = files, threads, seed
         # A child would inherit pools that have no threads, and would repeat its siblings' random numbers.
         self._loaded: ProcessLocal[dict[Hashable, Reference]] = ProcessLocal(dict)
@@ -75,7 +75,9 @@ class Fallback:
                 graph = model.SerializeToString()
         weight_bytes = sum(self._files.index.parameters[number].length for number in step.parameters)
         try:
-            return Reference(graph, threads=self._threads if weight_bytes > _WORTH_THREADS else 1), is_random
+            return Reference(
+                graph, threads=self._threads() if weight_bytes > _WORTH_THREADS else 1
+            ), is_random
         except OnnxRuntimeError as error:
             raise FarmError(f"onnxruntime cannot load shard {step.shard[:12]}: {error}") from None
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from farm_runtime.bundle.program import Port, Program
 from farm_runtime.bundle.protos import as_dtype as as_dtype
+from farm_runtime.engines.device import Tensor
 from farm_runtime.errors import InputError, did_you_mean
 
 
@@ -42,10 +43,12 @@ def why_unfit(program: Program, feeds: Mapping[str, Any]) -> str | None:
     named: dict[str, tuple[int, str]] = {}
     for port in program.inputs:
         array = feeds.get(port.name)
-        if port.shape is None or not isinstance(array, np.ndarray):
+        if port.shape is None or not isinstance(array, np.ndarray | Tensor):
             continue
         pairs = list(zip(port.shape, array.shape, strict=False))
-        if array.ndim != len(port.shape) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
+        if len(array.shape) != len(port.shape) or any(
+            isinstance(dim, int) and dim != size for dim, size in pairs
+        ):
             return f"expected {describe_port(port)}, got shape {list(array.shape)}"
         for dim, size in pairs:
             if isinstance(dim, str) and named.setdefault(dim, (size, port.name))[0] != size:
@@ -59,6 +62,10 @@ def _typed(port: Port, dtype: str, given: Any) -> Any:
     if given is None:
         raise InputError(f"expected {describe_port(port)}, got None")
     expected = as_dtype(dtype)
+    if isinstance(given, Tensor):
+        if given.dtype != expected:
+            raise InputError(f"expected {describe_port(port)} as {expected}, got {given.dtype}")
+        return given
     if isinstance(given, np.ndarray | np.generic):
         array = np.asarray(given)
         if expected.kind == "O" and array.dtype.kind in "US":

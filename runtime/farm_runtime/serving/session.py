@@ -1,80 +1,148 @@
 """A bundle that is ready to run, in the shape of `onnxruntime.InferenceSession`."""
 
+import operator
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.program import Port
-from farm_runtime.errors import FarmError, InputError, did_you_mean
+from farm_runtime.bundle.format import Variant
+from farm_runtime.bundle.model_facts import ModelFacts
+from farm_runtime.engines.device import Tensor
+from farm_runtime.errors import FarmError, InputError, UsageError, did_you_mean
+from farm_runtime.serving.binding import IOBinding, OrtValue, unwrapped
 from farm_runtime.serving.choice import by_preference, for_target, no_fit, why_not_here
-from farm_runtime.serving.executor import Executor
+from farm_runtime.serving.executor import Executor, RunOptions
 from farm_runtime.serving.feeds import typed_feeds, why_unfit
+from farm_runtime.serving.guards import Admitted
+from farm_runtime.serving.ports import Argument, arguments
+from farm_runtime.serving.resources import Resources
 
 _REMEMBERED = 1024
-
-
-@dataclass(frozen=True)
-class Argument:
-    name: str
-    type: str
-    shape: list[int | str | None] | None
-    """A dim on which the variants differ is None."""
+_LISTED = 12
 
 
 class Session:
-    """Each variant is loaded by the first call that needs it. Calls from several threads take turns."""
+    """Each variant is loaded by the first call that needs it. Calls from several threads run at the same time."""
 
-    def __init__(self, bundle: Path, target: str | None = None) -> None:
+    def __init__(self, bundle: Path, target: str | None = None, threads: int | None = None) -> None:
         files = BundleFiles(bundle)
-        self._variants = by_preference(for_target(files.index.variants, target))
-        # A GPU is opened only if a call gets as far as its variant.
-        self._executors = [Executor(files, variant) for variant in self._variants]
-        self._outputs = {port.name: place for place, port in enumerate(self._variants[0].program.outputs)}
-        self._chosen: dict[Hashable, Executor] = {}
-        self._obstacles: dict[int, str | None] = {}
-        if not any(map(self._can_run, range(len(self._variants)))):
-            lines = [f"  {variant}: {self._obstacles[n]}" for n, variant in enumerate(self._variants)]
-            raise FarmError("\n".join([f"no variant of {bundle} can run on this machine:", *lines]))
+        self._open(files, by_preference(for_target(files.index.variants, target)), threads)
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them in the model's order. Raises InputError for inputs that do not fit."""
-        for name in output_names or ():
-            if name not in self._outputs:
-                raise InputError(f'the model has no output "{name}"{did_you_mean(name, self._outputs)}')
-        executor = self._chosen.get(_signature(input_feed))
-        if executor is None:
-            input_feed = typed_feeds(self._variants[0].program, input_feed)
-            executor = self._choose(input_feed)
-        results = executor.run(input_feed)
-        return [results[self._outputs[name]] for name in output_names] if output_names else results
+        return self._run(output_names, input_feed, run_options, stay=False)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`, but the results stay on their device, and a later call takes them without a copy."""
+        return list(map(OrtValue, self._run(output_names, input_dict_ort_values, run_options, stay=True)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding([port.name for port in self._variants[0].program.inputs], list(self._outputs))
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if not isinstance(iobinding, IOBinding):
+            raise UsageError(
+                f"expected what this session's io_binding() returns, got a {type(iobinding).__name__}"
+            )
+        iobinding.complete(lambda names, feeds: self.run_with_ort_values(names, feeds, run_options))
+
+    def preload(self) -> None:
+        """Loads now every variant that a call could choose, so that no request waits for one."""
+        seen = set()
+        for number, variant in enumerate(self._variants):
+            shapes = tuple(port.shape for port in variant.program.inputs)
+            if shapes not in seen and self._can_run(number):
+                seen.add(shapes)
+                self._executor(number).load()
 
     def get_inputs(self) -> list[Argument]:
         """Those that must be given."""
-        return _arguments([[p for p in each.program.inputs if p.default is None] for each in self._variants])
+        return arguments(self._variants, self._facts, lambda it: [p for p in it.inputs if p.default is None])
 
     def get_overridable_initializers(self) -> list[Argument]:
-        return _arguments(
-            [[p for p in each.program.inputs if p.default is not None] for each in self._variants]
+        return arguments(
+            self._variants, self._facts, lambda it: [p for p in it.inputs if p.default is not None]
         )
 
     def get_outputs(self) -> list[Argument]:
-        return _arguments([each.program.outputs for each in self._variants])
+        return arguments(self._variants, self._facts, lambda it: it.outputs)
 
-    def _choose(self, feeds: Mapping[str, Any]) -> Executor:
-        for number, executor in enumerate(self._executors):
-            if why_unfit(executor.variant.program, feeds) is None and self._can_run(number):
-                if len(self._chosen) >= _REMEMBERED:
-                    self._chosen.clear()
+    def get_modelmeta(self) -> ModelFacts:
+        if self._facts is None:
+            raise UsageError(
+                "get_modelmeta needs the model's metadata, which this bundle is too old to hold; build it again"
+            )
+        return self._facts
+
+    def _open(self, files: BundleFiles, variants: list[Variant], threads: int | None) -> None:
+        self._variants, self._facts = variants, files.index.model
+        self._resources = Resources(files, _checked(threads))
+        self._outputs = {port.name: place for place, port in enumerate(variants[0].program.outputs)}
+        self._executors: dict[int, Executor] = {}
+        self._known: dict[Hashable, tuple[Executor, Admitted]] = {}
+        self._obstacles: dict[int, str | None] = {}
+        # A GPU is opened only if a call gets as far as its variant.
+        if not any(map(self._can_run, range(len(variants)))):
+            lines = [f"  {variant}: {self._obstacles[n]}" for n, variant in enumerate(variants[:_LISTED])]
+            more = [f"  and {len(variants) - _LISTED} more"] if len(variants) > _LISTED else []
+            raise FarmError(
+                "\n".join([f"no variant of {files.path} can run on this machine:", *lines, *more])
+            )
+
+    def _run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None, *, stay: bool
+    ) -> list[Any]:
+        places = self._places(names) if names else None
+        if options is not None and not hasattr(options, "terminate"):
+            raise UsageError(f"expected run_options as a RunOptions, got a {type(options).__name__}")
+        known = self._known.get(_signature(feeds))
+        if known is None:
+            if isinstance(feeds, Mapping):
+                feeds = {name: unwrapped(given) for name, given in feeds.items()}
+            if (known := self._known.get(_signature(feeds))) is None:
+                feeds = typed_feeds(self._variants[0].program, feeds)
+                known = self._known.get(_signature(feeds)) or self._choose(feeds)
+        return known[0].run(feeds, known[1], places, options, stay=stay)
+
+    def _places(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str):
+            raise InputError(f'expected the names of outputs in a list, as ["{names}"]')
+        try:
+            return [self._outputs[name] for name in names]
+        except KeyError as error:
+            name = str(error.args[0])
+            raise InputError(f'the model has no output "{name}"{did_you_mean(name, self._outputs)}') from None
+
+    def _choose(self, feeds: Mapping[str, Any]) -> tuple[Executor, Admitted]:
+        for number, variant in enumerate(self._variants):
+            if why_unfit(variant.program, feeds) is None and self._can_run(number):
+                executor = self._executor(number)
+                known = executor, executor.admit(feeds)
+                if len(self._known) >= _REMEMBERED:
+                    self._known.clear()
                 if (signature := _signature(feeds)) is not None:
-                    self._chosen[signature] = executor
-                return executor
+                    self._known[signature] = known
+                return known
         raise no_fit(self._variants, feeds)
+
+    def _executor(self, number: int) -> Executor:
+        if number not in self._executors:
+            files, variant = self._resources.files, self._variants[number]
+            self._executors[number] = Executor(files, variant, resources=self._resources)
+        return self._executors[number]
 
     def _can_run(self, number: int) -> bool:
         if number not in self._obstacles:
@@ -83,17 +151,18 @@ class Session:
 
 
 def _signature(feeds: Mapping[str, Any]) -> Hashable:
-    """All that the choice of a variant depends on. None unless the feeds are plain arrays."""
-    if not isinstance(feeds, dict) or any(type(given) is not np.ndarray for given in feeds.values()):
+    """All that the choice of a variant depends on. None unless the feeds are plain arrays, or tensors on a GPU."""
+    if not isinstance(feeds, dict):
         return None
-    return tuple([(name, array.dtype, array.shape) for name, array in feeds.items()])
+    signature: list[Hashable] = []
+    for name, given in feeds.items():
+        if type(given) is not np.ndarray and type(given) is not Tensor:
+            return None
+        signature += name, given.dtype, given.shape
+    return tuple(signature)
 
 
-def _arguments(by_variant: Sequence[Sequence[Port]]) -> list[Argument]:
-    arguments = []
-    for ports in zip(*by_variant, strict=True):
-        shapes = [port.shape for port in ports if port.shape is not None]
-        same_rank = len(shapes) == len(ports) and len(set(map(len, shapes))) == 1
-        dims = [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=False)]
-        arguments.append(Argument(ports[0].name, ports[0].type, dims if same_rank else None))
-    return arguments
+def _checked(threads: int | None) -> int | None:
+    if threads is None or (hasattr(threads, "__index__") and not isinstance(threads, bool) and threads >= 0):
+        return threads and operator.index(threads)
+    raise UsageError(f"expected threads as a whole number, or 0 or None for the default, got {threads!r}")

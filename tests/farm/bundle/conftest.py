@@ -7,13 +7,14 @@ import pytest
 
 import farm
 from tests.building import Built, parse
+from tests.local_workers import local_workers
 
 
 class Shop:
     """Builds jobs from manifests, with one cache for all these tests."""
 
-    def __init__(self, folder, address):
-        self.folder, self.address = folder, address
+    def __init__(self, folder):
+        self.folder = folder
         self._numbers = itertools.count()
 
     def save(self, text, weights=None, **saving):
@@ -35,13 +36,8 @@ class Shop:
             **job,
         }
         (folder / "farm.json").write_text(json.dumps({"jobs": [job]}))
-        report = farm.build(
-            folder / "farm.json",
-            output=folder,
-            cache=self.folder / cache,
-            address=self.address,
-            verify=verify,
-        )
+        with local_workers():
+            report = farm.build(folder / "farm.json", output=folder, cache=self.folder / cache, verify=verify)
         assert verify or report.ok, report.jobs[0].error
         return Built(model, folder / "job", report)
 
@@ -52,8 +48,8 @@ class Shop:
 
 
 @pytest.fixture(scope="session")
-def shop(tmp_path_factory, ray_address):
-    return Shop(tmp_path_factory.mktemp("bundles"), ray_address)
+def shop(tmp_path_factory):
+    return Shop(tmp_path_factory.mktemp("bundles"))
 
 
 @pytest.fixture(scope="session")

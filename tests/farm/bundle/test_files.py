@@ -89,6 +89,11 @@ def test_changed_code_is_never_run(copy):
         (lambda index: index.update(parameters=[]), "reads a parameter that the bundle lacks"),
         (lambda index: index["parameters"][0].update(offset=1 << 40), "weights.irpa is damaged"),
         (lambda index: index["variants"][0].update(module="../../elsewhere"), "damaged .variants.0.module"),
+        (lambda index: index["variants"][1]["program"].update(outputs=[]), "other inputs or outputs"),
+        (
+            lambda index: index["variants"][0]["program"]["guards"].update(symbols={"n": [0, 5]}),
+            "a guard reads",
+        ),
         (lambda index: index["variants"][0]["program"].update(steps=[]), "nothing makes one of the outputs"),
     ],
 )

@@ -22,9 +22,9 @@ ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 
 
 @pytest.fixture(scope="module")
-def release(shop):
+def release(shop, ray_address):
     report = farm.build(
-        RELEASE, output=shop.folder / "release", cache=shop.folder / "cache", address=shop.address
+        RELEASE, output=shop.folder / "release", cache=shop.folder / "cache", address=ray_address
     )
     assert report.ok, report.jobs[0].error
     assert [variant.fallback_nodes for variant in report.jobs[0].variants] == [0] * 12

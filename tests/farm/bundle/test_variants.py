@@ -10,7 +10,7 @@ import pytest
 import farm
 from farm_runtime.bundle.format import sealed
 from farm_runtime.engines import machine
-from farm_runtime.serving import executor
+from farm_runtime.serving import resources
 
 NEGATE = "g (float[a,b] x) => (float[a,b] y) { y = Neg(x) }"
 FOREIGN = "aarch64" if machine.host_architecture() == "x86_64" else "x86-64"
@@ -19,8 +19,8 @@ FOREIGN = "aarch64" if machine.host_architecture() == "x86_64" else "x86-64"
 @pytest.fixture
 def loads(monkeypatch):
     """The modules that reach IREE's runtime."""
-    seen, real = [], executor.LoadedModule
-    monkeypatch.setattr(executor, "LoadedModule", lambda *given: seen.append(given[1]) or real(*given))
+    seen, real = [], resources.LoadedModule
+    monkeypatch.setattr(resources, "LoadedModule", lambda *given: seen.append(given[1]) or real(*given))
     return seen
 
 
@@ -61,14 +61,30 @@ def test_a_variant_for_another_machine_is_passed_over(two_machines, loads):
     assert loads == [module_of(two_machines, a=1, b=2)]
 
 
-def test_when_none_fits_the_error_lists_the_variants(two_machines):
+def test_when_none_fits_the_error_names_the_nearest_variant_and_the_dim(two_machines):
     with pytest.raises(farm.InputError) as raised:
-        two_machines.run(x=np.ones((1, 4), np.float32))
-    first, *listed = str(raised.value).splitlines()
-    assert first == 'no variant fits "x" [1, 4]. The bundle has:'
-    assert '  host a=3 b=4: "x" tensor(float) [3, 4]' in listed
-    assert len(listed) == 4
-    assert sum("not here: it is compiled for" in line for line in listed) == 2
+        two_machines.run(x=np.ones((2, 4), np.float32))
+    assert str(raised.value) == (
+        'no variant fits "x" [2, 4]. The nearest of 4 is host a=3 b=4, which takes "x" tensor(float) [3, 4]: a is 2'
+    )
+
+
+def test_a_variant_that_fits_but_cannot_run_here_is_named(two_machines, tmp_path):
+    def edit(variant):
+        variant["target"]["features"] += ["avx-8192"] * (variant["dims"]["a"] == 3)
+
+    with pytest.raises(farm.InputError, match=r"no variant fits on this machine: .* a=3 b=4 would, but"):
+        farm.load(edited(two_machines, tmp_path, edit)).run(None, {"x": np.ones((3, 4), np.float32)})
+
+
+def test_variants_can_be_loaded_ahead(embedder, two_machines, loads):
+    session = farm.load(embedder.bundle)
+    session.preload()
+    assert loads == [module_of(embedder, n=2), module_of(embedder, n=4), module_of(embedder)]
+    for length in (2, 3, 4):
+        session.run(None, {"ids": np.arange(length)})
+    farm.load(two_machines.bundle).preload()
+    assert loads[3:] == [module_of(two_machines, a=1, b=2), module_of(two_machines, a=3, b=4)]
 
 
 def test_a_target_can_be_asked_for(two_machines):
@@ -106,7 +122,7 @@ def test_a_session_describes_what_its_variants_share(embedder):
     described = [
         (each.name, each.type, each.shape) for each in (*session.get_inputs(), *session.get_outputs())
     ]
-    assert described == [("ids", "tensor(int64)", [None]), ("y", "tensor(float)", [None, 256])]
+    assert described == [("ids", "tensor(int64)", ["n"]), ("y", "tensor(float)", ["n", 256])]
 
 
 @pytest.mark.parametrize("has_default", [False, True])

@@ -1,0 +1,72 @@
+"""What the variants of one session share: weights, threads, working memory and fallback steps."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from farm_runtime.bundle.files import BundleFiles
+from farm_runtime.bundle.format import Variant
+from farm_runtime.engines.cores import allowed_cpus, default_threads
+from farm_runtime.engines.device import open_device
+from farm_runtime.engines.forks import ProcessLocal
+from farm_runtime.engines.iree_module import LoadedModule, Packed
+from farm_runtime.engines.weights import Weights
+from farm_runtime.errors import FarmError
+from farm_runtime.serving.fallback import Fallback
+from farm_runtime.serving.lane import Lane
+
+
+@dataclass
+class _Loaded:
+    weights: Weights | None = None
+    modules: dict[str | None, LoadedModule] = field(default_factory=dict)
+    idle: list[Lane] = field(default_factory=list)
+
+
+class Resources:
+    """A forked child loads the code again, on threads of its own, and goes on using its parent's packed weights."""
+
+    def __init__(self, files: BundleFiles, threads: int | None = None, seed: int | None = None) -> None:
+        self.files, self._threads = files, threads
+        self.fallback = Fallback(files, lambda: _count(threads), seed)
+        self._packed: Packed = {}
+        self._arrays: dict[int, NDArray[Any]] = {}
+        self._loaded = ProcessLocal(_Loaded)
+
+    def idle_lanes(self) -> list[Lane]:
+        return self._loaded.get().idle
+
+    def module(self, variant: Variant) -> LoadedModule:
+        loaded = self._loaded.get()
+        if variant.module not in loaded.modules:
+            with self._loaded.lock():
+                if variant.module not in loaded.modules:
+                    loaded.modules[variant.module] = self._load(variant, loaded)
+        return loaded.modules[variant.module]
+
+    def array(self, parameter: int) -> NDArray[Any]:
+        """A default or a guard's constant."""
+        if parameter not in self._arrays:
+            self._arrays.setdefault(parameter, self.files.parameter_array(parameter))
+        return self._arrays[parameter]
+
+    def _load(self, variant: Variant, loaded: _Loaded) -> LoadedModule:
+        code = self.files.module(variant)
+        try:
+            device = open_device(variant.target.driver, _count(self._threads))
+            loaded.weights = loaded.weights or Weights.mapped(self.files.weights_path)
+            return LoadedModule(device, code, loaded.weights, self._packed)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise FarmError(
+                f"cannot load variant {variant}, built for IREE {variant.runtime}: {first_line(error)}"
+            ) from None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).split("\n")[0].split("; while ")[0][-300:]
+
+
+def _count(threads: int | None) -> int:
+    """Asked when code is loaded, since a forked child may have other cores than its parent."""
+    return min(threads, len(allowed_cpus())) if threads else default_threads()
