@@ -1,0 +1,81 @@
+"""One panel of weights times a block of rows. A shard's products share this function, and so its compile time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from workers.iree_backend.kernels.families.tile import Tile
+from workers.iree_backend.kernels.writing.builder import BYTES, Index, Pointer, Value, ceiling
+from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
+
+CACHE_LINE = 64
+LONGEST_SUM = 8192
+"""A float that sums more products than this at once drifts, if they have one sign."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """All that the function's code depends on. Sizes are its arguments."""
+
+    tile: Tile
+    stride: int | None
+    """From one word of a row to the next, unless it is dynamic."""
+    unroll: int
+    is_short: bool
+    """One turn of the loop takes all the words of a tap."""
+    is_long: bool
+    prefetches: int
+    """How many tiles, at the least, share the fetching of the next panel. With 0, none do."""
+
+    def write(
+        self,
+        inputs: Pointer,
+        rows: Value,
+        taps: Value,
+        words: Value,
+        stride: Value,
+        panel: Pointer,
+        following: Pointer,
+        sums: Pointer,
+        pitch: Value,
+    ) -> None:
+        """`inputs` has the address of each row's words, tap by tap. `sums` needs room for an overhanging tile."""
+        code, tile = rows.code, self.tile
+        step, count = stride if self.stride is None else self.stride, self.unroll if self.is_short else words
+        chunk, line = LONGEST_SUM // 4 // self.unroll * self.unroll, tile.line * BYTES[panel.element]
+        share = ceiling(line, code.most(ceiling(rows, tile.rows), self.prefetches or 1))
+        fetches = self.prefetches and math.ceil(line * self.unroll / self.prefetches / CACHE_LINE)
+        for number, first, height in self._cover(rows):
+            tables = [inputs + code.least(first + row, rows - 1) * taps for row in range(height)]
+            totals = tile.zeros(code, height)
+            for tap in code.range(0, taps, carried=totals):
+                starts = [Pointer((table + tap).load(), ELEMENTS[tile.dot.activations]) for table in tables]
+                for start in code.range(0, count, chunk, totals) if self.is_long else [0]:
+                    done, steps = (
+                        tap * count + start,
+                        code.least(count - start, chunk) if self.is_long else count,
+                    )
+                    ahead = following + (number * taps * count + done) * share
+                    part = tile.zeros(code, height) if self.is_long else totals
+                    for turn in code.range(0, steps, self.unroll, part):
+                        for more in range(fetches):
+                            (ahead + turn * share + more * CACHE_LINE).prefetch()
+                        here = [each + (start + turn) * step for each in starts]
+                        tile.add(part, here, step, panel + (done + turn) * tile.line, self.unroll)
+                    if self.is_long:
+                        totals[:] = [total + more for total, more in zip(totals, part, strict=True)]
+            for place, total in zip(tile.places(sums + first * pitch, height, pitch), totals, strict=True):
+                place.store(total)
+
+    def _cover(self, rows: Value) -> Iterator[tuple[Index, Index, int]]:
+        """Covers the rows with tiles, and yields each one's number, first row and height. The last may overhang.
+
+        Some are a row shorter than the rest: one much shorter would have too few sums to hide an add's latency.
+        """
+        code, height = rows.code, self.tile.rows
+        tiles = ceiling(rows, height)
+        tall = code.most(rows - tiles * (height - 1), 0)
+        for number in code.range(0, tall):
+            yield number, number * height, height
+        for number in code.range(tall, tiles) if height > 1 else ():
+            yield number, number * (height - 1) + tall, height - 1
