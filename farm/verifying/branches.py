@@ -3,7 +3,7 @@
 import onnx
 from onnx import TensorProto, helper
 
-from workers.check.editing import Nodes, all_nodes
+from workers.check.editing import Nodes, all_nodes, standard_opset
 
 TAKEN = "farm.branches_taken"
 """The further output: for each branch, a number that is above 0 if it ran."""
@@ -32,9 +32,7 @@ def watch_branches(model: onnx.ModelProto) -> list[str]:
 
 class _Watcher:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._opset = max(
-            (each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0
-        )
+        self._opset = standard_opset(model)
         self.count = self._count(model.graph)
         self.names: list[str] = []
 

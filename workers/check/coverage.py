@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from workers.check.compare import Array
-from workers.check.editing import Nodes, replace_nodes
+from workers.check.editing import Nodes, replace_nodes, standard_opset
 from workers.check.exact_products import make_products_exact
 from workers.check.paths import Choice, Path, body_name
 
@@ -73,12 +73,12 @@ class Coverage:
     def _disturbed(self) -> Reference:
         model = onnx.load_from_string(self._graph)
         make_products_exact(model.graph, self._types)
-        replace_nodes(model.graph, self._with_switches)
+        replace_nodes(model.graph, functools.partial(self._with_switches, standard_opset(model)))
         for name in self._switches.values():
             model.graph.input.append(onnx.helper.make_tensor_value_info(name, TensorProto.FLOAT, []))
         return Reference(model.SerializeToString(), threads=self._threads)
 
-    def _with_switches(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    def _with_switches(self, opset: int, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         name = next(filter(None, node.output), "")
         before, after = Nodes(f"{name}.bounded"), Nodes(f"{name}.disturbed")
         sides = {side: self._switches[name, side] for side in (True, False) if (name, side) in self._switches}
@@ -88,23 +88,25 @@ class Coverage:
             value = node.output[0] = f"{name}.chosen"
             for side, switch in sides.items():
                 where = node.input[0] if side else after.op("Not", node.input[0])
-                value = _replaced(after, value, self._types[name], switch, where)
+                value = _replaced(after, value, self._types[name], switch, where, opset)
             after.op("Identity", value, into=name)
         else:
             for side, switch in sides.items():
                 body = next(each.g for each in node.attribute if each.name == body_name(node.op_type, side))
-                self._replace_results(body, switch, skipped=int(node.op_type == "Loop"))
+                self._replace_results(body, switch, opset, skipped=int(node.op_type == "Loop"))
         return [*before, node, *after]
 
-    def _replace_results(self, body: onnx.GraphProto, switch: str, skipped: int) -> None:
+    def _replace_results(self, body: onnx.GraphProto, switch: str, opset: int, skipped: int) -> None:
         nodes = Nodes(f"{switch}.results")
         for result in body.output[skipped:]:
             if result.name in self._types:
-                result.name = _replaced(nodes, result.name, self._types[result.name], switch, None)
+                result.name = _replaced(nodes, result.name, self._types[result.name], switch, None, opset)
         body.node.extend(nodes)
 
 
-def _replaced(nodes: Nodes, value: str, dtype: ir.DataType, switch: str, where: str | None) -> str:
+def _replaced(
+    nodes: Nodes, value: str, dtype: ir.DataType, switch: str, where: str | None, opset: int
+) -> str:
     """Unless the switch is 0, floats become noise of its sign, and integers 0 or 1, as an index or a size may be."""
     is_on = nodes.op("Cast", switch, to=TensorProto.BOOL)
     carrier = TensorProto.INT64
@@ -112,8 +114,8 @@ def _replaced(nodes: Nodes, value: str, dtype: ir.DataType, switch: str, where: 
         carrier = TensorProto.DOUBLE if dtype == ir.DataType.DOUBLE else TensorProto.FLOAT
     own = nodes.op("Cast", value, to=carrier)
     if dtype.is_floating_point():
-        noise = nodes.op("RandomUniformLike", own, low=2.0, high=6.0, seed=0.0)
-        other = nodes.op("Mul", noise, nodes.op("Cast", switch, to=carrier))
+        noise = nodes.op("Add", nodes.noise_like(own, opset, seed=0), nodes.scalar(TensorProto.FLOAT, 3.0))
+        other = nodes.op("Cast", nodes.op("Mul", noise, switch), to=carrier)
     else:
         other = nodes.op("Cast", nodes.op("Not", nodes.op("Cast", own, to=TensorProto.BOOL)), to=carrier)
     mixed = nodes.op("Where", nodes.op("And", is_on, where) if where else is_on, other, own)

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper
+
+_WITHOUT_RANDOM_OPS = 22
+"""onnxruntime has no RandomUniformLike from this opset on."""
+
+
+def standard_opset(model: onnx.ModelProto) -> int:
+    return max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
 
 
 def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -46,3 +53,19 @@ class Nodes(list[onnx.NodeProto]):
 
     def scalar(self, element_type: int, number: float) -> str:
         return self.op("Constant", value=helper.make_tensor("", element_type, [], [number]))
+
+    def noise_like(self, source: str, opset: int, seed: int) -> str:
+        """Floats spread evenly between -1 and 1, and others in each run."""
+        if opset < _WITHOUT_RANDOM_OPS:
+            return self.op(
+                "RandomUniformLike", source, dtype=TensorProto.FLOAT, low=-1.0, high=1.0, seed=float(seed)
+            )
+        # Each Dropout tosses a coin for one binary digit: it gives 0, or twice its operand.
+        shape, half = self.op("Shape", source), self.scalar(TensorProto.FLOAT, 0.5)
+        digits = [self.scalar(TensorProto.FLOAT, -7 / 8)]
+        for place in (1, 2, 3):
+            full = self.op("Expand", self.scalar(TensorProto.FLOAT, 0.5**place), shape)
+            digits.append(
+                self.op("Dropout", full, half, self.scalar(TensorProto.BOOL, 1), seed=4 * seed + place)
+            )
+        return self.op("Sum", *digits)

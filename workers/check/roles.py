@@ -132,6 +132,10 @@ def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> Demands:
     if node.op_type == "Where" and Kind.MASK in kinds:
         hiding = node.inputs[2]
         return [(hiding, Role(Kind.MASKED_OUT))] if hiding is not None and len(hiding.uses()) == 1 else []
+    if node.op_type == "Where":
+        return [
+            (value, replace(role, axis=None)) for value in node.inputs[1:] for role in wanted if role.limits
+        ]
     if node.op_type == "Mul" and Kind.SCALE in kinds:
         return _factors(node, next(role.typical for role in wanted if role.kind is Kind.SCALE))
     if node.op_type not in SAME_ELEMENTS:

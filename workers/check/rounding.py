@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from farm_runtime.engines.reference import Reference
 from workers.check.compare import Array
-from workers.check.editing import Nodes, all_nodes, replace_nodes
+from workers.check.editing import Nodes, all_nodes, replace_nodes, standard_opset
 from workers.check.exact_products import make_products_exact
 from workers.check.quantised_ops import operand_at, signature
 
@@ -62,12 +62,9 @@ class Rerounded:
         quantises = any(_quantises(node) and node.output[0] not in steady for node in all_nodes(model.graph))
         self.leans: list[tuple[float, ...]] = [_LEANS, _FURTHER_LEANS] if quantises else [_LEANS]
         """In batches. Flips grow by chance, so a graph with quantisers has a second batch to fall back on."""
-        seeds = itertools.count()
+        self._types, self._opset, self._seeds = types, standard_opset(model), itertools.count()
         replace_nodes(
-            noisy.graph,
-            lambda node: (
-                [node] if not node.output or node.output[0] in steady else _noisy(node, types, next(seeds))
-            ),
+            noisy.graph, lambda node: [node] if next(iter(node.output), "") in steady else self._noisy(node)
         )
         make_products_exact(noisy.graph, types)
         noisy.graph.input.append(helper.make_tensor_value_info(_LEAN, TensorProto.DOUBLE, []))
@@ -77,38 +74,38 @@ class Rerounded:
     def run(self, feeds: Mapping[str, Array], lean: float) -> list[Array]:
         return self._reference.run({**feeds, _LEAN: np.array(lean, np.float64)})
 
+    def _noisy(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        types, op, stem = self._types, node.op_type, "".join(node.output)
+        before, after = Nodes(f"{stem}.before"), Nodes(f"{stem}.after")
+        rounds_within = op in _QUANTISING or op in _AMPLIFYING or bool(node.domain)
+        if rounds_within and node.input and types.get(node.input[0]) in _EPSILON:
+            node.input[0] = self._disturbed(before, node.input[0], types[node.input[0]], 4)
+        result = signature(op, len(node.input)).result
+        place = result.scale if result else None
+        if place is not None and types.get(scale := operand_at(node.input, place) or "") in _EPSILON:
+            node.input[place] = _leaning(before, scale, types[scale])
+        for index, name in enumerate(node.output):
+            if op not in _EXACT and op not in _QUANTISING and types.get(name) in _EPSILON:
+                # Narrow types are summed in float32, and so rounded only once.
+                once = op in _ROUNDED_ONCE or types[name] == TensorProto.FLOAT16
+                node.output[index] = f"{name}.exact"
+                self._disturbed(
+                    after, node.output[index], types[name], 1 if once else _ULPS_OF_A_SUM, into=name
+                )
+        return [*before, node, *after]
+
+    def _disturbed(
+        self, nodes: Nodes, source: str, element_type: int, ulps: int, into: str | None = None
+    ) -> str:
+        noise = nodes.op(
+            "Cast", nodes.noise_like(source, self._opset, next(self._seeds)), to=TensorProto.DOUBLE
+        )
+        reach = nodes.scalar(TensorProto.DOUBLE, _EPSILON[element_type] * ulps)
+        return _scaled(nodes, source, element_type, nodes.op("Mul", noise, reach), into)
+
 
 def _quantises(node: onnx.NodeProto) -> bool:
     return node.op_type in _QUANTISING or signature(node.op_type, len(node.input)).result is not None
-
-
-def _noisy(node: onnx.NodeProto, types: Mapping[str, int], seed: int) -> list[onnx.NodeProto]:
-    stem = "".join(node.output)
-    before, after = Nodes(f"{stem}.before"), Nodes(f"{stem}.after")
-    rounds_within = node.op_type in _QUANTISING or node.op_type in _AMPLIFYING or bool(node.domain)
-    if rounds_within and node.input and types.get(node.input[0]) in _EPSILON:
-        node.input[0] = _disturbed(before, node.input[0], types[node.input[0]], 4, seed)
-    result = signature(node.op_type, len(node.input)).result
-    place = result.scale if result else None
-    if place is not None and types.get(scale := operand_at(node.input, place) or "") in _EPSILON:
-        node.input[place] = _leaning(before, scale, types[scale])
-    for index, name in enumerate(node.output):
-        if node.op_type not in _EXACT and node.op_type not in _QUANTISING and types.get(name) in _EPSILON:
-            # Narrow types are summed in float32, and so rounded only once.
-            once = node.op_type in _ROUNDED_ONCE or types[name] == TensorProto.FLOAT16
-            node.output[index] = f"{name}.exact"
-            _disturbed(after, node.output[index], types[name], 1 if once else _ULPS_OF_A_SUM, seed, into=name)
-    return [*before, node, *after]
-
-
-def _disturbed(
-    nodes: Nodes, source: str, element_type: int, ulps: int, seed: int, into: str | None = None
-) -> str:
-    reach = _EPSILON[element_type] * ulps
-    noise = nodes.op(
-        "RandomUniformLike", source, dtype=TensorProto.DOUBLE, low=-reach, high=reach, seed=float(seed)
-    )
-    return _scaled(nodes, source, element_type, noise, into)
 
 
 def _leaning(nodes: Nodes, scale: str, element_type: int) -> str:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.building import parse
 from tests.workers.check.impostors import Compiler, becomes, outcome, shard_of
 from workers.check.checker import Checker
 from workers.host.isolation import Sandbox
@@ -74,6 +75,11 @@ def test_a_fault_on_a_rare_path_is_found_and_only_a_path_that_no_input_takes_cos
     model, right = f"{HEAD} {{ {nodes} }}", Compiler()
     assert outcome(Compiler("Sin", becomes("Cos")).verdict(model)) == "mismatch"
     assert (outcome(right.verdict(model)), right.probes) == ("passed", probes)
+
+
+def test_paths_are_seen_in_an_opset_for_which_onnxruntime_has_no_random_ops():
+    model, compiler = parse(f"{HEAD} {{ {REACHED_BY_INPUTS['a constant']} }}", opset=23), Compiler()
+    assert (outcome(compiler.verdict(model)), compiler.probes) == ("passed", 0)
 
 
 def test_a_rare_branch_is_tried_at_odd_and_even_sizes():
