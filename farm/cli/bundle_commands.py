@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from farm import api
-from farm.cli.flags import Bundle, Json, OneSizeDims, OneTarget, single_sizes
+from farm.cli.flags import Bundle, Json, OneTarget
 from farm.cli.streams import show, show_json
 
 if TYPE_CHECKING:
@@ -59,10 +59,16 @@ def export(
     bundle: Bundle,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write.")],
     target: OneTarget = None,
-    dim: OneSizeDims = None,
+    dim: Annotated[
+        list[str] | None, Option("--dim", metavar="NAME=V[,V...]", help="Take the variant of each size.")
+    ] = None,
+    all_variants: Annotated[bool, Option("--all-variants", help="Take every variant that fits.")] = False,
 ) -> None:
-    """Write one variant for the stock IREE runtime."""
-    show([str(api.export(bundle, output, target=target, dims=single_sizes(dim)))])
+    """Write variants for the stock IREE runtime, with the weights once."""
+    from farm.manifest import parse_dim_flags
+
+    dims = parse_dim_flags(dim or ())
+    show([str(api.export(bundle, output, target=target, dims=dims, all_variants=all_variants))])
 
 
 def explain(

@@ -1,6 +1,5 @@
 """Finds where a call's time goes: by cluster, and by kernel with the ONNX nodes that it came from."""
 
-import os
 import statistics
 import tempfile
 import time
@@ -18,6 +17,7 @@ from farm.reporting.report import ClusterMap
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import WEIGHTS, file_in
 from farm_runtime.bundle.program import ProgramStep, Segment
+from farm_runtime.engines.cores import default_threads
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 from farm_runtime.serving.executor import Executor
@@ -87,7 +87,7 @@ def profile_bundle(
     if not chosen:
         raise UsageError("only variants for a CPU can be profiled")
     maps = {each.variant: each for each in read_cluster_maps(bundle)}
-    threads = threads or len(os.sched_getaffinity(0))
+    threads = threads or default_threads()
     variants = []
     with tempfile.TemporaryDirectory(prefix="farm-") as scratch:
         recorder = Recorder(
