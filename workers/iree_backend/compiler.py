@@ -11,7 +11,7 @@ import onnx
 from farm_runtime.records import Record
 from passes.runner import PassRunner
 from workers.host.isolation import Ended, Sandbox
-from workers.iree_backend import kernel_origins
+from workers.iree_backend import kernel_origins, subnormals
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.relocate import ShardModule
 from workers.iree_backend.tools import stock_compiler
@@ -92,6 +92,8 @@ class Compiler:
     def _run(self, executable: str | None, mlir: str, flags: tuple[str, ...], folder: str) -> Ended:
         """Its value is the module in IREE's VM dialect."""
         Path(folder, "shard.mlir").write_text(mlir)
+        for name, content in subnormals.files(flags).items():
+            Path(folder, name).write_bytes(content)
         command = [
             *(executable or stock_compiler(), "shard.mlir", *kernel_origins.FLAGS, *flags),
             *("--compile-to=vm", "--emit-mlir-bytecode", "-o", "shard.vm"),

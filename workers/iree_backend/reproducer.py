@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm_runtime.bundle.parameters import SCOPE, ArchiveLayout
+from workers.iree_backend import subnormals
 
 _MAX_DATA_BYTES = 8 << 20
 _RUN_FLAGS = "run.flags"
@@ -45,4 +46,5 @@ def reproducer(graph: bytes, mlir: str, flags: Sequence[str], run: dict[str, byt
     if _RUN_FLAGS in run:
         lines.append(f"iree-run-module --device=local-task --flagfile={_RUN_FLAGS}")
     script = "\n".join([*lines, ""]).encode()
-    return {"shard.onnx": graph, "shard.mlir": mlir.encode(), "reproduce.sh": script, **run}
+    files = {"shard.onnx": graph, "shard.mlir": mlir.encode(), "reproduce.sh": script}
+    return files | subnormals.files(flags) | run

@@ -48,10 +48,6 @@ class Request(Record):
     limits: Limits
     dump: bool = False
 
-    @property
-    def flags(self) -> tuple[str, ...]:
-        return (*self.target.flags, *self.recipe.flags)
-
     def failed(self, failure: Failure) -> Result:
         """The answer for a task that failed as a whole. Code that was already there is not to blame."""
         if self.code or self.rivals:

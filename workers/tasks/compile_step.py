@@ -8,6 +8,7 @@ import onnx
 from passes.runner import PassRunner
 from workers.host.isolation import OutOfTime, Sandbox, within_time
 from workers.inference import infer, open_shard
+from workers.iree_backend import subnormals
 from workers.iree_backend.compiler import Compiler
 from workers.iree_backend.lowering import lower
 from workers.iree_backend.reproducer import reproducer
@@ -38,7 +39,7 @@ class CompileStep:
         mlir = compiler.to_mlir(model, len(request.shard.inputs))
         if isinstance(mlir, Failure):
             return with_reproducer(request, mlir, "")
-        built, self.compiler_times = compiler.build(mlir, request.flags, f"s{request.key[:16]}")
+        built, self.compiler_times = compiler.build(mlir, _flags(request), f"s{request.key[:16]}")
         if isinstance(built, Failure):
             return with_reproducer(request, self._after_control(compiler, built), mlir)
         _proven.add(self._setup)
@@ -83,10 +84,14 @@ class CompileStep:
         return failure
 
 
+def _flags(request: Request) -> tuple[str, ...]:
+    return subnormals.kept(request.target, (*request.target.flags, *request.recipe.flags))
+
+
 def with_reproducer(request: Request, failure: Failure, mlir: str) -> Failure:
     if failure.owner == "farm":  # IREE's tools would not show it.
         return failure
     # The data of a larger shard would never be used: it is split until single nodes fail.
     run = failure.reproducer if request.shard.nodes == 1 else {}
-    files = reproducer(request.shard.graph, mlir, request.flags, run)
+    files = reproducer(request.shard.graph, mlir, _flags(request), run)
     return failure.model_copy(update={"reproducer": files})
