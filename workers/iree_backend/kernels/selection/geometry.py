@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from passes.shapes import Expr
 from passes.shapes.expr import ONE, ZERO, product
-from workers.iree_backend.kernels.families.sliding import Slide
+from workers.iree_backend.kernels.families.sliding import Slide, taps_of
 from workers.iree_backend.kernels.selection.reading import Reading
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import Shape, UnfitError, View, inverse, static
+
+_MOST_POOLED = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,17 @@ def of_convolution(node: Reading, weights_at: int) -> Geometry:
 
 def of_pool(node: Reading) -> Geometry:
     filters, (channels,) = node.attribute("kernel_shape"), static(node.shape[1])
-    return _channels_last(node, _sliding(node, filters), channels, filters, 1, 1, lambda weights: weights)
+    slides = [_within_reach(slide) for slide in _sliding(node, filters)]
+    if taps_of(slides) > _MOST_POOLED:
+        raise UnfitError("its window may be far larger than its input")
+    return _channels_last(node, slides, channels, filters, 1, 1, lambda weights: weights)
+
+
+def _within_reach(slide: Slide) -> Slide:
+    """Without the taps that lie past the input even at the first place. Some models pool all of it that way."""
+    if slide.length.constant is None:
+        return slide
+    return replace(slide, taps=min(slide.taps, -((slide.origin - slide.length.constant) // slide.dilation)))
 
 
 def _channels_last(

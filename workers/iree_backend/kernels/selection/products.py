@@ -223,7 +223,8 @@ def _pool(node: Reading) -> View:
     x = shape.source(x.cast(FLOAT) if x.dtype in BYTES else as_float(x))
     if node.node.op_type == "MaxPool":
         return node.computed(_window(node, shape, "greatest", x))
-    if not node.attribute("count_include_pad"):
+    is_padded = any(node.attribute("pads", ())) or node.attribute("auto_pad", "").startswith("SAME")
+    if not (node.attribute("count_include_pad") and is_padded):
         return node.computed(_window(node, shape, "mean", x))
     if node.attribute("ceil_mode") and any(slide.overhangs for slide in shape.slides):
         raise UnfitError("the last windows count their pads but not what lies past them")
