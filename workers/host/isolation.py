@@ -71,7 +71,7 @@ class Sandbox:
             return self.call(become_command, lambda error: isinstance(error, OSError))
 
     def call(
-        self, work: Callable[[], bytes], is_refusal: Callable[[BaseException], bool] = lambda _: True
+        self, work: Callable[[], bytes], is_refusal: Callable[[BaseException], bool] = lambda _: False
     ) -> Ended:
         """An exception out of `work` is `internal`, the farm's own bug, unless it `is_refusal`."""
         reader, writer = os.pipe()
