@@ -24,6 +24,8 @@ class Recipe(Record):
     """First replace each op that has a standard function body with that body."""
     kernels: bool = False
     """Lower what the farm has its own kernels for to those, and not to IREE's."""
+    choices: dict[str, str] = {}
+    """For some of those kernels, by signature, the name of the tiles and algorithm to use. Tuning finds them."""
     assumes_no_broadcast: bool = True
     """The code is right only if no dynamic dim broadcasts, so a bundle must guard against one that does."""
 
