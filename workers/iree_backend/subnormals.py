@@ -24,16 +24,14 @@ module attributes {transform.with_named_sequence} {
   }
   transform.named_sequence @__transform_main(%executable: !op {transform.readonly}) {
     %callee = transform.util.lookup_nearest_symbol_from_self @default_mode : !op
-    %kernels = transform.structured.match ops{["func.func"]} in %executable : (!op) -> !op
+    %all = transform.structured.match ops{["hal.interface.binding.subspan"]} in %executable : (!op) -> !op
+    %kernels = "transform.get_parent_op"(%all) <{deduplicate, op_name = "func.func"}> : (!op) -> !op
     transform.foreach %kernels : !op {
     ^kernel(%kernel: !op):
       %buffers = transform.structured.match ops{["hal.interface.binding.subspan"]} in %kernel : (!op) -> !op
       %first, %rest = transform.split_handle %buffers fail_on_payload_too_small = false overflow_result = 1
           : (!op) -> (!op, !op)
-      transform.foreach %first : !op {
-      ^start(%start: !op):
-        transform.util.cast_and_call inline_call %callee before %start : (!op, !op) -> ()
-      }
+      transform.util.cast_and_call inline_call %callee before %first : (!op, !op) -> ()
     }
     transform.yield
   }
