@@ -25,7 +25,7 @@ def needing_extra(what: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise FarmError(
             f'{what} needs {error.name}, which the runtime\'s extra "fallback" installs:'
-            ' pip install "compile-farm-runtime[fallback] @ git+URL#subdirectory=runtime"'
+            ' pip install "compile-farm-runtime[fallback]"'
         ) from None
 
 

@@ -39,6 +39,7 @@ class Arena:
     """The memory that compiled code keeps from one call to the next. One call at a time may use it."""
 
     def __init__(self) -> None:
+        _instance()  # Without one, freeing a list crashes.
         self.slots = runtime.VmVariantList(0)
 
 

@@ -58,6 +58,13 @@ class Reference:
             raise OnnxRuntimeError(_without_prefix(error)) from error
 
 
+def empty_native_session() -> Any:
+    """The C++ object of a session whose model returns its input."""
+    x = b"\x0a\x01x\x12\x04\x0a\x02\x08\x01"
+    graph = b"\x12\x01g" + b"\x5a\x09" + x + b"\x62\x09" + x
+    return Reference(b"\x08\x08\x42\x02\x10\x11\x3a" + bytes([len(graph)]) + graph, threads=1)._session._sess
+
+
 def _without_prefix(error: Exception) -> str:
     return str(error).split(" : ", 3)[-1].strip()
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -102,6 +103,16 @@ class InferenceSession(Session):
 
     def enable_fallback(self) -> None:
         _refuse("enable_fallback", "a failed call is never tried again on another provider")
+
+    @cached_property
+    def _sess(self) -> Any:
+        """Lets `onnxruntime.IOBinding(session)` be made, as optimum does even when it binds nothing.
+
+        Such a binding is of no use: `run_with_iobinding` refuses it.
+        """
+        from farm_runtime.engines.reference import empty_native_session
+
+        return empty_native_session()
 
     if not TYPE_CHECKING:
 

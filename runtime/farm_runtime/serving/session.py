@@ -54,9 +54,7 @@ class Session:
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not isinstance(iobinding, IOBinding):
-            raise UsageError(
-                f"expected what this session's io_binding() returns, got a {type(iobinding).__name__}"
-            )
+            raise UsageError(f"expected a binding from the session's io_binding(), got {type(iobinding)}")
         iobinding.complete(lambda names, feeds: self.run_with_ort_values(names, feeds, run_options))
 
     def preload(self) -> None:

@@ -132,6 +132,11 @@ def test_each_of_onnxruntime_s_methods_is_there_or_refused_by_name(both):
             getattr(ours, name)
 
 
+def test_onnxruntime_s_own_binding_can_be_made_and_is_refused(both):
+    with pytest.raises(farm.UsageError, match=r"from the session's io_binding\(\)"):
+        both[0].run_with_iobinding(onnxruntime.IOBinding(both[0]))
+
+
 def test_terminate_ends_a_call(both, feeds):
     session, ending = both[0], onnxruntime.RunOptions()
     ending.terminate = True
