@@ -74,6 +74,7 @@ def fuzz(name, reader, flags):
     outcomes, shown, longest, end = Counter(), set(), 0, time.monotonic() + flags.seconds
     for content in reader.sound_inputs():
         assert reader.read(content), f"a sound {name} was refused"
+    began = time.process_time()
     with memory_capped():
         for number in itertools.islice(itertools.count(flags.first), flags.inputs):
             if time.monotonic() > end:
@@ -93,7 +94,8 @@ def fuzz(name, reader, flags):
             longest = max(longest, time.process_time() - start)
     counts = ", ".join(f"{outcomes[each]:,} {each}" for each in ("read", "refused", "failed"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    print(f"{name}: {outcomes.total():,} inputs: {counts}; slowest {longest:.2f} s; process peak {peak} MiB")
+    spent = f"{time.process_time() - began:.0f} s of CPU, the slowest {longest:.2f} s"
+    print(f"{name}: {outcomes.total():,} inputs: {counts}; {spent}; process peak {peak} MiB")
     return outcomes["failed"]
 
 
