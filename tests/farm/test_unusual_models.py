@@ -119,3 +119,40 @@ def test_a_variant_that_mostly_falls_back_is_a_warning_that_names_the_cause_even
     lines = [line.strip() for line in build_summary(built.report, lab.output)]
     assert lines[2].startswith("on onnxruntime: 1 Unique")
     assert lines[3] == "and with them: 3 Neg, 1 Abs"
+
+
+@pytest.mark.parametrize("dims", [("?", "?", "?"), ("n", "m", "k"), ("n", "n", "3")])
+def test_dims_that_are_unnamed_or_named_apart_are_compiled_as_equal_and_guarded(lab, monkeypatch, dims):
+    text = (
+        "g (float[{},4] a, float[{},4] b, float[{},4] c) => (float[?,4] y) {{ s = Add(a, b) y = Mul(s, c) }}"
+    )
+    built = lab.build(text.format(*dims))
+    assert built.fallback_ops == []
+
+    def feeds(*lengths):
+        return {
+            name: np.arange(4 * n, dtype=np.float32).reshape(n, 4)
+            for name, n in zip("abc", lengths, strict=True)
+        }
+
+    broadcasting = [(1, 1, 3)] if dims[0] == dims[1] == "n" else [(1, 3, 3), (3, 1, 3), (3, 3, 1), (1, 0, 1)]
+    built.assert_agrees(*(feeds(*lengths) for lengths in broadcasting))
+    with pytest.raises(farm.InputError, match="cannot take"):
+        built.run(**feeds(2, 2, 3))
+    monkeypatch.delattr("farm_runtime.serving.fallback.Fallback.run")
+    built.assert_agrees(feeds(3, 3, 3))
+
+
+def test_a_size_past_what_its_float_holds_is_refused_and_not_miscounted(lab):
+    built = lab.build(
+        "g (uint8[n] x) => (int64[1] y) <float[1] two={2}> { r = Resize(x, , two) y = Shape(r) }", fuel=0
+    )
+    built.assert_agrees({"x": np.zeros(5, np.uint8)})
+    with pytest.raises(farm.InputError, match="n=16777217"):
+        built.run(x=np.zeros(2**24 + 1, np.uint8))
+
+
+def test_a_size_times_a_double_is_rounded_as_onnxruntime_rounds_it(lab):
+    built = lab.build("""g (float[n] x) => (float[?] y) <double f={0.7}, int64[1] zero={0}> {
+        s = Shape(x) d = Cast<to=11>(s) m = Mul(d, f) k = Cast<to=7>(m) y = Slice(x, zero, k) }""")
+    assert built.run(x=np.zeros(90, np.float32))[0].shape == (62,)
