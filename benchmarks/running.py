@@ -12,7 +12,7 @@ from typing import Any
 
 from farm.verifying.samples import generated_feeds
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.engines.iree_module import LoadedModule
+from farm_runtime.engines.iree_module import Context
 from farm_runtime.serving.choice import by_preference, why_not_here
 from farm_runtime.serving.session import Session
 
@@ -33,15 +33,15 @@ class TimedCalls:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        call = LoadedModule.call
+        call = Context.invoke
 
-        def timed(module: LoadedModule, function: str, arguments: Any) -> Any:
+        def timed(context: Context, function: str, arguments: Any) -> Any:
             start = time.perf_counter()
-            results = call(module, function, arguments)
+            results = call(context, function, arguments)
             self.seconds += time.perf_counter() - start
             return results
 
-        LoadedModule.call = timed  # type: ignore[method-assign,assignment]
+        Context.invoke = timed  # type: ignore[method-assign,assignment]
 
 
 def main() -> None:

@@ -45,7 +45,7 @@ class Cpu:
     bfloats: Dot | None = None
 
 
-_AVX2 = Cpu(8, ((6, 2), (8, 1)), replace(_PAIRS, intrinsic="llvm.x86.avx2.pmadd.wd"))
+_AVX2 = Cpu(8, ((6, 2), (8, 1), (4, 3)), replace(_PAIRS, intrinsic="llvm.x86.avx2.pmadd.wd"))
 _AVX512 = Cpu(16, ((8, 3), (6, 4), (8, 2), (8, 1)), replace(_PAIRS, intrinsic="llvm.x86.avx512.pmaddw.d.512"))
 _AVX512_VNNI = replace(_AVX512, integers=replace(_BYTES, intrinsic="llvm.x86.avx512.vpdpbusd.512"))
 _NEON = Cpu(4, ((6, 4), (8, 2), (8, 1)), _PAIRS)

@@ -64,14 +64,19 @@ def _named(wired: Sequence[_Wired]) -> Dispatches:
 
     One that packs weights is named for its text alone: a session shares what such kernels make of one weight.
     """
-    nodes: dict[Routine, dict[str, None]] = {}
+    nodes: dict[tuple[Routine, str], dict[str, None]] = {}
     for each in wired:
-        nodes.setdefault(each.text, {}).update(dict.fromkeys(each.kernel.nodes))
+        nodes.setdefault((each.text, each.kernel.signature), {}).update(dict.fromkeys(each.kernel.nodes))
     routines, dispatches = {}, []
     for each in wired:
-        digest = hashlib.sha256((each.text.export + each.text.function).encode()).hexdigest()
-        own = "_".join([each.kernel.family, *filter(str.isalnum, nodes[each.text]), f"k{digest[:8]}"])
-        name = own if each.weights is None else f"pack_{digest[:24]}"
+        digest, signature = (
+            hashlib.sha256((each.text.export + each.text.function).encode()).hexdigest(),
+            each.kernel.signature,
+        )
+        own = [*filter(str.isalnum, nodes[each.text, signature]), *([f"t{signature}"] if signature else [])]
+        name = "_".join(
+            [each.kernel.family, *own, f"k{digest[:8]}"] if each.weights is None else ["pack", digest[:24]]
+        )
         routines[name] = each.text
         dispatches.append(
             Dispatch(

@@ -136,6 +136,13 @@ def convolution(c):
     c.output(_finished(c, _convolved(c, *_channels(c))))
 
 
+def three_by_three(c):
+    depth, columns = c.size(32, 50), c.size(32, 50)
+    x = c.input((c.size(1, 2), depth, c.size(8, 15), c.size(8, 15)), dynamic=c.dynamic(0, 2, 3))
+    weights = c.weight(c.array((columns, depth, 3, 3)) / np.float32(3 * depth**0.5))
+    c.output(_finished(c, c.op("Conv", x, weights, pads=[c.size(0, 2) for _ in range(4)])))
+
+
 def depthwise(c):
     c.output(_finished(c, _convolved(c, c.size(2, 150), 1, 1)))
 
@@ -256,6 +263,7 @@ FAMILIES = {
     for each in (
         product,
         convolution,
+        three_by_three,
         depthwise,
         transposed,
         pool,
@@ -265,3 +273,8 @@ FAMILIES = {
         norm,
     )
 }
+
+
+def everything(c):
+    for family in (*FAMILIES.values(), integers):
+        family(c)

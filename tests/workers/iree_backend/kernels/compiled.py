@@ -1,58 +1,89 @@
-"""Compiles a whole model as one shard with kernels, for IREE's stock runtime."""
+"""Compiles a whole model as one shard with kernels, and runs it under IREE's own `iree-run-module`."""
 
+import re
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from farm.targets import resolve_target
-from farm_runtime.engines.iree_module import LoneShard
+from farm_runtime.engines.reference import Reference
 from passes.folding import fold_shapes
 from passes.runner import PassRunner
-from passes.shards import encapsulate
+from passes.shards import Use, encapsulate
+from tests.farm.bundle.stock import RUN_MODULE
+from workers.check.exact_products import make_products_exact
 from workers.inference import open_shard
 from workers.iree_backend import recipes
 from workers.iree_backend.importer import import_shard
-from workers.iree_backend.kernels.placing import place_kernels, with_kernels
+from workers.iree_backend.kernels import cpus
 from workers.iree_backend.lowering import lower
+from workers.iree_backend.reproducer import run_files
 from workers.iree_backend.tools import stock_compiler
 
 
 @dataclass
-class Compiled:
-    module: bytes
-    mlir: str
-    left_to_iree: list[str]
-    inputs: list[str]
-    weights: list[np.ndarray]
-    outputs: list[str]
+class Lowered:
+    use: Use
+    model: onnx.ModelProto
+    flags: tuple[str, ...]
 
-    def run(self, feeds, expected):
-        """`expected` gives the outputs' types, by name."""
-        code = LoneShard("local-task", self.module, self.weights)
-        results = code.run([feeds[name] for name in self.inputs], [expected[n].dtype for n in self.outputs])
-        return dict(zip(self.outputs, results, strict=True))
+    @property
+    def left_to_iree(self):
+        return {node.op_type for node in self.model.graph.node if not node.domain}
+
+    @property
+    def mlir(self):
+        return import_shard(self.model, len(self.use.inputs))
+
+    @property
+    def families(self):
+        """Of the kernels that a call dispatches, in order."""
+        main = self.mlir.partition("func.func @main")[2]
+        return re.findall(r"flow\.dispatch @kernels::@([a-z]+)_", main)
+
+    def compile(self):
+        command = [stock_compiler(), "-", *self.flags, "--mlir-print-op-on-diagnostic=false"]
+        done = subprocess.run(command, input=self.mlir.encode(), capture_output=True)
+        assert not done.returncode, done.stderr.decode()[:1500]
+        return done.stdout
+
+    def run(self, folder: Path, feeds, tool=RUN_MODULE):
+        """By name. IREE's integers have no sign, so the caller views each result as its own type."""
+        use = self.use
+        weights = [value.const_value.numpy() for value in use.parameters]
+        files = run_files([feeds[value.name] for value in use.inputs], weights, [])
+        for name, content in {**files, "shard.vmfb": self.compile()}.items():
+            (folder / name).write_bytes(content)
+        outputs = [f"--output=@out{number}.npy" for number in range(len(use.outputs))]
+        command = [*tool, "--device=local-task", "--flagfile=run.flags", *outputs]
+        ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+        assert not ran.returncode, ran.stderr
+        return {value.name: np.load(folder / f"out{number}.npy") for number, value in enumerate(use.outputs)}
 
 
-def compiled(proto, cpu, target="host", flags=(), **choices):
+def lowered(proto, target="host", cpu=None, **settings):
+    """`cpu` stands in for the target's row of the table. `settings` change the recipe."""
     whole = ir.serde.deserialize_model(proto)
     shapes = fold_shapes(whole)
     (use,) = encapsulate(whole, shapes, [list(whole.graph)])
-    model, _ = open_shard(use.shard)
     target = resolve_target(target)
-    recipe = recipes.ladder(target, data_tiling=True, extra=())[0]
+    recipe = recipes.ladder(target, ["MatMul"], data_tiling=True, extra=())[0].model_copy(update=settings)
+    cpu = cpu or cpus.cpu_for(target.architecture, target.features)
     with mock.patch("workers.iree_backend.kernels.placing.cpu_for", return_value=cpu):
-        place_kernels(use.shard, model, recipe.model_copy(update=choices), target)
-    left = sorted({node.op_type for node in model.graph if not node.domain})
-    lowered = lower(use.shard, model, PassRunner(), recipe, target)
-    mlir = with_kernels(import_shard(lowered, len(use.inputs)), lowered)
-    command = [stock_compiler(), "-", *target.flags, *recipe.flags, *flags, "--mlir-disable-threading"]
-    done = subprocess.run(
-        [*command, "--mlir-print-op-on-diagnostic=false"], input=mlir.encode(), capture_output=True
-    )
-    assert not done.returncode, done.stderr.decode()[:1500]
-    names = ([value.name for value in values] for values in (use.inputs, use.outputs))
-    weights = [value.const_value.numpy() for value in use.parameters]
-    return Compiled(done.stdout, mlir, left, next(names), weights, next(names))
+        model = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, target)
+    return Lowered(use, model, (*target.flags, *recipe.flags))
+
+
+def expected_of(proto, feeds):
+    """onnxruntime's answers, unoptimised and with exact products of bytes."""
+    proto = onnx.shape_inference.infer_shapes(proto)
+    graph = proto.graph
+    types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)}
+    make_products_exact(graph, types | {tensor.name: tensor.data_type for tensor in graph.initializer})
+    reference = Reference(proto.SerializeToString(), threads=1)
+    return dict(zip(reference.output_names, reference.run(feeds), strict=True))

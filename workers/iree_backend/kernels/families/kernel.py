@@ -15,6 +15,8 @@ from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 STACK_BYTES = 72 << 10
 """The most scratch in a kernel. The stock runtime's threads have stacks of 128 KiB."""
 _MOST_TERMS = 120
+_MOST_BUFFERS = 32
+"""IREE's runtime binds no more to one dispatch."""
 
 Grid = tuple[Expr | int, ...]
 
@@ -29,6 +31,8 @@ class Kernel:
     results: dict[Buffer, Term] = field(default_factory=dict)
     """Each in row-major order. Only those that something reads are kept and written."""
     nodes: list[str] = field(default_factory=list)
+    signature: str = ""
+    """Under which tuning knows it, if it can be tuned."""
 
     def grid(self) -> Grid:
         """How many workgroups it has along each of up to three axes."""
@@ -70,7 +74,8 @@ class Kernel:
             return self.results[own.view.buffer]
 
         inlined = term.rewritten(leaf)
-        if sum(1 for _ in walk([inlined])) > _MOST_TERMS:
+        buffers = {view.buffer for view in (*self.views(), *inlined.views())} | self.results.keys()
+        if sum(1 for _ in walk([inlined])) > _MOST_TERMS or len(buffers) >= _MOST_BUFFERS:
             raise UnfitError("the kernel is long enough")
         return inlined
 

@@ -1,7 +1,7 @@
 """Products with weights. A convolution is one too: its rows are pixels, and each tap points at other inputs."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -31,6 +31,14 @@ class Blocking:
     prefetches: bool
 
 
+LEANINGS: dict[str, Callable[[Blocking], Blocking]] = {
+    "fewer-rows": lambda own: replace(own, tiles=-(-own.tiles // 3), panels=own.panels * 3),
+    "more-rows": lambda own: replace(own, tiles=own.tiles * 3, panels=-(-own.panels // 2)),
+    "other-prefetch": lambda own: replace(own, prefetches=not own.prefetches),
+}
+"""The changes to a blocking that tuning tries."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Product(Kernel):
     """`source` has the axes batch, one for each slide, and channel. `total` stands for the sums in the results."""
@@ -44,7 +52,8 @@ class Product(Kernel):
     total: Term
     zero_point: Term | None = None
     """Of the source, where it has not been taken off already."""
-    chosen: Blocking | None = None
+    leaning: str = ""
+    """One of `LEANINGS` changes the blocking."""
 
     def __post_init__(self) -> None:
         if self._scratch_bytes(Blocking(1, 1, False)) > STACK_BYTES:
@@ -64,8 +73,6 @@ class Product(Kernel):
 
     @cached_property
     def blocking(self) -> Blocking:
-        if self.chosen:
-            return self.chosen
         panels, tiles = self.panels, -(-typical(self._places) // self.panels.tile.rows)
         steps = taps_of(self.slides) * panels.words
         if panels.count * steps * panels.line_bytes <= _WEIGHTS_THAT_STAY_CACHED:
@@ -77,6 +84,7 @@ class Product(Kernel):
             blocking = Blocking(
                 rows, max(_WORKGROUP_STEPS // (steps * rows), 2 + 6 * bool(self.zero_point)), True
             )
+        blocking = LEANINGS[self.leaning](blocking) if self.leaning in LEANINGS else blocking
         blocking = replace(
             blocking, tiles=min(blocking.tiles, tiles), panels=min(blocking.panels, panels.count)
         )

@@ -22,7 +22,11 @@ class Tile:
         def cost(tile: tuple[int, int]) -> float:
             rows, vectors = tile
             # A tile with few sums for its loads waits for them.
-            return -(-columns // (vectors * cpu.lanes)) * max(vectors, 1.4 * (rows + vectors) / rows)
+            return (
+                -(-columns // (vectors * cpu.lanes))
+                * max(vectors, 1.4 * (rows + vectors) / rows)
+                * (1 + 0.1 * (rows < 6))
+            )
 
         return cls(dot, cpu.lanes, *min(cpu.tiles, key=cost))
 

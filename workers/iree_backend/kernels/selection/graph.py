@@ -27,11 +27,9 @@ class Selected:
     kept: set[ir.Node]
 
 
-def select(
-    graph: ir.Graph, inputs: int, shapes: ShapeAnalysis, planner: Planner, *, narrow_products: bool
-) -> Selected:
+def select(graph: ir.Graph, inputs: int, shapes: ShapeAnalysis, planner: Planner) -> Selected:
     """The graph's inputs past the first `inputs` are weights."""
-    known = Knowledge(shapes, planner, narrow_products)
+    known = Knowledge(shapes, planner)
     for place, value in enumerate((*graph.inputs, *graph.initializers.values())):
         known.give(value, -1, place >= inputs)
     computed: dict[ir.Value, View] = {}

@@ -1,7 +1,7 @@
 """Keeps a shard's kernels, and places each new term: at the end of its operands' kernel, or in one of its own."""
 
 import contextlib
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from passes.shapes import Expr
 from passes.shapes.expr import ONE, product
@@ -15,12 +15,23 @@ from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View,
 class Planner:
     """A term joins only the last kernel that it depends on, so the kernels can always run in the order of making."""
 
-    def __init__(self, cpu: Cpu) -> None:
-        self.cpu = cpu
+    def __init__(self, cpu: Cpu, choices: Mapping[str, str], *, narrows: bool) -> None:
+        """`choices` are tuning's, by signature. If it `narrows`, float products may take bfloat16 operands."""
+        self.cpu, self.narrows, self._choices = cpu, narrows, choices
+        self.alternatives: dict[str, tuple[str, ...]] = {}
+        """What tuning may choose, by signature."""
         self.kernels: list[Kernel] = []
         self.node = ""
         """The name of the node that is being placed."""
         self._copies: dict[Hashable, View] = {}
+
+    @contextlib.contextmanager
+    def tunable(self, signature: str, alternatives: Sequence[str]) -> Iterator[str]:
+        """Yields tuning's choice, or "". The kernels that the block adds are those that the choice affects."""
+        first, self.alternatives[signature] = len(self.kernels), tuple(alternatives)
+        yield self._choices.get(signature, "")
+        for kernel in self.kernels[first:]:
+            kernel.signature = "" if isinstance(kernel, Rows) else signature
 
     def add(self, kernel: Kernel, first: Term, shape: Sequence[Expr]) -> View:
         """Returns its first result."""

@@ -1,19 +1,15 @@
 """Products and convolutions with weights, in floats and in each of the three quantised forms; and pools."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 
 from passes.shapes import Expr
 from passes.shapes.expr import ONE, ZERO, product
-from workers.iree_backend.kernels.cpus import FLOATS, HALF_WEIGHTS, Dot
-from workers.iree_backend.kernels.families.packing import Packing, Panels
-from workers.iree_backend.kernels.families.product import Product
-from workers.iree_backend.kernels.families.tile import Tile
+from workers.iree_backend.kernels.cpus import FLOATS, HALF_WEIGHTS
 from workers.iree_backend.kernels.families.window import Combining, Window
 from workers.iree_backend.kernels.selection import geometry
 from workers.iree_backend.kernels.selection.attention import attention
 from workers.iree_backend.kernels.selection.geometry import Geometry
+from workers.iree_backend.kernels.selection.multiplying import Operands, multiplied
 from workers.iree_backend.kernels.selection.quantisation import BYTES, Quantised, requantised
 from workers.iree_backend.kernels.selection.reading import Reading, Rule, as_float
 from workers.iree_backend.kernels.writing.terms import FLOAT, INT32, Term, load
@@ -21,7 +17,6 @@ from workers.iree_backend.kernels.writing.views import UnfitError, View
 
 _MOST_BYTE_PRODUCTS = (1 << 31) // 255**2
 _MOST_BYTE_PRODUCTS_IN_A_FLOAT = (1 << 24) // 255**2
-_FEW_CHANNELS = 4
 
 
 def _geometry(node: Reading, weights_at: int) -> Geometry:
@@ -53,11 +48,11 @@ def _product_of_floats(node: Reading, shape: Geometry, x: Term, weights: Term) -
         weights.op == "cast" and weights.operands[0].dtype == HALF_WEIGHTS.weights,
     )
     # With an odd depth, the last word would reach into the next row, where a NaN may lie.
-    if narrow and node.known.narrow_products and shape.depth % narrow.group == 0:
-        return _multiplied(node, shape, narrow, x.cast(narrow.activations), weights.cast(narrow.weights))
-    return _multiplied(
-        node, shape, HALF_WEIGHTS if is_half else FLOATS, x, weights.operands[0] if is_half else weights
-    )
+    if narrow and node.planner.narrows and shape.depth % narrow.group == 0:
+        operands = Operands(narrow, x.cast(narrow.activations), weights.cast(narrow.weights))
+    else:
+        operands = Operands(HALF_WEIGHTS, x, weights.operands[0]) if is_half else Operands(FLOATS, x, weights)
+    return multiplied(node.planner, shape, operands)
 
 
 def _dequantised_product(node: Reading, shape: Geometry, x: Term, weights: Term) -> Term | None:
@@ -124,73 +119,12 @@ def _product_of_integers(node: Reading, shape: Geometry, x: Quantised, weights: 
     dot = node.planner.cpu.integers
     if shape.is_depthwise and shape.products <= _MOST_BYTE_PRODUCTS_IN_A_FLOAT:
         return _window(node, shape, "sum", x.centred, weights.centred).narrowed(INT32)
-    if dot.activations not in BYTES:
-        return _multiplied(
-            node, shape, dot, x.centred.narrowed(dot.activations), weights.centred.narrowed(dot.weights)
-        )
-    (source, zero), (stored, weights_zero) = x.stored_as(dot.activations), weights.stored_as(dot.weights)
-    return _multiplied(node, shape, dot, source, stored, (zero.corner([]), weights_zero))
-
-
-def _multiplied(
-    node: Reading, shape: Geometry, dot: Dot, x: Term, weights: Term, zeros: tuple[Term, Term] | None = None
-) -> Term:
-    planner, slides, filters, depth = node.planner, shape.slides, shape.filters, shape.depth
-    overhangs = any(slide.overhangs for slide in slides)
-    strided = dot.group == 1 and not overhangs and depth <= _FEW_CHANNELS
-    source = planner.in_memory(x, shape.source_shape, strided=strided, own=depth % dot.group != 0)
-    unfolded: Callable[[Term], Term] = lambda term: term  # noqa: E731
-    if slides and not overhangs and shape.groups == 1 and slides[-1].dilation == 1 and _are_adjacent(source):
-        # The last axis' taps follow each other in memory, so they are one longer run of channels.
-        slides, filters, depth = (
-            (*slides[:-1], replace(slides[-1], taps=1)),
-            (*filters[:-1], 1),
-            depth * filters[-1],
-        )
-        run = Expr.of(depth), source.stride(-1 if shape.depth > 1 else -2) or ZERO
-        source = replace(source, axes=(*source.axes[:-1], (run,)))
-        merged = [Expr.of(size) for size in (1, *filters, depth, shape.columns)]
-        unfolded = lambda term: term.reshaped(merged)  # noqa: E731
-    if all(s.taps == s.step == 1 and not s.overhangs and s.length == s.places for s in slides):
-        source = source.reshaped((product(source.shape[:-1]), source.shape[-1]))
-        merged = [Expr.of(size) for size in (shape.groups, depth, shape.columns)]
-        slides, filters, unfolded = (), (), lambda term: term.reshaped(merged)
-    tile = Tile.best(planner.cpu, dot, shape.columns)
-    panels = Panels(
-        tile, shape.groups, filters, tuple(slide.phases for slide in slides), depth, shape.columns
-    )
-    length = Expr.of(panels.total_length)
-    packing = Packing(
-        cpu=planner.cpu,
-        rows=ONE,
-        columns=length,
-        panels=panels,
-        weights=unfolded(weights),
-        zero_point=zeros and unfolded(zeros[1]),
-    )
-    rows, columns = shape.result_shape
-    kernel = Product(
-        cpu=planner.cpu,
-        rows=rows,
-        columns=columns,
-        source=source,
-        slides=slides,
-        packed=planner.add(packing, Term("total", dot.weights), [length]),
-        panels=panels,
-        total=Term("total", dot.total),
-        zero_point=zeros and zeros[0],
-    )
-    return load(shape.result(planner.add(kernel, kernel.total, shape.result_shape)))
-
-
-def _are_adjacent(source: View) -> bool:
-    """Whether the channels of one place lead on to those of the next at the same stride."""
-    place, channel = source.stride(-2), source.stride(-1)
-    return (
-        place is not None
-        and channel is not None
-        and (source.shape[-1] == ONE or place == channel * source.shape[-1])
-    )
+    if dot.activations in BYTES:
+        (source, zero), (stored, own_zero) = x.stored_as(dot.activations), weights.stored_as(dot.weights)
+        operands = Operands(dot, source, stored, (zero.corner([]), own_zero))
+    else:
+        operands = Operands(dot, x.centred.narrowed(dot.activations), weights.centred.narrowed(dot.weights))
+    return multiplied(node.planner, shape, operands)
 
 
 def _window(node: Reading, shape: Geometry, how: Combining, x: Term, weights: Term | None = None) -> Term:

@@ -21,7 +21,6 @@ class Knowledge:
 
     shapes: ShapeAnalysis
     planner: Planner
-    narrow_products: bool
     terms: dict[ir.Value, Term] = field(default_factory=dict)
     """The values that a rule has described."""
     buffers: dict[ir.Value, Buffer] = field(default_factory=dict)

@@ -287,6 +287,15 @@ class Code:
             f"arith.constant dense<{list(range(lanes))}> : {type_of(element, lanes)}", element, lanes
         )
 
+    def looked_up(self, table: Sequence[float], index: Index) -> Value:
+        kind, place = type_of("f32", len(table)), self.value(index, self.index)
+        numbers = self.emit(
+            f"arith.constant dense<[{', '.join(_literal(n, 'f32') for n in table)}]> : {kind}",
+            "f32",
+            len(table),
+        )
+        return self.emit(f"llvm.extractelement {numbers.name}[{place.name} : {place.type}] : {kind}", "f32")
+
     def size(self, expression: Expr) -> Index:
         total: Index = 0
         for monomial, factor in expression.terms:
@@ -301,7 +310,8 @@ class Code:
             return self.sizes[atom.name]
         operands = [self.size(operand) for operand in atom.args]
         if atom.op == "broadcast":
-            return functools.reduce(self.most, operands) * functools.reduce(self.least, operands, 1)
+            least: Index = functools.reduce(self.least, operands)
+            return functools.reduce(self.most, operands) * self.least(least, 1)
         return functools.reduce(
             functools.partial(self.fold, "floor" if atom.op == "//" else atom.op), operands
         )

@@ -97,6 +97,8 @@ class Evaluation:
             is_condition = term.dtype == BOOL
             value = code.value(term.number, ELEMENTS[term.dtype])
             return code.convert("trunci", value, "i1") if is_condition else value
+        if term.op == "table":
+            return code.looked_up(term.table, self._indices[0])
         if term.op == "size":
             return code.convert("sitofp", code.value(code.size(term.size), "i64"), "f32")
         operands = [self(operand) for operand in term.operands]

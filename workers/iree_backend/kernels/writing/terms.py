@@ -29,6 +29,8 @@ class Term:
     view: View | None = None
     number: float = 0
     size: Expr = ZERO
+    table: tuple[float, ...] = ()
+    """One number for each index along the first axis. It follows no change of shape."""
 
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")

@@ -1,0 +1,36 @@
+"""IREE's own runtime for aarch64, under qemu-user."""
+
+import atexit
+import functools
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from workers.version import installed
+
+ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
+
+
+def arm_run_module(cpu):
+    """The command of `iree-run-module`, on a CPU by qemu's name."""
+    if not shutil.which("qemu-aarch64") or not ARM_LIBRARIES.exists():
+        pytest.skip("needs Debian's qemu-user, libc6-arm64-cross and libstdc++6-arm64-cross")
+    return ["qemu-aarch64", "-cpu", cpu, "-L", ARM_LIBRARIES, _downloaded()]
+
+
+@functools.cache
+def _downloaded():
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    download = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "-d", folder]
+    wanted = f"iree-base-runtime=={installed('iree-base-runtime')}"
+    subprocess.run([*download, "--platform=manylinux_2_28_aarch64", wanted], check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        tool = Path(wheel.extract("iree/_runtime_libs/iree-run-module", folder))
+    tool.chmod(0o755)
+    return tool

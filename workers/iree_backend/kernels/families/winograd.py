@@ -1,0 +1,170 @@
+"""Winograd's 3x3 convolution: transform patches of the input, multiply each point of them, and transform back.
+
+A patch of 4x4 gives 2x2 results with 16 products in place of 36, and each result still depends on its own window
+alone. A patch of 6x6 saves more, but rounds about ten times as much.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from passes.shapes import Expr
+from passes.shapes.expr import product
+from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, loads, typical
+from workers.iree_backend.kernels.families.sliding import Slide, both, unravel
+from workers.iree_backend.kernels.writing.builder import Index, Pointer, Value
+from workers.iree_backend.kernels.writing.evaluation import Frame
+from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.kernels.writing.views import View
+
+Matrix = tuple[tuple[float, ...], ...]
+
+MOST_CHANNELS = 1024
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Along one axis: `results` of (`inputs` of the patch, times `weights` of the filter)."""
+
+    inputs: Matrix
+    weights: Matrix
+    results: Matrix
+
+    @property
+    def step(self) -> int:
+        return len(self.results)
+
+    @property
+    def points(self) -> int:
+        return len(self.inputs)
+
+
+SMALL = Scheme(
+    inputs=((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
+    weights=((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
+    results=((1, 1, 1, 0), (0, 1, -1, -1)),
+)
+LARGE = Scheme(
+    inputs=(
+        *((4, 0, -5, 0, 1, 0), (0, -4, -4, 1, 1, 0), (0, 4, -4, -1, 1, 0)),
+        *((0, -2, -1, 2, 1, 0), (0, 2, -1, -2, 1, 0), (0, 4, 0, -5, 0, 1)),
+    ),
+    weights=(
+        *((1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6)),
+        *((1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1)),
+    ),
+    results=((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
+)
+
+
+@dataclass(eq=False, kw_only=True)
+class _Transform(Kernel):
+    """A workgroup takes one line of patches."""
+
+    family = "winograd"
+
+    scheme: Scheme
+    source: View
+    batch: Expr
+    slides: tuple[Slide, ...]
+
+    def operands(self) -> Sequence[Term]:
+        return loads(self.source)
+
+    def sizes(self) -> Iterator[Expr]:
+        yield from super().sizes()
+        yield from (size for slide in self.slides for size in (slide.length, slide.places))
+
+    def grid(self) -> Grid:
+        return (self.batch * ceil(self.slides[0].places, self.scheme.step),)
+
+    def _patches(self, frame: Frame) -> Iterator[tuple[Index, Index, list[Index]]]:
+        """Each one's number, its image, and the place of its first result."""
+        code, step = frame.code, self.scheme.step
+        down, across = (code.size(ceil(slide.places, step)) for slide in self.slides)
+        image, line = unravel(frame.workgroup[0], [down])
+        for patch in code.range(0, across):
+            yield frame.workgroup[0] * across + patch, image, [line * step, patch * step]
+
+
+@dataclass(eq=False, kw_only=True)
+class IntoPoints(_Transform):
+    """`source` has the axes batch, height, width and channel. A result's row has a patch's channels, point by point."""
+
+    def write(self, frame: Frame) -> None:
+        code, lanes, channels = frame.code, self.cpu.lanes, typical(self.source.shape[3])
+        padding = code.scratch("f32", channels + lanes)
+        for at in code.range(0, channels, lanes):
+            (padding + at).store(code.value(0, "f32", lanes))
+        (result,) = self.results
+        for number, image, corner in self._patches(frame):
+            ys, xs = (
+                [slide.source(first, more) for more in range(self.scheme.points)]
+                for slide, first in zip(self.slides, corner, strict=True)
+            )
+
+            def pixel(y: Index, x: Index, image: Index = image) -> Pointer:
+                inside = [
+                    code.compare(at, "ult", code.size(s.length))
+                    for at, s in zip((y, x), self.slides, strict=True)
+                ]
+                address = frame.address(self.source, image, y, x).address
+                return Pointer(code.select(both(*inside), address, padding.address), "f32")
+
+            pixels, row = [[pixel(y, x) for x in xs] for y in ys], frame.address(self.place(result), number)
+            for span in code.spans(0, channels, lanes):
+                patch = [[(each + span.start).load(span.lanes) for each in line] for line in pixels]
+                for point, value in enumerate(_transformed(self.scheme.inputs, patch)):
+                    (row + span.start + point * channels).store(value)
+
+
+@dataclass(eq=False, kw_only=True)
+class FromPoints(_Transform):
+    """`source` has a row for each patch, with its sums point by point."""
+
+    total: Term
+
+    def write(self, frame: Frame) -> None:
+        code, lanes, channels = frame.code, self.cpu.lanes, typical(self.columns)
+        step, points = self.scheme.step, self.scheme.points
+        height, width = (code.size(slide.places) for slide in self.slides)
+        sums = code.scratch("f32", step * step * channels)
+        for number, image, (top, left) in self._patches(frame):
+            row = frame.address(self.source, number)
+            for span in code.spans(0, channels, lanes):
+                values = [
+                    (row + span.start + point * channels).load(span.lanes) for point in range(points**2)
+                ]
+                patch = [values[first : first + points] for first in range(0, points**2, points)]
+                for pixel, value in enumerate(_transformed(self.scheme.results, patch)):
+                    (sums + span.start + pixel * channels).store(value)
+            for y in code.range(0, code.least(height - top, step)):
+                for x in code.range(0, code.least(width - left, step)):
+                    own = {self.total: sums + (y * step + x) * channels}
+                    self.finish(
+                        frame,
+                        (image * height + top + y) * width + left + x,
+                        code.spans(0, channels, 2 * lanes),
+                        own,
+                    )
+
+
+def patches(batch: Expr, slides: Sequence[Slide], scheme: Scheme) -> Expr:
+    return batch * product(ceil(slide.places, scheme.step) for slide in slides)
+
+
+def _transformed(matrix: Matrix, patch: Sequence[Sequence[Value]]) -> list[Value]:
+    """Along both axes, and flattened."""
+    across = [[_combination(factors, line) for factors in matrix] for line in patch]
+    return [_combination(factors, column) for factors in matrix for column in zip(*across, strict=True)]
+
+
+def _combination(factors: Sequence[float], values: Sequence[Value]) -> Value:
+    (factor, total), *rest = sorted(
+        ((factor, value) for factor, value in zip(factors, values, strict=True) if factor),
+        key=lambda pair: pair[0] != 1,
+    )
+    total = total if factor == 1 else total * factor
+    for factor, value in rest:
+        by_one = {1: total.__add__, -1: total.__sub__}.get(int(factor))
+        total = by_one(value) if by_one else total.code.apply("math.fma", value, factor, total)
+    return total

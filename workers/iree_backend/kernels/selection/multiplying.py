@@ -1,0 +1,180 @@
+"""Builds the kernels of one product: an algorithm, a tile, and the packing of its weights."""
+
+import hashlib
+import itertools
+import math
+import re
+from dataclasses import dataclass, replace
+
+from passes.shapes import Expr
+from passes.shapes.expr import ONE, ZERO, product
+from workers.iree_backend.kernels.cpus import FLOATS, Dot
+from workers.iree_backend.kernels.families import winograd
+from workers.iree_backend.kernels.families.kernel import typical
+from workers.iree_backend.kernels.families.packing import Packing, Panels
+from workers.iree_backend.kernels.families.product import LEANINGS, Product
+from workers.iree_backend.kernels.families.sliding import Slide
+from workers.iree_backend.kernels.families.tile import Tile
+from workers.iree_backend.kernels.selection.geometry import Geometry
+from workers.iree_backend.kernels.selection.planner import Planner
+from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
+from workers.iree_backend.kernels.writing.views import View
+
+_FEW_CHANNELS = 4
+_SCHEMES = {"direct": None, "winograd-4x4": winograd.SMALL, "winograd-6x6": winograd.LARGE}
+_WORTH_TRANSFORMING = 32
+"""Channels. With fewer, the transforms cost more than the products that they save."""
+
+
+@dataclass(frozen=True)
+class Operands:
+    """With the axes that a geometry gives them. The zero points are there if they have yet to be taken off."""
+
+    dot: Dot
+    x: Term
+    weights: Term
+    zero_points: tuple[Term, Term] | None = None
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A product as its kernel sees it."""
+
+    source: View
+    slides: tuple[Slide, ...]
+    groups: int
+    filters: tuple[int, ...]
+    depth: int
+    columns: int
+
+
+def multiplied(planner: Planner, shape: Geometry, operands: Operands) -> Term:
+    """The sums, in the shape of the node's result."""
+    dot = operands.dot
+    is_transformable = dot == FLOATS and _is_transformable(shape)
+    untuned = (
+        "winograd-4x4"
+        if is_transformable and min(shape.depth, shape.columns) >= _WORTH_TRANSFORMING
+        else "direct"
+    )
+    best = Tile.best(planner.cpu, dot, shape.columns)
+    tiles = {f"tile-{r}x{v}": replace(best, rows=r, vectors=v) for r, v in planner.cpu.tiles if v > 1}
+    others = [name for name in _SCHEMES if is_transformable and name != untuned]
+    others += [*(name for name, tile in tiles.items() if tile != best), *LEANINGS]
+    with planner.tunable(_signature(shape, dot), others) as choice:
+        tile = tiles.get(choice, best)
+        if scheme := _SCHEMES.get(choice, _SCHEMES[untuned]):
+            return load(shape.result(_by_transforms(planner, shape, operands, scheme, tile, choice)))
+        is_padded = any(slide.overhangs for slide in shape.slides)
+        strided = dot.group == 1 and not is_padded and shape.depth <= _FEW_CHANNELS
+        source = planner.in_memory(
+            operands.x, shape.source_shape, strided=strided, own=shape.depth % dot.group != 0
+        )
+        layout = _simplified(
+            _Layout(source, shape.slides, shape.groups, shape.filters, shape.depth, shape.columns)
+        )
+        return load(shape.result(_product(planner, layout, operands, shape.result_shape[0], tile, choice)))
+
+
+def _signature(shape: Geometry, dot: Dot) -> str:
+    """Equal for products that do the same work, whatever is fused into them and whatever their dims are called."""
+    text = repr((dot, shape.batch, shape.slides, shape.groups, shape.depth, shape.columns))
+    return hashlib.sha256(re.sub(r"\b(s|u|whole)\d+\b", "?", text).encode()).hexdigest()[:12]
+
+
+def _simplified(layout: _Layout) -> _Layout:
+    source, slides = layout.source, layout.slides
+    if any(slide.overhangs for slide in slides):
+        return layout
+    if all(slide.taps == slide.step == 1 and slide.length == slide.places for slide in slides):
+        rows = source.reshaped((product(source.shape[:-1]), source.shape[-1]))
+        return replace(layout, source=rows, slides=(), filters=())
+    place, channel = source.stride(-2), source.stride(-1 if layout.depth > 1 else -2)
+    if layout.groups > 1 or slides[-1].dilation > 1 or channel is None or place != channel * layout.depth:
+        return layout
+    # The last axis' taps follow each other in memory, so they are one longer run of channels.
+    depth = layout.depth * layout.filters[-1]
+    return replace(
+        layout,
+        source=replace(source, axes=(*source.axes[:-1], ((Expr.of(depth), channel or ZERO),))),
+        slides=(*slides[:-1], replace(slides[-1], taps=1)),
+        filters=(*layout.filters[:-1], 1),
+        depth=depth,
+    )
+
+
+def _product(
+    planner: Planner, layout: _Layout, operands: Operands, rows: Expr, tile: Tile, leaning: str
+) -> View:
+    phases = tuple(slide.phases for slide in layout.slides)
+    panels = Panels(tile, layout.groups, layout.filters, phases, layout.depth, layout.columns)
+    length, columns = Expr.of(panels.total_length), Expr.of(layout.groups * layout.columns)
+    axes = [Expr.of(size) for size in (layout.groups, *layout.filters, layout.depth, layout.columns)]
+    x_zero, weights_zero = operands.zero_points or (None, None)
+    packing = Packing(
+        cpu=planner.cpu,
+        rows=ONE,
+        columns=length,
+        panels=panels,
+        weights=operands.weights.reshaped(axes),
+        zero_point=weights_zero and weights_zero.reshaped(axes),
+    )
+    kernel = Product(
+        cpu=planner.cpu,
+        rows=rows,
+        columns=columns,
+        source=layout.source,
+        slides=layout.slides,
+        packed=planner.add(packing, Term("total", tile.dot.weights), [length]),
+        panels=panels,
+        total=Term("total", tile.dot.total),
+        zero_point=x_zero,
+        leaning=leaning,
+    )
+    return planner.add(kernel, kernel.total, (rows, columns))
+
+
+def _is_transformable(shape: Geometry) -> bool:
+    is_plain = all(slide.step == slide.dilation == 1 and slide.results is None for slide in shape.slides)
+    is_large = math.prod(typical(slide.places) for slide in shape.slides) >= 36
+    fits = shape.groups == 1 and max(shape.depth, shape.columns) <= winograd.MOST_CHANNELS
+    return shape.filters == (3, 3) and is_plain and is_large and fits
+
+
+def _by_transforms(
+    planner: Planner, shape: Geometry, operands: Operands, scheme: winograd.Scheme, tile: Tile, leaning: str
+) -> View:
+    """Each point of a patch is a group of one product."""
+    points, patches = scheme.points**2, winograd.patches(shape.batch, shape.slides, scheme)
+    into = winograd.IntoPoints(
+        cpu=planner.cpu,
+        rows=patches,
+        columns=Expr.of(points * shape.depth),
+        scheme=scheme,
+        source=planner.in_memory(operands.x, shape.source_shape),
+        batch=shape.batch,
+        slides=shape.slides,
+    )
+    source = planner.add(into, Term("total", FLOAT), (into.rows, into.columns))
+    axes = [Expr.of(size) for size in (points, shape.depth, shape.columns)]
+
+    def share(y: int, x: int) -> Term:
+        """What one tap of the filter adds to each point."""
+        tap = operands.weights.mapped(lambda view: view.sliced(1, Expr.of(y), ONE).sliced(2, Expr.of(x), ONE))
+        factors = tuple(down[y] * across[x] for down, across in itertools.product(scheme.weights, repeat=2))
+        return tap.reshaped(axes[1:]).broadcast(axes) * Term("table", FLOAT, table=factors)
+
+    first, *rest = itertools.starmap(share, itertools.product(range(3), repeat=2))
+    layout = _Layout(source, (), points, (), shape.depth, shape.columns)
+    rows, columns = shape.result_shape
+    back = winograd.FromPoints(
+        cpu=planner.cpu,
+        rows=rows,
+        columns=columns,
+        scheme=scheme,
+        source=_product(planner, layout, replace(operands, weights=sum(rest, first)), patches, tile, leaning),
+        batch=shape.batch,
+        slides=shape.slides,
+        total=Term("total", FLOAT),
+    )
+    return planner.add(back, back.total, shape.result_shape)
