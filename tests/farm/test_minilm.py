@@ -46,7 +46,10 @@ def test_it_agrees_with_onnxruntime_and_its_layers_are_one_shard(first):
     assert variant.fallback_nodes == 0
     assert first.report.compiles == variant.distinct_clusters <= 4
     assert max(shard.uses for shard in variant.shards) == 6
-    assert {(shard.check, shard.recipe) for shard in variant.shards} == {("passed", "data-tiling")}
+    assert {(shard.check, shard.recipe) for shard in variant.shards} == {
+        ("passed", "data-tiling"),
+        ("passed", "kernels"),
+    }
 
 
 def test_built_again_it_compiles_nothing(lab, first):

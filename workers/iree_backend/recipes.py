@@ -3,9 +3,14 @@
 from collections.abc import Collection
 
 from farm_runtime.bundle.target import Target
+from passes.clustering.costs import CONTRACTIONS
+from workers.iree_backend.kernels.cpus import cpu_for
 from workers.messages.requests import Recipe
 
-CAUTIOUS = "cautious"
+CAUTIOUS, KERNELS = "cautious", "kernels"
+
+_HEAVY = CONTRACTIONS | {"Attention"}
+"""A shard with none of these has too little to gain from kernels of our own."""
 
 _ALWAYS = (
     # By default IREE computes doubles as floats, without a word.
@@ -47,7 +52,10 @@ def ladder(
     }
     if target.is_cpu and data_tiling:
         rungs = {"data-tiling": (*base, *_DATA_TILING, *_IM2COL), **rungs}
-    return [_recipe(target, name, (*flags, *extra)) for name, flags in rungs.items()]
+    recipes = [_recipe(target, name, (*flags, *extra)) for name, flags in rungs.items()]
+    if data_tiling and cpu_for(target.architecture, target.features) and not _HEAVY.isdisjoint(ops):
+        recipes.insert(0, recipes[0].model_copy(update={"name": KERNELS, "kernels": True}))
+    return recipes
 
 
 def candidates(

@@ -28,20 +28,19 @@ class _Placed(Record):
 def place_kernels(shard: Shard, model: ir.Model, recipe: Recipe, target: Target) -> None:
     """Replaces the nodes that kernels compute. The kernels travel in the model's metadata."""
     cpu = cpu_for(target.architecture, target.features)
-    if cpu is None or model.opset_imports.get("", 0) < OLDEST_OPSET:
-        return
+    if cpu is None or model.opset_imports[""] < OLDEST_OPSET:
+        raise NotImplementedError("no kernel is written for this CPU or this opset")
     planner = Planner(cpu, getattr(recipe, "choices", {}), narrows=getattr(recipe, "precision", "") == "bf16")
     selected = select(model.graph, len(shard.inputs), _analysis(shard, model), planner)
-    if selected.kernels:
-        signatures = (kernel.signature for kernel in selected.kernels if kernel.signature)
-        placed = _Placed(
-            dispatches=wire(model, len(shard.inputs), selected),
-            alternatives={signature: planner.alternatives[signature] for signature in signatures},
-            narrows=any(
-                isinstance(k, Product) and k.panels.tile.dot == cpu.bfloats for k in selected.kernels
-            ),
-        )
-        model.metadata_props[_KEY] = placed.model_dump_json()
+    if not selected.kernels:
+        raise NotImplementedError("no kernel fits any of its nodes")
+    signatures = (kernel.signature for kernel in selected.kernels if kernel.signature)
+    placed = _Placed(
+        dispatches=wire(model, len(shard.inputs), selected),
+        alternatives={signature: planner.alternatives[signature] for signature in signatures},
+        narrows=any(isinstance(k, Product) and k.panels.tile.dot == cpu.bfloats for k in selected.kernels),
+    )
+    model.metadata_props[_KEY] = placed.model_dump_json()
 
 
 def with_kernels(module: str, model: onnx.ModelProto) -> str:
