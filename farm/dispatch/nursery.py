@@ -1,5 +1,6 @@
 """Forks the private Ray's workers from one process that has already paid for their imports."""
 
+import contextlib
 import json
 import os
 import signal
@@ -56,7 +57,9 @@ def _serve(door: socket.socket, run_worker: RunWorker) -> NoReturn:
     from workers.entry import warm_up
 
     die_with_parent()
-    warm_up()
+    # Each worker then meets the error for itself, and reports it. With no workers, Ray would wait for ever.
+    with contextlib.suppress(Exception):
+        warm_up()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the workers.
     while True:
         caller, _ = door.accept()

@@ -96,6 +96,13 @@ def test_needs_neither_tmp_nor_a_home_and_has_one_slot_on_one_core(tmp_path):
     assert not any(scratch.iterdir())
 
 
+def test_a_broken_install_is_an_error_not_a_hang(tmp_path):
+    places = ("-o", tmp_path / "out", "--cache", tmp_path / "cache")
+    broken = in_the_relay(tmp_path, "sys.modules['workers.tasks.shard_task'] = None")
+    done = command("build", manifest(tmp_path, chain(tmp_path, "model", "Relu")), *places, env=broken)
+    assert done.returncode == 1 and "workers.tasks.shard_task" in done.stderr
+
+
 def test_a_cluster_of_another_ray_is_refused_with_both_releases(lab):
     source, address = manifest(lab.folder, chain(lab.folder, "model", "Relu")), lab.address
     older = f"import os; os.environ.update({QUIET}); import ray; ray.__version__ = '2.0.1'"
