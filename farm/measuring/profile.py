@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from farm.measuring.attribution import by_cluster, shares_of_time
-from farm.measuring.recording import Dispatch, Recorder
 from farm.measuring.workloads import Workload, workloads
 from farm.reporting.explain import read_cluster_maps
 from farm.reporting.report import ClusterMap
@@ -21,6 +19,8 @@ from farm_runtime.engines.cores import default_threads
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 from farm_runtime.serving.executor import Executor
+from workers.profiling.attribution import by_cluster, shares_of_time
+from workers.profiling.recording import Dispatch, Recorder
 
 
 class ClusterTime(Record):

@@ -1,7 +1,7 @@
 import pytest
 
-from farm.measuring.attribution import by_cluster, shares_of_time
-from farm.measuring.recording import Dispatch
+from workers.profiling.attribution import by_cluster, shares_of_time
+from workers.profiling.recording import Dispatch
 
 EXECUTABLES = {1: {"a", "setup"}, 2: {"b"}, 3: {"c"}}
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
-from farm.measuring.recording import Dispatch
+from workers.profiling.recording import Dispatch
 
 
 def by_cluster(
