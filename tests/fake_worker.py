@@ -4,7 +4,7 @@ import msgpack
 import onnx
 
 from tests.fake_ray import FakeRay
-from workers.messages.requests import Request
+from workers.messages.requests import Recipe, Request
 from workers.messages.results import Code, Compiled, Failure, Inferred, Piece, Result, Usage, Verdict
 
 USAGE = Usage(host="here", threads=1, start=0, end=1, cpu_seconds=1, peak_memory_bytes=0)
@@ -14,6 +14,10 @@ def ops(request):
     return [node.op_type for node in onnx.load_from_string(request.shard.graph).graph.node]
 
 
+def recipe_of(code):
+    return Recipe.model_validate_json(code.mlir)
+
+
 def fails(kind, **details):
     """The answer of a worker whose compile, or whose check, ends so."""
     failure = Failure(kind=kind, message=details.pop("message", f"scripted {kind}"), **details)
@@ -21,10 +25,13 @@ def fails(kind, **details):
 
 
 class FakeWorker:
-    """`script(request)` gives a Failure of the compile, a Verdict of the check, a whole Result, or None to pass."""
+    """`script(request)` gives a Failure of the compile, a Verdict of the check, a whole Result, or None to pass.
 
-    def __init__(self, script=lambda request: None):
-        self.script, self.requests = script, []
+    `tunable(request)` gives the kernels of its code, with their choices.
+    """
+
+    def __init__(self, script=lambda request: None, tunable=lambda request: {}):
+        self.script, self._tunable, self.requests = script, tunable, []
 
     def in_place(self, slots=1):
         return FakeRay(self._serve, here=slots).in_place()
@@ -32,10 +39,14 @@ class FakeWorker:
     async def _serve(self, payload, _node):
         request = Request.unpack(msgpack.unpackb(payload)["request"])
         self.requests.append(request)
-        return _result(request, self.script(request)).model_copy(update={"usage": USAGE}).pack()
+        return (
+            _result(request, self.script(request), self._tunable(request))
+            .model_copy(update={"usage": USAGE})
+            .pack()
+        )
 
 
-def _result(request, answer):
+def _result(request, answer, tunable):
     if isinstance(answer, Result):
         return answer
     if request.rivals:
@@ -43,12 +54,12 @@ def _result(request, answer):
     if isinstance(answer, Failure):
         return Result(compiled=Compiled(failure=answer))
     return Result(
-        compiled=None if request.code else Compiled(code=_code(request)),
+        compiled=None if request.code else Compiled(code=_code(request, tunable)),
         verdict=(answer or Verdict()) if request.check else None,
     )
 
 
-def _code(request):
+def _code(request, tunable):
     unknown = (None,) * len(request.shard.outputs)
     return Code(
         piece=Piece(prefix=f"s{request.key[:16]}", body="", imports={}, key_layout=()),
@@ -62,6 +73,7 @@ def _code(request):
         ),
         allocated_bytes=0,
         kernels=(),
-        mlir=request.recipe.name,
+        mlir=request.recipe.model_dump_json(),
+        tunable=tunable,
         seconds=1,
     )

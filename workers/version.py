@@ -45,7 +45,14 @@ class Sources:
 
 
 CHECKER = Sources(
-    ("workers.check", "workers.tasks.shard_task", "workers.tasks.timing", "farm_runtime.engines"),
+    (
+        "workers.check",
+        "workers.tasks.shard_task",
+        "workers.tasks.timing",
+        "workers.tasks.kernel_timing",
+        "workers.profiling",
+        "farm_runtime.engines",
+    ),
 )
 """What decides a verdict, beyond what decides the code."""
 LOWERING = Sources(("passes", "workers", "farm_runtime"), without=(*CHECKER.within, "farm_runtime.serving"))

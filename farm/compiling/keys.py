@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from farm.cache import Key
@@ -52,8 +52,16 @@ def verdict_key(code: Key) -> Key:
     return Key("verdict", {"code": code.digest} | _checker())
 
 
-def tuning_key(codes: Sequence[Key]) -> Key:
-    return Key("tuning", {"candidates": _text([code.digest for code in codes])})
+def kernel_key(signature: str, code: Key) -> Key:
+    """Of a kernel's best choice. `code` is any shard's that holds the kernel; nothing of that shard is kept."""
+    of_the_shard = ("graph", "opsets", "boundary", "allowances", "onnx", "onnx-ir")
+    shared = {name: value for name, value in code.ingredients.items() if name not in of_the_shard}
+    return Key("tuning", {"kernel": signature} | shared)
+
+
+def race_key(untuned: Key) -> Key:
+    """Of the times of a shard's rival builds."""
+    return Key("tuning", {"untuned": untuned.digest, "planner": PLANNER.digest} | _checker())
 
 
 def plan_key(skeleton_digest: str, job: Job, dims: Mapping[str, int], target: Target, host: Target) -> Key:

@@ -8,22 +8,15 @@ from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.compiling.tasks import RecipeResult, Tasks
+from farm.compiling.tuning import Tuning
 from farm.reporting.report import Attempt, Candidate
 from farm.targets import baseline_target
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines.machine import why_not_runnable
-from farm_runtime.records import Record
 from passes.shards import Shard
 from workers import backend
 from workers.messages.requests import Recipe
 from workers.messages.results import Failure, Verdict
-
-_WORTH_SWITCHING = 0.95
-"""A candidate must beat the untuned code by more than timing's noise."""
-
-
-class Timings(Record):
-    latencies: tuple[float | None, ...]
 
 
 @dataclass(frozen=True)
@@ -56,7 +49,7 @@ class Ladder:
                 outcome = replace(expanded, attempts=(*outcome.attempts, *expanded.attempts))
             outcome = replace(outcome, is_repeatable=is_repeatable)
         can_time = _runs_here(target) and not outcome.on_host and not outcome.tried.failure
-        if can_time and self.tasks.options.tuning != "none":
+        if can_time and self.tasks.options.tuning in ("candidates", "tune"):
             return await self._tune(outcome, target)
         return outcome
 
@@ -121,44 +114,17 @@ class Ladder:
         return LadderResult(tried, is_repeatable=tried.is_repeatable, verdict_keys=checked)
 
     async def _tune(self, untuned: LadderResult, target: Target) -> LadderResult:
-        options, first = self.tasks.options, untuned.tried
-        if options.tuning == "general":
-            return untuned
-        others = [
-            recipe.model_copy(update={"expand": first.recipe.expand})
-            for recipe in backend.candidates(
-                target, self.ops, data_tiling=options.data_tiling, extra=options.compiler_flags
-            )
-            if (recipe.flags, recipe.kernels) != (first.recipe.flags, first.recipe.kernels)
-        ]
-        if options.tuning == "candidates" or not self.context.compiling:
-            return replace(
-                untuned, candidates=tuple(_candidate(recipe) for recipe in (first.recipe, *others))
-            )
-        built = await asyncio.gather(*(self.tasks.compile(self.shard, target, r, check=True) for r in others))
-        rivals = [first, *(tried for tried in built if tried.has_passed)]
-        latencies = await self._timings(rivals, target)
-        times = [latency or float("inf") for latency in latencies]
-        best = min(range(len(rivals)), key=times.__getitem__)
-        winner = rivals[best] if times[best] < times[0] * _WORTH_SWITCHING else first
+        tuning = Tuning(self.tasks, self.shard, self.ops, target, untuned.tried)
+        if self.tasks.options.tuning == "candidates" or not self.context.compiling:
+            return replace(untuned, candidates=tuning.listed())
+        winner, candidates = await tuning.best()
         return replace(
             untuned,
             tried=winner,
-            verdict_keys=(keys.verdict_key(winner.key),) if winner.has_passed else (),
-            candidates=tuple(map(_candidate, (tried.recipe for tried in rivals), latencies)),
-            is_repeatable=untuned.is_repeatable
-            and None not in latencies
-            and all(tried.is_repeatable for tried in built),
+            candidates=candidates,
+            is_repeatable=untuned.is_repeatable and tuning.is_repeatable,
+            verdict_keys=(keys.verdict_key(winner.key),) if winner.verdict else (),
         )
-
-    async def _timings(self, rivals: list[RecipeResult], target: Target) -> tuple[float | None, ...]:
-        key = keys.tuning_key([tried.key for tried in rivals])
-        if known := await self.context.get(key, Timings):
-            return known.latencies
-        latencies = await self.tasks.measure(self.shard, target, rivals, key)
-        if None not in latencies:
-            await self.context.put(key, Timings(latencies=latencies))
-        return latencies
 
 
 def _runs_here(target: Target) -> bool:
@@ -185,7 +151,3 @@ def _vouched(own: LadderResult, stand_in: LadderResult | None) -> LadderResult:
         is_repeatable=own.is_repeatable and stand_in.is_repeatable,
         verdict_keys=stand_in.verdict_keys,
     )
-
-
-def _candidate(recipe: Recipe, latency: float | None = None) -> Candidate:
-    return Candidate(recipe=recipe.name, flags=recipe.flags, latency=latency)

@@ -155,15 +155,32 @@ class Tasks:
             )
         )
 
-    async def measure(
-        self, shard: Shard, target: Target, rivals: list[RecipeResult], key: Key
+    async def time_whole(
+        self, shard: Shard, target: Target, rivals: Sequence[RecipeResult]
     ) -> tuple[float | None, ...]:
-        request = self._request(shard, target, Recipe(name="all candidates", flags=()), key)
-        timed = request.model_copy(update={"rivals": tuple(tried.code for tried in rivals)})
-        result = await self._run(timed, "measure")
+        """Seconds for one call of each, or None where it could not be timed."""
+        return (await self._time(shard, target, rivals, by_kernel=False)).latencies or (None,) * len(rivals)
+
+    async def time_kernels(
+        self, shard: Shard, target: Target, rivals: Sequence[RecipeResult]
+    ) -> tuple[dict[str, float] | None, ...]:
+        """The same for each one's tunable kernels, by signature."""
+        return (await self._time(shard, target, rivals, by_kernel=True)).kernel_seconds or (None,) * len(
+            rivals
+        )
+
+    async def _time(
+        self, shard: Shard, target: Target, rivals: Sequence[RecipeResult], *, by_kernel: bool
+    ) -> Result:
+        recipe = Recipe(name="each kernel" if by_kernel else "all candidates", flags=())
+        name = Key("timing", {recipe.name: " ".join(tried.key.digest for tried in rivals)})
+        timed = {"rivals": tuple(tried.code for tried in rivals), "by_kernel": by_kernel}
+        result = await self._run(
+            self._request(shard, target, recipe, name).model_copy(update=timed), "measure"
+        )
         if result.verdict and result.verdict.failure:
             self._warn(shard, result.verdict.failure)
-        return result.latencies or (None,) * len(rivals)
+        return result
 
     def _request(self, shard: Shard, target: Target, recipe: Recipe, key: Key) -> Request:
         options = self.options

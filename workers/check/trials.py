@@ -166,6 +166,14 @@ class Trials:
                     yield trial
                 return
 
+    def typical(self, weights: Sequence[Array]) -> Trial:
+        """At sizes that are worth timing. Of several dynamic dims, the first is taken for a batch."""
+        for size in (128, 32):
+            sizes = dict.fromkeys(self._symbols, size) | dict.fromkeys(self._symbols[:-1][:1], 1)
+            if trial := self._draw(sizes, Style.ORDINARY, weights):
+                return trial
+        return next(self.valid(weights))
+
     def at_boundaries(self, weights: Sequence[Array]) -> Iterator[Trial]:
         """At the constants that the shard compares with, and the sizes at which it turns. Call it after `valid`."""
         by_name = {each.name: weight for each, weight in zip(self._parameters, weights, strict=True)}

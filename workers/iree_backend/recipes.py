@@ -23,7 +23,6 @@ _ALWAYS = (
 _CPU = ("--iree-llvmcpu-debug-symbols=false", "--iree-llvmcpu-stack-allocation-limit=262144")
 _DATA_TILING = ("--iree-global-opt-data-tiling",)
 """Of IREE's ways to tile data, the one that takes attention with a mask and dynamic dims."""
-_FUSED_DATA_TILING = ("--iree-opt-data-tiling",)
 _LARGE_TILES = (f"--iree-llvmcpu-matmul-tile-bytes={4 << 20}",)
 """Rereads a product's operands less, but leaves fewer tiles to spread over the cores, so only timing can choose it."""
 _STRICT_SHAPES = "iree-torch-use-strict-symbolic-shapes"
@@ -33,9 +32,6 @@ _CAUTIOUS_CPU = (
     "--iree-llvmcpu-fail-on-large-vector=false",
 )
 _IM2COL = ("--iree-global-opt-use-im2col-for-convs",)
-_CHANNELS_LAST = (
-    "--iree-preprocessing-pass-pipeline=builtin.module(iree-preprocessing-convert-conv-to-channels-last)",
-)
 
 
 def ladder(
@@ -61,18 +57,17 @@ def ladder(
 def candidates(
     target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]
 ) -> list[Recipe]:
-    """The settings worth timing on a shard with these ops."""
-    if not target.is_cpu:
+    """The flags worth timing on a shard whose products are IREE's own, since none of the farm's kernels fits them."""
+    if not (target.is_cpu and data_tiling) or {
+        "Conv",
+        "Einsum",
+        "Gemm",
+        "MatMul",
+        "MatMulInteger",
+    }.isdisjoint(ops):
         return []
-    convolving = _IM2COL if "Conv" in ops else ()
-    settings = {"default": (), "O3": ("--iree-opt-level=O3", *convolving), "im2col": convolving}
-    if data_tiling and not {"Conv", "Einsum", "Gemm", "MatMul", "MatMulInteger"}.isdisjoint(ops):
-        settings["fused-data-tiling"] = (*_FUSED_DATA_TILING, *convolving)
-        settings["large-tiles"] = (*_DATA_TILING, *_LARGE_TILES, *convolving)
-        if convolving:
-            settings["channels-last"] = (*_DATA_TILING, *_CHANNELS_LAST, *_IM2COL)
-    by_flags = {flags: name for name, flags in reversed(settings.items())}
-    return [_recipe(target, name, (*_base(target), *flags, *extra)) for flags, name in by_flags.items()]
+    settings = {"default": (), "large-tiles": (*_DATA_TILING, *_LARGE_TILES, *_IM2COL)}
+    return [_recipe(target, name, (*_base(target), *flags, *extra)) for name, flags in settings.items()]
 
 
 def _recipe(target: Target, name: str, flags: tuple[str, ...]) -> Recipe:

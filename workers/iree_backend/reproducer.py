@@ -15,18 +15,23 @@ _MAX_DATA_BYTES = 8 << 20
 _RUN_FLAGS = "run.flags"
 
 
+def parameter_archive(weights: Sequence[NDArray[Any]]) -> bytes:
+    """A shard's weights, as IREE's tools read them."""
+    layout, archive = ArchiveLayout(), io.BytesIO()
+    data = [(layout.reserve(weight.nbytes), weight.tobytes()) for weight in weights]
+    for offset, part in (*data, *layout.index([(offset, len(part)) for offset, part in data])):
+        archive.seek(offset)
+        archive.write(part)
+    return archive.getvalue()
+
+
 def run_files(
     inputs: Sequence[NDArray[Any]], weights: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]
 ) -> dict[str, bytes]:
     """The data of a run that went wrong. Empty if it is too large to keep."""
     if sum(array.nbytes for array in (*inputs, *weights, *expected)) > _MAX_DATA_BYTES:
         return {}
-    layout, archive = ArchiveLayout(), io.BytesIO()
-    data = [(layout.reserve(weight.nbytes), weight.tobytes()) for weight in weights]
-    for offset, part in (*data, *layout.index([(offset, len(part)) for offset, part in data])):
-        archive.seek(offset)
-        archive.write(part)
-    files = {"weights.irpa": archive.getvalue()}
+    files = {"weights.irpa": parameter_archive(weights)}
     flags = ["--module=shard.vmfb", "--function=main", f"--parameters={SCOPE}=weights.irpa"]
     for flag, arrays in (("input", inputs), ("expected_output", expected)):
         for index, array in enumerate(arrays):

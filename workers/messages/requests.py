@@ -47,6 +47,8 @@ class Request(Record):
     check: bool = True
     rivals: tuple[Code, ...] = ()
     """Only time these, each against the first."""
+    by_kernel: bool = False
+    """Time each of their tunable kernels, and not whole calls."""
     limits: Limits
     dump: bool = False
 

@@ -131,6 +131,8 @@ class Code(Record):
     """What the compiler was given, for the reproducer of a later check."""
     seconds: float
     """What making it took, and so what each reuse saves."""
+    tunable: dict[str, tuple[str, ...]] = {}
+    """By signature, the kernels that tuning can choose for, and the names of their other choices."""
 
 
 class Compiled(Record):
@@ -175,6 +177,8 @@ class Result(Record):
     verdict: Verdict | None = None
     latencies: tuple[float | None, ...] = ()
     """Seconds for one call of each rival, or None where it could not be run."""
+    kernel_seconds: tuple[dict[str, float] | None, ...] = ()
+    """The same for each rival's tunable kernels, by signature."""
     pass_times: dict[str, float] = {}
     compiler_times: dict[str, float] = {}
     dumps: tuple[tuple[str, str], ...] = ()

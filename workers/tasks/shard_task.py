@@ -1,6 +1,7 @@
 """One task on a worker: compile the shard and check it, or time its rival builds."""
 
 import errno
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -9,7 +10,6 @@ from farm_runtime.engines.machine import why_not_runnable
 from passes.runner import PassRunner
 from passes.shards import Shard
 from workers.check.checker import Checker, Loader
-from workers.check.compare import Array
 from workers.check.trials import Trials
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
@@ -19,6 +19,7 @@ from workers.messages.requests import Request
 from workers.messages.results import Code, Compiled, Failure, Result, SetupError, Verdict
 from workers.tasks.compile_step import CompileStep, with_reproducer
 from workers.tasks.core_usage import Meter
+from workers.tasks.kernel_timing import time_kernels
 from workers.tasks.timing import time_rivals
 
 T = TypeVar("T")
@@ -76,27 +77,33 @@ class ShardTask:
         shard = self._request.shard
         if why_not_runnable(self._request.target):
             return Result()
-        loaders = [self._loader(shard, code) for code in rivals]
+
+        def trials() -> Trials:
+            return Trials(shard, *open_shard(shard), self._threads)
+
+        def timed() -> Result:
+            if self._request.by_kernel:
+                modules = [functools.partial(_module, shard, code) for code in rivals]
+                return Result(kernel_seconds=time_kernels(trials, modules, self._sandbox))
+            loaders = [self._loader(shard, code) for code in rivals]
+            return Result(latencies=time_rivals(trials, loaders, self._sandbox))
+
         with self._runner.running("measure"):
-            latencies = _or_failure(
-                lambda: time_rivals(
-                    lambda: Trials(shard, *open_shard(shard), self._threads), loaders, self._sandbox
-                )
-            )
-        return (
-            self._request.failed(latencies) if isinstance(latencies, Failure) else Result(latencies=latencies)
-        )
+            result = _or_failure(timed)
+        return self._request.failed(result) if isinstance(result, Failure) else result
 
     def _loader(self, shard: Shard, code: Code) -> Loader:
-        def load(weights: Sequence[Array]) -> LoneShard:
-            """Through the real linker, so that the check covers it too."""
-            inputs = tuple(range(len(shard.inputs)))
-            outputs = tuple(range(len(inputs), len(inputs) + len(shard.outputs)))
-            call = Call(code.piece.prefix, tuple(range(len(weights))), inputs, outputs)
-            text = link_text({call.piece: code.piece}, [Function("main", inputs, outputs, (call,))])
-            return LoneShard(self._request.target.driver, serialise(text), weights, self._threads)
+        return lambda weights: LoneShard(
+            self._request.target.driver, _module(shard, code), weights, self._threads
+        )
 
-        return load
+
+def _module(shard: Shard, code: Code) -> bytes:
+    """Through the real linker, so that the check covers it too."""
+    inputs = tuple(range(len(shard.inputs)))
+    outputs = tuple(range(len(inputs), len(inputs) + len(shard.outputs)))
+    call = Call(code.piece.prefix, tuple(range(len(shard.parameters))), inputs, outputs)
+    return serialise(link_text({call.piece: code.piece}, [Function("main", inputs, outputs, (call,))]))
 
 
 def _or_failure(step: Callable[[], T]) -> T | Failure:

@@ -50,7 +50,7 @@ def _duel(trials: Callable[[], Trials], first: Loader, other: Loader) -> bytes:
     """The first's seconds, and the other's over them."""
     source = trials()
     weights = source.weights(Style.ORDINARY)
-    inputs = next(source.valid(weights)).inputs
+    inputs = source.typical(weights).inputs
     codes = [first(weights), other(weights)]
     evicting = np.zeros(_EVICTING_BYTES, np.uint8)
 

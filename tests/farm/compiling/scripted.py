@@ -36,9 +36,9 @@ class Scripted:
     def warnings(self):
         return [event.message for event in self.events if isinstance(event, Notice) and event.is_warning]
 
-    def run(self, work, script, *, compiling=True, **options):
+    def run(self, work, script, *, compiling=True, tunable=lambda request: {}, **options):
         """`work(tasks)` is awaited."""
-        worker, self.events = FakeWorker(script), []
+        worker, self.events = FakeWorker(script, tunable), []
         self.requests = worker.requests
 
         async def build():

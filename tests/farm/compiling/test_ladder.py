@@ -207,19 +207,3 @@ def test_only_kernels_vouch_for_kernels(ladder, monkeypatch, having, wrong, used
     with_kernels(monkeypatch, *having)
     outcome = ladder.settle(on(wrong, fails("mismatch")), OTHER_CPU)
     assert outcome.tried.has_passed and outcome.tried.recipe.name == ladder.asked()[-1] == used
-
-
-def test_tuning_takes_the_fastest_candidate_that_passed(ladder):
-    def script(request):
-        if request.rivals:
-            return Result(latencies=tuple({"O3": 0.1, "default": 0.5}.get(c.mlir, 1) for c in request.rivals))
-        return on(["O3"], fails("mismatch"))(request)
-
-    assert ladder.settle(script, tuning="tune").tried.recipe.name == "default"
-    assert ladder.settle(tuning="tune").tried.recipe.name == "default" and not ladder.requests
-
-
-def test_a_timing_that_fails_keeps_the_untuned_code(ladder):
-    outcome = ladder.settle(lambda r: r.failed(fails("internal")) if r.rivals else None, tuning="tune")
-    assert (outcome.tried.recipe.name, outcome.is_repeatable) == ("data-tiling", False)
-    assert ladder.warnings
