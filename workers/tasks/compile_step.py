@@ -10,6 +10,7 @@ from workers.host.isolation import OutOfTime, Sandbox, within_time
 from workers.inference import infer, open_shard
 from workers.iree_backend import subnormals
 from workers.iree_backend.compiler import Compiler
+from workers.iree_backend.kernels.placing import tunable_kernels
 from workers.iree_backend.lowering import lower
 from workers.iree_backend.reproducer import reproducer
 from workers.iree_backend.toolchain import identify
@@ -43,7 +44,13 @@ class CompileStep:
         if isinstance(built, Failure):
             return with_reproducer(request, self._after_control(compiler, built), mlir)
         _proven.add(self._setup)
-        return Code(**dict(built), inferred=inferred, mlir=mlir, seconds=time.perf_counter() - start)
+        return Code(
+            **dict(built),
+            inferred=inferred,
+            mlir=mlir,
+            tunable=tunable_kernels(model),
+            seconds=time.perf_counter() - start,
+        )
 
     def _lower(self) -> tuple[onnx.ModelProto, Inferred] | Failure:
         request, shard = self.request, self.request.shard
