@@ -124,7 +124,7 @@ def _flags(shard: ShardReport) -> Iterator[str]:
                 "without": [flag for flag in own if flag not in other.flags],
             }
             difference = ", ".join(f"{word} {' '.join(flags)}" for word, flags in changes.items() if flags)
-            yield f"      alternative: {other.recipe}{_latency(other.latency)}: {difference}"
+            yield f"      alternative: {other.recipe}{_latency(other.latency)}{difference and ': '}{difference}"
     for attempt in shard.attempts:
         yield f"      failed: {attempt.recipe}: {_brief(attempt.message)}"
 

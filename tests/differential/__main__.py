@@ -44,13 +44,15 @@ def main():
                 print(
                     f"{finding.kind}: seed {', '.join(map(str, finding.seeds))}: {finding.detail}", flush=True
                 )
-            print(f"done up to seed {graphs[-1].seed}", file=sys.stderr, flush=True)
-    for (op, reason), count in trial.fallbacks.most_common():
-        print(f"fell back: {count} {op}: {reason}", file=sys.stderr)
-    print(", ".join(f"{count:,} {name}" for name, count in trial.counts.items()))
+            print(f"up to seed {graphs[-1].seed}: {listed(trial.counts)}", file=sys.stderr, flush=True)
+    print(listed(trial.counts))
     outcomes = ", ".join(f"{kinds[kind]} {kind}" for kind in ("wrong", "refused", "last resort"))
     print(f"{len(seeds):,} graphs from seed {seeds[0]}: {outcomes}")
     return int(bool(kinds))
+
+
+def listed(counts):
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
 @contextlib.contextmanager

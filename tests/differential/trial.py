@@ -1,5 +1,6 @@
 """Builds graphs with the public API, and compares their bundles with onnxruntime."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,8 +26,6 @@ class Trial:
     options: dict = field(default_factory=dict)
     address: str | None = None
     counts: Counter = field(default_factory=Counter)
-    fallbacks: Counter = field(default_factory=Counter)
-    """By op and reason."""
 
     def findings(self, graphs):
         """Takes the pack apart only if it fails. A fault that no part shows alone is the pack's."""
@@ -65,10 +64,9 @@ class Trial:
     def _count(self, variant, counts):
         counts.update({"nodes": variant.nodes, "compiled nodes": variant.nodes - variant.fallback_nodes})
         counts.update(f"shards {shard.check}" for shard in variant.shards)
-        if counts is self.counts:
-            self.fallbacks.update(
-                (each.op, each.reason.partition("\n")[0][:160]) for each in variant.fallbacks
-            )
+        for each in variant.fallbacks:
+            if each.reproducer:  # No finding, but each costs a user's build a bisection.
+                print(f'IREE failed on {each.op} "{each.node}": {each.reason[:300]!r}', file=sys.stderr)
 
 
 def _wrong(graph, answers):
