@@ -22,6 +22,7 @@ class BundleFiles:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._arrays: dict[int, NDArray[Any]] = {}
         read_whole(path, self._read)
 
     @property
@@ -42,13 +43,10 @@ class BundleFiles:
         return self.read_weights(parameter.offset, parameter.length)
 
     def parameter_array(self, number: int) -> NDArray[Any]:
-        parameter, data = self.index.parameters[number], self.parameter_bytes(number)
-        try:
-            if parameter.dtype == STRING:
-                return tensor_array(Message(data))
-            return raw_array(data, parameter.dtype, parameter.shape)
-        except (ValueError, TypeError, KeyError):
-            raise self._damaged(INDEX) from None
+        """Read once, and shared by all who ask."""
+        if number not in self._arrays:
+            self._arrays[number] = self._read_array(number)
+        return self._arrays[number]
 
     def read_weights(self, offset: int, length: int) -> bytes:
         """A range of the archive."""
@@ -72,6 +70,15 @@ class BundleFiles:
         length = os.fstat(self._weights).st_size
         if length != index.weights_length or not is_archive_of(places, self.read_weights, length):
             raise self._damaged(WEIGHTS)
+
+    def _read_array(self, number: int) -> NDArray[Any]:
+        parameter, data = self.index.parameters[number], self.parameter_bytes(number)
+        try:
+            if parameter.dtype == STRING:
+                return tensor_array(Message(data))
+            return raw_array(data, parameter.dtype, parameter.shape)
+        except (ValueError, TypeError, KeyError):
+            raise self._damaged(INDEX) from None
 
     @cached_property
     def _shards(self) -> dict[str, object]:

@@ -98,13 +98,7 @@ class Context:
         self._lock = threading.Lock()
 
     def call(self, function: str, arguments: Sequence[View], use: int | None = None) -> list[View]:
-        listed = runtime.VmVariantList(len(arguments) + 1)
-        if use is not None:
-            listed.push_int(use)
-        for argument in arguments:
-            listed.push_ref(argument)
-        results = self.invoke(function, listed)
-        return [results.get_as_object(index, runtime.HalBufferView) for index in range(len(results))]
+        return views_in(self.invoke(function, list_of_views(arguments, use)))
 
     def invoke(self, function: str, arguments: runtime.VmVariantList) -> runtime.VmVariantList:
         results = runtime.VmVariantList(1)
@@ -141,6 +135,19 @@ class LoneShard:
 
     def run(self, inputs: Sequence[NDArray[Any]], types: Sequence[np.dtype[Any]]) -> list[NDArray[Any]]:
         return [Tensor(self._device, *typed).copy() for typed in zip(self.call(inputs), types, strict=True)]
+
+
+def list_of_views(views: Sequence[View], use: int | None = None) -> runtime.VmVariantList:
+    listed = runtime.VmVariantList(len(views) + 1)
+    if use is not None:
+        listed.push_int(use)
+    for view in views:
+        listed.push_ref(view)
+    return listed
+
+
+def views_in(results: runtime.VmVariantList) -> list[View]:
+    return [results.get_as_object(index, runtime.HalBufferView) for index in range(len(results))]
 
 
 @cache

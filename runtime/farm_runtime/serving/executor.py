@@ -16,6 +16,10 @@ from farm_runtime.serving.guards import Admitted, Guard
 from farm_runtime.serving.lane import Lane
 from farm_runtime.serving.resources import Resources, first_line
 from farm_runtime.serving.results import hand_over
+from farm_runtime.serving.shortcut import Shortcut, has_shortcut
+
+_RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)
+_SHORTCUTS_KEPT = 256
 
 
 class RunOptions(Protocol):
@@ -50,7 +54,7 @@ class Executor:
         self.variant, self._program = variant, variant.program
         self._resources = resources or Resources(files, seed=seed)
         self.fallback = self._resources.fallback
-        self._guard = Guard(self._resources, self._program)
+        self._guard = Guard(files, self._program, self.fallback)
         self._inputs = {port.name: port.value for port in self._program.inputs}
         self._names = {port.value: port.name for port in self._program.inputs}
         self._outputs = [port.value for port in self._program.outputs]
@@ -77,8 +81,54 @@ class Executor:
         stay: bool = False,
     ) -> list[Any]:
         """The outputs at these places, or all. With `stay`, none is copied off its device."""
+        _go_on(options)
         idle = self._resources.idle_lanes()
-        call = self._begin(feeds, admitted or self.admit(feeds), idle)
+        try:
+            lane = idle.pop()
+        except IndexError:
+            lane = Lane()
+        if admitted and not stay and (shortcut := self._shortcut(feeds, admitted, lane)):
+            shortcut.take(feeds)
+            try:
+                results = shortcut.run(places)
+            except _RUNTIME_ERRORS as error:
+                raise _explained(error) from None
+        else:
+            call = self._begin(feeds, admitted or self.admit(feeds), lane)
+            results = self._run_steps(call, places, options, stay=stay)
+        # After an error the lane is dropped instead, because work that was queued may still be using it.
+        idle.append(lane)
+        _go_on(options)
+        return results
+
+    def trace(self, feeds: Mapping[str, Any]) -> Iterator[tuple[int, ProgramStep, list[Any]]]:
+        """Runs one cluster at a time, and yields each one's number and results."""
+        call = self._begin(feeds, self.admit(feeds), Lane())
+        for number, step in enumerate(self._program.steps):
+            self._run_step(step, call)
+            yield number, step, [_on_host(call.values[value]) for value in step.outputs]
+
+    def _shortcut(self, feeds: Mapping[str, Any], admitted: Admitted, lane: Lane) -> Shortcut | None:
+        if admitted not in lane.shortcuts:
+            if len(lane.shortcuts) >= _SHORTCUTS_KEPT:
+                lane.shortcuts.clear()
+            values, made = self._values(feeds), None
+            if self.variant.target.is_cpu and has_shortcut(self._program, values, admitted):
+                made = Shortcut(
+                    lane.context(self._resources.module(self.variant)), self._program, values, admitted
+                )
+            lane.shortcuts[admitted] = made
+        return lane.shortcuts[admitted]
+
+    def _begin(self, feeds: Mapping[str, Any], admitted: Admitted, lane: Lane) -> _Call:
+        values = self._values(feeds)
+        if admitted.check:
+            admitted.check({value: _on_host(values[value]) for value in admitted.reads})
+        return _Call(values, admitted.unready, lane)
+
+    def _run_steps(
+        self, call: _Call, places: Sequence[int] | None, options: RunOptions | None, *, stay: bool
+    ) -> list[Any]:
         for segment, dying in self._schedule:
             _go_on(options)
             if segment.function and _is_fit(segment.steps, segment.inputs, call):
@@ -88,29 +138,9 @@ class Executor:
                     self._run_step(step, call)
             for value in dying:
                 del call.values[value]
-        _go_on(options)
         wanted = self._outputs if places is None else [self._outputs[place] for place in places]
         given = [call.values[value] for value in wanted if value in self._names]
-        results = hand_over([call.values[value] for value in wanted], call.lent, given, stay=stay)
-        # After an error the lane is dropped instead, because work that was queued may still be using it.
-        idle.append(call.lane)
-        return results
-
-    def trace(self, feeds: Mapping[str, Any]) -> Iterator[tuple[int, ProgramStep, list[Any]]]:
-        """Runs one cluster at a time, and yields each one's number and results."""
-        call = self._begin(feeds, self.admit(feeds), [])
-        for number, step in enumerate(self._program.steps):
-            self._run_step(step, call)
-            yield number, step, [_on_host(call.values[value]) for value in step.outputs]
-
-    def _begin(self, feeds: Mapping[str, Any], admitted: Admitted, idle: list[Lane]) -> _Call:
-        values = self._values(feeds)
-        if admitted.check:
-            admitted.check({value: _on_host(values[value]) for value in admitted.reads})
-        try:
-            return _Call(values, admitted.unready, idle.pop())
-        except IndexError:
-            return _Call(values, admitted.unready, Lane())
+        return hand_over([call.values[value] for value in wanted], call.lent, given, stay=stay)
 
     def _values(self, feeds: Mapping[str, Any]) -> dict[int, Any]:
         values = self._defaults.copy()
@@ -133,7 +163,7 @@ class Executor:
     def _defaults(self) -> dict[int, Any]:
         """An optional input that is not given is None."""
         return {
-            port.value: None if port.default is None else self._resources.array(port.default)
+            port.value: None if port.default is None else self._resources.files.parameter_array(port.default)
             for port in self._program.inputs
             if port.default is not None or port.type.startswith("optional")
         }
@@ -154,10 +184,8 @@ class Executor:
         device, listed = context.device, self._program.values
         try:
             results = context.call(function, [self._view(value, device, call) for value in ends.inputs], use)
-        except (ValueError, IndexError) as error:
-            raise InputError(f"the compiled code refused these inputs: {first_line(error)}") from None
-        except RuntimeError as error:
-            raise FarmError(f"the compiled code failed: {first_line(error)}") from None
+        except _RUNTIME_ERRORS as error:
+            raise _explained(error) from None
         for value, view in zip(ends.outputs, results, strict=True):
             call.values[value] = Tensor(device, view, as_dtype(listed[value].dtype))
 
@@ -180,6 +208,12 @@ class Executor:
             view, held = call.lane.stage(device, name, held)
         call.lent.append(held)
         return view
+
+
+def _explained(error: Exception) -> FarmError:
+    if isinstance(error, RuntimeError):
+        return FarmError(f"the compiled code failed: {first_line(error)}")
+    return InputError(f"the compiled code refused these inputs: {first_line(error)}")
 
 
 def _on_host(held: Any) -> Any:

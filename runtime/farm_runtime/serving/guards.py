@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.program import IndexGuard, IndexGuards, Program, ProgramStep, SizeGuard
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.errors import InputError
 from farm_runtime.guarding.sizes import evaluate, symbols_of
-from farm_runtime.serving.resources import Resources
+from farm_runtime.serving.fallback import Fallback
 
 Step = Callable[[Sequence[Any]], list[Any]]
 _UNSIGNED = {np.dtype(np.int64): np.dtype(np.uint64), np.dtype(np.int32): np.dtype(np.uint32)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Admitted:
-    """What is known of all calls with one set of sizes."""
+    """What is known of all calls whose feeds have one set of names and shapes."""
 
     unready: frozenset[ProgramStep]
     """The steps whose code is not fit for them."""
@@ -30,8 +31,8 @@ class Admitted:
 
 
 class Guard:
-    def __init__(self, resources: Resources, program: Program) -> None:
-        self._resources, self._program = resources, program
+    def __init__(self, files: BundleFiles, program: Program, fallback: Fallback) -> None:
+        self._files, self._program, self._fallback = files, program, fallback
         self._steps: dict[ProgramStep, Step] = {}
 
     def admit(self, inputs: Mapping[int, Any]) -> Admitted:
@@ -62,7 +63,7 @@ class Guard:
     ) -> Callable[[Mapping[int, Any]], None] | None:
         if not guards.indices and guards.step is None:
             return None
-        known = {value: self._resources.array(number) for value, number in guards.constants.items()}
+        known = {value: self._files.parameter_array(number) for value, number in guards.constants.items()}
         for value, tensor in guards.size_tensors.items():
             elements = [evaluate(element, sizes) for element in tensor.elements]
             dtype = as_dtype(self._program.values[value].dtype)
@@ -93,11 +94,11 @@ class Guard:
             from farm_runtime.guarding.graph import Graph, UnknownOpError
 
             try:
-                graph = Graph(self._resources.files.shard(step.shard))
+                graph = Graph(self._files.shard(step.shard))
             except UnknownOpError:
-                self._steps[step] = partial(self._resources.fallback.run, step)
+                self._steps[step] = partial(self._fallback.run, step)
             else:
-                parameters = list(map(self._resources.array, step.parameters))
+                parameters = list(map(self._files.parameter_array, step.parameters))
                 self._steps[step] = lambda inputs: graph.run([*inputs, *parameters])
         return self._steps[step]
 

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from farm_runtime.engines.device import Device, view_of
 from farm_runtime.engines.iree_module import Arena, Context, LoadedModule, View
+from farm_runtime.serving.guards import Admitted
+from farm_runtime.serving.shortcut import Shortcut
 
 
 class Lane:
@@ -16,6 +18,7 @@ class Lane:
         self._arena = Arena()
         self._contexts: dict[LoadedModule, Context] = {}
         self._places: dict[str, _Place] = {}
+        self.shortcuts: dict[Admitted, Shortcut | None] = {}
 
     def context(self, module: LoadedModule) -> Context:
         if module not in self._contexts:

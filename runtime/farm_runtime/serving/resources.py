@@ -1,9 +1,6 @@
 """What the variants of one session share: weights, threads, working memory and fallback steps."""
 
 from dataclasses import dataclass, field
-from typing import Any
-
-from numpy.typing import NDArray
 
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
@@ -31,7 +28,6 @@ class Resources:
         self.files, self._threads = files, threads
         self.fallback = Fallback(files, lambda: _count(threads), seed)
         self._packed: Packed = {}
-        self._arrays: dict[int, NDArray[Any]] = {}
         self._loaded = ProcessLocal(_Loaded)
 
     def idle_lanes(self) -> list[Lane]:
@@ -44,12 +40,6 @@ class Resources:
                 if variant.module not in loaded.modules:
                     loaded.modules[variant.module] = self._load(variant, loaded)
         return loaded.modules[variant.module]
-
-    def array(self, parameter: int) -> NDArray[Any]:
-        """A default or a guard's constant."""
-        if parameter not in self._arrays:
-            self._arrays.setdefault(parameter, self.files.parameter_array(parameter))
-        return self._arrays[parameter]
 
     def _load(self, variant: Variant, loaded: _Loaded) -> LoadedModule:
         code = self.files.module(variant)

@@ -110,3 +110,28 @@ def test_vulkan_with_odd_sizes_of_bools_and_a_fallback_between_clusters(shop, me
     verified = command("verify", built.bundle)
     assert verified.returncode == 0, verified.stdout + verified.stderr
     assert verified.stdout.count("agrees") == 2
+
+
+def test_results_stay_on_a_vulkan_device_and_are_fed_back(shop, mesa):
+    text = "g (float[3] x, int32[3] at) => (float[3] y, int32[3] next) { y = Gather(x, at)\n next = Add(at, at) }"
+    bundle = shop.build(text, targets=["vulkan", "host"]).bundle
+    program = f"""
+import numpy as np, pytest, farm_runtime
+session = farm_runtime.InferenceSession({str(bundle)!r}, providers=["VulkanExecutionProvider"])
+binding = session.io_binding()
+binding.bind_cpu_input("x", np.array([1, 2, 3], np.float32))
+binding.bind_cpu_input("at", np.array([1, -1, 0], np.int32))
+for _ in range(2):
+    for name in ("y", "next"):
+        binding.bind_output(name, "vulkan")
+    session.run_with_iobinding(binding)
+    y, following = binding.get_outputs()
+    binding.bind_ortvalue_input("x", y)
+    binding.bind_ortvalue_input("at", following)
+with pytest.raises(farm_runtime.InputError, match="index 4"):
+    session.run_with_iobinding(binding)
+on_cpu = farm_runtime.load({str(bundle)!r}, target="host").run(["y"], {{"x": y, "at": [2, 1, 0]}})
+print(y.device_name(), y.numpy().tolist(), on_cpu[0].tolist())
+"""
+    said = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert said == "vulkan [1.0, 3.0, 2.0] [2.0, 3.0, 1.0]\n"

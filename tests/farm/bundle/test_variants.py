@@ -149,6 +149,19 @@ def test_large_results_belong_to_the_caller_though_they_are_not_copied(shop, has
     assert ones.max() == 1
 
 
+def test_small_results_belong_to_the_caller_and_defaults_come_back(shop):
+    built = shop.build(
+        "g (float[2] x, float[2] w) => (float[2] y, float[2] x) <float[2] w = {10, 20}> { y = Add(x, w) }"
+    )
+    session, x = farm.load(built.bundle), np.array([1, 2], np.float32)
+    calls = [session.run(None, feeds) for feeds in ({"x": x}, {"x": x * 2, "w": x}, {"x": x * 3})]
+    assert np.array(calls).tolist() == [[[11, 22], [1, 2]], [[3, 6], [2, 4]], [[13, 26], [3, 6]]]
+
+
+def test_inputs_that_grow_and_shrink_past_the_shortcut_s_size(embedder):
+    embedder.assert_agrees(*({"ids": np.arange(n) % 100} for n in (9000, 3, 9001, 12000, 8500, 300)))
+
+
 def test_threads_share_a_session(embedder):
     session = farm.load(embedder.bundle)
     feeds = [{"ids": np.arange(1 + n % 5) + n} for n in range(60)]
