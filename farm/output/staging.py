@@ -9,11 +9,11 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from farm.output.ownership import BUNDLE_NAMES, MODULE_NAME, bundle_files
-from farm.output.renaming import aside, exchange, give_back, move_if_free, private_name
+from farm.output.renaming import aside, exchange, give_back, move_if_free, private_name, remove_own
 from farm_runtime.bundle.format import CLUSTERS, INDEX
 from farm_runtime.errors import UsageError
 
@@ -52,7 +52,7 @@ class Stage:
 
     def publish(self, shown: Path) -> None:
         place = self.place
-        own = require_replaceable(place, shown)
+        own = {name: _identity(place / name) for name in require_replaceable(place, shown)}
         try:
             if self.path.parent == place or not self._swap(place, own, shown):
                 self._replace_files(place, own)
@@ -96,7 +96,7 @@ class Stage:
         _dissolve(self.folder, place, earlier)
         return True
 
-    def _replace_files(self, place: Path, own: Collection[str]) -> None:
+    def _replace_files(self, place: Path, own: Mapping[str, object]) -> None:
         """The index goes first and comes last, so that the folder is never a bundle of two versions.
 
         In between, the map of clusters marks the folder as a build's.
@@ -107,13 +107,11 @@ class Stage:
                 arrived[name] = private_name(place)
                 undo.callback(arrived[name].unlink, missing_ok=True)
                 shutil.move(self.folder / name, arrived[name])
-            for name in sorted(own, key=INDEX.__ne__):
-                if name == INDEX or name not in arrived:
-                    (place / name).unlink(missing_ok=True)
+            for name in sorted(own, key=lambda name: (name != INDEX, name == CLUSTERS)):
+                remove_own(place / name, lambda path: _identity(path) in own.values())
             for name, file in arrived.items():
-                if name not in own and os.path.lexists(place / name):
+                while not move_if_free(file, place / name):
                     give_back((place / name).rename(private_name(place)), place / f"{name}.kept")
-                file.rename(place / name)
 
 
 def _dissolve(folder: Path, place: Path, own: Collection[str] | None = None) -> None:
@@ -137,6 +135,14 @@ def _dissolve(folder: Path, place: Path, own: Collection[str] | None = None) -> 
             if any(path.name.startswith(".nfs") for path in folder.iterdir()):
                 return None  # A deleted file that a session still has open. A later build clears it.
             own = ()
+
+
+def _identity(path: Path) -> object:
+    """Changes when the file is written or replaced, and not when it is moved."""
+    with contextlib.suppress(FileNotFoundError):
+        status = path.lstat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return object()
 
 
 def _is_named_like_own(name: str) -> bool:

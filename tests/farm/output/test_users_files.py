@@ -281,6 +281,16 @@ def test_files_that_are_added_or_saved_at_the_last_moment_stay(monkeypatch, any_
     assert {path.read_text() for path in Path("build/model").glob("saved*")} == {"first", "second"}
 
 
+def test_a_file_that_is_saved_while_a_mount_points_files_are_replaced_stays(monkeypatch):
+    build()
+    monkeypatch.setattr(
+        staging.Stage, "_swap", lambda *_: not plant("build/model/weights.irpa", content="mine")
+    )
+    build(save(op="Abs"))
+    assert_computes("build/model", X)
+    assert Path("build/model/weights.irpa.kept").read_text() == "mine"
+
+
 def test_a_page_that_takes_the_reports_place_at_the_last_moment_stays(monkeypatch, any_file_system):
     build()
     before_the_exchange(
