@@ -29,8 +29,9 @@ module attributes {transform.with_named_sequence} {
     transform.foreach %kernels : !op {
     ^kernel(%kernel: !op):
       %buffers = transform.structured.match ops{["hal.interface.binding.subspan"]} in %kernel : (!op) -> !op
-      %first, %rest = transform.split_handle %buffers fail_on_payload_too_small = false overflow_result = 1
-          : (!op) -> (!op, !op)
+      // Listed twice, since splitting a list of one crashes the compiler.
+      %twice = transform.merge_handles %buffers, %buffers : !op
+      %first, %rest = transform.split_handle %twice overflow_result = 1 : (!op) -> (!op, !op)
       transform.util.cast_and_call inline_call %callee before %first : (!op, !op) -> ()
     }
     transform.yield
