@@ -131,20 +131,27 @@ def test_the_two_sides_of_a_cut_must_agree(dtype, shape, agrees):
             require_agreement(shard, inferred)
 
 
-def test_tuning_times_the_candidates_once_and_keeps_the_fastest(lab):
-    text = "g (float[32,32] x) => (float[32,32] y) { y = MatMul(x, x) }"
+def test_tuning_times_each_kernels_choices_once_and_keeps_the_fastest(lab):
+    weights = ", ".join(str(n % 7) for n in range(48 * 64))
+    text = f"g (float[32,48] x) => (float[32,64] y) <float[48,64] w = {{{weights}}}> {{ y = MatMul(x, w) }}"
     listed = lab.build(text, tuning="candidates")
-    assert listed.report.compiles == 1
-    assert {candidate.latency for candidate in listed.variant.shards[0].candidates} == {None}
+    untuned, *others = listed.variant.shards[0].candidates
+    assert listed.report.compiles == 1 and others
+    assert {candidate.latency for candidate in (untuned, *others)} == {None}
 
     tuned = lab.build(text, tuning="tune")
     (shard,) = tuned.variant.shards
     latencies = {candidate.recipe: candidate.latency for candidate in shard.candidates}
-    assert len(latencies) > 2
-    assert latencies[shard.recipe] <= latencies["data-tiling"]
-    assert latencies[shard.recipe] * 0.95 <= min(latencies.values())
-    tuned.assert_agrees({"x": np.eye(32, dtype=np.float32) * 3})
+    assert len(latencies) > 1 and not tuned.warnings
+    assert latencies[shard.recipe] <= latencies[untuned.recipe]
+    assert latencies[shard.recipe] * 0.99 <= min(latencies.values())
+    tuned.assert_agrees({"x": np.eye(32, 48, dtype=np.float32) * 3})
 
     # Another model with that block gets the same winner, with no work.
     again = lab.build(text.replace("y", "other"), tuning="tune")
     assert (again.variant.shards[0].recipe, again.report.core_usage.records) == (shard.recipe, ())
+
+    # One with that kernel in another block is not searched.
+    fused = lab.build(text.replace("y = MatMul(x, w)", "p = MatMul(x, w)  y = Relu(p)"), tuning="tune")
+    assert "each kernel" in [record.recipe for record in tuned.report.core_usage.records]
+    assert "each kernel" not in [record.recipe for record in fused.report.core_usage.records]
