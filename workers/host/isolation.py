@@ -20,6 +20,8 @@ from workers.messages.results import FailureKind, describe_bug
 _POLL_SECONDS = 0.05
 _KEPT_OUTPUT_BYTES = 1 << 22
 _LONGEST_ALARM_SECONDS = 1 << 30
+_QUICK_CRASH = {"LLVM_DISABLE_SYMBOLIZATION": "1"}
+"""Naming the frames of a crash takes LLVM a second, and only the first line is kept."""
 _BUG = 70
 """The exit status of a child whose work raised an exception that nobody expected."""
 _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGBUS, signal.SIGTRAP)
@@ -65,7 +67,7 @@ class Sandbox:
             enlist()
             os.chdir(folder)
             # Relative, because IREE gives these paths to a shell unquoted, and the folder's may hold a space.
-            os.execve(command[0], list(command), {**os.environ, "TMPDIR": "."})
+            os.execve(command[0], list(command), {**os.environ, **_QUICK_CRASH, "TMPDIR": "."})
 
         with guard(folder) as enlist:
             return self.call(become_command, lambda error: isinstance(error, OSError))
