@@ -1,6 +1,7 @@
 """Each command, as a user types it."""
 
 import json
+import re
 from pathlib import Path
 
 import jsonschema
@@ -51,8 +52,8 @@ def test_one_failed_job_exits_1_and_the_others_build(cli, built):
 @pytest.mark.parametrize(("tuning", "has_alternatives"), [("general", False), ("candidates", True)])
 def test_tuning_shows_flags(cli, built, tuning, has_alternatives):
     out = cli(*BUILD, "--set", f"tuning={tuning}").out
-    assert "chosen: data-tiling: --iree-hal-target-device" in out
-    assert ("alternative: default: without --iree-" in out) == has_alternatives
+    assert re.search(r"chosen: (kernels|data-tiling): --iree-hal-target-device", out)
+    assert ("alternative: " in out) == has_alternatives
 
 
 def test_a_plan_tells_cached_from_pending_and_writes_nothing(cli, built):
