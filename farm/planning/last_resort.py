@@ -35,7 +35,10 @@ def plan_whole(skeleton: Skeleton, job: Job, dims: Mapping[str, int], failure: P
         for node in graph.node
     )
     output_names = [value.name for value in graph.output]
-    inputs = _bound_inputs(model, job, dims)
+    try:
+        inputs = _bound_inputs(model, job, dims)
+    except ir.serde.SerdeError:
+        raise failure from None
     constants = _lift_weights(model, {value.name or "" for value in inputs}, skeleton.weights)
     defaults = {constant.name: number for number, constant in enumerate(constants)}
     parameters = [defaults[value.name] for value in graph.input[len(inputs) :]]

@@ -20,6 +20,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graphs", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0, help="of the first graph; the others follow it")
+    parser.add_argument("--only", type=int, nargs="+", metavar="SEED", help="just these graphs")
     parser.add_argument("--pack", type=int, default=10, help="graphs in one model")
     parser.add_argument(
         "--options", type=json.loads, default={}, help='as JSON; {"fuel": 0} tries the passes alone'
@@ -27,7 +28,7 @@ def main():
     parser.add_argument("--ray", action="store_true", help="build on a Ray, which any release can")
     parser.add_argument("--show", action="store_true", help="print the graphs, and build nothing")
     arguments = parser.parse_args()
-    seeds = range(arguments.seed, arguments.seed + arguments.graphs)
+    seeds = arguments.only or range(arguments.seed, arguments.seed + arguments.graphs)
     np.seterr(all="ignore")
     if arguments.show:
         print(*(onnx.printer.to_text(generate(seed).model) for seed in seeds), sep="\n")
