@@ -1,4 +1,4 @@
-"""A few of the fuzzer's graphs, and proof that it notices each kind of fault. `make test-differential` runs it in full."""
+"""A few of the fuzzer's graphs, and proof that it notices faults. `make test-differential` runs it in full."""
 
 import numpy as np
 import pytest
