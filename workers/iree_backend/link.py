@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, Call, Function, number_uses
+from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, Call, Function, number_uses, room_for
 from farm_runtime.bundle.parameters import parameter_key
 from workers.iree_backend.slots import assign_slots
 from workers.iree_backend.vm_support import IMPORTS, SESSION_PRESENT, SUPPORT
-from workers.iree_backend.vm_text import DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
+from workers.iree_backend.vm_text import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
 from workers.messages.results import Piece
 
 __all__ = ["Call", "Function", "link_text"]
@@ -69,7 +69,8 @@ vm.func private @{PACKED_KEYS}() -> !vm.buffer {{
   %keys = vm.const.ref.rodata @farm.packed_keys : !vm.buffer
   vm.return %keys : !vm.buffer
 }}
-vm.func private @{LOAD}(%cells: {LIST}) -> {LIST} {FUNCTION_ATTRIBUTES} {{
+vm.func private @{LOAD}(%cells: {LIST}, %room: {BUFFER}) -> {LIST} {FUNCTION_ATTRIBUTES} {{
+  vm.global.store.ref %room, @farm.room : {BUFFER}
   vm.global.store.ref %cells, @farm.cells : {LIST}
   %count = vm.const.i32 {len(uses)}
   %states = vm.list.alloc %count : (i32) -> {LIST}
@@ -99,7 +100,9 @@ vm.func private @__init() {FUNCTION_ATTRIBUTES} {{
   %following = vm.add.i32 %number, %one : i32
   vm.br ^next(%following : i32)
 ^load:
-  %states = vm.call @{LOAD}(%cells) : ({LIST}) -> {LIST}
+  %size = vm.const.i64 {room_for(packed_keys)}
+  %room = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
+  %states = vm.call @{LOAD}(%cells, %room) : ({LIST}, {BUFFER}) -> {LIST}
   %arena = vm.list.alloc %one : (i32) -> {LIST}
   vm.call @{ADOPT}(%states, %arena) : ({LIST}, {LIST}) -> ()
   vm.br ^done

@@ -37,7 +37,7 @@ def share_packed_weights(
         known = tuple(number for number in parameters if number is not None)
         if name.startswith(_PACKING) and len(known) == len(parameters):
             _look_up(call, dispatch, prefix, len(found))
-            found.append(PackedWeight(packing=f"{name}:{size}", parameters=known))
+            found.append(PackedWeight(packing=f"{size}:{name}", parameters=known))
     return tuple(found)
 
 

@@ -1,6 +1,6 @@
 """The routines that every linked module holds once, and that its pieces call."""
 
-from farm_runtime.bundle.calls import SESSION_MARK, SESSION_MODULE
+from farm_runtime.bundle.calls import PACKED_ALIGNMENT, SESSION_MARK, SESSION_MODULE
 from workers.iree_backend.vm_text import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST
 
 SESSION_PRESENT = f"{SESSION_MODULE}.{SESSION_MARK}"
@@ -17,6 +17,7 @@ IMPORTS = {
     for name, signature in {
         "hal.allocator.allocate": f"(%allocator : {_ALLOCATOR}, %affinity : i64, {_MEMORY}) -> {BUFFER}",
         "hal.buffer.length": f"(%buffer : {BUFFER}) -> i64 {_PURE}",
+        "hal.buffer.subspan": f"(%buffer : {BUFFER}, %offset : i64, %length : i64) -> {BUFFER} {_PURE}",
         "hal.device.allocator": f"(%device : {DEVICE}) -> {_ALLOCATOR} {_PURE}",
         "hal.device.queue.barrier": f"({_QUEUE}, %flags : i64)",
         "hal.devices.get": f"(%index : i32) -> {DEVICE} {_PURE}",
@@ -33,6 +34,9 @@ vm.global.ref private mutable @farm.arena : {LIST}
 vm.global.ref private mutable @farm.turn : {FENCE}
 // For each packed weight, a list that is empty or holds its buffer.
 vm.global.ref private mutable @farm.cells : {LIST}
+// Where new packed weights go, and how much of it they have taken.
+vm.global.ref private mutable @farm.room : {BUFFER}
+vm.global.i64 private mutable @farm.room_taken : i64
 
 vm.func private @farm.await(%fence: {FENCE}) {FUNCTION_ATTRIBUTES} {{
   %forever = vm.const.i32 -1
@@ -125,7 +129,15 @@ vm.func private @farm.packed(%number: i32, {_QUEUE}, %size: i64) -> ({BUFFER}, i
   %known = vm.list.get.ref %cell, %zero : ({LIST}, i32) -> {BUFFER}
   vm.return %known, %zero : {BUFFER}, i32
 ^empty:
-  %new = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
+  %room = vm.global.load.ref @farm.room : {BUFFER}
+  %start = vm.global.load.i64 @farm.room_taken : i64
+  %new = vm.call @hal.buffer.subspan(%room, %start, %size) : ({BUFFER}, i64, i64) -> {BUFFER}
+  %slack = vm.const.i64 {PACKED_ALIGNMENT - 1}
+  %mask = vm.const.i64 {-PACKED_ALIGNMENT}
+  %end = vm.add.i64 %start, %size : i64
+  %beyond = vm.add.i64 %end, %slack : i64
+  %taken = vm.and.i64 %beyond, %mask : i64
+  vm.global.store.i64 %taken, @farm.room_taken : i64
   vm.list.resize %cell, %one : ({LIST}, i32)
   vm.list.set.ref %cell, %zero, %new : ({LIST}, i32, {BUFFER})
   vm.return %new, %one : {BUFFER}, i32

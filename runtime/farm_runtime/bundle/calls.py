@@ -9,9 +9,16 @@ SESSION_MODULE, SESSION_MARK = "farm_session", "present"
 Where it is there, the host uses the three functions below. Modules of format 1 have none of this.
 """
 PACKED_KEYS = "farm_packed_keys"
-"""() -> the keys of the weights that the module packs, as text with spaces between them."""
+"""() -> the keys of the weights that the module packs, as text with spaces between them.
+
+A key starts with its weight's size in bytes and a colon.
+"""
 LOAD = "farm_load"
-"""(cells) -> state. A cell for each key is a list: with the packed weight, or empty and then filled."""
+"""(cells, room) -> state. A cell for each key is a list: with the packed weight, or empty and then filled.
+
+The new weights are laid one after another in the buffer `room`, each at a multiple of PACKED_ALIGNMENT.
+"""
+PACKED_ALIGNMENT = 64
 ADOPT = "farm_adopt"
 """(state, arena). Makes a context ready. Contexts with arenas of their own can run one state at the same time."""
 
@@ -41,3 +48,8 @@ def number_uses(calls: Iterable[Call]) -> dict[str, dict[tuple[int, ...], int]]:
         known = uses.setdefault(call.piece, {})
         known.setdefault(call.parameters, len(known))
     return uses
+
+
+def room_for(packed_keys: Iterable[str]) -> int:
+    sizes = (int(key.partition(":")[0]) for key in packed_keys)
+    return sum(size + -size % PACKED_ALIGNMENT for size in sizes)

@@ -1,5 +1,7 @@
 """A device of IREE's runtime, and tensors in its memory."""
 
+import ctypes
+import mmap
 import os
 from functools import cache
 from typing import Any
@@ -63,6 +65,14 @@ class Device:
         """A CPU's buffer, and its bytes."""
         buffer = self._allocator.allocate_buffer(_INPUT_MEMORY, _INPUT_USAGE, length)
         return buffer, buffer.map().asarray([length], _BYTE)
+
+    def room(self, length: int) -> runtime.HalBuffer:
+        """For packed weights. A short call does little but stream through them, and huge pages make that faster."""
+        if not self.is_cpu or not length:
+            return self._allocator.allocate_buffer(_INPUT_MEMORY, _INPUT_USAGE, _ALIGNMENT)
+        buffer, data = self.empty(length)
+        advise(data, getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL))
+        return buffer
 
     def tensor(self, array: NDArray[Any]) -> "Tensor":
         """A copy."""
@@ -136,6 +146,13 @@ def view_of(buffer: runtime.HalBuffer, like: NDArray[Any]) -> runtime.HalBufferV
 def address(array: NDArray[Any]) -> int:
     start: int = array.__array_interface__["data"][0]
     return start
+
+
+def advise(data: NDArray[np.uint8], advice: int) -> None:
+    """Tells the kernel how the whole pages among these bytes will be used."""
+    skipped = -address(data) % mmap.PAGESIZE
+    length = max(data.size - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address(data) + skipped), ctypes.c_size_t(length), advice)
 
 
 def raw_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -10,7 +10,7 @@ import iree.runtime as runtime
 import numpy as np
 from numpy.typing import NDArray
 
-from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, SESSION_MARK, SESSION_MODULE
+from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, SESSION_MARK, SESSION_MODULE, room_for
 from farm_runtime.bundle.parameters import SCOPE
 from farm_runtime.engines.cores import usable_cores
 from farm_runtime.engines.device import Device, Tensor, open_device
@@ -84,7 +84,9 @@ class LoadedModule:
     def _load(self, context: "Context", packed: Packed) -> runtime.VmVariantList:
         keys = bytes(context.invoke(PACKED_KEYS, _list_of([])).get_as_object(0, runtime.VmBuffer)).decode()
         cells = {key: packed[key] if key in packed else runtime.VmVariantList(1) for key in keys.split()}
-        state = context.invoke(LOAD, _list_of([_list_of(list(cells.values()))])).get_as_list(0)
+        arguments = _list_of([_list_of(list(cells.values()))])
+        arguments.push_ref(self.device.room(room_for(cells.keys() - packed.keys())))
+        state = context.invoke(LOAD, arguments).get_as_list(0)
         packed |= cells  # Only now is every one of them filled.
         return state
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm_runtime.bundle.parameters import parameter_key
-from farm_runtime.engines.device import address, raw_bytes
+from farm_runtime.engines.device import address, advise, raw_bytes
 from farm_runtime.engines.forks import keep_for_ever
 
 
@@ -47,6 +47,4 @@ class Weights:
         """After packing, most of the file is not read again. What is, comes back from the page cache."""
         if self._is_mapped:
             whole = np.frombuffer(self.index[0].file_storage[0].host_allocation, np.uint8)
-            ctypes.CDLL(None).madvise(
-                ctypes.c_void_p(address(whole)), ctypes.c_size_t(whole.size), mmap.MADV_DONTNEED
-            )
+            advise(whole, mmap.MADV_DONTNEED)

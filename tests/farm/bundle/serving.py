@@ -7,14 +7,17 @@ import gc
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
 import numpy as np
 
 import farm_runtime
+from farm_runtime.bundle.format import read_index
 
 IDS = {"ids": np.arange(4)}
 
@@ -66,6 +69,26 @@ def fork_after_a_verified_build(model, folder):
         expected = pool.apply(_answer, [bundle])
     session = farm_runtime.load(bundle)
     np.testing.assert_array_equal(session.run(None, IDS)[0], expected)
+    if not (child := os.fork()):
+        sys.exit(0 if np.array_equal(session.run(None, IDS)[0], expected) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def packs_once(bundle):
+    """Once the first variant has packed the matrix, the others never read it again: it is blanked in the file."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(bundle, Path(folder, "bundle"))
+        session = farm_runtime.load(copy)
+        expected = session.run(None, IDS)[0]
+        (matrix,) = (each for each in read_index(copy).parameters if each.shape == (256, 256))
+        with (copy / "weights.irpa").open("r+b") as weights:
+            weights.seek(matrix.offset)
+            weights.write(bytes(matrix.length))
+        assert not _answer(copy).any()
+    for length in (2, 3):
+        np.testing.assert_allclose(
+            session.run(None, {"ids": np.arange(length)})[0], expected[:length], atol=1e-5
+        )
     if not (child := os.fork()):
         sys.exit(0 if np.array_equal(session.run(None, IDS)[0], expected) else 1)
     assert os.waitpid(child, 0)[1] == 0

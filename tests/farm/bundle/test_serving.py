@@ -66,6 +66,10 @@ def test_calls_from_two_threads_are_in_the_module_at_the_same_time(embedder, mon
     assert len(contexts) == 3, "one that loaded the weights, and one for each caller"
 
 
+def test_variants_and_forked_children_use_one_packed_copy_of_a_weight(embedder):
+    program("packs_once", embedder.bundle)
+
+
 def test_calls_to_a_bundle_of_format_1_take_turns_and_stay_right():
     session = farm.load(RELEASED / "build/lookup", threads=1)
     feeds = [{"ids": np.full((1 + n % 2, 4), n % 15)} for n in range(200)]
