@@ -42,7 +42,7 @@ class Options(BaseModel):
     max_retries: Annotated[int, Effect.PLAN] = Field(2, ge=0)
     """How many gentler sets of flags to try on a shard that fails, before it is split."""
     tuning: Annotated[Literal["none", "general", "candidates", "tune"], Effect.PLAN] = "none"
-    """`general` shows each shard's flags, `candidates` the alternatives too; `tune` times them all."""
+    """`general` shows each shard's flags, `candidates` the alternatives too; `tune` searches for the fastest."""
     check: Annotated[bool, Effect.PLAN] = True
     """Compare each compiled shard with onnxruntime on its worker."""
     analysis_sampling_rate: Annotated[int | None, Effect.PLAN] = None
