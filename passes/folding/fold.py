@@ -8,6 +8,7 @@ from passes.folding.no_ops import drop_empty_operands, passed_on
 from passes.folding.operands import is_symbolic, rebuild_operands, settle_reshape
 from passes.graph.edges import bodies, canonical_order, constant_of, nested_nodes, operands
 from passes.shapes import ShapeAnalysis
+from passes.shapes.least_sizes import least_sizes
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 
@@ -28,7 +29,11 @@ def fold_shapes(model: ir.Model) -> ShapeAnalysis:
         order = canonical_order(graph)
         for node in order:
             analysis.info(node.outputs[0])
-        if not inline_known_branches(order, analysis, editor):
+        # Only a graph with sizes that nothing explains is worth a second look.
+        least = least_sizes(order, analysis) if analysis.has_data_dependent_sizes() else {}
+        if least and not analysis.least:
+            analysis.least = least
+        elif not inline_known_branches(order, analysis, editor):
             break
         analysis.reset()
     _Sweep(analysis, editor).run(graph, order)

@@ -23,12 +23,16 @@ class ShapeAnalysis:
         self._given = dict(given or {})
         self.limits: Limits = {}
         """What the answers so far assume of sizes. A reset keeps it, since a pass may have acted on them."""
+        self.least: dict[Expr, int] = {}
+        """Sizes that some input dims are known to reach. Reset after changing it."""
         self.reset()
 
     def reset(self) -> None:
         """Forgets every answer. Needed when a node or an input has changed, not when nodes were added."""
         graph = self._model.graph
-        self._inference = Inference(self._model, SymbolTable(graph, self._given, self.limits), graph)
+        self._inference = Inference(
+            self._model, SymbolTable(graph, self._given, self.limits, self.least), graph
+        )
 
     def dtype(self, value: ir.Value) -> ir.DataType | Unknown:
         info = self._inference.info(value)

@@ -147,17 +147,17 @@ class Call:
     @cached_property
     def _shifts(self) -> dict[str, Expr]:
         """A dim such as 2*n - 1 shows that n >= 1. Putting n + 1 for n lets the prover use that."""
-        least: dict[Expr, int] = {}
+        least = dict(self.symbols.least)
         for size in self._doubtful_sizes:
             if len(symbols := size.symbols()) == 1:
                 symbol, bound = Expr.of(symbols[0]), 0
-                while bound < 64 and _is_negative_at(size, symbols[0].name, bound):
+                while bound < 64 and is_negative_at(size, symbols[0].name, bound):
                     bound += 1
                 least[symbol] = max(bound, least.get(symbol, 0))
         return {str(symbol): symbol + bound for symbol, bound in least.items() if bound}
 
 
-def _is_negative_at(expr: Expr, name: str, size: int) -> bool:
+def is_negative_at(expr: Expr, name: str, size: int) -> bool:
     try:
         return expr.evaluate({name: size}) < 0
     except ZeroDivisionError:

@@ -21,8 +21,10 @@ Limits = dict[tuple[Expr, int], ir.Node]
 class SymbolTable:
     """Makes each symbol once, under a name of its own."""
 
-    def __init__(self, graph: ir.Graph, given: Mapping[ir.Value, Facts], limits: Limits) -> None:
-        self.limits = limits
+    def __init__(
+        self, graph: ir.Graph, given: Mapping[ir.Value, Facts], limits: Limits, least: Mapping[Expr, int]
+    ) -> None:
+        self.limits, self.least = limits, least
         self._given = given
         self._given_symbols: dict[str, Symbol] = {}
         self._named: dict[str, Expr] = {}

@@ -259,3 +259,19 @@ def test_the_result_is_blind_to_names_and_node_order_and_is_final():
 def test_dims_that_cannot_fit_are_an_error():
     with pytest.raises(ShapeError, match="Add"):
         fold_shapes(parse("g (float[2] x, float[3] w) => (float[3] y) { y = Add (x, w) }"))
+
+
+def test_a_convolution_shows_that_a_length_is_large_enough_for_divisions_to_round_down():
+    model = fold(
+        """g (float[1, 1, n] x) => (float[?, ?] y) <INDICES, float[1, 1, 3] w = {1, 2, 3},
+            int64[1] two = {2}, int64[1] three = {3}> {
+        a = Conv <strides = [2]> (x, w)  b = Conv <strides = [2]> (a, w)  c = Conv <strides = [2]> (b, w)
+        n0 = Shape <start = 2> (x)
+        s1 = Sub (n0, three)  d1 = Div (s1, two)  n1 = Add (d1, one)
+        s2 = Sub (n1, three)  d2 = Div (s2, two)  n2 = Add (d2, one)
+        s3 = Sub (n2, three)  d3 = Div (s3, two)  n3 = Add (d3, one)
+        target = Concat <axis = 0> (n3, one)
+        y = Reshape (c, target) }""",
+        sizes=((15, 0), (16, 0), (40, 0)),
+    )
+    assert ops(model) == ["Conv", "Conv", "Conv", "Reshape"]
