@@ -6,7 +6,11 @@ EXPORT_VENV ?= .venv-export
 MODELS ?= models
 WEED ?= $(or $(shell command -v weed),build/seaweedfs/bin/weed)
 
-.PHONY: demo test lint test-operators test-models test-faults test-cluster test-install bench models clean
+SEED ?= 0
+GRAPHS ?= 2000
+
+.PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
+.PHONY: test-cluster test-install fuzz-readers bench models clean
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -24,12 +28,24 @@ lint: $(VENV)/.installed
 test-operators: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.operators
 
+test-sweep: $(VENV)/.installed
+	$(BIN)/python -m tests.sweep
+
+test-differential: $(VENV)/.installed
+	$(BIN)/python -m tests.differential --graphs $(GRAPHS) --seed $(SEED)
+
+fuzz-readers: $(VENV)/.installed
+	$(BIN)/python -m tests.readers model manifest bundle entry --seconds 600
+
+test-kernels: $(VENV)/.installed
+	$(BIN)/pytest -m slow tests/workers/iree_backend/kernels
+
 test-models: $(VENV)/.installed models
 	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/passes tests/farm/bundle tests/farm/targets \
 		tests/farm/test_exported_models.py tests/farm/test_unbound_models.py
 
 test-faults: $(VENV)/.installed $(WEED)
-	WEED=$(abspath $(WEED)) $(BIN)/pytest -m slow tests/farm/cache tests/farm/test_faults_*.py
+	WEED=$(abspath $(WEED)) $(BIN)/pytest -m slow tests/farm/cache tests/farm/dispatch tests/farm/test_faults_*.py
 
 test-cluster: $(VENV)/.installed
 	$(BIN)/python -m tests.cluster
