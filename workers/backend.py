@@ -27,6 +27,7 @@ __all__ = [
     "cpu_target",
     "custom_target",
     "gpu_target",
+    "has_bfloats",
     "host_target",
     "identify",
     "ladder",
@@ -51,13 +52,21 @@ def takes_type(dtype: object) -> bool:
     return dtype in support.TYPES
 
 
-def ladder(
-    target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]
-) -> list["Recipe"]:
-    """The recipes for a shard with these ops, from fast to gentle."""
-    from workers.iree_backend import recipes
+def has_bfloats(target: Target) -> bool:
+    """Whether `precision=bf16` can do anything for it."""
+    from workers.iree_backend import precision
 
-    return recipes.ladder(target, ops, data_tiling=data_tiling, extra=extra)
+    return precision.has_bfloats(target)
+
+
+def ladder(
+    target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...], narrows: bool = False
+) -> list["Recipe"]:
+    """The recipes for a shard with these ops, from fast to gentle. If it `narrows`, the first has bfloat16 products."""
+    from workers.iree_backend import precision, recipes
+
+    rungs = recipes.ladder(target, ops, data_tiling=data_tiling, extra=extra)
+    return precision.with_narrowing(rungs) if narrows else rungs
 
 
 def candidates(

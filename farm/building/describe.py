@@ -63,6 +63,7 @@ def cluster_map(plan: VariantPlan, report: VariantReport) -> ClusterMap:
         groups=tuple(group for number, step in enumerate(plan.steps) for group in _groups(number, step)),
         keys={shard.digest: shard.key for shard in report.shards},
         kernels={shard.digest: shard.kernels for shard in report.shards},
+        precision="bf16" if any(shard.precision == "bf16" for shard in report.shards) else "exact",
     )
 
 
@@ -100,6 +101,8 @@ def _shard(made: MadePlan, step: PlannedStep, uses: int, target: Target) -> Shar
         else "passed",
         unchecked_reason=unchecked or ("the target's own code has not run" if unseen and on_host else None),
         unseen_paths=unseen,
+        precision="bf16" if code and code.narrows else "exact",
+        relative_error=verdict.narrowing_error if verdict else None,
         compile_seconds=code.seconds if code else history.estimated_seconds,
         peak_bytes=code.inferred.peak_bytes if code else None,
         allocated_bytes=code.allocated_bytes if code else None,

@@ -25,6 +25,7 @@ from farm.reporting.explain import MissExplainer
 from farm.reporting.report import VariantReport
 from farm_runtime.bundle.format import WEIGHTS, describe_variant
 from farm_runtime.errors import FarmError
+from workers import backend
 
 
 @dataclass
@@ -46,6 +47,8 @@ class JobBuild:
         receipt = output.current_receipt(job.name, skeleton.stamps)
         async with self._staging(output, skeleton, eagerly=receipt is None) as staging:
             planned = await self._plan(skeleton, output.path / job.name)
+            for each in planned:
+                self._warn_if_not_narrowed(each)
             for warning in await asyncio.to_thread(write_diagnostics, output, job, planned):
                 self.context.listener(Notice(warning, is_warning=True))
             for variant in self.variants:
@@ -84,6 +87,18 @@ class JobBuild:
         explainer = MissExplainer(earlier_bundle)
         self.variants = tuple(self._report(each, explainer) for each in planned)
         return planned
+
+    def _warn_if_not_narrowed(self, variant: LinkableVariant) -> None:
+        shards, target = variant.planned.report.shards, variant.target
+        if self.job.options.precision == "bf16" and all(shard.precision == "exact" for shard in shards):
+            why = (
+                "no product was compiled with it"
+                if backend.has_bfloats(target)
+                else "its target lacks bfloat16"
+            )
+            name = describe_variant(target.name, variant.dims)
+            message = f"{self.job.name}: precision=bf16 changes nothing in variant {name}, because {why}"
+            self.context.listener(Notice(message, is_warning=True))
 
     def _report(self, variant: LinkableVariant, explainer: MissExplainer) -> VariantReport:
         """A plan is the same whoever made it. This adds what is particular to this build."""

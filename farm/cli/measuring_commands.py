@@ -19,6 +19,7 @@ Input = Annotated[
 ]
 Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, help="The most threads for a call.")]
 _MOST_OPS = 6
+_LONGEST_NAME = 48
 
 
 def bench(
@@ -128,7 +129,7 @@ def _profiled(result: "VariantProfile", threads: int, top: int) -> Iterator[str]
             str(each.runs),
             f"{each.cpu_seconds / (each.seconds or 1):.1f}",
             each.shard[:12],
-            each.name,
+            _shortened(each.name),
             _ops(each.ops),
         ]
         for each in result.kernels
@@ -147,6 +148,11 @@ def _profiled(result: "VariantProfile", threads: int, top: int) -> Iterator[str]
 def _heading(variant: str, shapes: Mapping[str, Sequence[int]]) -> str:
     listed = [f"{name} {list(shape)}" for name, shape in shapes.items()]
     return f"{variant}: {', '.join(listed[:4]) or 'no inputs'}" + (", ..." if len(listed) > 4 else "")
+
+
+def _shortened(name: str) -> str:
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[3 - half :]}"
 
 
 def _numbers(numbers: Sequence[int]) -> str:

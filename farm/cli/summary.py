@@ -90,6 +90,10 @@ def _caveats(variant: VariantReport) -> Iterator[str]:
     )
     unseen = [path for shard in shards for path in shard.unseen_paths]
     yield from _first_few([f"partly checked: no input reached {_brief(path)}" for path in unseen])
+    if narrowed := [shard for shard in shards if shard.precision == "bf16"]:
+        errors = [shard.relative_error for shard in narrowed if shard.relative_error is not None]
+        measured = f", each off by up to {max(errors):.2%} in the check" if errors else ""
+        yield f"    bfloat16 products in {counted(len(narrowed), 'shard')}{measured}"
     if on_host := sum(map(_is_checked_on_host, shards)):
         yield (
             f"    the code for {variant.target} has not run:"

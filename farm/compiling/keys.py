@@ -43,6 +43,8 @@ def code_key(
         "flags": _text([*recipe.flags, *(step for step in ("expand", "kernels") if getattr(recipe, step))]),
         "allowances": _text([options.analysis_sampling_rate, options.analysis_allowances]),
     }
+    if recipe.precision != "exact":
+        ingredients["precision"] = recipe.precision
     if recipe.choices:
         ingredients["choices"] = _text(recipe.choices)
     return Key("code", ingredients | dict(tools) | _lowering())

@@ -53,10 +53,10 @@ class Ladder:
             return await self._tune(outcome, target)
         return outcome
 
-    def _rungs(self, target: Target, *, expand: bool) -> list[Recipe]:
+    def _rungs(self, target: Target, *, expand: bool, narrows: bool) -> list[Recipe]:
         options = self.tasks.options
         rungs = backend.ladder(
-            target, self.ops, data_tiling=options.data_tiling, extra=options.compiler_flags
+            target, self.ops, data_tiling=options.data_tiling, extra=options.compiler_flags, narrows=narrows
         )
         if expand:
             return [
@@ -68,7 +68,8 @@ class Ladder:
         """A rung with the farm's own kernels has a lowering of its own. Its failure says nothing of the rest."""
         attempts: list[Attempt] = []
         is_repeatable, retries = True, self.tasks.options.max_retries
-        for recipe in self._rungs(target, expand=expand):
+        narrows = self.tasks.options.precision == "bf16" and backend.has_bfloats(target)
+        for recipe in self._rungs(target, expand=expand, narrows=narrows):
             outcome = await self._try(target, recipe)
             is_repeatable &= outcome.is_repeatable
             failure = outcome.tried.failure
@@ -96,7 +97,7 @@ class Ladder:
 
     async def _stand_in(self, cpu: Target, recipe: Recipe) -> LadderResult | None:
         """None if that CPU has no such rung."""
-        rungs = self._rungs(cpu, expand=recipe.expand)
+        rungs = self._rungs(cpu, expand=recipe.expand, narrows=recipe.precision == "bf16")
         twin = next(
             (rung for rung in rungs if (rung.name, rung.kernels) == (recipe.name, recipe.kernels)), None
         )

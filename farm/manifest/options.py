@@ -35,6 +35,8 @@ class Options(BaseModel):
 
     data_tiling: Annotated[bool, Effect.PLAN] = True
     """Repack weights for the CPU's vector units at load. Off, they stay mapped from disk and run slower."""
+    precision: Annotated[Literal["exact", "bf16"], Effect.PLAN] = "exact"
+    """`bf16` rounds the operands of float products to bfloat16, on CPUs that have it. Sums stay float32."""
     compiler_flags: Annotated[tuple[str, ...], Effect.PLAN] = ()
     """Further flags for every run of `iree-compile`."""
     compiler: Annotated[str | None, Effect.PLAN] = None

@@ -41,6 +41,10 @@ class ShardReport(Record):
     `partly_checked`: all that was compared agreed, but some path never reached a result."""
     unchecked_reason: str | None = None
     unseen_paths: tuple[str, ...] = ()
+    precision: Literal["exact", "bf16"] = "exact"
+    """`bf16` if any of its products takes bfloat16 operands."""
+    relative_error: float | None = None
+    """With `bf16`: how far its results were from onnxruntime's in the check, in root mean square."""
     compile_seconds: float
     """Measured when it was compiled, in this build or an earlier one. For a pending shard, an estimate."""
     peak_bytes: int | None = None
@@ -91,6 +95,8 @@ class Agreement(Record):
     ok: bool
     largest_error: float
     detail: str
+    relative_error: float | None = None
+    """In root mean square, of the float output that is furthest off."""
 
 
 class VariantReport(Record):
@@ -199,6 +205,8 @@ class ClusterMap(Record):
     """The ingredients of each shard's key."""
     kernels: dict[str, tuple[Kernel, ...]] = {}
     """Of each shard."""
+    precision: Literal["exact", "bf16"] = "exact"
+    """`bf16` if any shard's is."""
 
 
 class ClusterMaps(Record):

@@ -1,35 +1,40 @@
 """Judges a whole model's results, in which rounding has had time to grow."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from workers.check.compare import TOLERANCES, Array, difference, largest_error
+from workers.check.compare import (
+    TOLERANCES,
+    Array,
+    difference,
+    is_float,
+    largest_error,
+    relative_error,
+    replayable,
+)
 
 _LEAST_TOLERANCE = 1e-3
 """Rounding adds up over a whole model, so it gets more room than one shard."""
-_SPREAD_FACTOR = 2
 
 
 class Comparison:
-    """`equally_right` gives the results as rounded in other ways, and is called only if the tolerance fails."""
+    """`equally_right` gives the results as rounded in other ways, and is read only if the tolerance fails."""
 
-    def __init__(
-        self, expected: Mapping[str, Any], equally_right: Callable[[], Sequence[Mapping[str, Any]]]
-    ) -> None:
-        self._expected, self._equally_right = expected, cache(equally_right)
+    def __init__(self, expected: Mapping[str, Any], equally_right: Iterable[Mapping[str, Any]]) -> None:
+        self._expected, self._equally_right = expected, replayable(equally_right)
         self.largest_error = 0.0
+        self.relative_error = 0.0
         self.is_amplified = False
         """Something passed only because the equally right results stray as far."""
 
     def difference(self, name: str, actual: Any) -> str | None:
         return self._between(
-            actual, self._expected[name], lambda: [run[name] for run in self._equally_right()]
+            actual, self._expected[name], lambda: (run[name] for run in self._equally_right())
         )
 
-    def _between(self, actual: Any, expected: Any, others: Callable[[], list[Any]]) -> str | None:
+    def _between(self, actual: Any, expected: Any, others: Callable[[], Iterable[Any]]) -> str | None:
         if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
             actual, expected = (np.array([side[key] for key in expected]) for side in (actual, expected))
             return self._between_arrays(actual, expected, list)
@@ -41,25 +46,15 @@ class Comparison:
         return None if actual is expected is None else "another structure than onnxruntime's"
 
     def _between_arrays(
-        self, actual: Array, expected: Array, others: Callable[[], list[Array]]
+        self, actual: Array, expected: Array, others: Callable[[], Iterable[Array]]
     ) -> str | None:
         self.largest_error = max(self.largest_error, largest_error(actual, expected))
+        if is_float(expected):
+            self.relative_error = max(self.relative_error, relative_error(actual, expected))
         tolerance = TOLERANCES.get(expected.dtype.name)
         tolerance = tolerance and max(2 * tolerance, _LEAST_TOLERANCE)
-        found = difference(actual, expected, tolerance=tolerance)
-        if found is None or difference(actual, expected, tolerance=tolerance, equally_right=others):
-            return found
-        # Where every element strays, the worst one says little, so the typical one must fit too.
-        spread = max(
-            _root_mean_square(other, expected) for other in others() if other.shape == expected.shape
-        )
-        if _root_mean_square(actual, expected) > _SPREAD_FACTOR * spread:
-            return found
-        self.is_amplified = True
-        return None
-
-
-def _root_mean_square(actual: Array, expected: Array) -> float:
-    with np.errstate(all="ignore"):
-        errors = np.square(actual.astype(np.float64) - expected.astype(np.float64))
-    return float(np.sqrt(np.sum(errors, where=np.isfinite(errors)) / errors.size))
+        if difference(actual, expected, tolerance=tolerance) is None:
+            return None
+        found = difference(actual, expected, tolerance=tolerance, equally_right=others, on_the_whole=True)
+        self.is_amplified |= found is None
+        return found

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from farm.model.source import Source
+from farm.reporting.explain import read_cluster_maps
 from farm.reporting.report import Agreement
 from farm.verifying.arrays import read_arrays
 from farm.verifying.comparison import Comparison
@@ -75,18 +76,23 @@ def _verify(
         if all(why_unfit(variant.program, feeds) for variant in variants):
             raise no_fit(variants, feeds)
     yardstick = Yardstick(source, [port.name for port in program.inputs if port.default is None])
+    narrowed = {each.variant for each in read_cluster_maps(files.path) if each.precision == "bf16"}
     return Verification(
-        variants=tuple(_verify_variant(files, variant, yardstick, given) for variant in variants)
+        variants=tuple(
+            _verify_variant(files, variant, yardstick, given, narrows=str(variant) in narrowed)
+            for variant in variants
+        )
     )
 
 
 def _verify_variant(
-    files: BundleFiles, variant: Variant, yardstick: Yardstick, given: Sequence[Feeds]
+    files: BundleFiles, variant: Variant, yardstick: Yardstick, given: Sequence[Feeds], *, narrows: bool
 ) -> VariantVerification:
     if obstacle := why_not_here(variant):
         return VariantVerification(variant=str(variant), skipped=obstacle)
     executor, largest, share = Executor(files, variant, seed=SEED), 0.0, 0.0
-    found, cluster = None, None
+    found, cluster, relative = None, None, 0.0
+    equally_right = partial(yardstick.rounded_otherwise, narrows=narrows)
     remarks: dict[str, None] = {}
     taken: dict[str, bool] = {}
     for feeds, answer in _cases(variant, yardstick, given):
@@ -102,19 +108,21 @@ def _verify_variant(
         if actual.keys() != answer.results.keys():
             found = f"its outputs are {', '.join(actual)}, and the model's {', '.join(answer.results)}"
             break
-        comparison = Comparison(answer.results, partial(yardstick.rounded_otherwise, feeds))
+        comparison = Comparison(answer.results, equally_right(feeds))
         found = _difference(comparison, actual)
         if found and share and (saturated := _as_saturated(yardstick, feeds, actual)):
             comparison, found = saturated, None
             remarks[_SATURATED] = None
-        largest = max(largest, comparison.largest_error)
+        largest, relative = max(largest, comparison.largest_error), max(relative, comparison.relative_error)
         if found:
-            cluster, place = _first_differing_cluster(executor, yardstick, feeds)
+            cluster, place = _first_differing_cluster(executor, yardstick, feeds, equally_right)
             found = f"{found}; {place}"
             break
-        if comparison.is_amplified:
+        if comparison.is_amplified and not narrows:
             remarks = {_AMPLIFIED: None, **remarks}
     detail = found or f"the largest error is {largest:.2g}{''.join(remarks)}"
+    if narrows and not found:
+        detail += f"; with bfloat16 products the results are off by {relative:.2%}, as that rounding explains"
     if yardstick.is_random:
         detail += "; its random ops were given the same seed on both sides"
     untaken = () if found else tuple(name for name, is_taken in taken.items() if not is_taken)
@@ -122,7 +130,7 @@ def _verify_variant(
         detail += f"; the inputs did not take {len(untaken):,} of the model's {len(taken):,} branches"
     return VariantVerification(
         variant=str(variant),
-        agreement=Agreement(ok=not found, largest_error=largest, detail=detail),
+        agreement=Agreement(ok=not found, largest_error=largest, relative_error=relative, detail=detail),
         first_differing_cluster=cluster,
         fallback_share=share,
         untaken_branches=untaken,
@@ -138,7 +146,7 @@ def _as_saturated(yardstick: Yardstick, feeds: Feeds, actual: Results) -> Compar
     """Int8 products that fall back are onnxruntime's own, so they give what it gives, saturated or not."""
     if (expected := yardstick.saturating(feeds)) is None:
         return None
-    comparison = Comparison(expected, list)
+    comparison = Comparison(expected, ())
     return None if _difference(comparison, actual) else comparison
 
 
@@ -170,7 +178,10 @@ def _fallback_share(executor: Executor, feeds: Feeds) -> float:
 
 
 def _first_differing_cluster(
-    executor: Executor, yardstick: Yardstick, feeds: Feeds
+    executor: Executor,
+    yardstick: Yardstick,
+    feeds: Feeds,
+    equally_right: Callable[[Feeds, Sequence[str]], Iterator[Results]],
 ) -> tuple[int | None, str]:
     program = executor.variant.program
     names = [program.values[value].name for step in program.steps for value in step.outputs]
@@ -178,7 +189,7 @@ def _first_differing_cluster(
         expected = yardstick.run(feeds, names).results
     except OnnxRuntimeError as error:
         return None, f"onnxruntime cannot show the values between the clusters: {error}"
-    comparison = Comparison(expected, partial(yardstick.rounded_otherwise, feeds, names))
+    comparison = Comparison(expected, equally_right(feeds, names))
     for number, step, results in executor.trace(feeds):
         for value, actual in zip(step.outputs, results, strict=True):
             name = program.values[value].name

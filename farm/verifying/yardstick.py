@@ -1,8 +1,7 @@
 """onnxruntime on a bundle's source model: the answers that the bundle must give."""
 
 import contextlib
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,25 +75,27 @@ class Yardstick:
         reference = Reference(model.SerializeToString(), data_folder=folder)
         return _named(reference.output_names, reference.run(feeds))
 
-    def rounded_otherwise(self, feeds: Mapping[str, Any], inner: Sequence[str] = ()) -> list[Results]:
+    def rounded_otherwise(
+        self, feeds: Mapping[str, Any], inner: Sequence[str] = (), *, narrows: bool = False
+    ) -> Iterator[Results]:
         """Results that are as right as `run`'s: with optimisations on, and with the last bits rounded otherwise.
 
         The first alone is too little. It often rounds just as `run` does, even in a model where one last bit
-        moves a quantisation step and, through it, every output.
+        moves a quantisation step and, through it, every output. If it `narrows`, products take bfloat16 operands.
         """
         model, folder = self._model(inner)
         model = _inlined(model)
-        types, results = _types(model), []
+        types = _types(model)
         # The optimiser turns int8 weights into products that may saturate, which would excuse any error.
         if not self._is_quantised or onnx.TensorProto.INT8 not in types.values():
             with contextlib.suppress(OnnxRuntimeError):
                 optimised = Reference(model.SerializeToString(), optimise=True, data_folder=folder)
-                results.append(_named(optimised.output_names, optimised.run(feeds)))
+                yield _named(optimised.output_names, optimised.run(feeds))
+                del optimised
         with contextlib.suppress(OnnxRuntimeError):
-            noisy = Rerounded(model, types, data_folder=folder)
-            leans = list(itertools.chain.from_iterable(noisy.leans))[: 1 if self.is_random else None]
-            results += [_named(noisy.output_names, noisy.run(feeds, lean)) for lean in leans]
-        return results
+            noisy = Rerounded(model, types, narrows=narrows, data_folder=folder)
+            for lean in noisy.leans[: 1 if self.is_random else None]:
+                yield _named(noisy.output_names, noisy.run(feeds, lean))
 
     def _exact(self, inner: Sequence[str]) -> _Session:
         model, folder = self._model(inner)

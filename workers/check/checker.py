@@ -24,7 +24,10 @@ Builder = Callable[[Shard], Loader | Failure]
 
 
 class Checker:
-    """`load` loads the code with the given weights. `build` compiles another shard with the same flags."""
+    """`load` loads the code with the given weights. `build` compiles another shard with the same flags.
+
+    `narrows` says that some of the code's products take bfloat16 operands.
+    """
 
     def __init__(
         self,
@@ -34,14 +37,17 @@ class Checker:
         load: Loader,
         threads: int,
         build: Builder | None = None,
+        *,
+        narrows: bool = False,
     ) -> None:
+        self._narrows = narrows
         self._shard, self._model, self._shapes = shard, model, shapes
         self._load, self._threads, self._build = load, threads, build
 
     def verdict(self, sandbox: Sandbox) -> Verdict:
         graph = self._model.graph
         paths = find_paths(graph, self._shapes, graph.inputs[len(self._shard.inputs) :])
-        verdict, unseen = _examined(
+        verdict, unseen = self._examined(
             lambda: Schedule(self._shard, self._model, self._shapes, paths, self._threads),
             self._load,
             paths,
@@ -65,7 +71,7 @@ class Checker:
         if isinstance(load, Failure):
             # That IREE refuses the probe says nothing against the shard. A time-out must not be remembered.
             return (None if load.is_verdict else load), paths
-        verdict, unseen = _examined(
+        verdict, unseen = self._examined(
             lambda: ForcedSchedule(probe, *open_shard(probe.shard), paths, self._threads),
             load,
             paths,
@@ -77,35 +83,34 @@ class Checker:
             return failure.model_copy(update={"message": message, "reproducer": {}}), paths
         return None, unseen
 
+    def _examined(
+        self, schedule: Callable[[], Schedule], load: Loader, paths: Sequence[Path], sandbox: Sandbox
+    ) -> tuple[Verdict, list[Path]]:
+        """Runs the trials in a child process. Also returns the paths that they did not show."""
+        # Shared with the child, so that a crash can be laid at the right door, and at the right trial.
+        shared = np.frombuffer(mmap.mmap(-1, 8 * (2 + len(paths))), np.int64)
+        examination = Examination(schedule, load, progress=shared[:2], narrows=self._narrows)
 
-def _examined(
-    schedule: Callable[[], Schedule], load: Loader, paths: Sequence[Path], sandbox: Sandbox
-) -> tuple[Verdict, list[Path]]:
-    """Runs the trials in a child process. Also returns the paths that they did not show."""
-    # Shared with the child, so that a crash can be laid at the right door, and at the right trial.
-    shared = np.frombuffer(mmap.mmap(-1, 8 * (2 + len(paths))), np.int64)
-    examination = Examination(schedule, load, progress=shared[:2])
+        def examine() -> bytes:
+            def note(unseen: Sequence[Path]) -> None:
+                shared[2:] = [path not in unseen for path in paths]
 
-    def examine() -> bytes:
-        def note(unseen: Sequence[Path]) -> None:
-            shared[2:] = [path not in unseen for path in paths]
+            return examination.verdict(note).pack()
 
-        return examination.verdict(note).pack()
-
-    ended = sandbox.call(examine, _is_refusal)
-    unseen = [path for path, is_seen in zip(paths, shared[2:], strict=True) if not is_seen]
-    if ended.trouble is None:
-        return Verdict.unpack(ended.value), unseen
-    message = ended.output.strip()[:1000]
-    if ended.trouble not in ("refused", "crashed"):
-        return Verdict(failure=Failure(kind=ended.trouble, message=message)), unseen
-    if examination.stage is Stage.PASSED:
-        return Verdict(), unseen
-    if examination.stage is Stage.IN_REFERENCE:
-        return Verdict(unchecked=f"no reference result: {message}"), unseen
-    replayed = sandbox.call(lambda: examination.crash(message).pack(), _is_refusal)
-    failure = Failure(kind="run_failed", message=message)
-    return Verdict(failure=failure if replayed.trouble else Failure.unpack(replayed.value)), unseen
+        ended = sandbox.call(examine, _is_refusal)
+        unseen = [path for path, is_seen in zip(paths, shared[2:], strict=True) if not is_seen]
+        if ended.trouble is None:
+            return Verdict.unpack(ended.value), unseen
+        message = ended.output.strip()[:1000]
+        if ended.trouble not in ("refused", "crashed"):
+            return Verdict(failure=Failure(kind=ended.trouble, message=message)), unseen
+        if examination.stage is Stage.PASSED:
+            return Verdict(), unseen
+        if examination.stage is Stage.IN_REFERENCE:
+            return Verdict(unchecked=f"no reference result: {message}"), unseen
+        replayed = sandbox.call(lambda: examination.crash(message).pack(), _is_refusal)
+        failure = Failure(kind="run_failed", message=message)
+        return Verdict(failure=failure if replayed.trouble else Failure.unpack(replayed.value)), unseen
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -1,16 +1,20 @@
 """Decides whether two results differ by more than rounding explains."""
 
-from collections.abc import Callable, Sequence
+import copy
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+_Run = TypeVar("_Run")
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 _NOISE_FACTOR = 4
+_SPREAD_FACTOR = 2
 _SAMPLE = 4096
 _CHUNK = 1 << 18
 _MASK_MAGNITUDE = 1e30
@@ -34,13 +38,15 @@ def difference(
     expected: Array,
     *,
     tolerance: float | None = None,
-    equally_right: Callable[[], Sequence[Array]] = tuple,
+    equally_right: Callable[[], Iterable[Array]] = tuple,
+    on_the_whole: bool = False,
     nan_is_defined: bool = True,
 ) -> str | None:
     """Says how `actual` differs, or None if it does not.
 
-    `equally_right` gives the same result as rounded in other ways. It is asked only when the plain
-    tolerance fails, and `actual` may then stray a few times as far, and as often, as those do.
+    `equally_right` gives the same result as rounded in other ways. It is read only while the plain tolerance
+    fails, and `actual` may then stray a few times as far, and as often, as those do. Where every element
+    strays, the worst one says little, so `on_the_whole` holds the typical error to theirs too.
     """
     if actual.shape != expected.shape:
         return f"shape {list(actual.shape)} where onnxruntime has {list(expected.shape)}"
@@ -53,15 +59,16 @@ def difference(
     found = _distance(actual, expected, tolerance, nan_is_defined)
     if not found.outliers:
         return None
-    others = [other for other in equally_right() if other.shape == expected.shape]
-    # Measured more strictly, so that noise just inside the tolerance explains an error just outside it.
-    noise = [_distance(other, expected, tolerance / _NOISE_FACTOR, nan_is_defined) for other in others]
-    if (
-        noise
-        and found.outliers <= _NOISE_FACTOR * max(distance.outliers for distance in noise)
-        and found.worst <= _NOISE_FACTOR * max(distance.worst for distance in noise)
-    ):
-        return None
+    outliers, worst, spread = 0, 0.0, 0.0
+    typical = relative_error(actual, expected) if on_the_whole else 0.0
+    for other in (other for other in equally_right() if other.shape == expected.shape):
+        # Measured more strictly, so that noise just inside the tolerance explains an error just outside it.
+        noise = _distance(other, expected, tolerance / _NOISE_FACTOR, nan_is_defined)
+        outliers, worst = max(outliers, noise.outliers), max(worst, noise.worst)
+        spread = max(spread, relative_error(other, expected) if on_the_whole else 0.0)
+        is_as_far = found.outliers <= _NOISE_FACTOR * outliers and found.worst <= _NOISE_FACTOR * worst
+        if is_as_far and typical <= _SPREAD_FACTOR * spread:
+            return None
     place = [int(index) for index in np.unravel_index(found.where, expected.shape)]
     return (
         f"{actual.flat[found.where]} at {place} where onnxruntime has {expected.flat[found.where]}"
@@ -76,6 +83,24 @@ def largest_error(actual: Array, expected: Array) -> float:
     with np.errstate(all="ignore"):
         error = np.abs(actual.astype(np.float64) - expected.astype(np.float64))
     return float(np.max(error, where=np.isfinite(error), initial=0.0))
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The root mean square of the error, over that of the right values. Masks and NaN are left out."""
+    if expected.dtype.kind in "OUS" or actual.shape != expected.shape:
+        return 0.0
+    with np.errstate(all="ignore"):
+        right = expected.astype(np.float64)
+        error = actual.astype(np.float64) - right
+        counted = np.isfinite(error) & (np.abs(right) < _MASK_MAGNITUDE)
+        size = np.sum(np.square(right), where=counted)
+        return float(np.sqrt(np.sum(np.square(error), where=counted) / (size or 1)))
+
+
+def replayable(runs: Iterable[_Run]) -> Callable[[], Iterable[_Run]]:
+    """Each run is made when it is first needed, and only once."""
+    (start,) = itertools.tee(runs, 1)
+    return lambda: copy.copy(start)
 
 
 def _distance(actual: Array, expected: Array, tolerance: float, nan_is_defined: bool) -> _Distance:

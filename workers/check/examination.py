@@ -1,16 +1,17 @@
 """Runs a shard's code on each trial, and compares its results with onnxruntime's."""
 
+import contextlib
 import enum
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx
 
 from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.reference import OnnxRuntimeError
-from workers.check.compare import Array, difference
+from workers.check.compare import Array, difference, is_float, relative_error, replayable
 from workers.check.paths import Path
 from workers.check.rounding import Rerounded
 from workers.check.schedule import Schedule
@@ -36,9 +37,16 @@ class Stage(enum.IntEnum):
 
 
 class Examination:
-    """`progress` holds the stage and the number of trials begun, where they outlive a crash."""
+    """`progress` holds the stage and the number of trials begun, where they outlive a crash.
 
-    def __init__(self, schedule: Callable[[], Schedule], load: Loader, progress: Array) -> None:
+    If the code `narrows`, its products take bfloat16 operands, and it may stray as far as that explains.
+    """
+
+    def __init__(
+        self, schedule: Callable[[], Schedule], load: Loader, progress: Array, *, narrows: bool
+    ) -> None:
+        self._narrows = narrows
+        self._error: float | None = None
         self._new_schedule, self._load, self._progress = schedule, load, progress
         self._loaded: tuple[Sequence[Array], LoneShard] | None = None
         self._rerounded: dict[bool, Rerounded] = {}
@@ -56,7 +64,8 @@ class Examination:
         if schedule.unchecked:
             return Verdict(unchecked=schedule.unchecked)
         self._progress[0] = Stage.PASSED
-        return Verdict(handles_empty=not any(map(self._failure, schedule.empty_trials())))
+        handles_empty = not any(map(self._failure, schedule.empty_trials()))
+        return Verdict(handles_empty=handles_empty, narrowing_error=self._error)
 
     def crash(self, message: str) -> Failure:
         """Draws the trials again, up to the one that took the child down."""
@@ -79,27 +88,28 @@ class Examination:
                 raise
             return _failed("run_failed", trial, f": {str(error)[:500]}")
         self._progress[0] = before
-        noisy = functools.cache(functools.partial(self._rounded_otherwise, trial))
+        noisy = replayable(self._rounded_otherwise(trial))
         for index, got in enumerate(actual):
             if found := self._difference(trial, index, got, noisy):
                 return _failed("mismatch", trial, f", output {index} has {found}")
+            if self._narrows and trial.style is Style.ORDINARY and is_float(got):
+                self._error = max(self._error or 0.0, relative_error(got, trial.expected[index]))
         return None
 
     def _difference(
-        self, trial: Trial, index: int, got: Array, noisy: Callable[[int], list[list[Array]]]
+        self, trial: Trial, index: int, got: Array, noisy: Callable[[], Iterable[list[Array]]]
     ) -> str | None:
-        def judged(batches: int) -> str | None:
-            return difference(
-                got,
-                trial.expected[index],
-                tolerance=self._schedule.tolerance(trial.expected[index]),
-                equally_right=lambda: [run[index] for batch in range(batches) for run in noisy(batch)],
-                # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it,
-                # and not if an overflow in onnxruntime made it.
-                nan_is_defined=self._schedule.shard.nodes == 1 and trial.style is not Style.LARGE,
-            )
-
-        return judged(1) and judged(2)
+        expected = trial.expected[index]
+        return difference(
+            got,
+            expected,
+            tolerance=self._schedule.tolerance(expected),
+            equally_right=lambda: (run[index] for run in noisy()),
+            on_the_whole=self._narrows and is_float(expected),
+            # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it,
+            # and not if an overflow in onnxruntime made it.
+            nan_is_defined=self._schedule.shard.nodes == 1 and trial.style is not Style.LARGE,
+        )
 
     def _code(self, weights: Sequence[Array]) -> LoneShard:
         if self._loaded is None or self._loaded[0] is not weights:
@@ -107,20 +117,21 @@ class Examination:
             self._loaded = weights, self._load(weights)
         return self._loaded[1]
 
-    def _rounded_otherwise(self, trial: Trial, batch: int) -> list[list[Array]]:
+    def _rounded_otherwise(self, trial: Trial) -> Iterator[list[Array]]:
         schedule, is_exact = self._schedule, trial.style is Style.EXACT
-        try:
+        with contextlib.suppress(
+            OnnxRuntimeError
+        ):  # With no measure of the noise, the plain tolerance stands.
             if is_exact not in self._rerounded:
                 self._rerounded[is_exact] = Rerounded(
                     onnx.load_from_string(schedule.shard.graph),
                     schedule.source.types,
                     steady=schedule.source.steady if is_exact else (),
+                    narrows=self._narrows,
                     threads=schedule.threads,
                 )
             model, feeds = self._rerounded[is_exact], schedule.source.feeds(trial.inputs, trial.weights)
-            return [model.run(feeds, lean) for leans in model.leans[batch : batch + 1] for lean in leans]
-        except OnnxRuntimeError:
-            return []  # With no measure of the noise, the plain tolerance stands.
+            yield from (model.run(feeds, lean) for lean in model.leans)
 
 
 def _failed(kind: FailureKind, trial: Trial, how: str) -> Failure:

@@ -41,11 +41,21 @@ Random noise would seldom flip the same value, but between them a lean up and a 
 """
 _FURTHER_LEANS = (2, -2, 3, -3, 4, -4, 1.5, -1.5)
 
+_MULTIPLIED = {
+    **dict.fromkeys(
+        ("Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"), 2
+    ),
+    "Attention": 3,
+}
+"""How many of each product's first operands `precision=bf16` may narrow."""
+_SHIFT_PER_LEAN = 0.037
+
 
 class Rerounded:
     """A model whose results are as right as the original's. Each run differs.
 
     `types` names the values to disturb, with their element types. Those in `steady` are left alone.
+    If it `narrows`, the operands of products are rounded to bfloat16.
     """
 
     def __init__(
@@ -54,14 +64,16 @@ class Rerounded:
         types: Mapping[str, int],
         *,
         steady: Collection[str] = (),
+        narrows: bool = False,
         threads: int = 0,
         data_folder: str | None = None,
     ) -> None:
         noisy = onnx.ModelProto()
         noisy.CopyFrom(model)
         quantises = any(_quantises(node) and node.output[0] not in steady for node in all_nodes(model.graph))
-        self.leans: list[tuple[float, ...]] = [_LEANS, _FURTHER_LEANS] if quantises else [_LEANS]
-        """In batches. Flips grow by chance, so a graph with quantisers has a second batch to fall back on."""
+        self.leans = (*_LEANS, *(_FURTHER_LEANS if quantises or narrows else ()))
+        """One for each run. How far coarse rounding strays is a matter of chance, so it gets more runs."""
+        self._narrows = narrows
         self._types, self._opset, self._seeds = types, standard_opset(model), itertools.count()
         replace_nodes(
             noisy.graph, lambda node: [node] if next(iter(node.output), "") in steady else self._noisy(node)
@@ -80,12 +92,21 @@ class Rerounded:
         rounds_within = op in _QUANTISING or op in _AMPLIFYING or bool(node.domain)
         if rounds_within and node.input and types.get(node.input[0]) in _EPSILON:
             node.input[0] = self._disturbed(before, node.input[0], types[node.input[0]], 4)
+        factors = node.input[: _MULTIPLIED.get(op, 0) * self._narrows]
+        for kind in {types.get(name, 0) for name in factors} & {TensorProto.FLOAT, TensorProto.FLOAT16}:
+            node.input[: len(factors)] = [_as_bfloat16(before, name, kind) for name in factors]
         result = signature(op, len(node.input)).result
         place = result.scale if result else None
         if place is not None and types.get(scale := operand_at(node.input, place) or "") in _EPSILON:
             node.input[place] = _leaning(before, scale, types[scale])
         for index, name in enumerate(node.output):
-            if op not in _EXACT and op not in _QUANTISING and types.get(name) in _EPSILON:
+            # Dequantising rounds once, and mostly weights, which are many: the sums that they enter stand for it.
+            if (
+                op not in _EXACT
+                and op not in _QUANTISING
+                and op != "DequantizeLinear"
+                and types.get(name) in _EPSILON
+            ):
                 # Narrow types are summed in float32, and so rounded only once.
                 once = op in _ROUNDED_ONCE or types[name] == TensorProto.FLOAT16
                 node.output[index] = f"{name}.exact"
@@ -97,22 +118,32 @@ class Rerounded:
     def _disturbed(
         self, nodes: Nodes, source: str, element_type: int, ulps: int, into: str | None = None
     ) -> str:
-        noise = nodes.op(
-            "Cast", nodes.noise_like(source, self._opset, next(self._seeds)), to=TensorProto.DOUBLE
-        )
-        reach = nodes.scalar(TensorProto.DOUBLE, _EPSILON[element_type] * ulps)
-        return _scaled(nodes, source, element_type, nodes.op("Mul", noise, reach), into)
+        noise = nodes.noise_like(source, self._opset, next(self._seeds))
+        if element_type != TensorProto.FLOAT:
+            noise = nodes.op("Cast", noise, to=element_type)
+        share = nodes.op("Mul", noise, nodes.scalar(element_type, _EPSILON[element_type] * ulps))
+        return nodes.op("Mul", source, nodes.op("Add", share, nodes.scalar(element_type, 1.0)), into=into)
 
 
 def _quantises(node: onnx.NodeProto) -> bool:
     return node.op_type in _QUANTISING or signature(node.op_type, len(node.input)).result is not None
 
 
+def _as_bfloat16(nodes: Nodes, source: str, element_type: int) -> str:
+    """Keeps 8 significant bits by Veltkamp's split, which needs no bfloat16 in the model's opset.
+
+    A lean of 1 rounds as code does. Any other scales the value first, and so gives other errors of that size.
+    """
+    one = nodes.scalar(TensorProto.DOUBLE, 1.0)
+    shift = nodes.op("Mul", nodes.op("Sub", _LEAN, one), nodes.scalar(TensorProto.DOUBLE, _SHIFT_PER_LEAN))
+    factor = nodes.op("Cast", nodes.op("Add", one, shift), to=TensorProto.FLOAT)
+    value = nodes.op("Mul", nodes.op("Cast", source, to=TensorProto.FLOAT), factor)
+    raised = nodes.op("Mul", value, nodes.scalar(TensorProto.FLOAT, 2.0**16 + 1))
+    rounded = nodes.op("Sub", raised, nodes.op("Sub", raised, value))
+    return nodes.op("Cast", nodes.op("Div", rounded, factor), to=element_type)
+
+
 def _leaning(nodes: Nodes, scale: str, element_type: int) -> str:
     unit = nodes.scalar(TensorProto.DOUBLE, max(_LEAN_UNIT, _EPSILON[element_type]))
-    return _scaled(nodes, scale, element_type, nodes.op("Mul", _LEAN, unit), None)
-
-
-def _scaled(nodes: Nodes, source: str, element_type: int, share: str, into: str | None) -> str:
-    factor = nodes.op("Add", share, nodes.scalar(TensorProto.DOUBLE, 1.0))
-    return nodes.op("Mul", source, nodes.op("Cast", factor, to=element_type), into=into)
+    factor = nodes.op("Add", nodes.op("Mul", _LEAN, unit), nodes.scalar(TensorProto.DOUBLE, 1.0))
+    return nodes.op("Mul", scale, nodes.op("Cast", factor, to=element_type))

@@ -131,6 +131,8 @@ class Code(Record):
     """What the compiler was given, for the reproducer of a later check."""
     seconds: float
     """What making it took, and so what each reuse saves."""
+    narrows: bool = False
+    """Some product takes its operands as bfloat16."""
     tunable: dict[str, tuple[str, ...]] = {}
     """By signature, the kernels that tuning can choose for, and the names of their other choices."""
 
@@ -161,6 +163,8 @@ class Verdict(Record):
     """The code was also right with each dynamic dim at 0."""
     unseen: tuple[UnseenPath, ...] = ()
     """Paths that never reached a compared result. All else agreed, and it would be the same again."""
+    narrowing_error: float | None = None
+    """For code that narrows: its error on ordinary inputs over the size of its results, in root mean square."""
 
 
 class Usage(Record):

@@ -10,7 +10,7 @@ from workers.host.isolation import OutOfTime, Sandbox, within_time
 from workers.inference import infer, open_shard
 from workers.iree_backend import subnormals
 from workers.iree_backend.compiler import Compiler
-from workers.iree_backend.kernels.placing import tunable_kernels
+from workers.iree_backend.kernels.placing import narrows_products, tunable_kernels
 from workers.iree_backend.lowering import lower
 from workers.iree_backend.reproducer import reproducer
 from workers.iree_backend.toolchain import identify
@@ -48,6 +48,7 @@ class CompileStep:
             **dict(built),
             inferred=inferred,
             mlir=mlir,
+            narrows=narrows_products(model),
             tunable=tunable_kernels(model),
             seconds=time.perf_counter() - start,
         )

@@ -63,7 +63,9 @@ class ShardTask:
             return Verdict(unchecked=f"the worker cannot run it: {obstacle}", cannot_run=True)
         with self._runner.running("check"):
             load = self._loader(shard, code)
-            checker = Checker(shard, *open_shard(shard), load, self._threads, self._build_probe)
+            checker = Checker(
+                shard, *open_shard(shard), load, self._threads, self._build_probe, narrows=code.narrows
+            )
             verdict = checker.verdict(self._sandbox)
         return with_reproducer(self._request, verdict.failure, code.mlir) if verdict.failure else verdict
 

@@ -99,9 +99,11 @@ function shardTable(variant) {
 function shardDetails(shard) {
   const timed = (candidate) => (candidate.latency === null ? "" : `, ${duration(candidate.latency)} a call`);
   const spending = (each) => `${each.analysis} spent ${each.spent} of ${each.allowance ?? "any"}${each.capped ? ", capped" : ""}`;
+  const measured = shard.relative_error == null ? "" : `, off by ${(shard.relative_error * 100).toFixed(2)}% in the check`;
   const parts = [
     ["Ops", [opCounts(shard)]],
     ["Paths that the check did not see", shard.unseen_paths ?? []],
+    ["Precision", shard.precision === "bf16" ? [`bfloat16 products${measured}`] : []],
     ["Why it was compiled", shard.recompiled_because ? [shard.recompiled_because] : []],
     [`Flags (${shard.recipe})`, shard.flags],
     ["Candidates", shard.candidates.map((each) => each.recipe + timed(each))],

@@ -91,7 +91,7 @@ def test_int8_products_do_not_saturate_on_any_cpu(tmp_path, nodes):
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((64, 32), 127, np.int8), "w"))
     stick, feeds = yardstick(tmp_path, model), {"x": np.full((4, 64), 250, np.uint8)}
-    equally_right = stick.rounded_otherwise(feeds)
+    equally_right = list(stick.rounded_otherwise(feeds))
     assert equally_right
     for results in (stick.run(feeds).results, *equally_right):
         assert (results["y"] == round(250 * 127 * 64 / 16384)).all()

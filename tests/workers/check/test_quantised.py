@@ -129,7 +129,7 @@ def a_few_ulps_off(node, nodes):
     lost = nodes.op(
         "Sub", nodes.op("Sub", third, scale), nodes.op("Mul", scale, nodes.scalar(TensorProto.FLOAT, 2**-23))
     )
-    node.input[place] = nodes.op("Add", scale, nodes.op("Mul", lost, nodes.scalar(TensorProto.FLOAT, 40)))
+    node.input[place] = nodes.op("Add", scale, nodes.op("Mul", lost, nodes.scalar(TensorProto.FLOAT, 128)))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The generator's entry points: one before a shard's graph is imported, one after, and questions about the result."""
 
+from dataclasses import replace
+
 import onnx
 import onnx_ir as ir
 
@@ -8,7 +10,7 @@ from farm_runtime.records import Record
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
-from workers.iree_backend.kernels.cpus import cpu_for
+from workers.iree_backend.kernels.cpus import Dot, cpu_for
 from workers.iree_backend.kernels.dispatches import Dispatches
 from workers.iree_backend.kernels.families.product import Product
 from workers.iree_backend.kernels.selection.graph import select
@@ -30,7 +32,10 @@ def place_kernels(shard: Shard, model: ir.Model, recipe: Recipe, target: Target)
     cpu = cpu_for(target.architecture, target.features)
     if cpu is None or model.opset_imports[""] < OLDEST_OPSET:
         raise NotImplementedError("no kernel is written for this CPU or this opset")
-    planner = Planner(cpu, getattr(recipe, "choices", {}), narrows=getattr(recipe, "precision", "") == "bf16")
+    narrows = recipe.precision == "bf16"
+    if narrows and cpu.bfloats is None:  # It stands in for a CPU that has them, in the check.
+        cpu = replace(cpu, bfloats=Dot(ir.DataType.BFLOAT16, ir.DataType.BFLOAT16))
+    planner = Planner(cpu, recipe.choices, narrows=narrows)
     selected = select(model.graph, len(shard.inputs), _analysis(shard, model), planner)
     if not selected.kernels:
         raise NotImplementedError("no kernel fits any of its nodes")
