@@ -19,15 +19,11 @@ from workers.check.landmarks import Landmark, find_landmarks
 from workers.check.oracle import Oracle, element_types
 from workers.check.paths import Choice
 from workers.check.roles import Kind, Role, input_roles, truncates
+from workers.check.sizes import UNEQUAL_SIZES, Fit, Sizes, guesses
 from workers.check.thresholds import Thresholds
 from workers.check.values import Generator, Style
 from workers.check.widths import narrow_values
 
-Sizes = Mapping[str, int]
-
-_UNEQUAL_SIZES = (3, 19, 5, 7, 11, 13, 17)
-_SIZES = (8, 4, 2, 16, 64, 256, 1024, 4096, 1)
-"""Tried in turn, until onnxruntime takes one."""
 _MAX_DYNAMIC_ELEMENTS = 1 << 22
 _DRAWS = 40
 _FEW_ELEMENTS = 256
@@ -97,6 +93,8 @@ class Trials:
         self.pinned: Mapping[str, Array] = {}
         """Inputs that keep these values in every trial."""
         self._valid_sizes: list[Sizes] = []
+        self._fit = Fit()
+        """Of the guess that was valid. It applies to all sizes that are asked for."""
 
     def weights(self, style: Style) -> list[Array]:
         drawn = [
@@ -147,11 +145,9 @@ class Trials:
 
     def valid(self, weights: Sequence[Array]) -> Iterator[Trial]:
         """Every style at sizes that are valid, then the sizes where dynamic code tends to go wrong."""
-        for size, doubled in self._starting_sizes():
-            even = {s: size * (1 + (s == doubled)) for s in self._symbols}
-            unequal = {
-                s: max(size * n // 8, 1) for s, n in zip(self._symbols, itertools.cycle(_UNEQUAL_SIZES))
-            }
+        dims, known = [each.shape for each in self._inputs], self._fit
+        for guess in guesses(self._symbols, dims, self._model.graph, self._shapes):
+            even, unequal, self._fit = guess.even, guess.unequal, guess.fit
             valid: list[Sizes] = []
             for style, sizes in zip(self._styles, itertools.cycle((unequal, even))):
                 trial = self._draw(sizes, style, weights)
@@ -161,18 +157,19 @@ class Trials:
                     yield trial
             if valid:
                 yield from self._with_each(1, even, weights)
-                least = {symbol: each // size for symbol, each in even.items()}
-                if len(self._symbols) > 1 and (trial := self._draw(least, Style.SMALL, weights)):
+                if len(self._symbols) > 1 and (trial := self._draw(guess.least, Style.SMALL, weights)):
                     yield trial
                 return
+        self._fit = known
 
     def typical(self, weights: Sequence[Array]) -> Trial:
         """At sizes that are worth timing. Of several dynamic dims, the first is taken for a batch."""
+        first = next(self.valid(weights))
         for size in (128, 32):
             sizes = dict.fromkeys(self._symbols, size) | dict.fromkeys(self._symbols[:-1][:1], 1)
             if trial := self._draw(sizes, Style.ORDINARY, weights):
                 return trial
-        return next(self.valid(weights))
+        return first
 
     def at_boundaries(self, weights: Sequence[Array]) -> Iterator[Trial]:
         """At the constants that the shard compares with, and the sizes at which it turns. Call it after `valid`."""
@@ -195,11 +192,12 @@ class Trials:
     ) -> Iterator[Trial]:
         """In as few trials as the inputs have room for."""
         turns: dict[str, list[list[Landmark]]] = {}
+        fitted = self._fit(sizes)
         for each in self._inputs:
-            room = math.prod(_evaluate(each.shape, sizes))
+            room = math.prod(_evaluate(each.shape, fitted))
             largest = _LARGEST_COUNT if self._data_decides_work and not each.may_be_wide else math.inf
             marks = landmarks.get(each.name, ()) if room else ()
-            valid = [mark for mark in marks if _admits(each, mark.number, sizes, largest)]
+            valid = [mark for mark in marks if _admits(each, mark.number, fitted, largest)]
             scattered = [mark for mark in valid if not mark.fills]
             groups = [scattered[start : start + room] for start in range(0, len(scattered), room or 1)]
             if groups := [*groups, *([mark] for mark in valid if mark.fills)]:
@@ -210,11 +208,11 @@ class Trials:
                 yield trial
 
     def _threshold_sizes(self) -> Iterator[Sizes]:
-        if not self._symbols or not self._valid_sizes:
+        if not self._symbols or not self._valid_sizes or self._fit.stretched:
             return
         thresholds = Thresholds(self._model.graph, self._shapes, frozenset(self._symbols))
-        usual, tried = self._valid_sizes[-1], list(self._valid_sizes)
-        least = dict.fromkeys(usual, 1)
+        tried = list(map(self._fit, self._valid_sizes))
+        usual, least = tried[-1], self._fit(dict.fromkeys(self._symbols, 1))
         wanted, beyond = [], dict(usual)
         for symbol in self._symbols:
             around = [{**usual, symbol: size} for size in thresholds.around(symbol, usual)]
@@ -233,37 +231,36 @@ class Trials:
                 tried.append(sizes)
                 yield sizes
 
-    def _starting_sizes(self) -> list[tuple[int, str | None]]:
-        """A size for all dims, and which has twice that: it may be the sum of two, as a decoder's mask is."""
-        if not self._symbols:
-            return [(0, None)]
-        usual, *others = _SIZES
-        doubled = self._symbols if len(self._symbols) > 1 else []
-        return [(usual, None), *((usual, symbol) for symbol in doubled), *((size, None) for size in others)]
-
     def empty(self, weights: Sequence[Array]) -> Iterator[Trial]:
-        return self._with_each(0, dict.fromkeys(self._symbols, 4), weights)
+        """The other dims are small, unless the shard needs them large."""
+        usual = self._valid_sizes[-1] if self._valid_sizes else {}
+        return self._with_each(
+            0, {name: size if size > max(UNEQUAL_SIZES) else 4 for name, size in usual.items()}, weights
+        )
 
     def _with_each(self, size: int, others: Sizes, weights: Sequence[Array]) -> Iterator[Trial]:
         for symbol in self._symbols:
-            if trial := self._draw({**others, symbol: size}, Style.ORDINARY, weights):
+            if symbol not in self._fit.fixed and (
+                trial := self._draw({**others, symbol: size}, Style.ORDINARY, weights)
+            ):
                 yield trial
 
     def _draw(
         self,
-        sizes: Sizes,
+        asked: Sizes,
         style: Style,
         weights: Sequence[Array],
         landmarks: Mapping[str, Sequence[Landmark]] | None = None,
     ) -> Trial | None:
         try:
+            sizes = self._fit(asked)
             shapes = [_evaluate(each.shape, sizes) for each in self._inputs]
         except ZeroDivisionError:
             return None
         if any(dim < 0 for shape in shapes for dim in shape):
             return None
         elements = sum(map(math.prod, shapes))
-        if sizes and max(sizes.values()) > max(_UNEQUAL_SIZES) and elements > _MAX_DYNAMIC_ELEMENTS:
+        if sizes and max(sizes.values()) > max(UNEQUAL_SIZES) and elements > _MAX_DYNAMIC_ELEMENTS:
             return None
         # Axes, sizes and counts given at run time are valid only in some combinations.
         guessing = any(each.value is None and each.dtype.kind == "i" for each in self._inputs)
@@ -276,7 +273,7 @@ class Trials:
                 if (marks := (landmarks or {}).get(each.name)) and each.name not in self.pinned:
                     self._generator.place(array, [mark.number for mark in marks], fills=marks[0].fills)
             try:
-                return Trial(sizes, style, inputs, weights, *self._oracle.run(self.feeds(inputs, weights)))
+                return Trial(asked, style, inputs, weights, *self._oracle.run(self.feeds(inputs, weights)))
             except OnnxRuntimeError as error:
                 self.refusal = str(error)
         return None

@@ -1,5 +1,7 @@
 """Faults that show only at a shard's own constants, past a size, or in wide integers."""
 
+import dataclasses
+
 import pytest
 from onnx import TensorProto
 
@@ -86,3 +88,31 @@ def test_an_integer_that_may_become_a_size_stays_small():
     trials = [*source.valid(weights), *source.at_boundaries(weights)]
     small, wide = sorted(max(abs(int(trial.inputs[place])) for trial in trials) for place in (0, 1))
     assert small < 2000 and wide > 2**53
+
+
+def shapes_tried(shard):
+    source = Trials(shard, *open_shard(shard), 1)
+    return [[array.shape for array in trial.inputs] for trial in source.valid(source.weights(Style.ORDINARY))]
+
+
+def test_a_dynamic_dim_that_a_product_needs_to_be_one_number_gets_it():
+    tried = shapes_tried(shard_of("g (float[N,K] x, float[77,3] w) => (float[N,3] y) { y = MatMul(x, w) }"))
+    assert {shapes[0] for shapes in tried} >= {(3, 77), (8, 77), (1, 77)}
+
+
+def test_a_dim_that_is_a_small_share_of_another_shards_input_is_not_left_empty():
+    shard = shard_of(
+        "g (float[N,8] x) => (float[8] y) <int64[1] first = {0}> { y = ReduceMax<keepdims = 0>(x, first) }"
+    )
+    frames = dataclasses.replace(shard.inputs[0], shape=("s0//320 - 1", "8"))
+    assert {shapes[0][0] for shapes in shapes_tried(dataclasses.replace(shard, inputs=(frames,)))} == {
+        1,
+        3,
+        8,
+    }
+
+
+def test_the_batch_stays_small_where_a_length_must_be_large():
+    model = "g (float[B,1,T] x, float[1,1,400] w) => (float[B,1,?] y) { y = Conv<strides = [320]>(x, w) }"
+    tried = shapes_tried(shard_of(model))
+    assert max(shapes[0][0] for shapes in tried) == 2 and max(shapes[0][2] for shapes in tried) > 400
