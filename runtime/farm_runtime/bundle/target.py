@@ -1,6 +1,9 @@
 """A target with nothing left to look up, so that it means the same on every machine."""
 
 import re
+from typing import Annotated
+
+from pydantic import StringConstraints
 
 from farm_runtime.records import Record
 
@@ -10,7 +13,7 @@ _SYNONYMS = {"native": "host", "cpu": "host", "amd64": "x8664", "x64": "x8664", 
 class Target(Record):
     name: str
     """Its listed spelling. A label only: it is in no key."""
-    driver: str
+    driver: Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9-]{0,31}$")]
     """The IREE runtime driver that runs the code: local-task, cuda, hip or vulkan."""
     flags: tuple[str, ...]
     """The compiler flags that choose the device. They never hold the word "host"."""
