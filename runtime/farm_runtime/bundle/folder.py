@@ -15,6 +15,7 @@ from farm_runtime.errors import UsageError
 T = TypeVar("T")
 
 _BUILDS_OWN = ".farm"
+_MOST_ATTEMPTS = 100
 _PAUSES = (0.005, 0.02, 0.1)
 """Seconds. Where a build cannot exchange two folders, a bundle or its index is missing for a moment."""
 
@@ -101,7 +102,7 @@ class Folder:
 
 def read_whole(path: Path, read: Callable[[Folder], T]) -> T:
     """Starts again if a build has got in the way."""
-    while True:
+    for _ in range(_MOST_ATTEMPTS):
         with contextlib.closing(Folder(path, _open_folder(path))) as folder:
             try:
                 result = read(folder)
@@ -110,13 +111,14 @@ def read_whole(path: Path, read: Callable[[Folder], T]) -> T:
             except UsageError:
                 if not folder.is_replaced() and not folder.is_mixed():
                     raise
+    raise UsageError(f"{path} changed each time that it was opened; copy it to a local disk")
 
 
 def _open_folder(path: Path) -> int:
     pauses = iter(_PAUSES)
     while True:
         try:
-            return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            return os.open(path, getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY)
         except FileNotFoundError:
             if not (path.parent / _BUILDS_OWN).exists() or not (pause := next(pauses, 0)):
                 raise UsageError(f"{path} is not a bundle: there is no such folder") from None
