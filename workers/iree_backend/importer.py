@@ -8,6 +8,7 @@ from iree.compiler import ir as mlir
 from iree.compiler.extras import onnx_importer
 
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
+from workers.iree_backend.formulas import with_formulas
 from workers.iree_backend.kernels.placing import with_kernels
 
 
@@ -36,7 +37,7 @@ def import_shard(model: onnx.ModelProto, inputs: int) -> str:
     text = io.StringIO()
     # Locations let a diagnostic name its node. Verifying is left to the compiler, whose message has them.
     module.operation.print(file=text, enable_debug_info=True, use_local_scope=True, assume_verified=True)
-    return with_kernels(text.getvalue(), model)
+    return with_kernels(with_formulas(text.getvalue(), model), model)
 
 
 def _load_parameters(module: mlir.Module, inputs: int) -> None:

@@ -10,6 +10,7 @@ from passes.runner import PassRunner
 from passes.shapes import annotate
 from passes.shards import Shard
 from workers.inference import analyse_from_inputs
+from workers.iree_backend.formulas import write_formulas
 from workers.iree_backend.kernels.placing import place_kernels
 from workers.iree_backend.rewrites import rewrite_for_iree, standardise
 from workers.messages.requests import Recipe
@@ -30,7 +31,10 @@ def lower(
         with runner.running("place_kernels", model):
             place_kernels(shard, model, recipe, target)
     with runner.running("rewrite_for_iree", model):
-        rewrite_for_iree(model, analyse_from_inputs(shard, model))
+        rewrite_for_iree(model, analyse_from_inputs(shard, model), has_doubles=target.is_cpu)
     with runner.running("annotate_shapes", model):
-        annotate(model, analyse_from_inputs(shard, model))
+        shapes = analyse_from_inputs(shard, model)
+        annotate(model, shapes)
+    with runner.running("write_formulas"):
+        write_formulas(model, shapes, has_doubles=target.is_cpu)
         return ir.serde.serialize_model(model)

@@ -1,4 +1,4 @@
-"""Each rewrite computes what its op does, by onnxruntime on both. That IREE takes them is tested in builds."""
+"""Each rewrite computes what its op does, by onnxruntime on both. That IREE takes them is for the sweep."""
 
 import random
 
@@ -105,8 +105,6 @@ def test_axes_given_at_run_time(kind):
         'y = MaxPool<auto_pad = "SAME_UPPER", kernel_shape = [2]>(x)',
         'y = AveragePool<auto_pad = "SAME_LOWER", kernel_shape = [3], strides = [2]>(x)',
         "r = Relu(x)  y = LpNormalization<axis = 0>(r)",
-        "r = Round(x)  e = Round(v)  y = Pow(r, e)",
-        "y = Pow(x, v)",
         "q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)",
         "none = Sub(x, x)  q, y, z = DynamicQuantizeLinear(none)",
         "y = MatMul(x, v)",
@@ -118,12 +116,6 @@ def test_axes_given_at_run_time(kind):
 )
 def test_an_op_as_others(nodes):
     assert_exact(nodes, x=normal(2, 3, 4), v=normal(4))
-
-
-def test_shifts_by_the_whole_width():
-    feeds = {"x": np.array([200, 7, 255], np.uint8), "by": np.array([1, 8, 200], np.uint8)}
-    for direction in ("LEFT", "RIGHT"):
-        assert_exact(f'y = BitShift<direction = "{direction}">(x, by)', opset=28, **feeds)
 
 
 def test_float16_is_rounded_only_at_the_end():

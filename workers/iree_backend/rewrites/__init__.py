@@ -8,19 +8,34 @@ from passes.opsets.expansion import expand_functions
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import ShapeAnalysis
 from passes.shards.positions import op_name
-from workers.iree_backend.rewrites import arithmetic, contrib, layout, reductions, spatial
+from workers.iree_backend.rewrites import (
+    arithmetic,
+    contrib,
+    contrib_quantised,
+    layout,
+    norms,
+    ordering,
+    pools,
+    products,
+    quantised,
+    reductions,
+    spatial,
+)
 from workers.iree_backend.rewrites.site import Rewrite, Site
 from workers.iree_backend.rewrites.widening import widen_float16
 
-REWRITES: dict[str, Rewrite] = (
-    arithmetic.REWRITES | contrib.REWRITES | layout.REWRITES | reductions.REWRITES | spatial.REWRITES
-)
+_FUSED = contrib.REWRITES | contrib_quantised.REWRITES
+REWRITES: dict[str, Rewrite] = _FUSED | {
+    op: rewrite
+    for family in (arithmetic, layout, norms, ordering, pools, products, quantised, reductions, spatial)
+    for op, rewrite in family.REWRITES.items()
+}
 
 # IREE refuses most forms of these. Waiting for that would cost a bisection, and the fusion with neighbours.
 _EXPANDED = frozenset(
     {
         *("Attention", "CausalConvWithState", "FlexAttention", "LinearAttention", "RotaryEmbedding", "Swish"),
-        *("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "MeanVarianceNormalization"),
+        *("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "CenterCropPad"),
     }
 )
 
@@ -28,13 +43,13 @@ _EXPANDED = frozenset(
 def standardise(model: ir.Model, shapes: ShapeAnalysis) -> None:
     """Only spells out the ops that stand for several plain ones, so that patterns have fewer forms to match."""
     _expand(model, shapes)
-    _apply(contrib.REWRITES, model, shapes, Editor(model))
+    _apply(_FUSED, model, shapes, Editor(model), has_doubles=False)
 
 
-def rewrite_for_iree(model: ir.Model, shapes: ShapeAnalysis) -> None:
+def rewrite_for_iree(model: ir.Model, shapes: ShapeAnalysis, *, has_doubles: bool = False) -> None:
     _expand(model, shapes)
     editor = Editor(model)
-    _apply(REWRITES, model, shapes, editor)
+    _apply(REWRITES, model, shapes, editor, has_doubles=has_doubles)
     widen_float16(model, shapes, editor)
 
 
@@ -46,14 +61,16 @@ def _expand(model: ir.Model, shapes: ShapeAnalysis) -> None:
         shapes.reset()
 
 
-def _apply(table: dict[str, Rewrite], model: ir.Model, shapes: ShapeAnalysis, editor: Editor) -> None:
+def _apply(
+    table: dict[str, Rewrite], model: ir.Model, shapes: ShapeAnalysis, editor: Editor, *, has_doubles: bool
+) -> None:
     """What a rewrite makes is rewritten in its turn, unless it is of the op that it replaces."""
     # The rewrites are written in the forms of recent opsets.
     table = table if editor.opset >= OLDEST_OPSET else {}
     waiting = list(model.graph.all_nodes())[::-1]
     while waiting:
         node = waiting.pop()
-        site = Site(node, shapes, editor)
+        site = Site(node, shapes, editor, has_doubles)
         rewrite = table.get(op_name(node))
         if rewrite is None or (results := rewrite(site)) is None:
             _name_skipped_outputs(node, editor)
@@ -71,7 +88,7 @@ def _apply(table: dict[str, Rewrite], model: ir.Model, shapes: ShapeAnalysis, ed
 
 def _replace(old: ir.Value, new: ir.Value, site: Site) -> None:
     if old.is_graph_output():
-        new = site.op("Identity", new)
+        (new,) = site.op_with_outputs(1, "Identity", new)
         new.name = old.name
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 

@@ -6,8 +6,6 @@ import onnx_ir as ir
 
 from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
-_FLOAT = ir.DataType.FLOAT
-
 
 def _biased(site: Site, value: ir.Value, position: int) -> ir.Value:
     bias = site.optional(position)
@@ -15,7 +13,7 @@ def _biased(site: Site, value: ir.Value, position: int) -> ir.Value:
 
 
 def gelu(site: Site, x: ir.Value, *, approximate: bool) -> ir.Value:
-    op, wide = site.op, _widened(site, x)
+    op, wide = site.op, site.widened(x)
     if approximate:
         cubic = op("Mul", wide, op("Add", op("Mul", op("Mul", wide, wide), 0.044715), 1))
         step = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
@@ -24,12 +22,8 @@ def gelu(site: Site, x: ir.Value, *, approximate: bool) -> ir.Value:
     return site.cast(op("Mul", op("Mul", wide, 0.5), op("Add", step, 1)), site.dtype(x))
 
 
-def _widened(site: Site, x: ir.Value) -> ir.Value:
-    return site.cast(x, _FLOAT) if site.dtype(x).itemsize < 4 else x
-
-
 def root_mean_square_norm(site: Site, x: ir.Value, scale: ir.Value, axis: int, epsilon: float) -> ir.Value:
-    op, wide, rank = site.op, _widened(site, x), site.rank(x)
+    op, wide, rank = site.op, site.widened(x), site.rank(x)
     mean = site.reduce("ReduceMean", op("Mul", wide, wide), range(axis % rank, rank))
     normal = op("Div", wide, op("Sqrt", op("Add", mean, epsilon)))
     return site.cast(op("Mul", normal, site.cast(scale, site.dtype(wide))), site.dtype(scale))
@@ -73,12 +67,6 @@ def _fused_matmul(site: Site) -> Replacement:
     return product if alpha == 1 else site.op("Mul", product, alpha)
 
 
-def _matmul_to_float(site: Site) -> Replacement:
-    op, dtype = site.op, site.dtype(site[2])
-    product = op("MatMulInteger", site[0], site[1], site.optional(4), site.optional(5))
-    return _biased(site, op("Mul", site.cast(product, dtype), op("Mul", site[2], site[3])), 6)
-
-
 REWRITES: dict[str, Rewrite] = {
     "RMSNormalization": _simplified_norm,
     "SimplifiedLayerNormalization": _simplified_norm,
@@ -86,7 +74,6 @@ REWRITES: dict[str, Rewrite] = {
     "com.microsoft::FastGelu": lambda site: gelu(site, _biased(site, site[0], 1), approximate=True),
     "com.microsoft::FusedMatMul": _fused_matmul,
     "com.microsoft::Gelu": lambda site: gelu(site, site[0], approximate=False),
-    "com.microsoft::MatMulIntegerToFloat": _matmul_to_float,
     "com.microsoft::QuickGelu": _quick_gelu,
     "com.microsoft::SkipLayerNormalization": _skip_norm,
     "com.microsoft::SkipSimplifiedLayerNormalization": _skip_norm,

@@ -1,5 +1,8 @@
 """Ops that only rearrange elements."""
 
+import numpy as np
+import onnx_ir as ir
+
 from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
 
@@ -12,4 +15,32 @@ def _reshape(site: Site) -> Replacement:
     return flat if site.dims(flat) == after else site.op("Reshape", flat, [size or -1 for size in after])
 
 
-REWRITES: dict[str, Rewrite] = {"Reshape": _reshape}
+def _slice(site: Site) -> Replacement:
+    """IREE misjudges a backward slice that starts past the end, so those gather."""
+    op, x, steps = site.op, site[0], None if site.optional(4) is None else site.known(site[4])
+    if steps is None or (steps > 0).all():
+        return None
+    axes = np.arange(len(steps)) if site.optional(3) is None else site.known(site[3])
+    if axes is None:
+        return None
+    for place, (axis, step) in enumerate(zip(axes.tolist(), steps.tolist(), strict=True)):
+        start, end = (op("Gather", site.cast(site[at], ir.DataType.INT64), [place]) for at in (1, 2))
+        if step > 0:
+            x = op("Slice", x, start, end, [axis], [step])
+            continue
+        size = site.size(x, axis)
+        # onnxruntime reads the largest integer as "to the end" in this direction too.
+        is_open = op("Or", op("Equal", end, 2**31 - 1), op("Equal", end, 2**63 - 1))
+        start, end = _clamped(site, start, size, 0), op("Where", is_open, -1, _clamped(site, end, size, -1))
+        count = op("Div", op("Add", op("Max", op("Sub", start, end), 0), -step - 1), -step)
+        x = op("Gather", x, op("Add", op("Mul", site.counting(count), step), start), axis=axis)
+    return x
+
+
+def _clamped(site: Site, place: ir.Value, size: ir.Value, least: int) -> ir.Value:
+    op = site.op
+    counted = op("Add", place, op("Where", op("Less", place, 0), size, 0))
+    return op("Min", op("Max", counted, least), op("Sub", size, 1))
+
+
+REWRITES: dict[str, Rewrite] = {"Reshape": _reshape, "Slice": _slice}

@@ -9,16 +9,22 @@ from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 _INT64 = ir.DataType.INT64
 
 
-def _reduction(site: Site) -> Replacement:
-    x, given = site[0], site.optional(1)
+def reduced_axes(site: Site) -> list[int] | None:
+    """None if they are given at run time."""
+    given = site.optional(1)
     if given is not None and site.dims(given) != [0] and site.known(given) is None:
-        return _along_run_time_axes(site, given)
+        return None
     listed = site.attribute("axes", ()) if given is None else site.known(given)
-    rank = site.rank(x)
+    rank = site.rank(site[0])
     axes = sorted({int(axis) % rank for axis in np.ravel(() if listed is None else listed)})
-    if not axes and not site.attribute("noop_with_empty_axes"):
-        axes = list(range(rank))
-    return _reduced(site, site.node.op_type.removeprefix("Reduce"), x, axes, site.attribute("keepdims", 1))
+    return axes if axes or site.attribute("noop_with_empty_axes") else list(range(rank))
+
+
+def _reduction(site: Site) -> Replacement:
+    if (axes := reduced_axes(site)) is None:
+        return _along_run_time_axes(site, site[1])
+    kind = site.node.op_type.removeprefix("Reduce")
+    return _reduced(site, kind, site[0], axes, site.attribute("keepdims", 1))
 
 
 def _reduced(site: Site, kind: str, x: ir.Value, axes: list[int], keepdims: int) -> ir.Value | None:
@@ -29,11 +35,14 @@ def _reduced(site: Site, kind: str, x: ir.Value, axes: list[int], keepdims: int)
         return site.reduce(f"Reduce{kind}", value, axes, keepdims) if axes else value
 
     match kind:
+        case "L2" | "LogSum" if dtype.is_integer():
+            real = _reduced(site, kind, site.cast(x, ir.DataType.DOUBLE), axes, keepdims)
+            return None if real is None else site.cast(real, dtype)
         case "L1":
             return plain("Sum", op("Abs", x))
         case "SumSquare":
             return plain("Sum", op("Mul", x, x))
-        case "L2" if dtype.is_floating_point():
+        case "L2":
             return op("Sqrt", plain("Sum", op("Mul", x, x)))
         case "LogSum":
             return op("Log", plain("Sum", x))
@@ -73,4 +82,17 @@ def _along_run_time_axes(site: Site, axes: ir.Value) -> Replacement:
     return op("Reshape", result, target, allowzero=1)
 
 
-REWRITES: dict[str, Rewrite] = dict.fromkeys(REDUCTIONS, _reduction)
+def _running_sum(site: Site) -> Replacement:
+    """IREE leaves an element out by subtracting it again, which loses the smaller ones before it."""
+    op, x, axis = site.op, site[0], site.known(site[1])
+    if not site.attribute("exclusive") or not site.dtype(x).is_floating_point() or axis is None:
+        return None
+    rank, is_reversed = site.rank(x), site.attribute("reverse", 0)
+    along = int(axis.item()) % rank
+    pads = np.zeros(2 * rank, np.int64)
+    pads[along + rank * is_reversed] = 1
+    sums = op("Pad", op("CumSum", x, site[1], reverse=is_reversed), pads)
+    return op("Slice", sums, [is_reversed], op("Add", site.size(x, along), is_reversed), [along])
+
+
+REWRITES: dict[str, Rewrite] = {**dict.fromkeys(REDUCTIONS, _reduction), "CumSum": _running_sum}

@@ -7,17 +7,18 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from passes.folding.editor import Editor
+from passes.folding.editor import Editor, detach
 from passes.graph.edges import constant_of
-from passes.shapes import ShapeAnalysis, Unknown
+from passes.shapes import Expr, ShapeAnalysis, Unknown
 
 Operand = ir.Value | float | Sequence[int] | NDArray[Any] | None
 """A number takes the type of the op's last tensor, and a list is of int64."""
 
 
 class Site:
-    def __init__(self, node: ir.Node, shapes: ShapeAnalysis, editor: Editor) -> None:
-        self.node, self.shapes, self.opset = node, shapes, editor.opset
+    def __init__(self, node: ir.Node, shapes: ShapeAnalysis, editor: Editor, has_doubles: bool) -> None:
+        """`has_doubles` says whether the target has float64, at a speed that long sums can afford."""
+        self.node, self.shapes, self.opset, self.has_doubles = node, shapes, editor.opset, has_doubles
         self.made: list[ir.Node] = []
         self._editor = editor
 
@@ -30,7 +31,10 @@ class Site:
         return self.node.inputs[position] if position < len(self.node.inputs) else None
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes[name].value if name in self.node.attributes else default
+        if name in self.node.attributes:
+            return self.node.attributes[name].value
+        # An attribute is a float32, even beside float64 tensors.
+        return float(np.float32(default)) if isinstance(default, float) else default
 
     def attributes(self, *leaving_out: str) -> dict[str, Any]:
         return {name: each for name, each in self.node.attributes.items() if name not in leaving_out}
@@ -44,11 +48,14 @@ class Site:
         assert not isinstance(dtype, Unknown), dtype
         return dtype
 
-    def dims(self, value: ir.Value) -> list[int | None]:
-        """None for each dim that is not static."""
+    def symbolic(self, value: ir.Value) -> tuple[Expr, ...]:
         shape = self.shapes.shape(value)
         assert not isinstance(shape, Unknown), shape
-        return [dim.constant for dim in shape]
+        return shape
+
+    def dims(self, value: ir.Value) -> list[int | None]:
+        """None for each dim that is not static."""
+        return [dim.constant for dim in self.symbolic(value)]
 
     def static(self, value: ir.Value) -> list[int] | None:
         dims = self.dims(value)
@@ -83,6 +90,10 @@ class Site:
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if self.dtype(value) == dtype else self.op("Cast", value, to=int(dtype))
 
+    def widened(self, value: ir.Value) -> ir.Value:
+        """A float of 16 bits as a float32."""
+        return self.cast(value, ir.DataType.FLOAT) if self.dtype(value).itemsize < 4 else value
+
     def reduce(self, op: str, value: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
         if op == "ReduceSum" or self.opset >= 18:
             return self.op(op, value, list(axes), keepdims=keepdims)
@@ -93,6 +104,20 @@ class Site:
         return self._editor.constant(self.node, array)
 
     def op(self, op: str, *operands: Operand, **attributes: Any) -> ir.Value:
+        """Integers that are already known come as a constant, so size arithmetic can be written in one way."""
+        (result,) = self.op_with_outputs(1, op, *operands, **attributes)
+        info = self.shapes.info(result)
+        if info.integers() is None or (known := info.array()) is None:
+            return result
+        needless = self.made.pop()
+        detach(needless)
+        assert needless.graph is not None
+        needless.graph.remove(needless)
+        return self.constant(known)
+
+    def op_with_outputs(
+        self, count: int, op: str, *operands: Operand, **attributes: Any
+    ) -> Sequence[ir.Value]:
         tensors = [operand for operand in operands if isinstance(operand, ir.Value)]
 
         def as_value(operand: Operand) -> ir.Value | None:
@@ -106,8 +131,11 @@ class Site:
         producer = result.producer()
         assert producer is not None
         producer.name = self.node.name  # So that a diagnostic still points at the shard's own node.
+        producer.resize_outputs(count)
+        for output in producer.outputs[1:]:
+            output.name = self._editor.names.take(f"folded_{op}")
         self.made.append(producer)
-        return result
+        return producer.outputs
 
 
 Replacement = ir.Value | Sequence[ir.Value | None] | None

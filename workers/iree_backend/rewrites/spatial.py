@@ -8,28 +8,19 @@ import onnx_ir as ir
 from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
-_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
+# onnxruntime takes a coordinate within a millionth of the middle for a tie.
+_ROUNDS_UP_ABOVE = {"ceil": 0, "floor": 1, "round_prefer_ceil": 0.499999, "round_prefer_floor": 0.500001}
 
 
 def _resize(site: Site) -> Replacement:
     """One axis after another, by gathering. IREE takes few ranks and modes, and ignores a stated scale."""
     op, x, rank = site.op, site[0], site.rank(site[0])
-    mode = site.attribute("mode", "nearest")
     coordinates = site.attribute("coordinate_transformation_mode", "half_pixel")
-    if (
-        mode == "cubic"
-        or coordinates not in _COORDINATES
-        or site.attribute("antialias")
-        or site.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
-        or (mode == "linear" and not site.dtype(x).is_floating_point())
-    ):
-        return None
     sizes = site.optional(3) if site.optional(3) is not None and site.dims(site[3]) != [0] else None
     scales = site.known(site[2]) if sizes is None else None
     if sizes is None and scales is None:
-        return None
-    before, after = site.shapes.shape(x), site.shapes.shape(site.node.outputs[0])
-    assert isinstance(before, tuple) and isinstance(after, tuple)
+        raise NotImplementedError("the scales of Resize must be constants")
+    before, after = site.symbolic(x), site.symbolic(site.node.outputs[0])
     for place, axis in enumerate(axis % rank for axis in site.attribute("axes", range(rank))):
         if before[axis] == after[axis] if scales is None else scales[place] == 1:
             continue
@@ -61,21 +52,18 @@ def _source(site: Site, mode: str, at: ir.Value, scale: ir.Value, old: ir.Value,
 def _sample(site: Site, x: ir.Value, axis: int, source: ir.Value, last: ir.Value) -> ir.Value:
     op = site.op
     source = op("Min", op("Max", source, 0), last)
+    low = op("Floor", source)
+    past = op("Sub", source, low)
 
     def take(whole: ir.Value) -> ir.Value:
         return op("Gather", x, site.cast(whole, _INT64), axis=axis)
 
     if site.attribute("mode", "nearest") == "nearest":
-        rounding, shift = {
-            "floor": ("Floor", 0.0),
-            "ceil": ("Ceil", 0.0),
-            "round_prefer_floor": ("Ceil", -0.5),
-            "round_prefer_ceil": ("Floor", 0.5),
-        }[site.attribute("nearest_mode", "round_prefer_floor")]
-        return take(op(rounding, op("Add", source, shift)))
-    low = op("Floor", source)
-    share = site.along(site.cast(op("Sub", source, low), site.dtype(x)), axis, site.rank(x))
+        rounding = site.attribute("nearest_mode", "round_prefer_floor")
+        return take(op("Where", op("Greater", past, _ROUNDS_UP_ABOVE[rounding]), op("Add", low, 1), low))
     high = op("Min", op("Add", low, 1), last)
+    past = op("Where", op("Equal", low, high), 0.5, past)  # So that an infinity at the edge meets no 0.
+    share = site.along(site.cast(past, site.dtype(x)), axis, site.rank(x))
     return op("Add", op("Mul", take(low), op("Sub", 1, share)), op("Mul", take(high), share))
 
 
@@ -106,9 +94,7 @@ def _pad(site: Site) -> Replacement:
             x = _padded_with_itself(site, x, axis, added[axis], added[rank + axis])
     if not is_constant:
         return op("Identity", x)
-    amounts = op("Concat", *added, axis=0)
-    static = site.known(amounts)
-    return op("Pad", x, amounts if static is None else static, site.optional(2))
+    return op("Pad", x, op("Concat", *added, axis=0), site.optional(2))
 
 
 def _padded_with_itself(site: Site, x: ir.Value, axis: int, head: ir.Value, tail: ir.Value) -> ir.Value:
@@ -173,32 +159,7 @@ def _conv_transpose(site: Site) -> Replacement:
     return y if bias is None else op("Add", y, site.along(bias, 1, count + 2))
 
 
-def _pool(site: Site) -> Replacement:
-    """IREE refuses `auto_pad` in some pools, and in MaxPool pads that differ at the two ends."""
-    x, kind, count = site[0], site.node.op_type, site.rank(site[0]) - 2
-    same = _same_pads(site)
-    pads = same or list(site.attribute("pads", ()))
-    is_uneven = kind == "MaxPool" and pads[:count] != pads[count:] and site.dtype(x).is_floating_point()
-    if site.wants(1) or site.attribute("ceil_mode") or not (same or is_uneven):
-        return None
-    if is_uneven:
-        x, pads = site.op("Pad", x, [0, 0, *pads[:count], 0, 0, *pads[count:]], -np.inf), [0] * 2 * count
-    return site.op(kind, x, pads=pads, **site.attributes("auto_pad", "pads"))
-
-
-def _same_pads(site: Site) -> list[int] | None:
-    mode, lengths = site.attribute("auto_pad", "NOTSET"), site.dims(site[0])[2:]
-    ones = [1] * len(lengths)
-    if not mode.startswith("SAME") or None in lengths or max(site.attribute("dilations", ones)) > 1:
-        return None
-    windows = zip(lengths, site.attribute("kernel_shape"), site.attribute("strides", ones), strict=True)
-    totals = [kernel - ((length or 0) % stride or stride) for length, kernel, stride in windows]
-    heads = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
-    return None if min(totals) < 0 else heads + [n - head for n, head in zip(totals, heads, strict=True)]
-
-
 REWRITES: dict[str, Rewrite] = {
-    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "ConvTranspose": _conv_transpose,
     "Pad": _pad,
     "Resize": _resize,

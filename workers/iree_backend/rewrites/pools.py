@@ -1,0 +1,148 @@
+"""Pools, as a Pad and a pool whose windows all lie inside. IREE misplaces or miscounts the others."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
+
+_FLOAT = ir.DataType.FLOAT
+_LARGEST_NARROW_WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The windows along one axis. Each value has shape [1]."""
+
+    length: ir.Value
+    head: ir.Value
+    tail: ir.Value
+    count: ir.Value
+    reach: ir.Value
+    """How far the last window goes past the end. With `ceil_mode` that may be more than `tail`."""
+
+
+def _per_axis(site: Site, name: str) -> list[int]:
+    return list(site.attribute(name) or [1] * (site.rank(site[0]) - 2))
+
+
+def _spans(site: Site) -> list[int]:
+    sizes = zip(site.attribute("kernel_shape"), _per_axis(site, "dilations"), strict=True)
+    return [(taps - 1) * step + 1 for taps, step in sizes]
+
+
+def _stated_pads(site: Site) -> list[int]:
+    stated = site.attribute("pads") if site.attribute("auto_pad", "NOTSET") == "NOTSET" else None
+    return list(stated or [0] * 2 * (site.rank(site[0]) - 2))
+
+
+def _axis(site: Site, place: int) -> _Axis:
+    """By onnxruntime's arithmetic, whose divisions round toward 0 as Div does."""
+    op, length, mode = site.op, site.size(site[0], 2 + place), site.attribute("auto_pad", "NOTSET")
+    span, stride, pads = _spans(site)[place], _per_axis(site, "strides")[place], _stated_pads(site)
+    head, tail = (site.constant([pads[at]]) for at in (place, place + len(pads) // 2))
+    if mode.startswith("SAME"):
+        last = op("Div", op("Sub", length, 1), stride)
+        total = op("Sub", op("Add", op("Mul", last, stride), span), length)
+        head = op("Div", op("Add", total, int(mode == "SAME_LOWER")), 2)
+        tail = op("Sub", total, head)
+    else:
+        room = op("Add", length, op("Sub", op("Add", head, tail), span))
+        if site.attribute("ceil_mode"):  # The last window must start before the trailing pad.
+            room = op("Min", op("Add", room, stride - 1), op("Add", length, op("Sub", head, 1)))
+        last = op("Div", room, stride)
+    end = op("Add", op("Mul", last, stride), span)
+    return _Axis(length, head, tail, op("Add", last, 1), op("Sub", end, op("Add", length, head)))
+
+
+def _is_plain(site: Site, *, takes_even_pads: bool) -> bool:
+    """Whether IREE gets the windows right as they are."""
+    pads, spans = _stated_pads(site), _spans(site)
+    heads, tails = pads[: len(spans)], pads[len(spans) :]
+    windows = zip(site.dims(site[0])[2:], spans, _per_axis(site, "strides"), heads, strict=True)
+    return (
+        not site.attribute("auto_pad", "NOTSET").startswith("SAME")
+        and not site.attribute("ceil_mode")
+        and (heads == tails if takes_even_pads else not any(pads))
+        # onnxruntime gives one result for an input that is a little shorter than the window.
+        and all(stride == 1 or (length or 1) + 2 * pad >= span for length, span, stride, pad in windows)
+    )
+
+
+def _pooled(site: Site, kind: str, x: ir.Value, axes: list[_Axis], filling: float) -> ir.Value:
+    op = site.op
+    if axes:
+        tails = [op("Max", axis.reach, 0) for axis in axes]
+        pads = op("Concat", [0, 0], *(axis.head for axis in axes), [0, 0], *tails, axis=0)
+        x = op("Pad", x, pads, site.constant(filling, site.dtype(x)))
+    names = ("kernel_shape", "strides", "dilations")
+    return op(kind, x, **{name: site.attribute(name) for name in names if site.attribute(name)})
+
+
+def _axes(site: Site) -> list[_Axis]:
+    """Empty if no window passes an end."""
+    places = range(0 if _is_plain(site, takes_even_pads=False) else site.rank(site[0]) - 2)
+    return [_axis(site, place) for place in places]
+
+
+def _max_pool(site: Site) -> Replacement:
+    dtype = site.dtype(site[0])
+    if dtype.is_floating_point() and _is_plain(site, takes_even_pads=True) and len(site.node.outputs) == 1:
+        return None
+    x = site[0] if dtype.is_floating_point() else site.cast(site[0], _FLOAT)
+    least = -np.inf if dtype.is_floating_point() else dtype.min
+    return site.cast(_pooled(site, "MaxPool", x, _axes(site), least), dtype)
+
+
+def _mean_of_windows(site: Site, x: ir.Value, axes: list[_Axis]) -> ir.Value:
+    """Each is divided by the whole number of taps."""
+    is_long = site.has_doubles and math.prod(site.attribute("kernel_shape")) > _LARGEST_NARROW_WINDOW
+    wide = site.cast(x, ir.DataType.DOUBLE) if is_long else x
+    return site.cast(_pooled(site, "AveragePool", wide, axes, 0), site.dtype(x))
+
+
+def _average_pool(site: Site) -> Replacement:
+    op, axes = site.op, _axes(site)
+    y = _mean_of_windows(site, site.widened(site[0]), axes)
+    for place, axis in enumerate(axes):
+        taps, step = site.attribute("kernel_shape")[place], _per_axis(site, "dilations")[place]
+        starts = op("Sub", op("Mul", site.counting(axis.count), _per_axis(site, "strides")[place]), axis.head)
+        if site.attribute("count_include_pad"):
+            low, high = op("Neg", axis.head), op("Add", axis.length, axis.tail)
+        else:
+            low, high = site.constant([0]), axis.length
+        before, within = (
+            op("Min", op("Div", op("Add", op("Max", op("Sub", edge, starts), 0), step - 1), step), taps)
+            for edge in (low, high)
+        )
+        counted = site.cast(op("Max", op("Sub", within, before), 1), site.dtype(y))
+        y = op("Mul", y, site.along(op("Div", taps, counted), 2 + place, site.rank(y)))
+    return site.cast(y, site.dtype(site[0]))
+
+
+def _lp_pool(site: Site) -> Replacement:
+    op, p = site.op, site.attribute("p", 2)
+    powers = op("Pow", op("Abs", site.widened(site[0])), p)
+    if site.node.op_type == "LpPool":
+        total = op(
+            "Mul", _mean_of_windows(site, powers, _axes(site)), math.prod(site.attribute("kernel_shape"))
+        )
+    else:
+        total = _over_the_image(site, "ReduceSum", powers)
+    return site.cast(op("Pow", total, 1 / p), site.dtype(site[0]))
+
+
+def _over_the_image(site: Site, kind: str, x: ir.Value) -> ir.Value:
+    return site.reduce(kind, x, range(2, site.rank(x)))
+
+
+REWRITES: dict[str, Rewrite] = {
+    "AveragePool": _average_pool,
+    "GlobalAveragePool": lambda site: _over_the_image(site, "ReduceMean", site[0]),
+    "GlobalLpPool": _lp_pool,
+    "GlobalMaxPool": lambda site: _over_the_image(site, "ReduceMax", site[0]),
+    "LpPool": _lp_pool,
+    "MaxPool": _max_pool,
+}

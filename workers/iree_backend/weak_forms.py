@@ -1,0 +1,109 @@
+"""The forms of an op that IREE gets wrong or lacks, though it compiles the op's others."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from passes.graph.edges import constant_of
+from passes.shapes import ShapeAnalysis, Unknown
+
+Rule = Callable[[ir.Node, ShapeAnalysis], str | None]
+
+_FLOAT32_FUNCTIONS = ("Acos", "Asin", "Atan", "Cos", "Erf", "Gelu", "Mish", "Mod", "Sin", "Tan", "Tanh")
+_RESIZE_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
+
+
+def weak_form(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
+    """Why `node` is one, or None. Its types and ranks must be known."""
+    rule = None if node.domain else _RULES.get(node.op_type)
+    return rule(node, shapes) if rule else None
+
+
+def _operand(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def _dtype(node: ir.Node, shapes: ShapeAnalysis, position: int = 0) -> ir.DataType:
+    value = node.inputs[position]
+    assert value is not None
+    dtype = shapes.dtype(value)
+    assert not isinstance(dtype, Unknown)
+    return dtype
+
+
+def _in_float64(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
+    return f"IREE has no {node.op_type} for float64" if _dtype(node, shapes) == ir.DataType.DOUBLE else None
+
+
+def _pow(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
+    base, exponent = _dtype(node, shapes), _dtype(node, shapes, 1)
+    if base.is_floating_point() or exponent.is_integer():
+        return None
+    known = constant_of(node.inputs[1]) if node.inputs[1] is not None else None
+    is_whole = known is not None and known.size == 1 and float(known.numpy().item()).is_integer()
+    return None if is_whole else "IREE cannot raise an integer to a power that may be a fraction"
+
+
+def _log_sum_exp(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
+    is_integer = _dtype(node, shapes).is_integer()
+    return "onnxruntime rounds each term of ReduceLogSumExp on integers" if is_integer else None
+
+
+def _pool(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
+    is_same = node.attributes.get_string("auto_pad", "").startswith("SAME")
+    if is_same and max(node.attributes.get_ints("dilations", [1])) > 1:
+        return "onnxruntime pads a dilated pool otherwise than the standard does"
+    if any(output.uses() or output.is_graph_output() for output in node.outputs[1:]):
+        return "IREE counts the indices of MaxPool from the start of each channel, not of the tensor"
+    return None
+
+
+def _resize(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
+    text = node.attributes.get_string
+    mode, coordinates = text("mode", "nearest"), text("coordinate_transformation_mode", "half_pixel")
+    lacking = {
+        "the cubic mode": mode == "cubic",
+        f"{coordinates} coordinates": coordinates not in _RESIZE_COORDINATES,
+        "antialiasing": node.attributes.get_int("antialias", 0),
+        "a kept aspect ratio": text("keep_aspect_ratio_policy", "stretch") != "stretch",
+        "integers to interpolate": mode == "linear" and not _dtype(node, shapes).is_floating_point(),
+    }
+    return next((f"IREE has no exact Resize with {what}" for what, holds in lacking.items() if holds), None)
+
+
+def _scatter(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
+    reduction = node.attributes.get_string("reduction", "none")
+    if reduction in ("max", "min") and (node.op_type != "ScatterND" or not _dtype(node, shapes).is_signed()):
+        return f"IREE has no {node.op_type} with the reduction {reduction} for this type"
+    return None
+
+
+def _recurrent(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
+    if _operand(node, 7) is not None:
+        return "IREE ignores the peepholes of an LSTM"
+    direction = node.attributes.get_string("direction", "forward")
+    if direction == "reverse" or (direction == "bidirectional" and node.op_type != "LSTM"):
+        return f"IREE has no {direction} {node.op_type}"
+    if "clip" in node.attributes or node.attributes.get_int("input_forget", 0):
+        return f"IREE has no {node.op_type} that clips or couples its gates"
+    return None
+
+
+def _scan(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
+    names = (f"scan_{side}_{what}" for side in ("input", "output") for what in ("axes", "directions"))
+    stated = next((name for name in names if any(node.attributes.get_ints(name, ()))), None)
+    return stated and f"IREE ignores the {stated} of Scan"
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(_FLOAT32_FUNCTIONS, _in_float64),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+    "Det": lambda *_: "IREE's Det does not pivot, so a 0 on the diagonal gives NaN",
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
+    "GridSample": lambda *_: "IREE's GridSample is wrong for points outside the image",
+    "Pow": _pow,
+    "ReduceLogSumExp": _log_sum_exp,
+    "Resize": _resize,
+    "Scan": _scan,
+    **dict.fromkeys(("ScatterElements", "ScatterND"), _scatter),
+}
