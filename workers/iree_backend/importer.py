@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from iree.compiler import ir as mlir
 from iree.compiler.extras import onnx_importer
+from iree.compiler.passmanager import PassManager
 
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
 from workers.iree_backend.formulas import with_formulas
@@ -34,10 +35,24 @@ def import_shard(model: onnx.ModelProto, inputs: int) -> str:
     ).import_all()
     with context, mlir.Location.unknown():
         _load_parameters(module, inputs)
+    text = with_kernels(_printed(module), model)
+    if '"onnx.Formula' in text and ('"onnx.Loop"' in text or '"onnx.Scan"' in text):
+        text = _in_torch_ops(text, context)
+    return with_formulas(text, model)
+
+
+def _in_torch_ops(text: str, context: mlir.Context) -> str:
+    """The compiler's first pass. It copies a loop's body, and takes no formula there, but does take a marker."""
+    module = mlir.Module.parse(text.replace('"onnx.Formula', '"farm.Formula'), context)
+    PassManager.parse("builtin.module(func.func(convert-torch-onnx-to-torch))", context).run(module.operation)
+    return _printed(module)
+
+
+def _printed(module: mlir.Module) -> str:
     text = io.StringIO()
     # Locations let a diagnostic name its node. Verifying is left to the compiler, whose message has them.
     module.operation.print(file=text, enable_debug_info=True, use_local_scope=True, assume_verified=True)
-    return with_kernels(with_formulas(text.getvalue(), model), model)
+    return text.getvalue()
 
 
 def _load_parameters(module: mlir.Module, inputs: int) -> None:

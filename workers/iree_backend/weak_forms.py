@@ -84,9 +84,30 @@ def _recurrent(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
     direction = node.attributes.get_string("direction", "forward")
     if direction == "reverse" or (direction == "bidirectional" and node.op_type != "LSTM"):
         return f"IREE has no {direction} {node.op_type}"
-    if "clip" in node.attributes or node.attributes.get_int("input_forget", 0):
+    if "clip" in node.attributes or node.attributes.get_int("input_forget"):
         return f"IREE has no {node.op_type} that clips or couples its gates"
     return None
+
+
+def _loop(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
+    body = node.attributes["body"].as_graph()
+    first, again = _operand(node, 1), _before_copies(body.outputs[0])
+    if (first is None or _is_true(first)) and (again is body.inputs[1] or _is_true(again)):
+        return None
+    return "IREE ignores the condition of a Loop, and always runs it to its count"
+
+
+def _before_copies(value: ir.Value) -> ir.Value:
+    while (
+        (node := value.producer()) is not None and node.op_type == "Identity" and node.inputs[0] is not None
+    ):
+        value = node.inputs[0]
+    return value
+
+
+def _is_true(value: ir.Value) -> bool:
+    known = constant_of(_before_copies(value))
+    return known is not None and bool(known.numpy().all())
 
 
 def _scan(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
@@ -101,6 +122,7 @@ _RULES: dict[str, Rule] = {
     "Det": lambda *_: "IREE's Det does not pivot, so a 0 on the diagonal gives NaN",
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
     "GridSample": lambda *_: "IREE's GridSample is wrong for points outside the image",
+    "Loop": _loop,
     "Pow": _pow,
     "ReduceLogSumExp": _log_sum_exp,
     "Resize": _resize,

@@ -69,6 +69,10 @@ def _moving():
             ("", ints(2, 1, 0, 2, 2, 1, 1, 2)),
         ):
             yield Case(f"y = ReverseSequence{how}(x, n)", x | {"n": lengths}, dynamic=dynamic)
+    for op, shape in (("DepthToSpace", (1, 4, 3, 5)), ("SpaceToDepth", (1, 1, 4, 6))):
+        yield Case(
+            f"t = Concat<axis = 1>(x, x)  y = {op}<blocksize = 2>(t)", {"x": normal(*shape)}, dynamic=True
+        )
     for op in ("Shape<start = -2>", "Shape<start = 1, end = 9>", "Size"):
         yield Case(f"y = {op}(x)", {"x": normal(2, 3, 4)}, dynamic=True)
     for dtype, upper in itertools.product(_SOME_TYPES, (0, 1)):
@@ -168,6 +172,7 @@ def _control_flow():
     nodes = """y = Loop<body = b (int64 i, bool go, float[3,4] v) => (bool on, float[3,4] w) {
         on = Identity(go)  f = Cast<to = 1>(i)  w = Add(v, f) }>(n, c, x)"""
     yield Case(nodes, x | {"n": list(ints(3, 0, 2)), "c": [np.True_, np.True_, np.False_]}, op="Loop")
+    yield Case(nodes, x | {"n": list(ints(3, 0, -2))}, {"c": np.True_}, op="Loop")
     nodes = """y = Loop<body = b (int64 i, bool go, float[3,4] v) => (bool on, float[3,4] w) {
         on = Less(i, two)  w = Add(v, v) }>(n, c, x)"""
     yield Case(nodes, x | {"n": list(ints(9, 1))}, {"c": np.True_, "two": I64.type(2)}, op="Loop")

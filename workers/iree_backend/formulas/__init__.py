@@ -19,7 +19,7 @@ from workers.iree_backend.rewrites.site import Site
 
 _KEY = "farm.formulas"
 _MARKER = re.compile(
-    r'(?P<result>%\w+) = torch\.operator "onnx\.Formula(?P<number>\d+)"\((?P<operands>[^)]*)\)'
+    r'(?P<result>%\w+) = torch\.operator "\w+\.Formula(?P<number>\d+)"\((?P<operands>[^)]*)\)'
     r" : \((?P<takes>[^)]*)\) -> (?P<gives>\S+)"
 )
 _TORCH_TYPE = re.compile(r"!torch\.(?:none|vtensor<[^>]*>)")

@@ -99,8 +99,8 @@ def _sign(x: Scalar) -> Scalar:
 
 
 def _is_inf(site: Site, x: Scalar) -> Scalar:
-    above = x.equals(math.inf) & site.attribute("detect_positive", 1)
-    return above | x.equals(-math.inf) & site.attribute("detect_negative", 1)
+    above, below = (int(site.attribute(f"detect_{side}", 1)) for side in ("positive", "negative"))
+    return (x.equals(math.inf) & above) | (x.equals(-math.inf) & below)
 
 
 def _shrink(site: Site, x: Scalar) -> Scalar:
@@ -118,7 +118,7 @@ def _elu(x: Scalar, depth: float, width: float = 1) -> Scalar:
 
 
 def _selu(site: Site, x: Scalar) -> Scalar:
-    return _elu(x, site.attribute("alpha", 1.6732631921768188)) * site.attribute("gamma", 1.0507010221481323)
+    return _elu(x, site.attribute("alpha", 1.6732632)) * float(site.attribute("gamma", 1.050701))
 
 
 FORMULAS: dict[str, Formula] = {

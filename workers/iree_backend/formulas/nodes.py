@@ -75,7 +75,7 @@ def reduction(block: Block, site: Site, x: Tensor) -> Tensor:
 
 
 def _neutral(op: str, dtype: DataType) -> float:
-    least, most = (-math.inf, math.inf) if dtype.is_floating_point() else (dtype.min, dtype.max)
+    least, most = (-math.inf, math.inf) if dtype.is_floating_point() else (int(dtype.min), int(dtype.max))
     return {"ReduceMax": least, "ReduceMin": most, "ReduceProd": 1}.get(op, 0)
 
 

@@ -43,4 +43,28 @@ def _clamped(site: Site, place: ir.Value, size: ir.Value, least: int) -> ir.Valu
     return op("Min", op("Max", counted, least), op("Sub", size, 1))
 
 
-REWRITES: dict[str, Rewrite] = {"Reshape": _reshape, "Slice": _slice}
+def _regrouped(site: Site) -> Replacement:
+    """IREE moves blocks between depth and space only if the dims are static."""
+    op, x, block = site.op, site[0], site.attribute("blocksize")
+    if site.static(x) is not None:
+        return None
+    n, c, h, w = (site.size(x, axis) for axis in range(4))
+    side, channels_first = [block], site.attribute("mode", "DCR") == "CRD"
+    if site.node.op_type == "DepthToSpace":
+        c = op("Div", c, block * block)
+        split = (n, c, side, side, h, w) if channels_first else (n, side, side, c, h, w)
+        order = [0, 1, 4, 2, 5, 3] if channels_first else [0, 3, 4, 1, 5, 2]
+        joined = (n, c, op("Mul", h, block), op("Mul", w, block))
+    else:
+        h, w = op("Div", h, block), op("Div", w, block)
+        split, order = (n, c, h, side, w, side), [0, 1, 3, 5, 2, 4] if channels_first else [0, 3, 5, 1, 2, 4]
+        joined = (n, op("Mul", c, block * block), h, w)
+    blocks = op("Transpose", op("Reshape", x, op("Concat", *split, axis=0)), perm=order)
+    return op("Reshape", blocks, op("Concat", *joined, axis=0))
+
+
+REWRITES: dict[str, Rewrite] = {
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _regrouped),
+    "Reshape": _reshape,
+    "Slice": _slice,
+}

@@ -92,7 +92,7 @@ def _max_pool(site: Site) -> Replacement:
     if dtype.is_floating_point() and _is_plain(site, takes_even_pads=True) and len(site.node.outputs) == 1:
         return None
     x = site[0] if dtype.is_floating_point() else site.cast(site[0], _FLOAT)
-    least = -np.inf if dtype.is_floating_point() else dtype.min
+    least = -np.inf if dtype.is_floating_point() else int(dtype.min)
     return site.cast(_pooled(site, "MaxPool", x, _axes(site), least), dtype)
 
 

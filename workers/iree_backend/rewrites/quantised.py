@@ -28,9 +28,8 @@ def _saturated(site: Site, steps: ir.Value, zero: ir.Value | None, dtype: ir.Dat
     """A NaN becomes the least value, as in onnxruntime."""
     op, whole = site.op, site.op("Round", steps)
     whole = whole if zero is None else op("Add", whole, site.cast(zero, _FLOAT))
-    return site.cast(
-        op("Where", op("Greater", whole, dtype.min), op("Min", whole, dtype.max), dtype.min), dtype
-    )
+    low, high = int(dtype.min), int(dtype.max)
+    return site.cast(op("Where", op("Greater", whole, low), op("Min", whole, high), low), dtype)
 
 
 def _quantize(site: Site) -> Replacement:
