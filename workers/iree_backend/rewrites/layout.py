@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
+from workers.iree_backend.rewrites.site import Operand, Replacement, Rewrite, Site
 
 
 def _reshape(site: Site) -> Replacement:
@@ -49,6 +49,7 @@ def _regrouped(site: Site) -> Replacement:
     if site.static(x) is not None:
         return None
     n, c, h, w = (site.size(x, axis) for axis in range(4))
+    split: tuple[Operand, ...]
     side, channels_first = [block], site.attribute("mode", "DCR") == "CRD"
     if site.node.op_type == "DepthToSpace":
         c = op("Div", c, block * block)
