@@ -95,9 +95,8 @@ class ShardTask:
         return self._request.failed(result) if isinstance(result, Failure) else result
 
     def _loader(self, shard: Shard, code: Code) -> Loader:
-        return lambda weights: LoneShard(
-            self._request.target.driver, _module(shard, code), weights, self._threads
-        )
+        module = functools.cache(lambda: _module(shard, code))  # A check may load several sets of weights.
+        return lambda weights: LoneShard(self._request.target.driver, module(), weights, self._threads)
 
 
 def _module(shard: Shard, code: Code) -> bytes:
