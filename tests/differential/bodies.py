@@ -56,7 +56,10 @@ def loop(d):
     if is_stacked:
         body.node.append(helper.make_node("Identity", [result.name], [copy.name]))
         results.append([_stacked(history[1 : trips[feed] + 1], feed) for feed in range(FEEDS)])
-    return _hold(d, "Loop", [count, d.constant(True), x], steps, results, own=[state], body=body)[-1]
+    condition = d.constant(True)
+    return _hold(
+        d, "Loop", [count, condition if trips[0] == 2 else None, x], steps, results, own=[state], body=body
+    )[-1]
 
 
 def scan(d):
@@ -154,9 +157,9 @@ def _read_from_outside(steps, own):
 def _hold(d, op, operands, steps, results, own=(), **attributes):
     tensors = [Tensor(d.name(), runs) for runs in results]
     node = helper.make_node(
-        op, [each.name for each in operands], [each.name for each in tensors], **attributes
+        op, [each.name if each else "" for each in operands], [each.name for each in tensors], **attributes
     )
-    d.steps.append(Step([node], [*operands, *_read_from_outside(steps, own)], tensors))
+    d.steps.append(Step([node], [*filter(None, operands), *_read_from_outside(steps, own)], tensors))
     return tensors
 
 
