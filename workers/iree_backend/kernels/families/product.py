@@ -220,11 +220,14 @@ class _Workgroup:
     def _multiply(self, panel: Pointer, sums: Pointer) -> None:
         code, kernel, words = self.code, self.kernel, self.panels.words
         stride = code.size(kernel.source.stride(-1) or ZERO) * self.tile.dot.group
+        # LLVM would regroup the separate adds of several steps, and then run out of registers.
+        unrolls = (4, 3, 2, 1) if self.tile.dot.accumulates else (1,)
+        unroll = next(count for count in unrolls if words % count == 0)
         sweep = Sweep(
             self.tile,
             stride=stride if isinstance(stride, int) else None,
-            unroll=next(count for count in (4, 3, 2, 1) if words % count == 0),
-            is_short=words <= 4,
+            unroll=unroll,
+            is_short=words == unroll,
             is_long=words * self.taps > LONGEST_SUM and self.tile.dot.total != INT32,
             prefetches=self._prefetches(),
         )
