@@ -42,7 +42,7 @@ test-kernels: $(VENV)/.installed
 
 test-models: $(VENV)/.installed models
 	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/passes tests/farm/bundle tests/farm/targets \
-		tests/farm/test_exported_models.py tests/farm/test_unbound_models.py
+		tests/farm/test_exported_models.py tests/farm/test_unbound_models.py tests/farm/test_quantised_models.py
 
 test-faults: $(VENV)/.installed $(WEED)
 	WEED=$(abspath $(WEED)) $(BIN)/pytest -m slow tests/farm/cache tests/farm/dispatch tests/farm/test_faults_*.py
@@ -54,7 +54,10 @@ test-install: $(VENV)/.installed
 	$(BIN)/pytest -m slow tests/test_install.py
 
 bench: $(VENV)/.installed models
+	$(BIN)/pip install --quiet --no-deps openvino  # Without its telemetry package.
 	$(BIN)/python -m benchmarks --models $(MODELS) --chart docs/depth.svg
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.serving
 
 models: $(MODELS)/.exported
 
@@ -63,6 +66,7 @@ $(MODELS)/.exported: | $(EXPORT_VENV)/.installed
 		export="$(EXPORT_VENV)/bin/python -m benchmarks.export_models --exporter $$exporter -o $(MODELS)"; \
 		$$export bert gpt2 smollm2 smollm2-kv resnet50 && $$export bert gpt2 smollm2 --layers 2 || exit; \
 	done
+	$(EXPORT_VENV)/bin/python -m benchmarks.export_models -o $(MODELS) vit wav2vec2 efficientnet
 	touch $@
 
 build/seaweedfs/bin/weed:

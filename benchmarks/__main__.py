@@ -1,4 +1,4 @@
-"""Measures the farm beside whole-graph IREE, and prints the tables of docs/performance.md.
+"""Measures the farm beside its peers, and prints the tables of docs/performance.md.
 
 python -m benchmarks [cold] [changes] [batch] [latency] [footprint] [--only MODEL...]
 """
@@ -21,25 +21,34 @@ def main() -> None:
     parser.add_argument(
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default"
     )
-    parser.add_argument("--only", nargs="+", default=(*DECODERS, *REAL), metavar="MODEL")
+    parser.add_argument("--only", nargs="+", default=(*DECODERS, *REAL, *latency.MODELS), metavar="MODEL")
     parser.add_argument("--models", type=Path, default=Path("models"), help="where `make models` exported to")
     parser.add_argument("--exporter", choices=("torchscript", "dynamo"), default="dynamo")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw build time against depth in")
+    parser.add_argument(
+        "--build-flag", action="append", default=[], help="for latency, as --build-flag=--set=tuning=tune"
+    )
+    parser.add_argument("--cache", type=Path, help="where latency's builds are kept from one run to the next")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(unknown)}")
     arguments.models.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="farm-bench-") as scratch:
-        bench = Workbench(arguments.models.absolute(), Path(scratch), arguments.exporter, arguments.runs)
-        _measure(bench, arguments.sections or SECTIONS, arguments.only, arguments.chart)
+        cache = arguments.cache or Path(scratch, "cache-latency")
+        bench = Workbench(
+            arguments.models.absolute(), Path(scratch), arguments.exporter, arguments.runs, cache
+        )
+        _measure(bench, arguments.sections or SECTIONS, arguments.only, arguments.chart, arguments.build_flag)
 
 
-def _measure(bench: Workbench, sections: tuple[str, ...], names: list[str], chart: Path | None) -> None:
+def _measure(
+    bench: Workbench, sections: tuple[str, ...], names: list[str], chart: Path | None, flags: list[str]
+) -> None:
     cold = {}
     if "cold" in sections:
         _say(builds.COLD_HEAD)
-        for name in names:
+        for name in (name for name in (*DECODERS, *REAL) if name in names):
             cold[name] = builds.cold(bench, name)
             _say(cold[name].row())
     if chart and all(name in cold for name in DECODERS):
@@ -54,16 +63,9 @@ def _measure(bench: Workbench, sections: tuple[str, ...], names: list[str], char
         }
         chart.write_text(depth_chart(DEPTHS, series))
     if "latency" in sections:
-        _say(f"\n{latency.HEAD}")
-        gains: list[float] = []
-        for name in names:
-            measured = latency.latency(bench, name, tune=name in REAL)
-            gains += filter(None, [measured.ratio("defaults", "tuned")])
-            _say(measured.row())
-        if gains:
-            _say(
-                f"\nGain of `tuning=tune`, geometric mean of {len(gains)}: {statistics.geometric_mean(gains):.2f}x"
-            )
+        _say("")
+        for row in latency.table(bench, names, flags):
+            _say(row)
     _say("\n| Case | Measured |\n|---|---|")
     for name in [name for name in ("decoder-126", "bert") if name in names and "changes" in sections]:
         for row in builds.after_changes(

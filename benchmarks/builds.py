@@ -63,7 +63,7 @@ def _whole_graph(bench: Workbench, whole: WholeGraph, result: ColdBuild) -> floa
     importing = seconds_of(whole.import_command())
     if result.flags == "same":
         try:
-            return importing + seconds_of(whole.compile_command(iree_flags(tuned=True)))
+            return importing + seconds_of(whole.compile_command(iree_flags()))
         except RuntimeError:
             result.flags = "default"
     return importing + seconds_of(whole.compile_command(iree_flags(tuned=False)))
@@ -116,7 +116,7 @@ def batch(bench: Workbench) -> str:
         for length in _LENGTHS
     ]
     seconds_of(wholes[0].import_command())
-    flags = iree_flags(tuned=wholes[0].try_compile(iree_flags(tuned=True), "probe"))
+    flags = iree_flags(tuned=wholes[0].try_compile(iree_flags(), "probe"))
     rules = [f"job{n}:\n\t{whole.script(flags)}" for n, whole in enumerate(wholes)]
     (folder / "Makefile").write_text(
         "\n".join([f"all: {' '.join(f'job{n}' for n in range(len(rules)))}", *rules])

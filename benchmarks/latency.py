@@ -1,113 +1,150 @@
-"""How fast the results run: the farm's bundle, the whole graph's module, and onnxruntime."""
+"""How fast bundles run, from Python and with default options, beside onnxruntime's default session and OpenVINO's."""
 
+import importlib
 import random
 import statistics
+import sys
 import time
 import timeit
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as runtime
 import numpy as np
 
 import farm
-from benchmarks.measure import Samples, seconds_of
-from benchmarks.workbench import Workbench, iree_flags, usual_dims
+from benchmarks.measure import Samples
+from benchmarks.workbench import Workbench, usual_dims
 from farm.verifying.samples import generated_feeds
 from farm_runtime.bundle.format import read_index
 from farm_runtime.engines.reference import onnxruntime  # type: ignore[attr-defined]  # With its telemetry off.
 
+Feeds = dict[str, Any]
 Runner = Callable[[], Any]
-_ROUNDS = 25
-_CALLS = 3
-_SPINNING_SECONDS = 0.1
-"""onnxruntime's threads go on spinning after a call, at the cost of whatever runs next."""
 
-HEAD = (
-    "| Model | Farm | Whole graph, same flags | Ratio | Farm, `tuning=tune` | Whole graph, IREE's defaults"
-    " | Gain | onnxruntime |\n|---|---|---|---|---|---|---|---|"
+MODELS = (
+    "minilm",
+    "bert",
+    "gpt2",
+    "vit",
+    "wav2vec2",
+    "resnet50",
+    "efficientnet",
+    "piper",
+    "minilm-int8",
+    "resnet50-qdq",
 )
+UNBOUND = {"minilm": ((1, 9), (1, 128), (32, 64)), "bert": ((1, 9), (1, 128), (32, 64))}
+_PHONEMES = 101
+_SECONDS_OF_A_TURN = 0.15
+_SECONDS_OF_A_MODEL, _LEAST_ROUNDS = 6, 5
+_SPINNING_SECONDS = 0.1
+"""A peer's threads go on spinning after a call, at the cost of whatever runs next."""
 
 
 @dataclass(frozen=True)
 class Latency:
     name: str
-    times: Mapping[str, Samples]
+    verdict: str
+    times: Mapping[str, Samples] = field(default_factory=dict)
 
-    def ratio(self, slower: str, faster: str) -> float | None:
+    def ratio(self, peer: str) -> float:
         """Round by round, so that a drifting machine cancels out."""
-        if slower not in self.times or faster not in self.times:
-            return None
-        rounds = zip(self.times[slower].values, self.times[faster].values, strict=True)
-        return statistics.median(slow / fast for slow, fast in rounds)
+        rounds = zip(self.times["farm"].values, self.times[peer].values, strict=True)
+        return statistics.median(own / other for own, other in rounds)
 
     def row(self) -> str:
-        def shown(name: str) -> str:
-            return self.times[name].shown("ms", 1000) if name in self.times else "-"
-
-        same, gain = self.ratio("farm", "whole"), self.ratio("defaults", "tuned")
-        cells = [shown("farm"), shown("whole"), f"**{same:.2f}**" if same else "-"]
-        cells += [
-            shown("tuned"),
-            shown("defaults"),
-            f"**{gain:.2f}x**" if gain else "-",
-            shown("onnxruntime"),
-        ]
-        return f"| {self.name} | {' | '.join(cells)} |"
+        cells = [self.times["farm"].shown("ms", 1000)]
+        for peer in PEERS:
+            cells += (
+                [self.times[peer].shown("ms", 1000), f"**{self.ratio(peer):.2f}**"]
+                if peer in self.times
+                else "--"
+            )
+        return f"| {self.name} | {' | '.join(cells)} | {self.verdict} |"
 
 
-def latency(bench: Workbench, name: str, *, tune: bool) -> Latency:
-    model, cache, whole = bench.model(name), bench.scratch / f"cache-{name}", bench.whole(name)
-    bundles = {}
-    for label, flags in {"farm": [], **({"tuned": ["--set=tuning=tune"]} if tune else {})}.items():
-        output = bench.fresh(f"out-{label}")
-        bundles[label] = output / bench.build(model, usual_dims(name), cache, output, flags)[1].jobs[0].name
-    feeds = generated_feeds(read_index(bundles["farm"]).variants[0].program, 128)
-    reference = onnxruntime.InferenceSession(model)
-    runners = {label: _bundle_runner(bundle, feeds) for label, bundle in bundles.items()}
-    if not whole.weights.exists():
-        seconds_of(whole.import_command())
-    if whole.module().exists() or whole.try_compile(iree_flags(tuned=True), "model"):
-        runners["whole"] = _module_runner(whole.module(), whole.weights, feeds)
-    if tune and whole.try_compile(iree_flags(tuned=False), "defaults"):
-        runners["defaults"] = _module_runner(whole.module("defaults"), whole.weights, feeds)
-    expected = reference.run(None, feeds)[0]
-    for label, run in runners.items():
-        np.testing.assert_allclose(run()[0], expected, rtol=2e-3, atol=2e-3, err_msg=f"{name}: {label}")
-    return Latency(name, _take_turns(runners | {"onnxruntime": lambda: reference.run(None, feeds)}))
+def table(bench: Workbench, names: Sequence[str], flags: Sequence[str]) -> Iterator[str]:
+    """`flags` are those of `farm build`."""
+    yield f"| Model | Farm | {' | Ratio | '.join(PEERS)} | Ratio | `farm verify` |\n|{'---|' * 7}"
+    bound = []
+    for name in (name for name in MODELS if name in names):
+        bundle = _built(bench, name, usual_dims(name), flags)
+        feeds = _phonemes() if name == "piper" else generated_feeds(read_index(bundle).variants[0].program, 0)
+        bound.append(_measured(name, bundle, bench.model(name), feeds))
+        yield bound[-1].row()
+    means = [[each.ratio(peer) for each in bound if peer in each.times] for peer in PEERS]
+    cells = (f"**{statistics.geometric_mean(ratios):.2f}**" if ratios else "-" for ratios in means)
+    yield f"| Geometric mean | | | {' | | '.join(cells)} | |"
+    for name in (name for name in UNBOUND if name in names):
+        bundle = _built(bench, name, {}, flags)
+        for shape in UNBOUND[name]:
+            yield _measured(
+                f"{name}, unbound, {shape[0]} x {shape[1]}", bundle, bench.model(name), _tokens(shape)
+            ).row()
 
 
-def _take_turns(runners: Mapping[str, Runner]) -> dict[str, Samples]:
-    medians: dict[str, list[float]] = {label: [] for label in runners}
-    order = random.Random(0)
-    for _ in range(_ROUNDS):
-        for label in order.sample(list(runners), len(runners)):
-            _warm_up, *times = timeit.repeat(runners[label], number=1, repeat=1 + _CALLS)
-            medians[label].append(statistics.median(times))
-            if label == "onnxruntime":
-                time.sleep(_SPINNING_SECONDS)
-    return {label: Samples(tuple(times)) for label, times in medians.items()}
+def _built(bench: Workbench, name: str, dims: Mapping[str, int], flags: Sequence[str]) -> Path:
+    output = bench.fresh("out-latency")
+    return output / bench.build(bench.model(name), dims, bench.cache, output, flags)[1].jobs[0].name
 
 
-def _bundle_runner(bundle: Path, feeds: Mapping[str, Any]) -> Runner:
+def _tokens(shape: tuple[int, int]) -> Feeds:
+    ids = np.random.default_rng(0).integers(1000, 30000, shape)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def _phonemes() -> Feeds:
+    """With no noise, so that every runner makes equally long sound."""
+    ids = np.zeros((1, _PHONEMES), np.int64)
+    ids[0, 1::2] = np.random.default_rng(0).integers(14, 60, _PHONEMES // 2)
+    return {"input": ids, "input_lengths": np.array([_PHONEMES]), "scales": np.array([0, 1, 0], np.float32)}
+
+
+def _measured(name: str, bundle: Path, model: Path, feeds: Feeds) -> Latency:
+    verdict = "agrees" if farm.verify(bundle, inputs=feeds).ok else "**differs**"
     session = farm.load(bundle)
+    runners: dict[str, Runner] = {"farm": lambda: session.run(None, feeds)}
+    for peer, start in PEERS.items():
+        try:
+            runners[peer] = start(model, feeds)
+            runners[peer]()
+        except (ImportError, RuntimeError) as error:
+            runners.pop(peer, None)
+            print(f"{peer} did not run {name}: {str(error)[:300]}", file=sys.stderr)
+    return Latency(name, verdict, _take_turns(runners))
+
+
+def _onnxruntime(model: Path, feeds: Feeds) -> Runner:
+    session = onnxruntime.InferenceSession(model)
     return lambda: session.run(None, feeds)
 
 
-def _module_runner(module: Path, weights: Path, feeds: Mapping[str, Any]) -> Runner:
-    """Through IREE's own Python API, from host arrays to host arrays, as `run` is."""
-    config, index = runtime.Config("local-task"), runtime.ParameterIndex()
-    index.load(str(weights))
-    parameters = runtime.create_io_parameters_module(config.vm_instance, index.create_provider(scope="model"))
-    compiled = runtime.VmModule.copy_buffer(config.vm_instance, module.read_bytes())
-    hal = runtime.create_hal_module(config.vm_instance, config.device)
-    loaded = runtime.load_vm_modules(parameters, hal, compiled, config=config)[-1]
-    main = loaded[next(name for name in compiled.function_names if "$" not in name and name != "__init")]
+def _openvino(model: Path, feeds: Feeds) -> Runner:
+    """For these very shapes, which is its best case. By default it computes in bfloat16 where the CPU can."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # It then sends nothing.
+    openvino = importlib.import_module("openvino")
 
-    def run() -> list[Any]:
-        results = main(*feeds.values())
-        return [result.to_host() for result in (results if isinstance(results, tuple) else (results,))]
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in feeds.items()})
+    request = core.compile_model(graph, "CPU").create_infer_request()
+    return lambda: request.infer(feeds)
 
-    return run
+
+PEERS = {"onnxruntime": _onnxruntime, "OpenVINO": _openvino}
+
+
+def _take_turns(runners: Mapping[str, Runner]) -> dict[str, Samples]:
+    """A short call gets one more before it, which wakes the threads and refills the CPU's caches."""
+    calls = int(_SECONDS_OF_A_TURN / min(timeit.repeat(runners["farm"], number=1, repeat=2)))
+    medians: dict[str, list[float]] = {label: [] for label in runners}
+    order, end = random.Random(0), time.perf_counter() + _SECONDS_OF_A_MODEL
+    while len(medians["farm"]) < _LEAST_ROUNDS or time.perf_counter() < end:
+        for label in order.sample(list(runners), len(runners)):
+            time.sleep(_SPINNING_SECONDS)
+            medians[label].append(
+                statistics.median(timeit.repeat(runners[label], number=1, repeat=calls + 1)[calls > 0 :])
+            )
+    return {label: Samples(tuple(times)) for label, times in medians.items()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.baseline import WholeGraph
 from benchmarks.decoder import write_decoder
 from benchmarks.measure import seconds_of
+from benchmarks.quantised import quantise
 from farm.model.source import Source
 from farm.reporting.report import Report
 from farm.targets import resolve_target
@@ -18,15 +19,24 @@ from workers.iree_backend import recipes
 FARM = str(Path(sys.executable).with_name("farm"))
 REAL = ("minilm", "bert", "gpt2", "smollm2", "resnet50")
 DEPTHS = (30, 126, 300)
-_MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+_ON_THE_HUB = {
+    "minilm": "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
+    "minilm-int8": "hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx",
+    "piper": "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+}
+_OTHER_DIMS: dict[str, dict[str, int]] = {
+    **{name: {"batch_size": 1} for name in ("efficientnet", "resnet50", "resnet50-qdq", "vit")},
+    "piper": {},
+    "wav2vec2": {"batch_size": 1, "samples": 160_000},
+}
 
 
 def usual_dims(name: str) -> dict[str, int]:
-    return {"batch_size": 1} if name == "resnet50" else {"batch_size": 1, "sequence_length": 128}
+    return _OTHER_DIMS.get(name, {"batch_size": 1, "sequence_length": 128})
 
 
-def iree_flags(*, tuned: bool) -> list[str]:
-    """The farm's first choice, or else IREE's defaults for this CPU."""
+def iree_flags(*, tuned: bool = True) -> list[str]:
+    """The farm's first choice of flags, or else IREE's defaults for this CPU."""
     host = resolve_target("host")
     return [*host.flags, *(recipes.ladder(host, data_tiling=True, extra=())[0].flags if tuned else ())]
 
@@ -37,11 +47,16 @@ class Workbench:
     scratch: Path
     exporter: str
     runs: int
+    cache: Path
+    """For the builds whose time is not measured."""
     _whole: dict[str, WholeGraph] = field(default_factory=dict)
 
     def model(self, name: str) -> Path:
-        if name == "minilm":
-            return Source.find(_MINILM).path
+        if name in _ON_THE_HUB:
+            return Source.find(_ON_THE_HUB[name]).path
+        if name.endswith("-qdq"):
+            path = self.models / f"{name}.onnx"
+            return path if path.exists() else quantise(self.model(name.removesuffix("-qdq")), path)
         if name.startswith("decoder-"):
             path = self.models / f"{name}.onnx"
             return path if path.exists() else write_decoder(path, int(name.removeprefix("decoder-")))
