@@ -9,6 +9,7 @@ from farm.manifest.options import Options
 from farm.planning.constant_folding import fold_constants
 from farm.planning.placed import Outside
 from farm.planning.prepare import VariantGraph
+from passes.assumptions.agreements import may_broadcast_unforeseen
 from passes.clustering import ClusteringOptions, clusters_of, mark_for_compilation, marks
 from passes.clustering.growing import NOT_WORTH_COMPILING
 from passes.runner import PassRunner
@@ -20,7 +21,11 @@ def cut(graph: VariantGraph, options: Options, runner: PassRunner) -> list[Seque
     clustering = ClusteringOptions(**{f.name: getattr(options, f.name) for f in fields(ClusteringOptions)})
 
     def refusal(node: ir.Node) -> str | None:
-        return backend.refusal(node, graph.shapes)
+        reason = backend.refusal(node, graph.shapes)
+        is_in_doubt = reason is None and graph.shapes.has_data_dependent_sizes()
+        if is_in_doubt and may_broadcast_unforeseen(node, graph.shapes, graph.dynamic_inputs):
+            return "the data decide whether one of its dims broadcasts, so no guard could tell beforehand"
+        return reason
 
     while True:
         with runner.running("mark_for_compilation", graph.model):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from passes.graph.ops import BROADCASTING
 from passes.shapes import Expr, ShapeAnalysis, Unknown
+from passes.shapes.broadcasting import may_stretch
 from passes.shapes.expr import extremum, product, total
 
 _WINDOWED = frozenset({"AveragePool", "Conv", "LpPool", "MaxPool"})
@@ -22,6 +23,11 @@ class Agreement:
     right: Expr
     may_broadcast: bool
     """They also agree if either is 1."""
+
+    def is_over(self, inputs: Container[ir.Value]) -> bool:
+        """Whether the dims of these decide it."""
+        symbols = (*self.left.symbols(), *self.right.symbols())
+        return all(symbol.kind == "shape" and symbol.source in inputs for symbol in symbols)
 
 
 class Equalities(NamedTuple):
@@ -45,8 +51,7 @@ def equalities(nodes: Iterable[ir.Node], shapes: ShapeAnalysis, inputs: Containe
     """Takes it that no dim of `inputs` broadcasts in these nodes, which is nearly always so and can be checked."""
     found = Equalities({}, [])
     for each in agreements(nodes, shapes):
-        symbols = (*each.left.symbols(), *each.right.symbols())
-        if not each.may_broadcast or not all(s.kind == "shape" and s.source in inputs for s in symbols):
+        if not (each.may_broadcast and each.is_over(inputs)):
             continue
         left, right = (side.substitute(found.sizes) for side in (each.left, each.right))
         for side, other in ((right, left), (left, right)):
@@ -55,6 +60,16 @@ def equalities(nodes: Iterable[ir.Node], shapes: ShapeAnalysis, inputs: Containe
                 found = Equalities({**solved, symbol.name: other}, [*found.rests_on, each])
                 break
     return found
+
+
+def may_broadcast_unforeseen(node: ir.Node, shapes: ShapeAnalysis, inputs: Container[ir.Value]) -> bool:
+    """Whether a size that is not known before the run decides if one of the node's dims broadcasts."""
+    return any(
+        each.may_broadcast
+        and not each.is_over(inputs)
+        and (may_stretch(each.left, each.right) or may_stretch(each.right, each.left))
+        for each in agreements([node], shapes)
+    )
 
 
 def limits(shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:

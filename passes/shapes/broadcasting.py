@@ -33,10 +33,15 @@ def _broadcast_dim(a: Expr, b: Expr) -> Expr:
     if a.constant is not None and b.constant is not None:
         raise MisfitError(f"dims {a} and {b} do not broadcast")
     # The result is `x` unless `x` is 1 while `y` is not.
-    safe = [x for x, y in ((a, b), (b, a)) if x.is_known_not_one() or _one_implies_one(x, y)]
+    safe = [x for x, y in ((a, b), (b, a)) if not may_stretch(x, y)]
     if safe:
         return min(safe, key=_vagueness)
     return broadcast_of([*_parts(a), *_parts(b)])
+
+
+def may_stretch(dim: Expr, other: Expr) -> bool:
+    """Whether `dim` can be 1 while `other` is not."""
+    return not (dim.is_known_not_one() or _one_implies_one(dim, other))
 
 
 def _parts(dim: Expr) -> tuple[Expr, ...]:

@@ -46,7 +46,7 @@ def test_a_function_of_an_older_opset_is_read_in_the_models_as_onnxruntime_reads
 @pytest.mark.parametrize("stated", ["float unused={0}", "float[4] a"], ids=["undeclared", "declared wrongly"])
 def test_onnxruntime_says_what_its_own_op_returns(lab, stated):
     built = lab.build(parse(FOREIGN.format(declared="?,?", stated=stated), 17, com_microsoft=1))
-    assert built.fallback_ops == ["ExpandDims"]
+    assert built.fallback_ops == ["Add", "ExpandDims"]
     built.assert_agrees({"x": X})
 
 
@@ -156,3 +156,11 @@ def test_a_size_times_a_double_is_rounded_as_onnxruntime_rounds_it(lab):
     built = lab.build("""g (float[n] x) => (float[?] y) <double f={0.7}, int64[1] zero={0}> {
         s = Shape(x) d = Cast<to=11>(s) m = Mul(d, f) k = Cast<to=7>(m) y = Slice(x, zero, k) }""")
     assert built.run(x=np.zeros(90, np.float32))[0].shape == (62,)
+
+
+def test_a_dim_that_the_data_may_make_1_still_broadcasts(lab):
+    built = lab.build("""g (float[7] x, int64[1] end, float[5] w) => (float[5] y) <int64[1] start={0}> {
+        s = Slice(x, start, end)  t = Tanh(s)  y = Add(t, w) }""")
+    assert built.fallback_ops == ["Add"]
+    feeds = {"x": np.arange(1, 8, dtype=np.float32), "w": np.ones(5, np.float32)}
+    built.assert_agrees(*({**feeds, "end": np.array([end])} for end in (1, 5)))
