@@ -37,6 +37,10 @@ class NotCompiledError(Exception):
         self.blamed = set(blamed)
 
 
+class NoKernelError(Exception):
+    """None of the farm's own kernels fits, so the next recipe is the first."""
+
+
 class RunError(Exception):
     """The lowering raised, or the code failed or crashed on valid inputs."""
 
@@ -117,7 +121,7 @@ class Bench:
             lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), rung, host())
             mlir = import_shard(lowered, len(use.inputs))
         except NotImplementedError as error:
-            raise NotCompiledError(str(error)) from error
+            raise (NoKernelError if rung.kernels else NotCompiledError)(str(error)) from error
         except Exception as error:
             raise RunError(f"it could not be lowered: {error!r}") from error
         module = self._compiled(mlir, subnormals.kept(host(), (*host().flags, *rung.flags)), use)

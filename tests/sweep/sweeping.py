@@ -6,7 +6,7 @@ from typing import Literal
 
 from tests.sweep.case import Case
 from tests.sweep.judging import expected_of, judge
-from tests.sweep.packs import Bench, NotCompiledError, RunError, prepared, rungs
+from tests.sweep.packs import Bench, NoKernelError, NotCompiledError, RunError, prepared, rungs
 
 PACK = 40
 
@@ -45,13 +45,16 @@ def sweep(cases, folder, *, by_op=False, kernels=True):
 def _settled(bench, pack, kernels):
     cases, models, expected = zip(*pack, strict=True)
     failures = []
-    for rung in rungs(models, kernels=kernels)[: None if len(pack) == 1 else 1]:
+    for rung in rungs(models, kernels=kernels):
         try:
             results = bench.results(cases, models, expected, rung)
+        except NoKernelError:
+            continue
         except (NotCompiledError, RunError) as failure:
             failures.append(failure)
-            if isinstance(failure, RunError) or ("'torch." in str(failure) and not rung.kernels):
-                break  # No flag changes how an op is lowered.
+            in_lowering = "'torch." in str(failure) and not rung.kernels  # which no flag changes
+            if len(pack) > 1 or isinstance(failure, RunError) or in_lowering:
+                break
             continue
         for case, got, want in zip(cases, results, expected, strict=True):
             found = judge(case, got, want)
