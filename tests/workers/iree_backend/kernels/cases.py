@@ -158,6 +158,21 @@ def transposed(c):
     )
 
 
+def branches(c):
+    """Padding, upsampling and concatenation between convolutions."""
+    first, second = c.size(2, 40), c.size(2, 40)
+    x = c.op(
+        "Conv", c.input((2, 3, c.size(3, 6), c.size(3, 6)), dynamic=c.dynamic(0)), c.array((first, 3, 1, 1))
+    )
+    padded = c.op(
+        "Pad", x, [0, 0, *(heads := [c.size(0, 2), c.size(0, 2)]), 0, 0, 2 - heads[0], 2 - heads[1]]
+    )
+    joined = c.op("Concat", c.op("Conv", padded, c.array((second, first, 3, 3)) / 9), c.op("Neg", x), axis=1)
+    how = c.pick({}, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"})
+    larger = c.op("Resize", _finished(c, joined), "", np.array([1, 1, 2, c.pick(1, 4)], np.float32), **how)
+    c.output(c.op("Conv", larger, c.array((5, first + second, 2, 2)) / 9))
+
+
 def pool(c):
     kind, channels = c.pick("MaxPool", "AveragePool"), c.size(1, 40)
     attributes, filters, lengths = _window(c, dilates=kind == "MaxPool")
@@ -200,7 +215,7 @@ def integers(c):
 
 
 def dynamic_quantisation(c):
-    depth, columns = c.size(1, 100), c.size(1, 60)
+    depth, columns = c.size(2, 100), c.size(1, 60)
     x = c.input((c.size(1, 2), c.size(1, 30), depth), dynamic=c.dynamic(0, 1))
     stored, scale, zero = c.op("DynamicQuantizeLinear", x, results=3)
     y = c.op("MatMulInteger", stored, c.weight(c.array((depth, columns), np.int8)), zero)
@@ -266,6 +281,7 @@ FAMILIES = {
         three_by_three,
         depthwise,
         transposed,
+        branches,
         pool,
         integers,
         dynamic_quantisation,

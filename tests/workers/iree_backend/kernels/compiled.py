@@ -23,6 +23,7 @@ from workers.iree_backend.importer import import_shard
 from workers.iree_backend.kernels import cpus
 from workers.iree_backend.lowering import lower
 from workers.iree_backend.reproducer import run_files
+from workers.iree_backend.rewrites import rewrite_for_iree
 from workers.iree_backend.tools import stock_compiler
 
 
@@ -31,10 +32,7 @@ class Lowered:
     use: Use
     model: onnx.ModelProto
     flags: tuple[str, ...]
-
-    @property
-    def left_to_iree(self):
-        return {node.op_type for node in self.model.graph.node if not node.domain}
+    left_to_iree: set[str]
 
     @property
     def mlir(self):
@@ -74,9 +72,18 @@ def lowered(proto, target="host", cpu=None, **settings):
     target = resolve_target(target)
     recipe = recipes.ladder(target, ["MatMul"], data_tiling=True, extra=())[0].model_copy(update=settings)
     cpu = cpu or cpus.cpu_for(target.architecture, target.features)
-    with mock.patch("workers.iree_backend.kernels.placing.cpu_for", return_value=cpu):
+    left = set()
+
+    def noting(model, shapes, **options):
+        left.update(node.op_type for node in model.graph if not node.domain)
+        return rewrite_for_iree(model, shapes, **options)
+
+    with (
+        mock.patch("workers.iree_backend.kernels.placing.cpu_for", return_value=cpu),
+        mock.patch("workers.iree_backend.lowering.rewrite_for_iree", noting),
+    ):
         model = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, target)
-    return Lowered(use, model, (*target.flags, *recipe.flags))
+    return Lowered(use, model, (*target.flags, *recipe.flags), left)
 
 
 def expected_of(proto, feeds):

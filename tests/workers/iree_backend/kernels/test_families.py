@@ -13,7 +13,8 @@ from workers.check.compare import TOLERANCES, difference
 from workers.iree_backend.kernels import cpus
 from workers.iree_backend.kernels.placing import narrows_products, tunable_kernels
 
-HEAVY = {"Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger", "MaxPool", "AveragePool"}
+LIGHT = {"Add", "Identity", "Mul", "Neg", "Transpose"}
+"""All that these graphs may leave to IREE: a change of layout, and arithmetic that follows no kernel."""
 
 
 def cases_of(family, seed, count):
@@ -25,7 +26,7 @@ def cases_of(family, seed, count):
 
 def assert_agree(cases, folder, tool=RUN_MODULE, tolerance=None, **how):
     code, expected = lowered(cases.model(), **how), expected_of(cases.model(), cases.feeds)
-    assert code.families and not code.left_to_iree & HEAVY
+    assert code.families and code.left_to_iree <= LIGHT, code.left_to_iree
     actual = code.run(folder, cases.feeds, tool)
     for name, label in zip(cases.outputs, cases.labels, strict=True):
         own = TOLERANCES["float16"] if "float16" in label else tolerance

@@ -14,6 +14,8 @@ from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 
 STACK_BYTES = 72 << 10
 """The most scratch in a kernel. The stock runtime's threads have stacks of 128 KiB."""
+WORKGROUP_ELEMENTS = 1 << 13
+"""Of elementwise work: a few microseconds."""
 _MOST_TERMS = 120
 _MOST_BUFFERS = 32
 """IREE's runtime binds no more to one dispatch."""
@@ -74,10 +76,16 @@ class Kernel:
             return self.results[own.view.buffer]
 
         inlined = term.rewritten(leaf)
-        buffers = {view.buffer for view in (*self.views(), *inlined.views())} | self.results.keys()
-        if sum(1 for _ in walk([inlined])) > _MOST_TERMS or len(buffers) >= _MOST_BUFFERS:
-            raise UnfitError("the kernel is long enough")
+        self.require_room(inlined)
         return inlined
+
+    def require_room(self, result: Term) -> None:
+        buffers = {view.buffer for view in (*self.views(), *result.views())}
+        if (
+            sum(1 for _ in walk([result])) > _MOST_TERMS
+            or len(buffers | self.results.keys()) >= _MOST_BUFFERS
+        ):
+            raise UnfitError("the kernel is long enough")
 
     def place(self, result: Buffer) -> View:
         return View.whole(result, (self.rows, self.columns))
@@ -86,9 +94,11 @@ class Kernel:
         """Computes and stores the results of one row, given where the row's sums would start."""
         for span in spans:
             known = {term: (start + span.start).load(span.lanes) for term, start in sums.items()}
-            evaluate = Evaluation(frame, row, span=span, known=known)
-            for result, term in self.results.items():
-                evaluate.store(term, self.place(result))
+            self.store(Evaluation(frame, row, span=span, known=known))
+
+    def store(self, evaluate: Evaluation) -> None:
+        for result, term in self.results.items():
+            evaluate.store(term, self.place(result))
 
 
 def ceil(size: Expr, by: int) -> Expr:

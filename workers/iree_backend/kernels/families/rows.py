@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from passes.shapes import Expr
 from passes.shapes.expr import ONE, ZERO, product
-from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, typical
+from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, Grid, Kernel, ceil, typical
 from workers.iree_backend.kernels.writing.builder import Code, Index, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import REDUCTIONS, Term, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 
-_WORKGROUP_ELEMENTS = 1 << 13
 _MOST_PASSES = 4
 _LONGEST_FLOAT_SUM = 1024
 """In one lane. A longer sum is kept in float64, or it would drift."""
@@ -88,7 +87,7 @@ class Rows(Kernel):
     @property
     def _block(self) -> tuple[int, int]:
         """The rows and the most columns of one workgroup."""
-        return max(_WORKGROUP_ELEMENTS // typical(self.columns, 1024), 1), _WORKGROUP_ELEMENTS
+        return max(WORKGROUP_ELEMENTS // typical(self.columns, 1024), 1), WORKGROUP_ELEMENTS
 
     def lengthen_rows(self) -> None:
         """Joins rows as far as every load stays dense. Call it after the last fusion."""

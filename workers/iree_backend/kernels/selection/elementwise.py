@@ -119,11 +119,11 @@ def _placed(node: Reading) -> Result:
 
 
 def _is_cheaper_than_loading(node: Reading, term: Term) -> bool:
-    """A square, a widening, or a step of arithmetic on scales."""
+    """A square, a sign, a widening, or a step of arithmetic on scales."""
     op = node.node.op_type
     if sum(1 for _ in walk([term])) > _MOST_RECOMPUTED_TERMS:
         return False
-    if op == "Pow" or (op == "Cast" and node.term(0).dtype.itemsize < node.dtype.itemsize):
+    if op in ("Neg", "Pow") or (op == "Cast" and node.term(0).dtype.itemsize < node.dtype.itemsize):
         return True
     are_scales = all(view.buffer.is_constant or view.buffer.length == ONE for view in term.views())
     return are_scales and op in ("Add", "Cast", "Mul")

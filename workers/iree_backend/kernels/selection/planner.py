@@ -35,6 +35,7 @@ class Planner:
 
     def add(self, kernel: Kernel, first: Term, shape: Sequence[Expr]) -> View:
         """Returns its first result."""
+        kernel.require_room(first)
         self.kernels.append(kernel)
         return View.whole(self._result(len(self.kernels) - 1, first, product(shape)), shape)
 

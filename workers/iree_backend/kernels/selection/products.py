@@ -1,9 +1,12 @@
 """Products and convolutions with weights, in floats and in each of the three quantised forms; and pools."""
 
+import contextlib
 import math
+from dataclasses import replace
 
 from passes.shapes import Expr
 from passes.shapes.expr import ONE, ZERO, product
+from passes.shards.positions import op_name
 from workers.iree_backend.kernels.cpus import FLOATS, HALF_WEIGHTS
 from workers.iree_backend.kernels.families.window import Combining, Window
 from workers.iree_backend.kernels.selection import geometry
@@ -12,7 +15,7 @@ from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.multiplying import Operands, multiplied
 from workers.iree_backend.kernels.selection.quantisation import BYTES, Quantised, requantised
 from workers.iree_backend.kernels.selection.reading import Reading, Rule, as_float
-from workers.iree_backend.kernels.writing.terms import FLOAT, INT32, Term, load
+from workers.iree_backend.kernels.writing.terms import FLOAT, INT32, Term, load, number
 from workers.iree_backend.kernels.writing.views import UnfitError, View
 
 _MOST_BYTE_PRODUCTS = (1 << 31) // 255**2
@@ -30,6 +33,7 @@ def _geometry(node: Reading, weights_at: int) -> Geometry:
 def _float_product(node: Reading) -> View:
     if node.node.op_type == "MatMul" and not node.term(1).is_constant:
         return attention(node)
+    node = _with_its_pad(node)
     shape = _geometry(node, 1)
     x, weights = shape.source(as_float(node.term(0))), shape.weights(as_float(node.term(1)))
     y = _dequantised_product(node, shape, x, weights) or _product_of_floats(node, shape, x, weights)
@@ -38,6 +42,27 @@ def _float_product(node: Reading) -> View:
     alpha, beta = (node.attribute(name, 1) for name in ("alpha", "beta"))
     y = y if alpha == 1 else y * alpha
     return node.computed(y + (node[2] if beta == 1 else node[2] * beta) if node.has(2) and beta else y)
+
+
+def _with_its_pad(node: Reading) -> Reading:
+    """A convolution as if it read the operand of the `Pad` before it, and added those zeros itself."""
+    maker = node.value(0).producer()
+    if node.node.op_type != "Conv" or maker is None or op_name(maker) != "Pad":
+        return node
+    pad, rank = Reading(maker, node.known), len(node.shape)
+    with contextlib.suppress(UnfitError):
+        amounts, filler = pad.numbers(1), pad.term(2) if pad.has(2) else number(0)
+        is_plain = pad.attribute("mode", "constant") == "constant" and not pad.has(3) and min(amounts) >= 0
+        is_zero = (
+            filler.op == "number" and filler.number == 0 and not any(amounts[:2] + amounts[rank : rank + 2])
+        )
+        if is_plain and is_zero and node.attribute("auto_pad", "NOTSET") == "NOTSET":
+            more = amounts[2:rank] + amounts[rank + 2 :]
+            pads = [
+                own + added for own, added in zip(node.attribute("pads", [0] * len(more)), more, strict=True)
+            ]
+            return replace(node, other_inputs={0: pad.value(0)}, other_attributes={"pads": pads})
+    return node
 
 
 def _product_of_floats(node: Reading, shape: Geometry, x: Term, weights: Term) -> Term:

@@ -1,6 +1,6 @@
 """A node that a rule is looking at: its operands as terms, and its attributes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,6 +77,9 @@ class Knowledge:
 class Reading:
     node: ir.Node
     known: Knowledge
+    other_inputs: Mapping[int, ir.Value] = field(default_factory=dict)
+    other_attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Both stand in for the node's own."""
 
     @property
     def planner(self) -> Planner:
@@ -95,12 +98,13 @@ class Reading:
         return position < len(self.node.inputs) and self.node.inputs[position] is not None
 
     def value(self, position: int) -> ir.Value:
-        value = self.node.inputs[position]
+        value = self.other_inputs.get(position, self.node.inputs[position])
         assert value is not None
         return value
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes[name].value if name in self.node.attributes else default
+        own = self.node.attributes[name].value if name in self.node.attributes else default
+        return self.other_attributes.get(name, own)
 
     def shape_of(self, position: int) -> Shape:
         return self.known.shape(self.value(position))
