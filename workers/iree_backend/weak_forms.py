@@ -110,10 +110,16 @@ def _is_true(value: ir.Value) -> bool:
     return known is not None and bool(known.numpy().all())
 
 
-def _scan(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
+def _scan(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
     names = (f"scan_{side}_{what}" for side in ("input", "output") for what in ("axes", "directions"))
-    stated = next((name for name in names if any(node.attributes.get_ints(name, ()))), None)
-    return stated and f"IREE ignores the {stated} of Scan"
+    if stated := next((name for name in names if any(node.attributes.get_ints(name, ()))), None):
+        return f"IREE ignores the {stated} of Scan"
+    states = len(node.inputs) - (node.attributes.get_int("num_scan_inputs") or 0)
+    for place, value in enumerate(node.inputs):
+        shape = () if value is None else shapes.shape(value)
+        if isinstance(shape, Unknown) or any(dim.constant is None for dim in shape[place >= states :]):
+            return "IREE takes a dynamic dim in the state or the rows of a Scan for 1"
+    return None
 
 
 _RULES: dict[str, Rule] = {

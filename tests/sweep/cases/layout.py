@@ -172,7 +172,9 @@ def _control_flow():
     nodes = """y = Loop<body = b (int64 i, bool go, float[3,4] v) => (bool on, float[3,4] w) {
         on = Identity(go)  f = Cast<to = 1>(i)  w = Add(v, f) }>(n, c, x)"""
     yield Case(nodes, x | {"n": list(ints(3, 0, 2)), "c": [np.True_, np.True_, np.False_]}, op="Loop")
-    yield Case(nodes, x | {"n": list(ints(3, 0, -2))}, {"c": np.True_}, op="Loop")
+    for dynamic in (False, True):
+        counted = nodes.replace("[3,4]", "[M,N]") if dynamic else nodes
+        yield Case(counted, x | {"n": list(ints(3, 0, -2))}, {"c": np.True_}, dynamic, op="Loop")
     nodes = """y = Loop<body = b (int64 i, bool go, float[3,4] v) => (bool on, float[3,4] w) {
         on = Less(i, two)  w = Add(v, v) }>(n, c, x)"""
     yield Case(nodes, x | {"n": list(ints(9, 1))}, {"c": np.True_, "two": I64.type(2)}, op="Loop")
@@ -186,6 +188,8 @@ def _control_flow():
             body = b (float[4] s, float[4] r) => (float[4] t, float[4] o) {{
             t = Add(s, r)  o = Neg(t) }}>(z, x)"""
         yield Case(nodes, x | {"z": normal(4)}, op="Scan")
+        if not how:
+            yield Case(nodes.replace("[4]", "[N]"), x | {"z": normal(4)}, dynamic=True, op="Scan")
 
 
 def _many():
