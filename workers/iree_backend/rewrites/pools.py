@@ -78,7 +78,9 @@ def _pooled(site: Site, kind: str, x: ir.Value, axes: list[_Axis], filling: floa
         pads = op("Concat", [0, 0], *(axis.head for axis in axes), [0, 0], *tails, axis=0)
         x = op("Pad", x, pads, site.constant(filling, site.dtype(x)))
     names = ("kernel_shape", "strides", "dilations")
-    return op(kind, x, **{name: site.attribute(name) for name in names if site.attribute(name)})
+    pooled = op(kind, x, **{name: site.attribute(name) for name in names if site.attribute(name)})
+    site.made.pop()  # It is in its last form, and must not be padded again.
+    return pooled
 
 
 def _axes(site: Site) -> list[_Axis]:
