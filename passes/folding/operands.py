@@ -5,6 +5,7 @@ sizes cross every cut. After this, a size is read from a tensor that the node ha
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import onnx_ir as ir
@@ -47,6 +48,8 @@ def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> No
 def rebuild_operands(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:
     """Replaces each operand that is an expression of unbound dims."""
     infos = [(index, analysis.info(value)) for index, value in enumerate(node.inputs) if value is not None]
+    if node.op_type == "Expand" and not node.domain and len(infos) == 2:
+        infos[1] = (1, _naming_doubtful_dims(infos[1][1], infos[0][1]))
     symbolic = [(index, info) for index, info in infos if info.elements and is_symbolic(info)]
     if not symbolic or editor.opset < 7:
         return
@@ -63,6 +66,21 @@ def rebuild_operands(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> 
         elements = [element.substitute(renamed) for element in info.integers() or ()]
         if all(builder.can_build(element) for element in elements):
             node.replace_input_with(index, builder.tensor(elements, info))
+
+
+def _naming_doubtful_dims(target: Info, data: Info) -> Info:
+    """An Expand's target, with each 1 that stands for a data-dependent dim replaced by that dim.
+
+    Such a dim can be 0 with no guard foreseeing it, and compilers take a 1 to mean that it is at least 1.
+    """
+    if (sizes := target.integers()) is None or data.shape is None:
+        return target
+    named = list(sizes)
+    for place, dim in zip(reversed(range(len(named))), reversed(data.shape), strict=False):
+        sources = [symbol.source for symbol in dim.symbols()]
+        if named[place].is_constant(1) and any(each is not None and each.producer() for each in sources):
+            named[place] = dim
+    return replace(target, elements=tuple(named))
 
 
 def is_symbolic(info: Info) -> bool:

@@ -164,3 +164,10 @@ def test_a_dim_that_the_data_may_make_1_still_broadcasts(lab):
     assert built.fallback_ops == ["Add"]
     feeds = {"x": np.arange(1, 8, dtype=np.float32), "w": np.ones(5, np.float32)}
     built.assert_agrees(*({**feeds, "end": np.array([end])} for end in (1, 5)))
+
+
+def test_a_dim_that_the_data_may_make_0_can_be_expanded(lab):
+    built = lab.build("""g (float[7] x, int64[1] end) => (float[2,?] y) <int64[1] start={0}, int64[2] to={2,1}> {
+        s = Slice(x, start, end)  t = Tanh(s)  y = Expand(t, to) }""")
+    assert built.fallback_ops == []
+    built.assert_agrees(*({"x": np.arange(7, dtype=np.float32), "end": np.array([end])} for end in (0, 1, 5)))
