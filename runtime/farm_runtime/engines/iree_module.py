@@ -127,8 +127,11 @@ class LoneShard:
         self._context = self._module.context(Arena())
 
     def call(self, inputs: Sequence[NDArray[Any]]) -> list[View]:
+        return self._call([self._device.tensor(array) for array in inputs])
+
+    def _call(self, inputs: Sequence[Tensor]) -> list[View]:
         try:
-            return self._context.call("main", [self._device.tensor(array).view for array in inputs])
+            return self._context.call("main", [tensor.view for tensor in inputs])
         except Exception:
             # Work that was queued before the failure may still be running, on the arena and on the weights.
             keep_for_ever(self._module)
@@ -136,7 +139,15 @@ class LoneShard:
             raise
 
     def run(self, inputs: Sequence[NDArray[Any]], types: Sequence[np.dtype[Any]]) -> list[NDArray[Any]]:
-        return [Tensor(self._device, *typed).copy() for typed in zip(self.call(inputs), types, strict=True)]
+        """Fails if the code changes an input: in a bundle, the caller or a later cluster may still read it."""
+        given = [self._device.tensor(array) for array in inputs]
+        results = [
+            Tensor(self._device, *typed).copy() for typed in zip(self._call(given), types, strict=True)
+        ]
+        for place, (tensor, array) in enumerate(zip(given, inputs, strict=True)):
+            if tensor.copy().tobytes() != array.tobytes():
+                raise RuntimeError(f"FAILED_PRECONDITION; the code overwrote its input {place}")
+        return results
 
 
 def list_of_views(views: Sequence[View], use: int | None = None) -> runtime.VmVariantList:

@@ -19,6 +19,7 @@ from workers.iree_backend.rewrites import (
     products,
     quantised,
     reductions,
+    scatters,
     spatial,
 )
 from workers.iree_backend.rewrites.site import Rewrite, Site
@@ -27,7 +28,18 @@ from workers.iree_backend.rewrites.widening import widen_float16
 _FUSED = contrib.REWRITES | contrib_quantised.REWRITES
 REWRITES: dict[str, Rewrite] = _FUSED | {
     op: rewrite
-    for family in (arithmetic, layout, norms, ordering, pools, products, quantised, reductions, spatial)
+    for family in (
+        arithmetic,
+        layout,
+        norms,
+        ordering,
+        pools,
+        products,
+        quantised,
+        reductions,
+        scatters,
+        spatial,
+    )
     for op, rewrite in family.REWRITES.items()
 }
 
