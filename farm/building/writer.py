@@ -16,7 +16,8 @@ from farm.output.weights import WeightArchive
 from farm.planning.plan import Constant
 from farm.reporting.report import ClusterMaps
 from farm_runtime.bundle import format as bundle_format
-from farm_runtime.bundle.format import Index, Variant, describe_variant
+from farm_runtime.bundle.format import Index, Variant
+from farm_runtime.bundle.layout import block_of, functions_of
 from farm_runtime.bundle.model_facts import ModelFacts
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.target import Target
@@ -58,7 +59,7 @@ async def link_variants(context: BuildContext, planned: Sequence[LinkableVariant
         programs.append(each.planned.program.with_parameters(shared.__getitem__))
     modules = await asyncio.gather(
         *(
-            _link(context, program, each.planned.pieces)
+            _link(context, program, each.planned.pieces, each.target)
             for each, program in zip(planned, programs, strict=True)
         )
     )
@@ -73,8 +74,8 @@ async def link_variants(context: BuildContext, planned: Sequence[LinkableVariant
         for each, program, module in zip(planned, programs, modules, strict=True)
     )
     maps = tuple(
-        each.planned.clusters.model_copy(update={"variant": describe_variant(each.target.name, each.dims)})
-        for each in planned
+        each.planned.clusters.model_copy(update={"variant": str(variant)})
+        for each, variant in zip(planned, variants, strict=True)
     )
     shards = {digest: graph for each in planned for digest, graph in each.planned.shards.items()}
     files = {variant.module_file: module for variant, module in zip(variants, modules, strict=True) if module}
@@ -102,12 +103,14 @@ def write_bundle(
         (folder / name).write_bytes(content)
 
 
-async def _link(context: BuildContext, program: Program, pieces: Mapping[str, Piece]) -> bytes | None:
-    functions = program.functions()
-    if not functions:
+async def _link(
+    context: BuildContext, program: Program, pieces: Mapping[str, Piece], target: Target
+) -> bytes | None:
+    functions, compounds = functions_of(block_of(program))
+    if not functions and not compounds:
         return None
     async with context.variants.place():
-        text = backend.link_text(pieces, functions)
+        text = backend.link_text(pieces, functions, compounds, is_cpu=target.is_cpu)
         key = keys.link_key(text)
         async with context.making(key):
             return (await context.get(key, Linked) or await _serialise(context, key, text)).module

@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +14,17 @@ from farm.reporting.explain import read_cluster_maps
 from farm.reporting.report import ClusterMap
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import WEIGHTS, file_in
-from farm_runtime.bundle.program import ProgramStep, Segment
+from farm_runtime.bundle.layout import Segment, segments_of
+from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.engines.cores import default_threads
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 from farm_runtime.serving.executor import Executor
 from workers.profiling.attribution import by_cluster, shares_of_time
 from workers.profiling.recording import Dispatch, Recorder
+
+_TURNS_TIMED = 4
+"""Of a segment in a loop, if its sizes change. Each stands for an equal share of the turns."""
 
 
 class ClusterTime(Record):
@@ -29,6 +33,8 @@ class ClusterTime(Record):
     """None if it runs on onnxruntime."""
     seconds: float
     ops: dict[str, int]
+    runs: int = 1
+    """In one call: 0 in a branch that was not taken, and in a loop once for each turn."""
 
 
 class KernelTime(Record):
@@ -69,8 +75,18 @@ class Profile(Record):
 class _Call:
     """What one call spent. Kernels are given by shard and name."""
 
-    clusters: dict[int, float] = field(default_factory=dict)
+    clusters: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     kernels: dict[tuple[str, str], list[tuple[float, float]]] = field(default_factory=dict)
+    runs: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass
+class _Visit:
+    """What a segment read in one of its runs, which stands for so many `times`."""
+
+    segment: Segment
+    times: int
+    values: dict[int, Any] = field(default_factory=dict)
 
 
 def profile_bundle(
@@ -104,44 +120,53 @@ def profile_bundle(
 def _calls(
     files: BundleFiles, workload: Workload, clusters: ClusterMap, recorder: Recorder, count: int
 ) -> list[_Call]:
-    variant, program = workload.variant, workload.variant.program
+    variant = workload.variant
     executor = Executor(files, variant)
-    segments = program.segments()
-    values = _values_between(files, executor, workload, segments)
     if variant.module:
         recorder.module.write_bytes(files.module(variant))
-    calls, first = [_Call() for _ in range(count)], 0
-    for segment in segments:
+    calls = [_Call() for _ in range(count)]
+    for visit in _visits(executor, workload):
+        segment = visit.segment
+        inputs = [visit.values[value] for value in segment.inputs]
         if segment.function:
-            recording = recorder.record(segment.function, [values[value] for value in segment.inputs], count)
+            recording = recorder.record(segment.function, inputs, count)
             pieces = [step.piece or "" for step in segment.steps]
             kernels = {step.piece or "": _kernel_names(clusters, step) for step in segment.steps}
             for call, dispatches in zip(calls, recording.calls, strict=True):
-                _add(
-                    call, first, segment.steps, by_cluster(dispatches, pieces, kernels, recording.executables)
-                )
+                _add(call, visit, by_cluster(dispatches, pieces, kernels, recording.executables))
         else:
-            (step,) = segment.steps
             for call in calls:
                 start = time.perf_counter()
-                executor.fallback.run(step, [values[value] for value in step.inputs])
-                call.clusters[first] = time.perf_counter() - start
-        first += len(segment.steps)
+                executor.fallback.run(segment.steps[0], [visit.values[v] for v in segment.steps[0].inputs])
+                call.clusters[segment.first] += visit.times * (time.perf_counter() - start)
+                call.runs[segment.first] += visit.times
     return calls
 
 
-def _values_between(
-    files: BundleFiles, executor: Executor, workload: Workload, segments: Sequence[Segment]
-) -> dict[int, Any]:
-    """What each segment reads, in a real run."""
-    values = {}
-    for port in workload.variant.program.inputs:
-        default = None if port.default is None else files.parameter_array(port.default)
-        values[port.value] = workload.feeds.get(port.name, default)
-    read = {value for segment in segments for value in segment.inputs}
-    for _, step, results in executor.trace(workload.feeds):
-        values |= {value: held for value, held in zip(step.outputs, results, strict=True) if value in read}
-    return values
+def _visits(executor: Executor, workload: Workload) -> list[_Visit]:
+    """From two real runs: one to choose the turns, and one to keep their values."""
+    program, feeds = workload.variant.program, workload.feeds
+    shapes: dict[int, list[object]] = {}
+    for each in executor.trace(feeds):
+        shapes.setdefault(each.number, []).append([getattr(array, "shape", None) for array in each.inputs])
+    given = executor.inputs_of(feeds)
+    visits: dict[tuple[int, int], _Visit] = {}
+    for segment in segments_of(program):
+        numbers = range(segment.first, segment.first + len(segment.steps))
+        turns = len(shapes.get(segment.first, ()))
+        is_steady = all(seen == shapes[n][0] for n in numbers for seen in shapes.get(n, ()))
+        shares = min(turns, 1 if is_steady else _TURNS_TIMED)
+        for share in range(shares):
+            start, stop = turns * share // shares, turns * (share + 1) // shares
+            visit = _Visit(segment, stop - start, dict(given))
+            visits |= {(number, (start + stop) // 2): visit for number in numbers}
+    turn: Counter[int] = Counter()
+    for each in executor.trace(feeds):
+        if kept := visits.get((each.number, turn[each.number])):
+            read = zip(each.step.inputs, each.inputs, strict=True)
+            kept.values |= {value: array for value, array in read if value in kept.segment.inputs}
+        turn[each.number] += 1
+    return [visit for (number, _), visit in visits.items() if number == visit.segment.first]
 
 
 def _kernel_names(clusters: ClusterMap, step: ProgramStep) -> list[str] | None:
@@ -149,14 +174,20 @@ def _kernel_names(clusters: ClusterMap, step: ProgramStep) -> list[str] | None:
     return None if kernels is None else [kernel.name for kernel in kernels]
 
 
-def _add(call: _Call, first: int, steps: Sequence[ProgramStep], ran: Sequence[Sequence[Dispatch]]) -> None:
+def _add(call: _Call, visit: _Visit, ran: Sequence[Sequence[Dispatch]]) -> None:
     """A cluster's time starts where that of the one before it ends."""
     clock = min((each.start for dispatches in ran for each in dispatches), default=0.0)
-    for number, (step, dispatches) in enumerate(zip(steps, ran, strict=True), first):
+    for number, (step, dispatches) in enumerate(
+        zip(visit.segment.steps, ran, strict=True), visit.segment.first
+    ):
         end = max([clock, *(each.end for each in dispatches)])
-        call.clusters[number], clock = end - clock, end
+        call.clusters[number] += visit.times * (end - clock)
+        call.runs[number] += visit.times
+        clock = end
         for each, seconds in zip(dispatches, shares_of_time(dispatches), strict=True):
-            call.kernels.setdefault((step.shard, each.kernel), []).append((seconds, each.cpu_seconds))
+            call.kernels.setdefault((step.shard, each.kernel), []).extend(
+                [(seconds, each.cpu_seconds)] * visit.times
+            )
 
 
 def _summed_up(workload: Workload, clusters: ClusterMap, calls: Sequence[_Call]) -> VariantProfile:
@@ -169,6 +200,7 @@ def _summed_up(workload: Workload, clusters: ClusterMap, calls: Sequence[_Call])
             shard=step.shard if step.piece else None,
             seconds=statistics.median(call.clusters[number] for call in calls),
             ops=dict(ops.get(number, Counter()).most_common()),
+            runs=calls[0].runs[number],
         )
         for number, step in enumerate(workload.variant.program.steps)
     )

@@ -22,13 +22,13 @@ _Sizes = dict[_Dim, int]
 
 
 def generated_feeds(program: Program, size: int) -> dict[str, Any]:
-    ports = [port for port in program.inputs if port.default is None]
+    ports = _to_feed(program)
     return _feeds(program, ports, _sizes(program, ports, size, {}))
 
 
 def candidate_feeds(program: Program, given: Mapping[str, int] | None = None) -> Iterator[dict[str, Any]]:
     """The likeliest to be valid come first. `given` has the sizes of some dynamic dims."""
-    ports = [port for port in program.inputs if port.default is None]
+    ports = _to_feed(program)
     tried: list[_Sizes] = []
     for size in _DYNAMIC_SIZES:
         first = _sizes(program, ports, size, given or {})
@@ -36,6 +36,10 @@ def candidate_feeds(program: Program, given: Mapping[str, int] | None = None) ->
             if sizes not in tried:
                 tried.append(sizes)
                 yield _feeds(program, ports, sizes)
+
+
+def _to_feed(program: Program) -> list[Port]:
+    return [port for port in program.inputs if port.default is None or port.pinned is not None]
 
 
 def _feeds(program: Program, ports: list[Port], sizes: _Sizes) -> dict[str, Any]:
@@ -48,7 +52,9 @@ def _feeds(program: Program, ports: list[Port], sizes: _Sizes) -> dict[str, Any]
         dtype = as_dtype(name)
         shape = [dim if isinstance(dim, int) else sizes[dim] for dim in _dims(port)]
         array: Any
-        if port.name in limits and dtype.kind in "iu":
+        if port.pinned is not None:
+            array = np.full(shape, port.pinned)
+        elif port.name in limits and dtype.kind in "iu":
             array = random.integers(0, max(limits[port.name], 1), shape)
         elif dtype.itemsize == 1:
             array = random.integers(0, 2 if dtype.kind == "b" else 100, shape)
@@ -94,7 +100,8 @@ def _variations(sizes: _Sizes, size: int, given: Mapping[str, int]) -> Iterator[
 def _limits(program: Program) -> dict[str, int]:
     """For each input that indexes tables, the size of the smallest."""
     limits: dict[str, int] = {}
-    for guard in program.guards.by_contents.indices:
+    held = (each.by_contents.indices for each in (program.guards, *program.guards.bodies))
+    for guard in itertools.chain(*held):
         if len(guard.inputs) == 1 and all(limit.isdigit() for limit in guard.limits):
             (name,) = guard.inputs
             limits[name] = min(*map(int, guard.limits), limits.get(name, 1 << 31))

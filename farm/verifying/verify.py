@@ -190,10 +190,16 @@ def _first_differing_cluster(
     except OnnxRuntimeError as error:
         return None, f"onnxruntime cannot show the values between the clusters: {error}"
     comparison = Comparison(expected, equally_right(feeds, names))
-    for number, step, results in executor.trace(feeds):
-        for value, actual in zip(step.outputs, results, strict=True):
-            name = program.values[value].name
-            if name in expected and comparison.difference(name, actual):
+    outermost = set(program.in_order())
+    for number, step, inputs, results in executor.trace(feeds):
+        made = [program.values[value].name for value in step.outputs]
+        judge, known = comparison, expected
+        if number not in outermost and step.piece:
+            # onnxruntime shows no value inside a body, so it is given the cluster alone.
+            known = dict(zip(made, executor.fallback.run(step, inputs), strict=True))
+            judge = Comparison(known, ())
+        for name, actual in zip(made, results, strict=True):
+            if name in known and judge.difference(name, actual):
                 kind = f"shard {step.shard[:12]}" if step.piece else "on onnxruntime"
                 return number, f'the first to differ is cluster {number} ({kind}), at "{name}"'
     return None, "no cluster differs when they are run one at a time"

@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, Call, Function, number_uses, room_for
+from farm_runtime.bundle.layout import Compound
 from farm_runtime.bundle.parameters import parameter_key
 from workers.iree_backend.slots import assign_slots
+from workers.iree_backend.vm_control import compound_function
 from workers.iree_backend.vm_support import IMPORTS, SESSION_PRESENT, SUPPORT
+from workers.iree_backend.vm_tensors import TENSOR_IMPORTS, tensor_routines
 from workers.iree_backend.vm_text import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
 from workers.messages.results import Piece
 
@@ -14,8 +17,17 @@ __all__ = ["Call", "Function", "link_text"]
 Uses = Mapping[str, Mapping[tuple[int, ...], int]]
 
 
-def link_text(pieces: Mapping[str, Piece], functions: Sequence[Function]) -> str:
-    """A module that exports `functions`, and each piece alone under its prefix, as `(use, inputs...)`."""
+def link_text(
+    pieces: Mapping[str, Piece],
+    functions: Sequence[Function],
+    compounds: Sequence[Compound] = (),
+    *,
+    is_cpu: bool = True,
+) -> str:
+    """A module that exports `functions`, the `compounds` that call them, and each piece alone.
+
+    A piece goes by its prefix, and takes `(use, inputs...)`.
+    """
     calls = [call for function in functions for call in function.calls]
     uses = number_uses(calls)
     imports, parts = dict(IMPORTS), [SUPPORT]
@@ -25,6 +37,9 @@ def link_text(pieces: Mapping[str, Piece], functions: Sequence[Function]) -> str
         imports |= piece.imports
         parts += [piece.body, _lone_function(example, pieces), *_tables(piece, list(uses[prefix]), cells)]
     parts += [_function(function, pieces, uses) for function in functions]
+    if compounds:
+        imports = TENSOR_IMPORTS | imports
+        parts += [tensor_routines(is_cpu=is_cpu), *map(compound_function, compounds)]
     parts += [_loading(uses, list(cells))]
     body = "\n".join([*(imports[name] for name in sorted(imports)), *parts])
     return f"module attributes {{vm.toplevel}} {{\nvm.module public @module {{\n{body}\n}}\n}}\n"
@@ -154,7 +169,7 @@ def _exported(
     lines += [
         _joined("%all", {*(made_by.get(value, -1) for value in function.outputs), len(function.calls) - 1}),
         awaiting("%all"),
-        f"vm.return {_names(function.outputs)} : {_views(function.outputs)}",
+        f"vm.return {_names(function.outputs)} : {_views(function.outputs)}".removesuffix(" : "),
         f"}}\nvm.export @{function.name}",
     ]
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -55,7 +55,7 @@ class Variant(Record):
         return module_file(self.module or "")
 
     def __str__(self) -> str:
-        return describe_variant(self.target.name, self.dims)
+        return describe_variant(self.target.name, self.dims, self.program.pins())
 
 
 class Index(Record):
@@ -101,8 +101,9 @@ def module_file(digest: str) -> str:
     return f"{digest[:16]}.vmfb"
 
 
-def describe_variant(target: str, dims: dict[str, int]) -> str:
-    return " ".join([target, *(f"{name}={size}" for name, size in dims.items())])
+def describe_variant(target: str, dims: Mapping[str, int], pins: Mapping[str, float] = {}) -> str:
+    settings = (*dims.items(), *pins.items())
+    return " ".join([target, *(f"{name}={str(value).lower()}" for name, value in settings)])
 
 
 def sealed(stored: dict[str, Any]) -> dict[str, Any]:

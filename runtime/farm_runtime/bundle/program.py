@@ -1,13 +1,13 @@
 """What one variant computes, as steps over numbered values."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Self
 
 from pydantic import Field
 
-from farm_runtime.bundle.calls import Call, Function
+from farm_runtime.bundle.calls import Call
+from farm_runtime.bundle.control import Branch, Order, within
 from farm_runtime.records import Record
 
 
@@ -27,6 +27,11 @@ class Port(Record):
     shape: tuple[int | str | None, ...] | None
     default: int | None = None
     """The parameter that stands in for an input that is not given."""
+    is_conditional: bool = False
+    """Only a branch reads it, so the names of its dims bind it only there, through that branch's guards."""
+    pinned: bool | int | float | None = None
+    """The only value that the variant takes for it."""
+    is_default_pinned: bool = False
 
 
 class ProgramStep(Record):
@@ -51,7 +56,7 @@ class IndexGuard(Record):
     inputs: tuple[str, ...]
     """The names of the inputs that the indices come from."""
     when: tuple[tuple[int, bool], ...] = ()
-    """For a node in a body: values, and whether each must be above zero for the body to run."""
+    """In format 1, for a node in a body: values, and whether each must be above zero for the body to run."""
 
 
 class SizeTensor(Record):
@@ -90,6 +95,16 @@ class SizeGuard(Record):
     """The sides also agree if either is 1."""
     unready: tuple[int, ...] = ()
     """The steps whose code takes the sides for equal. Where one does broadcast, they run on onnxruntime."""
+    body: int | None = None
+    """It matters only to a call that enters this body."""
+
+
+class BodyGuards(Record):
+    """The guards of indices that matter only to a call that enters the body."""
+
+    body: int
+    by_shape: IndexGuards
+    by_contents: IndexGuards
 
 
 class Guards(Record):
@@ -103,15 +118,9 @@ class Guards(Record):
     by_shape: IndexGuards = Field(default_factory=IndexGuards)
     """They depend only on the symbols, so they are checked once for each set of sizes."""
     by_contents: IndexGuards = Field(default_factory=IndexGuards)
-
-
-class Segment(Record):
-    """Steps in a row that are all compiled, and then one function of the module; or one fallback step."""
-
-    function: str | None
-    steps: tuple[ProgramStep, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    bodies: tuple[BodyGuards, ...] = ()
+    watched: tuple[int, ...] = ()
+    """Steps that do not handle empty tensors, and whose sizes a branch or a loop decides during the run."""
 
 
 class Program(Record):
@@ -122,70 +131,72 @@ class Program(Record):
     guards: Guards
     is_whole: bool
     """All of it is the one function `main`, so the stock runtime can run it."""
+    order: Order | None = None
+    """The steps outside any body, and the controls between them. None if there is no control."""
+
+    def in_order(self) -> Order:
+        return tuple(range(len(self.steps))) if self.order is None else self.order
+
+    def pins(self) -> dict[str, bool | int | float]:
+        return {port.name: port.pinned for port in self.inputs if port.pinned is not None}
 
     def main_inputs(self) -> list[Port]:
         """Inputs with a default come first, so that a flag file can supply them."""
         return sorted(self.inputs, key=lambda port: port.default is None)
 
-    def segments(self) -> list[Segment]:
-        """Part of the bundle's format: stored modules have these functions, with operands in this order."""
-        if self.is_whole:
-            inputs, outputs = (
-                tuple(port.value for port in ports) for ports in (self.main_inputs(), self.outputs)
-            )
-            return [Segment(function="main", steps=self.steps, inputs=inputs, outputs=outputs)]
-        runs: list[Sequence[ProgramStep]] = []
-        for is_compiled, steps in itertools.groupby(self.steps, lambda step: step.piece is not None):
-            row = tuple(steps)
-            runs += [row] if is_compiled else [(step,) for step in row]
-        needed = {port.value for port in self.outputs}
-        segments = []
-        for number, run in reversed(list(enumerate(runs))):
-            made = dict.fromkeys(value for step in run for value in step.outputs)
-            read = tuple(dict.fromkeys(value for step in run for value in step.inputs if value not in made))
-            kept = tuple(value for value in made if value in needed)
-            needed.update(read)
-            function = None if run[0].piece is None else f"segment{number}"
-            segments.append(Segment(function=function, steps=tuple(run), inputs=read, outputs=kept))
-        return segments[::-1]
-
-    def functions(self) -> list[Function]:
-        return [
-            Function(each.function, each.inputs, each.outputs, tuple(step.as_call() for step in each.steps))
-            for each in self.segments()
-            if each.function
-        ]
-
     def flaw(self, parameter_count: int) -> str | None:
         """What a damaged copy refers to that is not there."""
-        made = {port.value for port in self.inputs}
+        items = list(within(self.in_order()))
+        if [item for item in items if isinstance(item, int)] != list(range(len(self.steps))):
+            return "its order does not list each step once"
         for number, step in enumerate(self.steps):
-            if not made.issuperset(step.inputs):
-                return f"step {number} reads a value that nothing makes"
             if not all(0 <= parameter < parameter_count for parameter in step.parameters):
                 return f"step {number} reads a parameter that the bundle lacks"
-            made.update(step.outputs)
+        made = {port.value for port in self.inputs}
+        if flaw := self._flaw_in(self.in_order(), made):
+            return flaw
         if not made.issuperset(port.value for port in self.outputs):
             return "nothing makes one of the outputs"
-        if not all(0 <= value < len(self.values) for value in made):
-            return "a value is not listed"
         if not all(port.default is None or 0 <= port.default < parameter_count for port in self.inputs):
             return "an input's default is a parameter that the bundle lacks"
         if self.is_whole and any(step.piece is None for step in self.steps):
             return "it is marked as wholly compiled, and has a fallback step"
+        if self.is_whole and not all(isinstance(item, int) or item.is_plain for item in items):
+            return "it is marked as wholly compiled, and has a control that is not"
         return None if self._has_sound_guards(parameter_count) else "a guard reads what is not there"
+
+    def _flaw_in(self, order: Order, made: set[int]) -> str | None:
+        """Adds to `made` what the items make."""
+        for item in order:
+            if isinstance(item, int):
+                if not made.issuperset(self.steps[item].inputs):
+                    return f"step {item} reads a value that nothing makes"
+                made.update(self.steps[item].outputs)
+                continue
+            for body, given, results in item.entries():
+                inside = {*made, *given}
+                if flaw := self._flaw_in(body.order, inside):
+                    return flaw
+                is_short = isinstance(item, Branch) and len(results) != len(item.outputs)
+                if is_short or not (inside.issuperset(results) and made.issuperset(item.operands())):
+                    return f'node "{item.node}" reads a value that nothing makes'
+            made.update(item.outputs)
+        return None if all(0 <= value < len(self.values) for value in made) else "a value is not listed"
 
     def _has_sound_guards(self, parameter_count: int) -> bool:
         guards, shapes = self.guards, {port.value: port.shape for port in self.inputs}
-        steps = [*(guard.unready for guard in guards.sizes), *guards.nonzero.values()]
+        steps = [*(guard.unready for guard in guards.sizes), *guards.nonzero.values(), guards.watched]
         return (
             all(0 <= number < len(self.steps) for numbers in steps for number in numbers)
             and all(
                 value in shapes and axis >= 0 and ((shape := shapes[value]) is None or axis < len(shape))
                 for value, axis in guards.symbols.values()
             )
-            and guards.by_shape.are_sound(set(), len(self.values), parameter_count)
-            and guards.by_contents.are_sound(set(shapes), len(self.values), parameter_count)
+            and all(
+                each.by_shape.are_sound(set(), len(self.values), parameter_count)
+                and each.by_contents.are_sound(set(shapes), len(self.values), parameter_count)
+                for each in (guards, *guards.bodies)
+            )
         )
 
     def with_parameters(self, renumber: Callable[[int], int]) -> Self:
@@ -203,10 +214,12 @@ class Program(Record):
                 update={"step": guards.step and of_step(guards.step), "constants": constants}
             )
 
+        def of_both(held: Guards | BodyGuards) -> dict[str, IndexGuards]:
+            return {"by_shape": of_guards(held.by_shape), "by_contents": of_guards(held.by_contents)}
+
         steps = tuple(map(of_step, self.steps))
-        guards = self.guards.model_copy(
-            update={name: of_guards(getattr(self.guards, name)) for name in ("by_shape", "by_contents")}
-        )
+        bodies = tuple(each.model_copy(update=of_both(each)) for each in self.guards.bodies)
+        guards = self.guards.model_copy(update={**of_both(self.guards), "bodies": bodies})
         return self.model_copy(
             update={"steps": steps, "guards": guards, "inputs": tuple(map(of_port, self.inputs))}
         )

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farm_runtime.bundle.format import Variant
+from farm_runtime.bundle.format import Variant, describe_variant
 from farm_runtime.bundle.program import Port
 from farm_runtime.engines.device import open_device, runtime_release
 from farm_runtime.engines.machine import why_not_runnable
 from farm_runtime.errors import InputError, UsageError, did_you_mean
-from farm_runtime.serving.feeds import describe_port, why_unfit
+from farm_runtime.serving.feeds import describe_port, why_not_pinned, why_unfit
 from farm_runtime.serving.ports import name_of
 
 
@@ -40,13 +40,14 @@ def why_not_here(variant: Variant) -> str | None:
 
 
 def by_preference(variants: Sequence[Variant]) -> list[Variant]:
-    """Kinds of device in the manifest's order; then static before dynamic; then the richest CPU."""
+    """Kinds of device in the manifest's order; then static before dynamic; then pinned; then the richest CPU."""
     drivers = list(dict.fromkeys(variant.target.driver for variant in variants))
 
-    def rank(variant: Variant) -> tuple[int, int, int]:
+    def rank(variant: Variant) -> tuple[int, ...]:
         dims = [dim for port in variant.program.inputs for dim in port.shape or ()]
         dynamic = sum(not isinstance(dim, int) for dim in dims)
-        return drivers.index(variant.target.driver), dynamic, -len(variant.target.features)
+        pins = len(variant.program.pins())
+        return drivers.index(variant.target.driver), dynamic, -pins, -len(variant.target.features)
 
     return sorted(variants, key=rank)
 
@@ -55,6 +56,11 @@ def no_fit(variants: Sequence[Variant], feeds: Mapping[str, Any]) -> InputError:
     """Names the nearest variant, and the first dim in which the feeds differ from it."""
     if len(variants) == 1:
         return InputError(str(why_unfit(variants[0].program, feeds)))
+    if not (matching := [each for each in variants if not why_not_pinned(each.program, feeds)]):
+        pins = dict.fromkeys(describe_variant("", {}, each.program.pins()).strip() for each in variants)
+        cause = why_not_pinned(variants[0].program, feeds)
+        return InputError(f"no variant fits: in the first, {cause}. The bundle has {'; '.join(pins)}")
+    variants = matching
     obstacles = list(map(why_not_here, variants))
 
     def distance(number: int) -> tuple[bool, bool, int, int]:

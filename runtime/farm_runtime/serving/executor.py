@@ -1,22 +1,24 @@
 """Runs one variant: its compiled segments on IREE, and its fallback steps on onnxruntime."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any, Protocol
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
 
 from farm_runtime.bundle.calls import number_uses
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
-from farm_runtime.bundle.program import ProgramStep, Segment
+from farm_runtime.bundle.layout import Block, Compound, Part, Segment, block_of
+from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.engines.device import Device, Tensor, view_behind
 from farm_runtime.engines.iree_module import View
 from farm_runtime.errors import FarmError, InputError
-from farm_runtime.serving.guards import Admitted, Guard
+from farm_runtime.serving.guards import Admitted, Barred, Guard
 from farm_runtime.serving.lane import Lane
 from farm_runtime.serving.resources import Resources, first_line
 from farm_runtime.serving.results import hand_over
 from farm_runtime.serving.shortcut import Shortcut, has_shortcut
+from farm_runtime.serving.walking import Walk, on_host
 
 _RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)
 _SHORTCUTS_KEPT = 256
@@ -26,13 +28,24 @@ class RunOptions(Protocol):
     terminate: bool
 
 
+class Traced(NamedTuple):
+    """One run of a step, with its values on the host."""
+
+    number: int
+    step: ProgramStep
+    inputs: list[Any]
+    results: list[Any]
+
+
 class _Call:
     """One call's values, by number: arrays, tensors on a device, and whatever onnxruntime returns."""
 
-    __slots__ = ("lane", "lent", "unready", "values")
+    __slots__ = ("barred", "lane", "lent", "unready", "values")
 
-    def __init__(self, values: dict[int, Any], unready: frozenset[ProgramStep], lane: Lane) -> None:
-        self.values, self.unready, self.lane = values, unready, lane
+    def __init__(
+        self, values: dict[int, Any], unready: frozenset[ProgramStep], barred: Barred, lane: Lane
+    ) -> None:
+        self.values, self.unready, self.barred, self.lane = values, unready, barred, lane
         self.lent: list[Any] = []
         """The memory that compiled code read and that is not this call's own. A result may lie in it."""
 
@@ -69,7 +82,7 @@ class Executor:
 
     def admit(self, feeds: Mapping[str, Any]) -> Admitted:
         """Checks their sizes. The answer holds for all feeds of these names and shapes."""
-        return self._guard.admit(self._values(feeds))
+        return self._guard.admit(self.inputs_of(feeds))
 
     def run(
         self,
@@ -87,8 +100,12 @@ class Executor:
             lane = idle.pop()
         except IndexError:
             lane = Lane()
-        if admitted and not stay and (shortcut := self._shortcut(feeds, admitted, lane)):
-            shortcut.take(feeds)
+        if (
+            admitted
+            and not stay
+            and (shortcut := self._shortcut(feeds, admitted, lane))
+            and shortcut.take(feeds)
+        ):
             try:
                 results = shortcut.run(places)
             except _RUNTIME_ERRORS as error:
@@ -101,18 +118,23 @@ class Executor:
         _go_on(options)
         return results
 
-    def trace(self, feeds: Mapping[str, Any]) -> Iterator[tuple[int, ProgramStep, list[Any]]]:
-        """Runs one cluster at a time, and yields each one's number and results."""
+    def trace(self, feeds: Mapping[str, Any]) -> Iterator[Traced]:
+        """Runs one cluster at a time. One in a body comes as often as it runs."""
         call = self._begin(feeds, self.admit(feeds), Lane())
-        for number, step in enumerate(self._program.steps):
-            self._run_step(step, call)
-            yield number, step, [_on_host(call.values[value]) for value in step.outputs]
+        for segment in Walk(call.values, call.barred, lambda _: False, lambda: None).parts(self._block):
+            assert isinstance(segment, Segment)
+            for number, step in enumerate(segment.steps, segment.first):
+                self._run_step(step, call)
+                ends = (
+                    [on_host(call.values[value]) for value in side] for side in (step.inputs, step.outputs)
+                )
+                yield Traced(number, step, *ends)
 
     def _shortcut(self, feeds: Mapping[str, Any], admitted: Admitted, lane: Lane) -> Shortcut | None:
         if admitted not in lane.shortcuts:
             if len(lane.shortcuts) >= _SHORTCUTS_KEPT:
                 lane.shortcuts.clear()
-            values, made = self._values(feeds), None
+            values, made = self.inputs_of(feeds), None
             if self.variant.target.is_cpu and has_shortcut(self._program, values, admitted):
                 made = Shortcut(
                     lane.context(self._resources.module(self.variant)), self._program, values, admitted
@@ -121,43 +143,37 @@ class Executor:
         return lane.shortcuts[admitted]
 
     def _begin(self, feeds: Mapping[str, Any], admitted: Admitted, lane: Lane) -> _Call:
-        values = self._values(feeds)
-        if admitted.check:
-            admitted.check({value: _on_host(values[value]) for value in admitted.reads})
-        return _Call(values, admitted.unready, lane)
+        values = self.inputs_of(feeds)
+        barred = admitted.barred
+        if admitted.check and (more := admitted.check({v: on_host(values[v]) for v in admitted.reads})):
+            barred = {**barred, **more}
+        return _Call(values, admitted.unready, barred, lane)
 
     def _run_steps(
         self, call: _Call, places: Sequence[int] | None, options: RunOptions | None, *, stay: bool
     ) -> list[Any]:
-        for segment, dying in self._schedule:
+        walk = Walk(call.values, call.barred, partial(_runs_whole, call), partial(_go_on, options))
+        for part in walk.parts(self._block):
             _go_on(options)
-            if segment.function and _is_fit(segment.steps, segment.inputs, call):
-                self._call(segment.function, None, segment, call)
+            if part.function and _is_fit(part.steps, part.inputs, call):
+                self._call(part.function, None, part, call)
             else:
-                for step in segment.steps:
+                for step in part.steps:
                     self._run_step(step, call)
-            for value in dying:
-                del call.values[value]
         wanted = self._outputs if places is None else [self._outputs[place] for place in places]
         given = [call.values[value] for value in wanted if value in self._names]
         return hand_over([call.values[value] for value in wanted], call.lent, given, stay=stay)
 
-    def _values(self, feeds: Mapping[str, Any]) -> dict[int, Any]:
+    def inputs_of(self, feeds: Mapping[str, Any]) -> dict[int, Any]:
+        """By the numbers of their values, and with the defaults."""
         values = self._defaults.copy()
         for name, given in feeds.items():
             values[self._inputs[name]] = given
         return values
 
     @cached_property
-    def _schedule(self) -> list[tuple[Segment, list[int]]]:
-        """Each segment, with the values that nothing reads after it."""
-        segments = self._program.segments()
-        last_use = {value: n for n, segment in enumerate(segments) for value in segment.inputs}
-        kept = set(self._outputs)
-        return [
-            (segment, [value for value in set(segment.inputs) - kept if last_use[value] == n])
-            for n, segment in enumerate(segments)
-        ]
+    def _block(self) -> Block:
+        return block_of(self._program)
 
     @cached_property
     def _defaults(self) -> dict[int, Any]:
@@ -176,10 +192,10 @@ class Executor:
         if step.piece and _is_fit([step], step.inputs, call):
             self._call(step.piece, self._uses[step.piece][step.parameters], step, call)
         else:
-            results = self.fallback.run(step, [_on_host(call.values[value]) for value in step.inputs])
+            results = self.fallback.run(step, [on_host(call.values[value]) for value in step.inputs])
             call.values.update(zip(step.outputs, results, strict=True))
 
-    def _call(self, function: str, use: int | None, ends: ProgramStep | Segment, call: _Call) -> None:
+    def _call(self, function: str, use: int | None, ends: ProgramStep | Part, call: _Call) -> None:
         context = call.lane.context(self._resources.module(self.variant))
         device, listed = context.device, self._program.values
         try:
@@ -216,13 +232,16 @@ def _explained(error: Exception) -> FarmError:
     return InputError(f"the compiled code refused these inputs: {first_line(error)}")
 
 
-def _on_host(held: Any) -> Any:
-    return held.copy() if type(held) is Tensor else held
-
-
 def _go_on(options: RunOptions | None) -> None:
     if options is not None and options.terminate:
         raise FarmError("the call was ended, because its RunOptions.terminate is set")
+
+
+def _runs_whole(call: _Call, compound: Compound) -> bool:
+    """Whether its function in the module can be trusted with this call, whichever way that goes."""
+    if not compound.function or compound.is_watched or not compound.bodies.isdisjoint(call.barred):
+        return False
+    return _is_fit(compound.steps, compound.inputs, call)
 
 
 def _is_fit(steps: Sequence[ProgramStep], inputs: Sequence[int], call: _Call) -> bool:

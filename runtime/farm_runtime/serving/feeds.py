@@ -50,10 +50,28 @@ def why_unfit(program: Program, feeds: Mapping[str, Any]) -> str | None:
             isinstance(dim, int) and dim != size for dim, size in pairs
         ):
             return f"expected {describe_port(port)}, got shape {list(array.shape)}"
-        for dim, size in pairs:
+        for dim, size in () if port.is_conditional else pairs:
             if isinstance(dim, str) and named.setdefault(dim, (size, port.name))[0] != size:
                 return f'{dim} is {named[dim][0]} in "{named[dim][1]}" but {size} in "{port.name}"'
+    return why_not_pinned(program, feeds)
+
+
+def why_not_pinned(program: Program, feeds: Mapping[str, Any]) -> str | None:
+    for port in program.inputs:
+        if port.pinned is None or (port.name not in feeds and port.is_default_pinned):
+            continue
+        given = sole_element(feeds.get(port.name))
+        if given is None or given != feeds[port.name].dtype.type(port.pinned):
+            got = "its default" if port.name not in feeds else str(given).lower()
+            return f'"{port.name}" is pinned to {str(port.pinned).lower()}, got {got}'
     return None
+
+
+def sole_element(given: Any) -> Any:
+    """None unless it is a tensor of one element."""
+    if not isinstance(given, np.ndarray | Tensor) or any(size != 1 for size in given.shape):
+        return None
+    return (given.copy() if isinstance(given, Tensor) else given).flat[0]
 
 
 def _typed(port: Port, dtype: str, given: Any) -> Any:

@@ -1,20 +1,31 @@
 """Checks what compiled code takes for granted: that sizes agree, and that indices are in range."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.program import IndexGuard, IndexGuards, Program, ProgramStep, SizeGuard
+from farm_runtime.bundle.program import (
+    BodyGuards,
+    Guards,
+    IndexGuard,
+    IndexGuards,
+    Program,
+    ProgramStep,
+    SizeGuard,
+)
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.errors import InputError
 from farm_runtime.guarding.sizes import evaluate, symbols_of
 from farm_runtime.serving.fallback import Fallback
 
 Step = Callable[[Sequence[Any]], list[Any]]
+Barred = Mapping[int, str]
+"""Bodies whose guards failed, by number. Each has the error for a call that enters it."""
+Check = Callable[[Mapping[int, Any]], Barred | None]
 _UNSIGNED = {np.dtype(np.int64): np.dtype(np.uint64), np.dtype(np.int32): np.dtype(np.uint32)}
 
 
@@ -24,10 +35,12 @@ class Admitted:
 
     unready: frozenset[ProgramStep]
     """The steps whose code is not fit for them."""
-    check: Callable[[Mapping[int, Any]], None] | None
-    """Raises InputError for wrong contents. None if no guard reads them."""
+    check: Check | None
+    """Raises InputError for wrong contents, or returns the bodies that they bar. None if no guard reads them."""
     reads: frozenset[int]
     """The inputs that it needs as arrays."""
+    barred: Barred = field(default_factory=dict)
+    """By the sizes alone."""
 
 
 class Guard:
@@ -40,27 +53,52 @@ class Guard:
         guards, steps = self._program.guards, self._program.steps
         sizes = {name: inputs[value].shape[axis] for name, (value, axis) in guards.symbols.items()}
         unready: set[ProgramStep] = set()
+        barred: dict[int, str] = {}
         for guard in guards.sizes:
             if misfit := size_misfit(guard, sizes):
-                raise InputError(misfit)
-            if guard.unready and len(set(_sides(guard, sizes))) > 1:
+                if guard.body is None:
+                    raise InputError(misfit)
+                barred.setdefault(guard.body, misfit)
+            elif guard.unready and len(set(_sides(guard, sizes))) > 1:
                 unready.update(steps[number] for number in guard.unready)
+        for dim, numbers in guards.nonzero.items():
+            if self._is_zero(dim, numbers, sizes):
+                unready.update(steps[number] for number in numbers)
+        check, in_bodies = self._admit_indices(guards, sizes), {}
+        for each in guards.bodies:
+            try:
+                if each.body not in barred and (own := self._admit_indices(each, sizes)):
+                    in_bodies[each.body] = own
+            except InputError as error:
+                barred[each.body] = str(error)
+        reads = {value for each in (guards, *guards.bodies) for value in _reads(each.by_contents)}
+        return Admitted(
+            frozenset(unready),
+            partial(_check_all, check, in_bodies) if in_bodies else check,
+            frozenset(reads.intersection(inputs)),
+            barred,
+        )
+
+    def _is_zero(self, dim: str, steps: Sequence[int], sizes: Mapping[str, int]) -> bool:
         try:
-            for dim, numbers in guards.nonzero.items():
-                if not evaluate(dim, sizes):
-                    unready.update(steps[number] for number in numbers)
+            return not evaluate(dim, sizes)
+        except ZeroDivisionError:
+            if set(steps).isdisjoint(self._program.in_order()):
+                return True  # If their body runs, onnxruntime refuses them.
+            raise _division_by_zero(sizes) from None
+
+    def _admit_indices(self, guards: Guards | BodyGuards, sizes: Mapping[str, int]) -> Check | None:
+        """Checks those that the sizes decide, and returns the check of the rest."""
+        try:
             if check := self._bind(guards.by_shape, sizes):
                 check({})
-            reads = _reads(guards.by_contents).intersection(inputs)
-            return Admitted(frozenset(unready), self._bind(guards.by_contents, sizes), reads)
+            return self._bind(guards.by_contents, sizes)
         except ZeroDivisionError:
-            raise InputError(f"the model divides by a size that is 0, with {_listed(sizes)}") from None
+            raise _division_by_zero(sizes) from None
         except InputError as error:
             raise InputError(f"with {_listed(sizes)}, {error}" if sizes else str(error)) from None
 
-    def _bind(
-        self, guards: IndexGuards, sizes: Mapping[str, int]
-    ) -> Callable[[Mapping[int, Any]], None] | None:
+    def _bind(self, guards: IndexGuards, sizes: Mapping[str, int]) -> Check | None:
         if not guards.indices and guards.step is None:
             return None
         known = {value: self._files.parameter_array(number) for value, number in guards.constants.items()}
@@ -101,6 +139,22 @@ class Guard:
                 parameters = list(map(self._files.parameter_array, step.parameters))
                 self._steps[step] = lambda inputs: graph.run([*inputs, *parameters])
         return self._steps[step]
+
+
+def _check_all(always: Check | None, in_bodies: Mapping[int, Check], inputs: Mapping[int, Any]) -> Barred:
+    if always:
+        always(inputs)
+    barred = {}
+    for body, check in in_bodies.items():
+        try:
+            check(inputs)
+        except InputError as error:
+            barred[body] = str(error)
+    return barred
+
+
+def _division_by_zero(sizes: Mapping[str, int]) -> InputError:
+    return InputError(f"the model divides by a size that is 0, with {_listed(sizes)}")
 
 
 def size_misfit(guard: SizeGuard, sizes: Mapping[str, int]) -> str | None:

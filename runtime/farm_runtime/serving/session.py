@@ -1,7 +1,8 @@
 """A bundle that is ready to run, in the shape of `onnxruntime.InferenceSession`."""
 
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from farm_runtime.errors import FarmError, InputError, UsageError, did_you_mean
 from farm_runtime.serving.binding import IOBinding, OrtValue, unwrapped
 from farm_runtime.serving.choice import by_preference, for_target, no_fit, why_not_here
 from farm_runtime.serving.executor import Executor, RunOptions
-from farm_runtime.serving.feeds import typed_feeds, why_unfit
+from farm_runtime.serving.feeds import sole_element, typed_feeds, why_unfit
 from farm_runtime.serving.guards import Admitted
 from farm_runtime.serving.ports import Argument, arguments
 from farm_runtime.serving.resources import Resources
@@ -61,7 +62,7 @@ class Session:
         """Loads now every variant that a call could choose, so that no request waits for one."""
         seen = set()
         for number, variant in enumerate(self._variants):
-            shapes = tuple(port.shape for port in variant.program.inputs)
+            shapes = tuple((port.shape, port.pinned) for port in variant.program.inputs)
             if shapes not in seen and self._can_run(number):
                 seen.add(shapes)
                 self._executor(number).load()
@@ -92,6 +93,10 @@ class Session:
         self._executors: dict[int, Executor] = {}
         self._known: dict[Hashable, tuple[Executor, Admitted]] = {}
         self._obstacles: dict[int, str | None] = {}
+        pinned = sorted({name for variant in variants for name in variant.program.pins()})
+        self._signature: Callable[[Mapping[str, Any]], Hashable] = (
+            partial(_signature_with, pinned) if pinned else _signature
+        )
         # A GPU is opened only if a call gets as far as its variant.
         if not any(map(self._can_run, range(len(variants)))):
             lines = [f"  {variant}: {self._obstacles[n]}" for n, variant in enumerate(variants[:_LISTED])]
@@ -106,13 +111,13 @@ class Session:
         places = self._places(names) if names else None
         if options is not None and not hasattr(options, "terminate"):
             raise UsageError(f"expected run_options as a RunOptions, got a {type(options).__name__}")
-        known = self._known.get(_signature(feeds))
+        known = self._known.get(self._signature(feeds))
         if known is None:
             if isinstance(feeds, Mapping):
                 feeds = {name: unwrapped(given) for name, given in feeds.items()}
-            if (known := self._known.get(_signature(feeds))) is None:
+            if (known := self._known.get(self._signature(feeds))) is None:
                 feeds = typed_feeds(self._variants[0].program, feeds)
-                known = self._known.get(_signature(feeds)) or self._choose(feeds)
+                known = self._known.get(self._signature(feeds)) or self._choose(feeds)
         return known[0].run(feeds, known[1], places, options, stay=stay)
 
     def _places(self, names: Sequence[str]) -> list[int]:
@@ -131,7 +136,7 @@ class Session:
                 known = executor, executor.admit(feeds)
                 if len(self._known) >= _REMEMBERED:
                     self._known.clear()
-                if (signature := _signature(feeds)) is not None:
+                if (signature := self._signature(feeds)) is not None:
                     self._known[signature] = known
                 return known
         raise no_fit(self._variants, feeds)
@@ -158,6 +163,12 @@ def _signature(feeds: Mapping[str, Any]) -> Hashable:
             return None
         signature += name, given.dtype, given.shape
     return tuple(signature)
+
+
+def _signature_with(pinned: Sequence[str], feeds: Mapping[str, Any]) -> Hashable:
+    """Where variants pin these inputs, the choice depends on their values too."""
+    signature = _signature(feeds)
+    return None if signature is None else (signature, *(sole_element(feeds.get(name)) for name in pinned))
 
 
 def _checked(threads: int | None) -> int | None:

@@ -25,7 +25,7 @@ def has_shortcut(program: Program, values: Mapping[int, Any], admitted: Admitted
     return (
         program.is_whole
         and bool(program.steps)
-        and not admitted.unready
+        and not (admitted.unready or admitted.barred or program.guards.watched)
         and all(type(array) is not Tensor and array.size for array in values.values())
         and sum(array.nbytes for array in values.values()) <= _MOST_BYTES
         and all(as_dtype(program.values[port.value].dtype).isbuiltin == 1 for port in program.outputs)
@@ -53,12 +53,11 @@ class Shortcut:
             views.append(view_of(buffer, given))
         self._arguments = list_of_views(views)
 
-    def take(self, feeds: Mapping[str, Any]) -> None:
-        """Raises InputError for contents that the guards refuse."""
+    def take(self, feeds: Mapping[str, Any]) -> bool:
+        """Raises InputError for contents that the guards refuse. False if they bar a body: `run` could enter it."""
         for name, given in feeds.items():
             self._by_name[name][...] = given
-        if self._check:
-            self._check(self._by_value)
+        return not (self._check and self._check(self._by_value))
 
     def run(self, places: Sequence[int] | None) -> list[Any]:
         views = views_in(self._context.invoke("main", self._arguments))

@@ -7,6 +7,7 @@ import pytest
 from farm_runtime import UsageError
 from farm_runtime.bundle.calls import number_uses
 from farm_runtime.bundle.format import FORMAT, module_file, read_index, sealed
+from farm_runtime.bundle.layout import block_of, segments_of
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
 
 DIGEST = "0123456789abcdef" * 4
@@ -96,7 +97,79 @@ def read(folder, index):
 
 def test_the_index_has_exactly_these_fields(tmp_path):
     assert FORMAT == 2
-    assert json.loads(read(tmp_path, SECOND).model_dump_json()) == SECOND
+    assert json.loads(read(tmp_path, SECOND).model_dump_json(exclude_unset=True)) == SECOND
+    assert json.loads(read(tmp_path, with_controls()).model_dump_json()) == with_controls()
+
+
+def with_controls(**changes):
+    """Step 0, then a loop whose body chooses between steps 1 and 2, then step 3."""
+    branch = {
+        "node": "if",
+        "condition": 0,
+        "bodies": [{"number": 1, "order": [1]}, {"number": 2, "order": [2]}],
+        "results": [[3], [4]],
+        "outputs": [9],
+        "is_plain": True,
+    }
+    rows = {"dtype": "int64", "row_shape": [0, 3], "is_reversed": False}
+    loop = {
+        "node": "loop",
+        "body": {"number": 0, "order": [branch]},
+        **{"most": 4, "count": None, "starts": None, "goes_on": None, "counter": 10, "counter_rank": 0},
+        "carried": [{"first": 2, "current": 11, "following": 9, "last": 12}],
+        "scanned": [{"whole": 0, "row": 13, **rows}],
+        "stacked": [{"whole": 14, "row": 9, **rows}],
+        "tables": [{"node": "lookup", "size": None, "value": 0, "axis": 1}],
+        "is_plain": True,
+        **changes,
+    }
+    guards = PROGRAM["guards"]
+    further = {"is_conditional": False, "pinned": None, "is_default_pinned": False}
+    program = PROGRAM | {
+        "values": [{"name": f"v{number}", "dtype": "int64"} for number in range(15)],
+        **{side: [each | further for each in PROGRAM[side]] for side in ("inputs", "outputs")},
+        "steps": [
+            step("p", [1, 0], [1], [2]),
+            step("p", [11, 13], [0], [3]),
+            step(None, [11], [], [4]),
+            step("p", [12, 14], [1], [5]),
+        ],
+        "order": [0, loop, 3],
+        "guards": guards
+        | {
+            "sizes": [guards["sizes"][0] | {"body": 1}],
+            "bodies": [{"body": 2, "by_shape": INDEX_GUARDS, "by_contents": INDEX_GUARDS}],
+            "watched": [1],
+        },
+    }
+    return sealed(SECOND | {"variants": [INDEX["variants"][0] | {"program": program}]})
+
+
+def test_the_functions_of_a_program_with_controls(tmp_path):
+    program = read(tmp_path, with_controls()).variants[0].program
+    assert [(part.function, part.inputs, part.outputs) for part in block_of(program).nested()] == [
+        ("segment0", (1, 0), (2,)),
+        (None, (2, 0), (12, 14)),
+        (None, (0, 11, 13), (9,)),
+        ("body1_segment0", (11, 13), (3,)),
+        (None, (11,), (4,)),
+        ("segment2", (12, 14), (5,)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "flaw"),
+    [
+        ({"goes_on": 3}, 'node "loop" reads a value that nothing makes'),
+        ({"count": 9}, 'node "loop" reads a value that nothing makes'),
+        ({"scanned": []}, "step 1 reads a value that nothing makes"),
+        ({"counter": 99}, "a value is not listed"),
+        ({"body": {"number": 0, "order": [1]}}, "does not list each step once"),
+    ],
+)
+def test_a_damaged_control_is_refused(tmp_path, changes, flaw):
+    with pytest.raises(UsageError, match=flaw):
+        read(tmp_path, with_controls(**changes))
     assert read(tmp_path, INDEX).model_dump(exclude={"format", "model"}) == read(tmp_path, SECOND).model_dump(
         exclude={"format", "model"}
     )
@@ -129,7 +202,7 @@ def test_no_flipped_bit_goes_unseen(tmp_path):
 def test_the_names_and_numbers_that_stored_modules_rely_on(tmp_path):
     program = read(tmp_path, INDEX).variants[0].program
     whole = program.model_copy(update={"is_whole": True})
-    assert [(s.function, s.inputs, s.outputs) for s in (*program.segments(), *whole.segments())] == [
+    assert [(s.function, s.inputs, s.outputs) for s in (*segments_of(program), *segments_of(whole))] == [
         ("segment0", (1, 0), (2, 3)),
         (None, (3,), (4,)),
         ("segment2", (4, 2), (5,)),
