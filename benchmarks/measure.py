@@ -17,8 +17,12 @@ class Samples:
 
     def shown(self, unit: str = "s", scale: float = 1) -> str:
         """The median, then the least and the most."""
-        low, median, high = (f"{scale * v:.3g}" for v in (min(self.values), self.median, max(self.values)))
+        low, median, high = (_rounded(scale * v) for v in (min(self.values), self.median, max(self.values)))
         return f"{median} {unit} ({low}-{high})" if len(self.values) > 1 else f"{median} {unit} (one run)"
+
+
+def _rounded(number: float) -> str:
+    return f"{float(f'{number:.3g}'):,g}"
 
 
 def seconds_of(command: Sequence[object]) -> float:

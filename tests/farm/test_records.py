@@ -49,7 +49,8 @@ def test_pass_times_are_the_sum_of_the_workers_own(built):
 def test_core_records_add_up_and_are_appended_to_a_file(shared, built):
     usage = built.report.core_usage
     assert usage.cpu_seconds == pytest.approx(sum(record.cpu_seconds for record in usage.records))
-    assert [(host.slots, host.tasks) for host in usage.hosts] == [(2, 2)]
+    # No kernel fits a product without weights, so the second shard takes two rungs.
+    assert [(host.slots, host.tasks) for host in usage.hosts] == [(2, 3)]
     assert max(record.most_workgroups or 0 for record in usage.records) > 1
     lines = (shared.folder / "cores.jsonl").read_text().splitlines()
     assert [json.loads(line) for line in lines] == [record.model_dump() for record in usage.records]

@@ -16,6 +16,7 @@ from workers.messages.requests import Recipe
 
 RECIPE = Recipe(name="any", flags=("--a",))
 OTHER_VALUES = {
+    "precision": "bf16",
     "min_cluster_size": 9,
     "max_cluster_size": 9,
     "find_repeats": False,

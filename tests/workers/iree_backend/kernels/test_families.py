@@ -109,14 +109,13 @@ def test_fused_formulas_on_hard_values(tmp_path):
     """A product with 1 gives them to the kernel as they are."""
     cases = Cases(0)
     x = cases.op("MatMul", cases.input((len(HARD), 1), values=HARD[:, None]), np.ones((1, 19), np.float32))
-    unary = (
-        "Abs Ceil Erf Exp Floor HardSigmoid HardSwish LeakyRelu Neg Reciprocal Relu Round Sigmoid Sqrt Tanh"
-    )
+    unary = "Abs Ceil Erf Exp Floor HardSigmoid HardSwish LeakyRelu Reciprocal Relu Round Sigmoid Sqrt Tanh"
     for op in unary.split():
         cases.output(cases.op(op, x))
     for op in ("Add", "Div", "Max", "Min", "Mul", "PRelu", "Sub"):
         cases.output(cases.op(op, x, np.resize(HARD[::-2], 19)))
     for op in ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"):
         cases.output(cases.op("Where", cases.op(op, x, np.resize(HARD[::2], 19)), 1.0, 2.0))
+    cases.output(cases.op("Floor", cases.op("Neg", x)))  # A sign alone is not worth a kernel's result.
     cases.output(cases.op("Clip", x, -1.0), cases.op("Where", cases.op("IsNaN", x), 7.0, x))
     assert assert_agree(cases, tmp_path).left_to_iree <= {"Identity"}
