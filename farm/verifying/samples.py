@@ -100,7 +100,7 @@ def _variations(sizes: _Sizes, size: int, given: Mapping[str, int]) -> Iterator[
 def _limits(program: Program) -> dict[str, int]:
     """For each input that indexes tables, the size of the smallest."""
     limits: dict[str, int] = {}
-    held = (each.by_contents.indices for each in (program.guards, *program.guards.bodies))
+    held = (each.by_contents.indices for each in program.guards.of_indices())
     for guard in itertools.chain(*held):
         if len(guard.inputs) == 1 and all(limit.isdigit() for limit in guard.limits):
             (name,) = guard.inputs

@@ -122,6 +122,9 @@ class Guards(Record):
     watched: tuple[int, ...] = ()
     """Steps that do not handle empty tensors, and whose sizes a branch or a loop decides during the run."""
 
+    def of_indices(self) -> list["Guards | BodyGuards"]:
+        return [self, *self.bodies]
+
 
 class Program(Record):
     values: tuple[Value, ...]
@@ -195,7 +198,7 @@ class Program(Record):
             and all(
                 each.by_shape.are_sound(set(), len(self.values), parameter_count)
                 and each.by_contents.are_sound(set(shapes), len(self.values), parameter_count)
-                for each in (guards, *guards.bodies)
+                for each in guards.of_indices()
             )
         )
 

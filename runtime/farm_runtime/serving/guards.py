@@ -71,7 +71,7 @@ class Guard:
                     in_bodies[each.body] = own
             except InputError as error:
                 barred[each.body] = str(error)
-        reads = {value for each in (guards, *guards.bodies) for value in _reads(each.by_contents)}
+        reads = {value for each in guards.of_indices() for value in _reads(each.by_contents)}
         return Admitted(
             frozenset(unready),
             partial(_check_all, check, in_bodies) if in_bodies else check,
