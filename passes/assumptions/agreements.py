@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from passes.assumptions.caches import turn_of
+from passes.assumptions.fused_ops import equal_sizes
 from passes.graph.ops import BROADCASTING
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from passes.shapes.broadcasting import may_stretch
@@ -23,6 +25,8 @@ class Agreement:
     right: Expr
     may_broadcast: bool
     """They also agree if either is 1."""
+    rule: str = ""
+    """In words, where the sides would tell a user little."""
 
     def is_over(self, inputs: Container[ir.Value]) -> bool:
         """Whether the dims of these decide it."""
@@ -44,14 +48,18 @@ def agreements(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> dict[Agreemen
         for left, right, may_broadcast in _pairs(node, shapes):
             if left != right and not (may_broadcast and (left.is_constant(1) or right.is_constant(1))):
                 found.setdefault(Agreement(left, right, may_broadcast), []).append(node)
+        for excess, rule in turn.demands() if (turn := turn_of(node, shapes)) else ():
+            if not excess.is_constant(0):
+                found.setdefault(Agreement(excess, Expr.of(0), False, rule), []).append(node)
     return found
 
 
 def equalities(nodes: Iterable[ir.Node], shapes: ShapeAnalysis, inputs: Container[ir.Value]) -> Equalities:
     """Takes it that no dim of `inputs` broadcasts in these nodes, which is nearly always so and can be checked."""
     found = Equalities({}, [])
-    for each in agreements(nodes, shapes):
-        if not (each.may_broadcast and each.is_over(inputs)):
+    for each, needing in agreements(nodes, shapes).items():
+        # A fused op is written for sizes that are equal, such as a cache's head size that the model leaves open.
+        if not ((each.may_broadcast or any(node.domain for node in needing)) and each.is_over(inputs)):
             continue
         left, right = (side.substitute(found.sizes) for side in (each.left, each.right))
         for side, other in ((right, left), (left, right)):
@@ -82,6 +90,7 @@ def limits(shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
 
 def _pairs(node: ir.Node, shapes: ShapeAnalysis) -> Iterator[tuple[Expr, Expr, bool]]:
     op = "" if node.domain else node.op_type
+    yield from ((left, right, False) for left, right in equal_sizes(node, shapes))
     if op not in _COVERED:
         return
     values = [*node.inputs[: 1 if op in _RESHAPING or op == "Split" else None]]

@@ -1,10 +1,11 @@
 """The indices that a graph reads or writes tensors with. Compiled code does not check them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from passes.assumptions.fused_ops import picked_rows
 from passes.graph.edges import bodies, constant_of, is_constant, operands, post_order
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 
@@ -14,8 +15,6 @@ _CHEAP_ON_FLOATS = _SAME_ELEMENTS | {
     *("Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Log", "Max", "Min", "Mod", "Mul", "Neg"),
     *("Range", "Round", "Slice", "Split", "Sub", "Tile", "Where"),
 }
-_PICKING_ROWS = {"RoiAlign": (2, 0), "RotaryEmbedding": (3, 1)}
-"""The places of the indices, and of the tensor whose first dim they index."""
 
 Condition = tuple[ir.Value, bool]
 """A value, and whether it must be above zero."""
@@ -44,7 +43,9 @@ class Index:
     value: ir.Value
     limits: tuple[Expr, ...]
     when: tuple[Condition, ...]
-    """What decides whether the body that holds the node runs."""
+    """What decides whether the body that holds the node runs, within `home`."""
+    home: ir.Graph
+    """The main graph, or the innermost body around the node that is cut."""
 
     @property
     def reads(self) -> list[ir.Value]:
@@ -54,13 +55,19 @@ class Index:
 class CheapValues:
     """The values that can be worked out from a graph's inputs before it runs, at next to no cost."""
 
-    def __init__(self, graph: ir.Graph, shapes: ShapeAnalysis) -> None:
-        self._graph, self._shapes = graph, shapes
+    def __init__(self, graph: ir.Graph, shapes: ShapeAnalysis, entered: Container[ir.Node] = ()) -> None:
+        """It also looks into the bodies of the controls that are `entered`."""
+        self._graph, self._shapes, self._entered = graph, shapes, entered
         self._inputs = frozenset(graph.inputs)
         self._nodes: set[ir.Node] = set()
         self._reads_contents = dict.fromkeys(graph.initializers.values(), False)
         self._reads_contents |= dict.fromkeys(graph.inputs, True)
+        self._survey(graph)
+
+    def _survey(self, graph: ir.Graph) -> None:
         for node in graph:
+            for body in bodies(node) if node in self._entered else ():
+                self._survey(body)
             outputs = [value for value in node.outputs if value.name]
             if is_constant(node) or all(self.from_dims(value) is not None for value in outputs):
                 self._reads_contents |= dict.fromkeys(outputs, False)
@@ -70,7 +77,17 @@ class CheapValues:
 
     def indices(self) -> list[Index]:
         """Those that are not proved to be in range. They are the ones that a caller can get wrong."""
-        return list(self._indices_in(self._graph, ()))
+        return list(self._indices_in(self._graph, (), self._graph))
+
+    def counted(self, loop: ir.Node) -> Iterator[tuple[ir.Node, Expr]]:
+        """The nodes that index a table with the number of each turn, and the tables' lengths."""
+        for body in bodies(loop) if loop.op_type == "Loop" else ():
+            for node in body:
+                for index, limits in self._indices_of(node):
+                    while (maker := index.producer()) is not None and self._keeps_elements(maker):
+                        index = operands(maker)[0]
+                    if index is body.inputs[0] and len(limits) == 1:
+                        yield node, limits[0]
 
     def read_contents(self, values: Sequence[ir.Value]) -> bool:
         """False if they depend only on the inputs' shapes."""
@@ -89,24 +106,29 @@ class CheapValues:
         symbols = (symbol for expression in expressions for symbol in expression.symbols())
         return all(symbol.kind == "shape" and symbol.source in self._inputs for symbol in symbols)
 
-    def _indices_in(self, graph: ir.Graph, when: tuple[Condition, ...]) -> Iterator[Index]:
+    def _indices_in(self, graph: ir.Graph, when: tuple[Condition, ...], home: ir.Graph) -> Iterator[Index]:
         for node in graph:
-            operand, limits = self._index_of(node)
-            if operand is not None and limits and self.are_over_input_dims(limits):
+            for operand, limits in self._indices_of(node):
                 value = self._nearest(operand, keep_layout=len(limits) > 1)
-                if value is not None and not self._is_safe(value, limits):
-                    yield Index(node, value, limits, when)
-            for body, conditions in _conditional_bodies(node):
+                if (
+                    value is not None
+                    and self.are_over_input_dims(limits)
+                    and not self._is_safe(value, limits)
+                ):
+                    yield Index(node, value, limits, when, home)
+            for body in bodies(node) if node in self._entered else ():
+                yield from self._indices_in(body, (), body)
+            for body, conditions in () if node in self._entered else _conditional_bodies(node):
                 if all(value in self._reads_contents for value, _ in conditions):
-                    yield from self._indices_in(body, (*when, *conditions))
+                    yield from self._indices_in(body, (*when, *conditions), home)
 
-    def _index_of(self, node: ir.Node) -> tuple[ir.Value | None, tuple[Expr, ...]]:
-        place, table = _PICKING_ROWS.get("" if node.domain else node.op_type, (1, None))
-        operand = node.inputs[place] if place < len(node.inputs) else None
-        if operand is None or table is None:
-            return operand, index_limits(node, self._shapes)
-        shape = self._shapes.shape(operands(node)[table])
-        return operand, () if isinstance(shape, Unknown) else shape[:1]
+    def _indices_of(self, node: ir.Node) -> Iterator[tuple[ir.Value, tuple[Expr, ...]]]:
+        found: dict[int, tuple[Expr, ...]] = {
+            place: (rows,) for place, rows in picked_rows(node, self._shapes).items()
+        }
+        for place, limits in (found or {1: index_limits(node, self._shapes)}).items():
+            if limits and (operand := node.inputs[place]) is not None:
+                yield operand, limits
 
     def _nearest(self, value: ir.Value, *, keep_layout: bool) -> ir.Value | None:
         """A cheap value with the same elements: if there is one, one that needs no computing."""

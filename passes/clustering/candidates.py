@@ -23,6 +23,12 @@ class Standing(NamedTuple):
     refusal: str | None = None
     scope: str | None = None
     forced: bool = False
+    is_entered: bool = False
+    """It is a control whose bodies are cut. No cluster holds it, yet it does not fall back."""
+
+    @property
+    def falls_back(self) -> bool:
+        return self.refusal is not None and not self.is_entered
 
 
 _PLAIN = Standing()
@@ -66,8 +72,11 @@ class Candidates:
         forced = _is_set(node, marks.FORCE) or self._force.match(node)
         return Standing(refusal, scope, forced) if refusal or scope or forced else _PLAIN
 
+    def is_opted_out(self, node: ir.Node) -> bool:
+        return _is_set(node, marks.OPT_OUT) or self._opt_out.match(node)
+
     def _culprit(self, node: ir.Node) -> _Culprit | None:
-        if _is_set(node, marks.OPT_OUT) or self._opt_out.match(node):
+        if self.is_opted_out(node):
             return _Culprit((), "opted out")
         if _is_random(node):
             return _Culprit((), f"{node.op_type} is random, so its compiled code could not be checked")

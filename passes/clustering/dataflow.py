@@ -1,5 +1,6 @@
-"""The main graph as lists of integers, in the one order that every later step works along."""
+"""A graph as lists of integers, in the one order that every later step works along."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -41,13 +42,16 @@ class Dataflow:
     costs: list[float]
 
 
-def dataflow_of(model: ir.Model, live: dict[ir.Node, list[ir.Value]]) -> Dataflow:
+def dataflow_of(
+    model: ir.Model, live: dict[ir.Node, list[ir.Value]], results: Sequence[ir.Value] | None = None
+) -> Dataflow:
     nodes = [node for node in live if not is_constant(node) or node.outputs[0].is_graph_output()]
     reads = [live[node] for node in nodes]
     sources = _sources(nodes, reads)
     leaders = _leaders(nodes, reads, sources)
     index: dict[ir.Node | None, int] = {node: i for i, node in enumerate(nodes)}
-    roots = [index[value.producer()] for value in model.graph.outputs if value.producer() in index]
+    results = model.graph.outputs if results is None else results
+    roots = [index[value.producer()] for value in results if value.producer() in index]
     order = _deepest_first(roots, sources, leaders)
 
     renumbered = [NONE] * (len(order) + 1)  # The spare last entry maps NONE to itself.

@@ -133,12 +133,14 @@ def _refusals(
             standings[n].forced or bodies(flow.nodes[n]) for n in nodes
         ):
             return False
-        return size(nodes) == 0 or any(standings[each].refusal for each in around(nodes))
+        return size(nodes) == 0 or any(standings[each].falls_back for each in around(nodes))
 
     in_doubt = {node for nodes in clusters if is_in_doubt(nodes) for node in nodes}
 
     def refusal(nodes: list[int]) -> str | None:
-        if nodes[0] not in in_doubt or not all(standings[each].refusal for each in around(nodes) - in_doubt):
+        if nodes[0] not in in_doubt or not all(
+            standings[each].falls_back for each in around(nodes) - in_doubt
+        ):
             return None
         idle, small = NOT_WORTH_COMPILING
         if size(nodes) == 0:

@@ -1,5 +1,6 @@
 """The nodes that a graph's outputs need, and the check that they form no cycle."""
 
+from collections.abc import Sequence
 from typing import NoReturn
 
 import onnx_ir as ir
@@ -15,10 +16,13 @@ def describe(node: ir.Node) -> str:
     return f'{node.op_type} "{name}"' if name else node.op_type
 
 
-def live_nodes(graph: ir.Graph) -> dict[ir.Node, list[ir.Value]]:
-    """Each live node with its operands, producers first, in an order blind to names and file order."""
+def live_nodes(graph: ir.Graph, results: Sequence[ir.Value] | None = None) -> dict[ir.Node, list[ir.Value]]:
+    """Each live node with its operands, producers first, in an order blind to names and file order.
+
+    `results` are the values that are needed, if those are not the graph's outputs.
+    """
     nodes = set(graph)
-    reads = walk(graph.outputs, nodes, _refuse)
+    reads = walk(graph.outputs if results is None else results, nodes, _refuse)
     if dead := nodes.difference(reads):
         walk([value for node in graph if node in dead for value in node.outputs], dead, _refuse)
     return reads

@@ -1,6 +1,6 @@
 """The pass: candidates, repeats, growing, splitting, marks."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 
 import onnx_ir as ir
 
@@ -10,13 +10,15 @@ from passes.clustering.dataflow import NONE, Dataflow, dataflow_of
 from passes.clustering.growing import grow, is_counted
 from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
+from passes.clustering.regions import Region, main_region
 from passes.clustering.repeats import Repeats
 from passes.clustering.splitting import halve, split
 from passes.graph.collector import collector_paused
 from passes.shapes import ShapeAnalysis
 
+_ENTERED = Standing("its bodies are cut", is_entered=True)
 
-@collector_paused()
+
 def mark_for_compilation(
     model: ir.Model, shapes: ShapeAnalysis, refusal: Refusal, options: ClusteringOptions
 ) -> None:
@@ -26,10 +28,24 @@ def mark_for_compilation(
     and functions too, and not about a call itself. Earlier results are replaced, and the graph is left as
     it is. Raises `GraphError` for a cycle or a recursive function.
     """
-    live = live_nodes(model.graph)
+    mark_region(model, main_region(model), (), shapes, refusal, options)
+
+
+@collector_paused()
+def mark_region(
+    model: ir.Model,
+    region: Region,
+    entered: Container[ir.Node],
+    shapes: ShapeAnalysis,
+    refusal: Refusal,
+    options: ClusteringOptions,
+) -> None:
+    """The same for any region. The controls that are `entered` stand alone, marked as outside compilation."""
+    live = live_nodes(region.graph, region.results)
     candidates = Candidates(model, refusal, options)
-    flow = dataflow_of(model, live)
-    standings = _fuelled(flow, [candidates.standing(node) for node in flow.nodes], options.fuel)
+    flow = dataflow_of(model, live, region.results)
+    standings = [_ENTERED if node in entered else candidates.standing(node) for node in flow.nodes]
+    standings = _fuelled(flow, standings, options.fuel)
     repeats = Repeats(flow)
     if options.find_repeats:
         repeats.find(standings, shapes, options.largest)
@@ -38,7 +54,7 @@ def mark_for_compilation(
     homes: dict[ir.Node, Hashable] = {}
     reasons: dict[ir.Node, str] = {}
     glued_to = dict(sorted(flow.glue))
-    for units, region in _regions(repeats):
+    for units, part in _parts(repeats):
         for nodes, scope, reason in grow(flow, standings, units, options.min_cluster_size):
             if reason is not None:
                 outside.update((flow.nodes[node], reason) for node in nodes)
@@ -47,14 +63,14 @@ def mark_for_compilation(
             if options.max_cluster_size is None:
                 pieces = [half for piece in pieces for half in halve(flow, glued_to, piece)]
             for number, piece in enumerate(pieces, 1):
-                why = region + (f'; scope "{scope}"' if scope else "")
+                why = part + (f'; scope "{scope}"' if scope else "")
                 why += f"; piece {number} of {len(pieces)} (max_cluster_size)" if len(pieces) > 1 else ""
                 for node in piece:
                     homes[flow.nodes[node]] = piece[0]
                     reasons[flow.nodes[node]] = why + _own_reason(flow, standings, node)
     homes.update((node, node) for node in outside)
 
-    _erase(model.graph)
+    _erase(region.graph)
     ordered = marks.in_run_order({node: homes[node] for node in live if node in homes}, live)
     _write(ordered, outside, reasons)
     if len(homes) < len(live):
@@ -74,7 +90,7 @@ def _fuelled(flow: Dataflow, standings: list[Standing], fuel: int | None) -> lis
     return standings
 
 
-def _regions(repeats: Repeats) -> Iterator[tuple[list[list[int]], str]]:
+def _parts(repeats: Repeats) -> Iterator[tuple[list[list[int]], str]]:
     """The parts to cluster apart: each block by itself, so that all come out alike, then the whole graph."""
     for family, blocks in enumerate(repeats.families, 1):
         for number, block in enumerate(blocks, 1):
@@ -113,7 +129,7 @@ def _place_constants(
     placed: set[ir.Node | None] = {None, *(node for nodes in ordered for node in nodes)}
     for reader in (node for nodes in ordered for node in nodes):
         for constant in (value.producer() for value in live[reader]):
-            if constant is None or constant in placed:
+            if constant is None or constant in placed or constant not in live:
                 continue
             placed.add(constant)
             refusal = candidates.standing(constant).refusal

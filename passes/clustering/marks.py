@@ -28,7 +28,10 @@ class Cluster:
 
 def clusters_of(model: ir.Model) -> list[Cluster]:
     """The live nodes of a marked model, by cluster, in an order in which the clusters can run."""
-    reads = live_nodes(model.graph)
+    return clusters_among(live_nodes(model.graph))
+
+
+def clusters_among(reads: Mapping[ir.Node, list[ir.Value]]) -> list[Cluster]:
     homes: dict[ir.Node, Hashable] = {}
     for node in reads:
         marks = node.metadata_props

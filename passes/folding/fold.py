@@ -5,8 +5,9 @@ import onnx_ir as ir
 from passes.folding.branches import inline_known_branches
 from passes.folding.editor import Editor, detach
 from passes.folding.no_ops import drop_empty_operands, passed_on
-from passes.folding.operands import is_symbolic, rebuild_operands, settle_reshape
+from passes.folding.operands import is_symbolic, rebuild_operands, settle_reshape, spell_out_stretches
 from passes.graph.edges import bodies, canonical_order, constant_of, nested_nodes, operands
+from passes.graph.ops import BROADCASTING
 from passes.shapes import ShapeAnalysis
 from passes.shapes.least_sizes import least_sizes
 
@@ -86,6 +87,8 @@ class _Sweep:
             settle_reshape(node, analysis, editor)
         elif op in ("Resize", "Upsample"):
             self._fold_scales(node)
+        elif op in BROADCASTING and not is_symbolic(analysis.info(node.outputs[0])):
+            spell_out_stretches(node, analysis, editor)
         elif op in _CONTROL_FLOW:
             for body in bodies(node):
                 self.run(body, canonical_order(body))

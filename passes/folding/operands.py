@@ -4,6 +4,7 @@ Exporters compute a size once and share it, so the first layer holds nodes that 
 sizes cross every cut. After this, a size is read from a tensor that the node has anyway.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -13,7 +14,7 @@ import onnx_ir as ir
 from passes.folding.editor import Editor
 from passes.shapes import Expr, ShapeAnalysis, Symbol
 from passes.shapes.atoms import Atom, Term
-from passes.shapes.expr import product
+from passes.shapes.expr import extremum, product
 from passes.shapes.info import DT, Info
 from passes.shapes.naming import canonical_symbols
 
@@ -43,6 +44,21 @@ def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> No
     node.attributes.pop("allowzero", None)
     if literal_zero:
         node.attributes.add(ir.AttrInt64("allowzero", 1))
+
+
+def spell_out_stretches(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:
+    """Repeats a slice such as `x[-1:]` where it meets `x`. Compiled code cannot broadcast a dim that may be 0."""
+    shapes = [analysis.info(value).shape or () if value else () for value in node.inputs]
+    for place, other in itertools.permutations(range(len(shapes)), 2) if editor.opset >= 15 else ():
+        for axis in range(-min(len(shapes[place]), len(shapes[other])), 0):
+            dim, length = shapes[place][axis], shapes[other][axis]
+            if dim.constant is None and dim != length and dim == extremum("min", [length, 1]):
+                at = axis + len(shapes[other])
+                size = editor.add(node, "Shape", [node.inputs[other]], start=at, end=at + 1)
+                zeros = editor.add(node, "ConstantOfShape", [size], value=ir.tensor([0], DT.INT64))
+                node.replace_input_with(
+                    place, editor.add(node, "Gather", [node.inputs[place], zeros], axis=axis)
+                )
 
 
 def rebuild_operands(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:

@@ -31,6 +31,7 @@ class Capacity:
 
 _NEEDED_BEFOREHAND = frozenset({"OneHot", "Pad", "Range", "Reshape", "Resize", "Split", "Upsample"})
 _SIZED = _NEEDED_BEFOREHAND | {"ConstantOfShape", "Expand", "If", "Loop", "Slice", "Tile", "TopK"}
+_SIZED |= {"GroupQueryAttention"}
 _NO_DATA_OPERAND = ("ConstantOfShape", "If", "Loop", "Range")
 
 CAPACITIES = {

@@ -50,6 +50,7 @@ DECIDING: dict[str, tuple[int, ...]] = {
     "Unsqueeze": (1,),
     "Upsample": (1,),
     "com.microsoft::ExpandDims": (1,),
+    "com.microsoft::GroupQueryAttention": (5, 6),
     "com.microsoft::Pad": (1, 2),
     "com.microsoft::Range": (0, 1, 2),
     "com.microsoft::Trilu": (1,),

@@ -51,6 +51,8 @@ def _multi_head_attention(call: Call) -> list[Result]:
     length = None
     if call.has(1) and len(key := call.shape(1)) == 3 and not call.has(8):
         length = key[1] + call.shape(6, min_rank=4)[2] if call.has(6) else key[1]
+    elif call.has(1) and len(key) == 4 and not call.has(6):
+        length = key[2]
     key_size = query[2] // heads if len(query) == 3 else query[-1]
     return [
         Result(call.dtype(), [*query[:2], width]),
@@ -64,12 +66,13 @@ def _group_query_attention(call: Call) -> list[Result]:
     heads, groups = call.required("num_heads"), call.required("kv_num_heads")
     size = width // (heads if call.has(1) else heads + 2 * groups)
     # The cache is as long as the past one or as the total length, which is data, whichever is more.
-    kept, dtype, cached_size = None, call.dtype(), size
+    kept: Expr | None = length
+    dtype, cached_size = call.dtype(), size
     if call.has(3):
-        past = call.shape(3, min_rank=4)
-        total = call.exprs(6)[0]
+        past, total = call.shape(3, min_rank=4), call.exprs(6)[0]
         kept = None if total is None else call.extremum("max", [past[2], total])
-        dtype, cached_size = call.dtype(3), past[3]
+        kept = past[2] if call.attr("sliding_window_cache", 0) else kept
+        dtype, cached_size = call.dtype(3), size if call.dtype(3) == dtype else past[3]
     if kept is None and len(call.node.outputs) > 1:
         kept = call.fresh(2, output=1)
     present = Result(dtype, [batch, groups, kept, cached_size])
@@ -102,6 +105,10 @@ def _quantised_gemm(call: Call) -> Result:
 
 def _quantised_binary(call: Call) -> Result:
     return Result(call.dtype(), broadcast([call.shape(0), call.shape(3)]))
+
+
+def _quantised_where(call: Call) -> Result:
+    return Result(call.dtype(1), broadcast([call.shape(0), call.shape(1), call.shape(4)]))
 
 
 def _quantised_pool(call: Call) -> Result:
@@ -165,6 +172,7 @@ _MICROSOFT: dict[str, Rule] = {
     "QLinearMul": _quantised_binary,
     "QLinearAveragePool": _quantised_pool,
     "QLinearGlobalAveragePool": _quantised_pool,
+    "QLinearWhere": _quantised_where,
     "QLinearConcat": _quantised_concat,
     "GatherBlockQuantized": _gather_quantised,
 }

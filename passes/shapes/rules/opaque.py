@@ -1,12 +1,15 @@
-"""A back end's own routine, which states the types and shapes of its results in its attributes."""
+"""A back end's own ops. An opaque one states the types and shapes of its results in its attributes."""
 
 import onnx_ir as ir
 
 from passes.shapes.call import Call, Rule
 from passes.shapes.expr import Expr
 from passes.shapes.info import Result
+from passes.shapes.rules.linear import recurrent
 
 DOMAIN, OP = "farm.backend", "Opaque"
+RECURRENCE = "Recurrence"
+"""The time steps of an RNN, GRU or LSTM, whose inputs are already projected."""
 
 
 def _opaque(call: Call) -> list[Result]:
@@ -20,4 +23,4 @@ def _opaque(call: Call) -> list[Result]:
     ]
 
 
-RULES: dict[tuple[str, str], Rule] = {(DOMAIN, OP): _opaque}
+RULES: dict[tuple[str, str], Rule] = {(DOMAIN, OP): _opaque, (DOMAIN, RECURRENCE): recurrent}

@@ -116,6 +116,10 @@ def _scaled(call: Call, dim: Expr, scale: Element) -> Expr | None:
     if dim.constant is not None:
         return Expr.of(int(np.float32(scale) * np.float32(dim.constant)))
     top, bottom = scale.as_integer_ratio()
+    divisor = round(1 / scale) if 0 < scale < 1 else 1
+    # The float nearest to 1 / k may be so near that a multiple of k, times it, rounds to the exact quotient.
+    if bottom > 1 < top and abs(divisor * scale - 1) < 2**-25 and dim // divisor * divisor == dim:
+        return dim // divisor if ratios.held(call, Ratio(dim), DT.FLOAT) else None
     if 1 not in (top, bottom):  # Any other product rounds at lengths that signals really have.
         return None
     scaled = ratios.held(call, Ratio(dim * top, bottom), DT.FLOAT)
@@ -171,6 +175,32 @@ def _stft(call: Call) -> Result:
     return Result(call.dtype(), [batch, frames, frame // 2 + 1 if call.attr("onesided", 1) else frame, 2])
 
 
+def _dft(call: Call) -> Result:
+    *signal, _ = shape = call.shape(min_rank=2)
+    axes = call.numbers(2) if call.has(2) else [call.attr("axis", 1 if call.opset < 20 else -2)]
+    is_inverse, is_onesided = call.attr("inverse", 0), call.attr("onesided", 0)
+    parts = 1 if is_inverse and is_onesided else 2
+    if axes is None:
+        return Result(call.dtype(), [*(None if call.has(1) or is_onesided else dim for dim in signal), parts])
+    axis = call.axis(axes[0], len(shape))
+    length = call.exprs(1)[0] if call.has(1) else (signal[axis] - 1) * 2 if parts == 1 else signal[axis]
+    if length is not None and is_onesided and not is_inverse:
+        length = length // 2 + 1
+    return Result(call.dtype(), [*signal[:axis], length, *signal[axis + 1 :], parts])
+
+
+def _center_crop_pad(call: Call) -> Result:
+    data = call.shape()
+    axes = [call.axis(axis, len(data)) for axis in call.attr("axes") or range(len(data))]
+    sizes = dict(zip(axes, call.exprs(1), strict=True))
+    return Result(call.dtype(), [sizes.get(axis, dim) for axis, dim in enumerate(data)])
+
+
+def _affine_grid(call: Call) -> Result:
+    batch, _, *space = call.exprs(1)
+    return Result(call.dtype(), [batch, *space, len(space)])
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["MaxPool", "AveragePool", "LpPool"], _pool),
     **dict.fromkeys(["GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool"], _global_pool),
@@ -181,5 +211,8 @@ RULES: dict[str, Rule] = {
     "Resize": _resize,
     "Upsample": _resize,
     "GridSample": grid_sample,
+    "AffineGrid": _affine_grid,
+    "CenterCropPad": _center_crop_pad,
+    "DFT": _dft,
     "STFT": _stft,
 }
