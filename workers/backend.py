@@ -49,7 +49,7 @@ def takes_type(dtype: object) -> bool:
     """Whether compiled code can take and return tensors of this element type."""
     from workers.iree_backend import support
 
-    return dtype in support.TYPES
+    return dtype in support.HELD_TYPES
 
 
 def has_bfloats(target: Target) -> bool:

@@ -33,6 +33,8 @@ class Case:
     """Whether integer results are rounded floats, a few of which may fall on the other side of a tie."""
     open_inputs: int = 1
     """How many inputs count as the first."""
+    opens_others: bool = True
+    """If not, the other inputs keep all their dims, as a list of sizes must."""
     op: str = ""
 
     def __post_init__(self):
@@ -59,8 +61,9 @@ class Case:
         model = parse(f"g () => ({', '.join(self.outputs)}) {{ {self.nodes} }}", self.opset, **domains)
         first = list(self.runs[0].values())[: self.open_inputs * self.dynamic]
         open_sizes = {size for array in first for size in array.shape if size > 1}
-        for name, array in self.runs[0].items():
-            dims = [f"d{size}" if size in open_sizes else size for size in array.shape]
+        for place, (name, array) in enumerate(self.runs[0].items()):
+            may_open = self.opens_others or place < self.open_inputs
+            dims = [f"d{size}" if may_open and size in open_sizes else size for size in array.shape]
             element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
             model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, dims))
         model.graph.initializer.extend(

@@ -55,7 +55,7 @@ def test_every_op_is_swept_or_never_compiled(cases):
         if any(word in op for word in ("Sequence", "Optional", "String", "Regex", "Image"))
     } - {"ReverseSequence"}
     random_ops = {op for op in standard if "Random" in op} | {"Bernoulli", "Multinomial"}
-    never = support._NOT_LOWERED | support._SIZED_BY_DATA | {"DFT", "STFT"} | not_on_numbers | random_ops
+    never = support._NOT_LOWERED | not_on_numbers | random_ops
     gone_before_lowering = {"Constant", "Scatter"}
     wanted = (standard - never - gone_before_lowering) | {op.rpartition(":")[2] for op in REWRITES}
     assert wanted - {case.op for case in cases} == set()

@@ -1,7 +1,8 @@
 """Makes onnxruntime's 8-bit products exact.
 
 On x86 without VNNI it adds pairs of products with signed weights in 16 bits, which saturate. Right code would
-then look wrong on those machines alone. With unsigned operands it is exact everywhere.
+then look wrong on those machines alone. With unsigned operands it is exact everywhere. And where MatMulNBits may
+round its input to 8 bits, it does so on some CPUs only.
 """
 
 from collections.abc import Mapping
@@ -9,13 +10,22 @@ from collections.abc import Mapping
 import onnx
 from onnx import TensorProto
 
-from workers.check.editing import Nodes, replace_nodes
+from workers.check.editing import Nodes, all_nodes, replace_nodes
 from workers.check.quantised_ops import Places, operand_at, signature
+
+_INT8_LEVEL = 4
 
 
 def make_products_exact(graph: onnx.GraphProto, types: Mapping[str, int]) -> None:
     """In place. Adding 128 to both an operand and its zero point leaves their difference as it was."""
     replace_nodes(graph, lambda node: _unsigned(node, types) if may_saturate(node, types) else [node])
+    for node in filter(may_round_input, all_nodes(graph)):
+        next(each for each in node.attribute if each.name == "accuracy_level").i = 0
+
+
+def may_round_input(node: onnx.NodeProto) -> bool:
+    levels = (each.i for each in node.attribute if each.name == "accuracy_level")
+    return node.op_type == "MatMulNBits" and next(levels, 0) == _INT8_LEVEL
 
 
 def may_saturate(node: onnx.NodeProto, types: Mapping[str, int]) -> bool:

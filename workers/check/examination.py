@@ -12,6 +12,8 @@ import onnx
 from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.reference import OnnxRuntimeError
 from workers.check.compare import Array, difference, is_float, relative_error, replayable
+from workers.check.editing import all_nodes
+from workers.check.exact_products import may_round_input
 from workers.check.paths import Path
 from workers.check.rounding import Rerounded
 from workers.check.schedule import Schedule
@@ -76,6 +78,10 @@ class Examination:
     def _schedule(self) -> Schedule:
         return self._new_schedule()
 
+    @functools.cached_property
+    def _rounds_inputs(self) -> bool:
+        return any(map(may_round_input, all_nodes(onnx.load_from_string(self._schedule.shard.graph).graph)))
+
     def _failure(self, trial: Trial) -> Failure | None:
         before = self.stage
         self._progress[:] = max(before, Stage.IN_CODE), self._progress[1] + 1
@@ -105,7 +111,7 @@ class Examination:
             expected,
             tolerance=self._schedule.tolerance(expected),
             equally_right=lambda: (run[index] for run in noisy()),
-            on_the_whole=self._narrows and is_float(expected),
+            on_the_whole=(self._narrows or self._rounds_inputs) and is_float(expected),
             # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it,
             # and not if an overflow in onnxruntime made it.
             nan_is_defined=self._schedule.shard.nodes == 1 and trial.style is not Style.LARGE,

@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from passes.assumptions.caches import shape_at
+from passes.assumptions.fused_ops import picked_rows
 from passes.assumptions.indexing import index_limits
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from workers.check.quantised_ops import Places, operand_at, signature
@@ -25,6 +27,11 @@ class Kind(Enum):
     """onnxruntime wants it equal for all channels."""
     STORED = auto()
     """Quantised integers, which spread around the middle of their type."""
+    PACKED = auto()
+    """Bytes that hold several quantised numbers, or the zero points of their blocks."""
+    BLOCK_SCALE = auto()
+    ROTATION = auto()
+    """A sine or a cosine."""
     POSITIVE = auto()
     NONZERO = auto()
     COUNT = auto()
@@ -60,6 +67,9 @@ class Role:
 SPREAD = 1 / 6
 """The standard deviation of quantised integers, as a share of their type's range."""
 _STEPS = 256 * SPREAD
+_UNIFORM_SPREAD = 12**-0.5
+_PACKED = ("GatherBlockQuantized", "MatMulNBits")
+_MASKS = {"Attention": 3, "EmbedLayerNormalization": 7, "MultiHeadAttention": 4, "QAttention": 5}
 
 
 _KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
@@ -232,6 +242,16 @@ def _demands(node: ir.Node, shapes: ShapeAnalysis) -> Demands:
     if limits := index_limits(node, shapes):
         kind = Kind.DISTINCT_INDEX if op.startswith("Scatter") else Kind.INDEX
         by_position[1] = Role(kind, limits, -1 if op.endswith("ND") else None)
+    by_position |= {at: Role(Kind.LABEL, (rows,)) for at, rows in picked_rows(node, shapes).items()}
+    if op in _PACKED:
+        by_position |= _packed(node, shapes)
+    elif op == "GroupQueryAttention" and (table := shape_at(node, 7, shapes)):
+        # A first prompt counts on from its first position, so half of the table is kept free.
+        by_position |= {7: Role(Kind.ROTATION), 8: Role(Kind.ROTATION), 9: Role(Kind.LABEL, (table[0] // 2,))}
+    elif node.domain and op == "RotaryEmbedding":
+        by_position |= {2: Role(Kind.ROTATION), 3: Role(Kind.ROTATION)}
+    elif node.domain and op in _MASKS:
+        by_position |= _attending(node, shapes)
     data = shapes.shape(inputs[0]) if inputs and inputs[0] is not None else Unknown("no data")
     if not isinstance(data, Unknown):
         rank = (Expr.of(len(data)),)
@@ -245,6 +265,30 @@ def _demands(node: ir.Node, shapes: ShapeAnalysis) -> Demands:
         terms = _terms(node, shapes, 1)
         by_position |= {1: Role(Kind.SUMMED, terms=terms), 2: Role(Kind.BIAS, terms=terms)}
     return [(inputs[at], role) for at, role in by_position.items() if at < len(inputs)]
+
+
+def _attending(node: ir.Node, shapes: ShapeAnalysis) -> dict[int, Role]:
+    """A mask of one dim holds lengths, and any other holds zeros and ones."""
+    mask, terms = _MASKS[node.op_type], _terms(node, shapes, 1)
+    bound = shape_at(node, 0, shapes)[1] + 1 if len(shape_at(node, mask, shapes)) == 1 else Expr.of(2)
+    projection = {1: Role(Kind.SUMMED, terms=terms), 2: Role(Kind.BIAS, terms=terms)}
+    return {mask: Role(Kind.LABEL, (bound,))} | (projection if node.op_type == "Attention" else {})
+
+
+def _packed(node: ir.Node, shapes: ShapeAnalysis) -> dict[int, Role]:
+    """Any bytes are valid. A scale has either sign, as the quantisers write it."""
+    levels, terms = 1 << node.attributes.get_int("bits", 4), node.attributes.get_int("K", 1)
+    roles = {
+        2: Role(Kind.BLOCK_SCALE, typical=1 / (levels * _UNIFORM_SPREAD * math.sqrt(terms))),
+        3: Role(Kind.PACKED, typical=levels / 2),
+    }
+    if node.op_type == "MatMulNBits":
+        return roles | {1: Role(Kind.PACKED)}
+    table = shape_at(node, 0, shapes)
+    return roles | {
+        0: Role(Kind.PACKED),
+        1: Role(Kind.INDEX, (table[node.attributes.get_int("gather_axis", 0)],)),
+    }
 
 
 def truncates(node: ir.Node, shapes: ShapeAnalysis) -> ir.DataType | None:

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from farm_runtime.engines.reference import Reference
 from workers.check.compare import Array
 from workers.check.editing import Nodes, all_nodes, replace_nodes, standard_opset
-from workers.check.exact_products import make_products_exact
+from workers.check.exact_products import make_products_exact, may_round_input
 from workers.check.quantised_ops import operand_at, signature
 
 _EPSILON: dict[int, float] = {
@@ -55,7 +55,8 @@ class Rerounded:
     """A model whose results are as right as the original's. Each run differs.
 
     `types` names the values to disturb, with their element types. Those in `steady` are left alone.
-    If it `narrows`, the operands of products are rounded to bfloat16.
+    If it `narrows`, the operands of products are rounded to bfloat16. A MatMulNBits whose `accuracy_level`
+    allows it gets its input rounded to 8 bits.
     """
 
     def __init__(
@@ -70,11 +71,13 @@ class Rerounded:
     ) -> None:
         noisy = onnx.ModelProto()
         noisy.CopyFrom(model)
+        if all(each.domain for each in noisy.opset_import):  # It holds only onnxruntime's own ops.
+            noisy.opset_import.add(domain="", version=21)
         quantises = any(_quantises(node) and node.output[0] not in steady for node in all_nodes(model.graph))
         self.leans = (*_LEANS, *(_FURTHER_LEANS if quantises or narrows else ()))
         """One for each run. How far coarse rounding strays is a matter of chance, so it gets more runs."""
         self._narrows = narrows
-        self._types, self._opset, self._seeds = types, standard_opset(model), itertools.count()
+        self._types, self._opset, self._seeds = types, standard_opset(noisy), itertools.count()
         replace_nodes(
             noisy.graph, lambda node: [node] if next(iter(node.output), "") in steady else self._noisy(node)
         )
@@ -95,6 +98,8 @@ class Rerounded:
         factors = node.input[: _MULTIPLIED.get(op, 0) * self._narrows]
         for kind in {types.get(name, 0) for name in factors} & {TensorProto.FLOAT, TensorProto.FLOAT16}:
             node.input[: len(factors)] = [_as_bfloat16(before, name, kind) for name in factors]
+        if may_round_input(node):
+            node.input[0] = _as_int8_blocks(before, node, self._opset)
         result = signature(op, len(node.input)).result
         place = result.scale if result else None
         if place is not None and types.get(scale := operand_at(node.input, place) or "") in _EPSILON:
@@ -141,6 +146,34 @@ def _as_bfloat16(nodes: Nodes, source: str, element_type: int) -> str:
     raised = nodes.op("Mul", value, nodes.scalar(TensorProto.FLOAT, 2.0**16 + 1))
     rounded = nodes.op("Sub", raised, nodes.op("Sub", raised, value))
     return nodes.op("Cast", nodes.op("Div", rounded, factor), to=element_type)
+
+
+def _as_int8_blocks(nodes: Nodes, product: onnx.NodeProto, opset: int) -> str:
+    """Each block of the input, rounded to 127 steps on either side of 0. Any lean but 1 makes them a little longer."""
+
+    def integers(*numbers: int) -> str:
+        return nodes.op("Constant", value=helper.make_tensor("", TensorProto.INT64, [len(numbers)], numbers))
+
+    sizes = {each.name: each.i for each in product.attribute}
+    width, block, padding = sizes["K"], sizes["block_size"], -sizes["K"] % sizes["block_size"]
+    source = product.input[0]
+    rows = nodes.op("Reshape", nodes.op("Cast", source, to=TensorProto.FLOAT), integers(-1, width))
+    blocks = nodes.op("Reshape", nodes.op("Pad", rows, integers(0, 0, 0, padding)), integers(-1, block))
+    lengths = nodes.op("Abs", blocks)
+    largest = (
+        nodes.op("ReduceMax", lengths, integers(1))
+        if opset >= 18
+        else nodes.op("ReduceMax", lengths, axes=[1])
+    )
+    shift = nodes.op(
+        "Sub", nodes.op("Cast", _LEAN, to=TensorProto.FLOAT), nodes.scalar(TensorProto.FLOAT, 1.0)
+    )
+    steps = nodes.op("Sub", nodes.scalar(TensorProto.FLOAT, 127.0), nodes.op("Abs", shift))
+    step = nodes.op("Max", nodes.op("Div", largest, steps), nodes.scalar(TensorProto.FLOAT, 2.0**-126))
+    rounded = nodes.op("Mul", nodes.op("Round", nodes.op("Div", blocks, step)), step)
+    rows = nodes.op("Reshape", rounded, integers(-1, width + padding))
+    kept = nodes.op("Slice", rows, integers(0), integers(width), integers(1))
+    return nodes.op("CastLike", nodes.op("Reshape", kept, nodes.op("Shape", source), allowzero=1), source)
 
 
 def _leaning(nodes: Nodes, scale: str, element_type: int) -> str:

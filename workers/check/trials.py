@@ -16,11 +16,13 @@ from passes.shards import Shard
 from workers.check.calibration import Calibration, has_scales_to_fit, steady_values
 from workers.check.compare import Array
 from workers.check.landmarks import Landmark, find_landmarks
+from workers.check.lengths import LONGEST, Lengths
 from workers.check.oracle import Oracle, element_types
 from workers.check.paths import Choice
 from workers.check.roles import Kind, Role, input_roles, truncates
 from workers.check.sizes import UNEQUAL_SIZES, Fit, Sizes, guesses
 from workers.check.thresholds import Thresholds
+from workers.check.turns import Turns
 from workers.check.values import Generator, Style
 from workers.check.widths import narrow_values
 
@@ -29,6 +31,8 @@ _DRAWS = 40
 _FEW_ELEMENTS = 256
 _FEW_NODES = 8
 _USUAL_STYLES = (Style.ORDINARY, Style.SMALL, Style.LARGE, Style.TIES)
+_AT_EACH_TURN = (Style.ORDINARY, Style.MASKED)
+"""A decoder's rows are as long as they can be in the first, and padded in the second."""
 _MOST_BOUNDARY_TRIALS = 24
 _MOST_THRESHOLD_TRIALS = 16
 _CHEAP_TENSOR, _LARGEST_TENSOR = 1 << 20, 1 << 25
@@ -72,7 +76,7 @@ class Trials:
         ]
         self._inputs, self._parameters = described[: len(shard.inputs)], described[len(shard.inputs) :]
         self._oracle = Oracle(shard.graph, model, shapes, threads)
-        self._generator = Generator(seed=0)
+        self._generator, self._turns = Generator(seed=0), Turns(model.graph, shapes)
         self._symbols = sorted(
             {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}
         )
@@ -81,7 +85,9 @@ class Trials:
         self._data_decides_work = _data_decides_sizes(nodes, shapes) or any(
             n.op_type == "Loop" for n in nodes
         )
+        self._lengths: Lengths | None = None
         if shard.inputs and shapes.has_data_dependent_sizes() and any(truncates(n, shapes) for n in nodes):
+            self._lengths = Lengths(shard.graph, model, shapes)
             self._styles.remove(Style.LARGE)  # Floats that become sizes could ask for any amount of memory.
         dims = [[dim.constant for dim in each.shape] for each in described]
         if not self._symbols and sum(math.prod(filter(None, shape)) for shape in dims) < _FEW_ELEMENTS:
@@ -180,6 +186,9 @@ class Trials:
         for sizes in itertools.islice(self._threshold_sizes(), _MOST_THRESHOLD_TRIALS):
             if trial := self._draw(sizes, Style.ORDINARY, weights):
                 yield trial
+        calls = self._turns.kinds(self._valid_sizes[-1]) if self._valid_sizes else ()
+        for sizes in {tuple(each.items()): each for each in calls}.values():
+            yield from filter(None, (self._draw(sizes, style, weights) for style in _AT_EACH_TURN))
 
     def drawn(self, styles: Sequence[Style], weights: Sequence[Array]) -> Iterator[Trial]:
         """One for each style, at sizes that were valid. Call it after `valid`."""
@@ -192,7 +201,7 @@ class Trials:
     ) -> Iterator[Trial]:
         """In as few trials as the inputs have room for."""
         turns: dict[str, list[list[Landmark]]] = {}
-        fitted = self._fit(sizes)
+        fitted = self._turns.fitted(self._fit(sizes))
         for each in self._inputs:
             room = math.prod(_evaluate(each.shape, fitted))
             largest = _LARGEST_COUNT if self._data_decides_work and not each.may_be_wide else math.inf
@@ -253,11 +262,11 @@ class Trials:
         landmarks: Mapping[str, Sequence[Landmark]] | None = None,
     ) -> Trial | None:
         try:
-            sizes = self._fit(asked)
+            sizes = self._turns.fitted(self._fit(asked))
             shapes = [_evaluate(each.shape, sizes) for each in self._inputs]
         except ZeroDivisionError:
             return None
-        if any(dim < 0 for shape in shapes for dim in shape):
+        if any(dim < 0 for shape in shapes for dim in shape) or not self._turns.are_valid(sizes):
             return None
         elements = sum(map(math.prod, shapes))
         if sizes and max(sizes.values()) > max(UNEQUAL_SIZES) and elements > _MAX_DYNAMIC_ELEMENTS:
@@ -272,7 +281,13 @@ class Trials:
             for each, array in zip(self._inputs, inputs, strict=True):
                 if (marks := (landmarks or {}).get(each.name)) and each.name not in self.pinned:
                     self._generator.place(array, [mark.number for mark in marks], fills=marks[0].fills)
+            named = {each.name: array for each, array in zip(self._inputs, inputs, strict=True)}
+            self._turns.set_lengths(named, sizes, padded=style in (Style.MASKED, Style.TIES))
+            inputs = list(named.values())
             try:
+                if self._lengths and not self._lengths.are_modest(self.feeds(inputs, weights)):
+                    self.refusal = f"a float that may become a size is above {LONGEST:,}"
+                    return None
                 return Trial(asked, style, inputs, weights, *self._oracle.run(self.feeds(inputs, weights)))
             except OnnxRuntimeError as error:
                 self.refusal = str(error)

@@ -156,6 +156,15 @@ class Generator:
         if role.kind is Kind.SCALE and dtype.kind not in "iub":
             scales = role.typical * 2 ** self._random.uniform(-0.75, 0.75, count)
             return power_of_two(scales) if style is Style.EXACT else scales
+        if role.kind is Kind.BLOCK_SCALE and dtype.kind not in "iub":
+            signs = self._random.choice([-1, 1], count)
+            return np.asarray(role.typical * 2 ** self._random.uniform(-0.75, 0.75, count) * signs)
+        if role.kind is Kind.ROTATION and dtype.kind not in "iub":
+            return np.cos(self._random.uniform(0, np.pi, count))
+        if role.kind is Kind.PACKED and dtype == np.uint8:
+            return self._random.integers(0, 256, count)
+        if role.kind is Kind.PACKED and dtype.kind == "f":  # Zero points need not be whole.
+            return role.typical * self._random.uniform(0.5, 1.5, count)
         if dtype.kind not in "iu":
             return None
         if role.kind is Kind.BIAS and dtype == np.int32:

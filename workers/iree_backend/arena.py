@@ -9,7 +9,7 @@ from iree.compiler import ir as mlir
 
 from workers.iree_backend import vm_ops as ops
 from workers.iree_backend.vm_ops import ALLOCA, DEALLOCA, SIGNAL, WAIT
-from workers.iree_backend.vm_text import scratch_slot
+from workers.iree_backend.vm_text import SUCCESSOR, scratch_slot
 
 Homes = tuple[int | None, ...]
 
@@ -34,7 +34,7 @@ def move_into_arena(main: mlir.Operation, prefix: str) -> Homes | None:
     kept = [call for call in allocations if call.result in roots]
     places: dict[mlir.Value, int] = {value: ~number for number, value in enumerate(inputs)}
     places |= {call.result: number for number, call in enumerate(kept)}
-    if not all(root in places or _is_global(root) for root in roots):
+    if not all(root in places or _is_outside(root) for root in roots):
         return None
     homes = tuple(places.get(root) for root in roots)
 
@@ -82,8 +82,10 @@ def _root(value: mlir.Value) -> mlir.Value:
     return value
 
 
-def _is_global(value: mlir.Value) -> bool:
-    return (op := ops.maker(value)) is not None and op.name == "vm.global.load.ref"
+def _is_outside(value: mlir.Value) -> bool:
+    """A weight, or a decoder's cache."""
+    op = ops.maker(value)
+    return op is not None and (op.name == "vm.global.load.ref" or ops.callee(op) == SUCCESSOR)
 
 
 def _take(call: mlir.Operation, slot: mlir.Value) -> None:

@@ -36,5 +36,5 @@ def lower(
         shapes = analyse_from_inputs(shard, model)
         annotate(model, shapes)
     with runner.running("write_formulas"):
-        write_formulas(model, shapes, has_doubles=target.is_cpu)
+        write_formulas(model, shapes, target)
         return ir.serde.serialize_model(model)

@@ -9,7 +9,15 @@ from workers.messages.requests import Recipe
 
 CAUTIOUS, KERNELS = "cautious", "kernels"
 
-_HEAVY = CONTRACTIONS | {"Attention"}
+_HEAVY = CONTRACTIONS | {
+    "Attention",
+    "GroupQueryAttention",
+    "MultiHeadAttention",
+    "QAttention",
+    "GRU",
+    "LSTM",
+    "RNN",
+}
 """A shard with none of these has too little to gain from kernels of our own."""
 
 _ALWAYS = (

@@ -20,6 +20,7 @@ from workers.iree_backend.arena import move_into_arena
 from workers.iree_backend.kernel_origins import nodes_at
 from workers.iree_backend.sharing import share_packed_weights
 from workers.iree_backend.slots import allocation_count
+from workers.iree_backend.successions import allow_successions
 from workers.iree_backend.vm_support import packed_finder
 from workers.iree_backend.vm_text import FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
 from workers.messages.results import Kernel, Piece
@@ -95,6 +96,7 @@ class ShardModule:
             )
             key_layout, key_readers = self._read_keys_per_use(prefix)
             loaders = self._load_executables_once(prefix)
+            successions = allow_successions(main, prefix)
             homes = move_into_arena(main, prefix) if is_cpu else None
             self._drop_entry_points()
             imports = {n: _printed(op) for n, op in self._symbols.items() if op.name == "vm.import"}
@@ -112,6 +114,7 @@ class ShardModule:
             *printed,
             *key_readers,
             *loaders,
+            *successions,
             *([packed_finder(prefix, len(packed))] if packed else []),
             _init_function(prefix, variables, has_init="__init" in own),
             _call_function(piece, variables, main_type, waits_first=waits_first, waits_last=runs_alone),

@@ -1,7 +1,17 @@
 """The routines that every linked module holds once, and that its pieces call."""
 
-from farm_runtime.bundle.calls import PACKED_ALIGNMENT, SESSION_MARK, SESSION_MODULE
-from workers.iree_backend.vm_text import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST
+from farm_runtime.bundle.calls import IN_PLACE, PACKED_ALIGNMENT, SESSION_MARK, SESSION_MODULE
+from workers.iree_backend.vm_text import (
+    BUFFER,
+    DEVICE,
+    DEVICE_LOCAL,
+    FENCE,
+    FUNCTION_ATTRIBUTES,
+    LIST,
+    SUCCESSOR,
+    TRANSFER_AND_STORAGE,
+    VIEW,
+)
 
 SESSION_PRESENT = f"{SESSION_MODULE}.{SESSION_MARK}"
 _ALLOCATOR = "!vm.ref<!hal.allocator>"
@@ -9,8 +19,6 @@ _PURE = "attributes {nosideeffects}"
 _QUEUE = f"%device : {DEVICE}, %affinity : i64, %wait : {FENCE}, %signal : {FENCE}"
 _QUEUE_TYPES = f"{DEVICE}, i64, {FENCE}, {FENCE}"
 _MEMORY = "%types : i32, %usage : i32, %size : i64"
-_DEVICE_LOCAL, _TRANSFER_AND_STORAGE = 48, 3075
-"""A CPU's allocator adds all other uses, so one kind of buffer serves every request."""
 
 IMPORTS = {
     name: f"vm.import private @{name}{signature}"
@@ -18,6 +26,7 @@ IMPORTS = {
         "hal.allocator.allocate": f"(%allocator : {_ALLOCATOR}, %affinity : i64, {_MEMORY}) -> {BUFFER}",
         "hal.buffer.length": f"(%buffer : {BUFFER}) -> i64 {_PURE}",
         "hal.buffer.subspan": f"(%buffer : {BUFFER}, %offset : i64, %length : i64) -> {BUFFER} {_PURE}",
+        "hal.buffer_view.buffer": f"(%view : {VIEW}) -> {BUFFER} {_PURE}",
         "hal.device.allocator": f"(%device : {DEVICE}) -> {_ALLOCATOR} {_PURE}",
         "hal.device.queue.barrier": f"({_QUEUE}, %flags : i64)",
         "hal.devices.get": f"(%index : i32) -> {DEVICE} {_PURE}",
@@ -66,8 +75,8 @@ vm.func private @farm.pass_on({_QUEUE}) {FUNCTION_ATTRIBUTES} {{
 }}
 
 vm.func private @farm.allocate(%size: i64) -> {BUFFER} {FUNCTION_ATTRIBUTES} {{
-  %types = vm.const.i32 {_DEVICE_LOCAL}
-  %usage = vm.const.i32 {_TRANSFER_AND_STORAGE}
+  %types = vm.const.i32 {DEVICE_LOCAL}
+  %usage = vm.const.i32 {TRANSFER_AND_STORAGE}
   %first = vm.const.i32 0
   %anywhere = vm.const.i64 -1
   %device = vm.call @hal.devices.get(%first) : (i32) -> {DEVICE}
@@ -114,6 +123,33 @@ vm.func private @farm.take(%slot: i32, %wait: {FENCE}, %size: i64) -> ({BUFFER},
   %new = vm.call @farm.allocate(%new_size) : (i64) -> {BUFFER}
   vm.list.set.ref %arena, %slot, %new : ({LIST}, i32, {BUFFER})
   vm.return %new, %ready : {BUFFER}, {FENCE}
+}}
+
+vm.global.i32 private mutable @farm.is_in_place : i32
+vm.func private @{IN_PLACE}() {{
+  %one = vm.const.i32 1
+  vm.global.store.i32 %one, @farm.is_in_place : i32
+  vm.return
+}}
+vm.export @{IN_PLACE}
+
+// The memory for a present cache.
+vm.func private @{SUCCESSOR}(%past: {VIEW}, %size: i64) -> {BUFFER} {FUNCTION_ATTRIBUTES} {{
+  %is_in_place = vm.global.load.i32 @farm.is_in_place : i32
+  vm.cond_br %is_in_place, ^in_place, ^fresh
+^fresh:
+  %fresh = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
+  vm.return %fresh : {BUFFER}
+^in_place:
+  %buffer = vm.call @hal.buffer_view.buffer(%past) : ({VIEW}) -> {BUFFER}
+  %length = vm.call @hal.buffer.length(%buffer) : ({BUFFER}) -> i64
+  %fits = vm.cmp.eq.i64 %length, %size : i64
+  vm.cond_br %fits, ^fits, ^full
+^fits:
+  vm.return %buffer : {BUFFER}
+^full:
+  %invalid_argument = vm.const.i32 3
+  vm.fail %invalid_argument, "the memory that is bound as the cache has no room for more tokens"
 }}
 
 // The cell's buffer, and 1 if it is new and so must be filled.

@@ -7,12 +7,21 @@ DEVICE = "!vm.ref<!hal.device>"
 LIST = "!vm.list<?>"
 FUNCTION_ATTRIBUTES = "attributes {vm.unwind, vm.yield, inlining_policy = #util.inline.never}"
 
+DEVICE_LOCAL, TRANSFER_AND_STORAGE = 48, 3075
+"""A CPU's allocator adds all other uses, so one kind of buffer serves every request."""
+
+SUCCESSOR = "farm.successor"
 FRESH = -1
 """In place of a slot of the arena: new memory, for a result that leaves the module."""
 
 
 def awaiting(fence: str) -> str:
     return f"vm.call @farm.await({fence}) : ({FENCE}) -> ()"
+
+
+def succession_mark(past: int | str, present: int | str) -> str:
+    """The location of the allocation of a shard's output `present`, which may take the memory of its input `past`."""
+    return f"succession_{past}_{present}"
 
 
 def scratch_slot(number: int) -> int:

@@ -10,7 +10,6 @@ from passes.shapes import ShapeAnalysis, Unknown
 Rule = Callable[[ir.Node, ShapeAnalysis], str | None]
 
 _FLOAT32_FUNCTIONS = ("Acos", "Asin", "Atan", "Cos", "Erf", "Gelu", "Mish", "Mod", "Sin", "Tan", "Tanh")
-_RESIZE_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 
 
 def weak_form(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
@@ -59,33 +58,16 @@ def _pool(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
 
 
 def _resize(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
-    text = node.attributes.get_string
-    mode, coordinates = text("mode", "nearest"), text("coordinate_transformation_mode", "half_pixel")
-    lacking = {
-        "the cubic mode": mode == "cubic",
-        f"{coordinates} coordinates": coordinates not in _RESIZE_COORDINATES,
-        "antialiasing": node.attributes.get_int("antialias", 0),
-        "a kept aspect ratio": text("keep_aspect_ratio_policy", "stretch") != "stretch",
-        "integers to interpolate": mode == "linear" and not _dtype(node, shapes).is_floating_point(),
-    }
-    return next((f"IREE has no exact Resize with {what}" for what, holds in lacking.items() if holds), None)
+    is_exact = (
+        node.attributes.get_string("mode", "nearest") == "nearest" or _dtype(node, shapes).is_floating_point()
+    )
+    return None if is_exact else "onnxruntime rounds a Resize that interpolates integers in several ways"
 
 
 def _scatter(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
     reduction = node.attributes.get_string("reduction", "none")
     if reduction in ("max", "min") and (node.op_type != "ScatterND" or not _dtype(node, shapes).is_signed()):
         return f"IREE has no {node.op_type} with the reduction {reduction} for this type"
-    return None
-
-
-def _recurrent(node: ir.Node, _shapes: ShapeAnalysis) -> str | None:
-    if _operand(node, 7) is not None:
-        return "IREE ignores the peepholes of an LSTM"
-    direction = node.attributes.get_string("direction", "forward")
-    if direction == "reverse" or (direction == "bidirectional" and node.op_type != "LSTM"):
-        return f"IREE has no {direction} {node.op_type}"
-    if "clip" in node.attributes or node.attributes.get_int("input_forget"):
-        return f"IREE has no {node.op_type} that clips or couples its gates"
     return None
 
 
@@ -126,8 +108,6 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(_FLOAT32_FUNCTIONS, _in_float64),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "Det": lambda *_: "IREE's Det does not pivot, so a 0 on the diagonal gives NaN",
-    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
-    "GridSample": lambda *_: "IREE's GridSample is wrong for points outside the image",
     "Loop": _loop,
     "Pow": _pow,
     "ReduceLogSumExp": _log_sum_exp,

@@ -86,7 +86,7 @@ class Piece(Record):
     """The parameters whose keys the code reads for each use, in the order in which it reads them."""
     packed: tuple[PackedWeight, ...] = ()
     homes: tuple[int | None, ...] | None = None
-    """Where each result lies: in the piece's allocation n, in its input ~n, or (None) among its weights.
+    """Where each result lies: in the piece's allocation n, in its input ~n, or (None) outside the arena.
 
     None if its memory comes from the device, and not from the arena.
     """

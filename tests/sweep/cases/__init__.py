@@ -1,8 +1,30 @@
 """Every case of the sweep. Types are tried blindly: a case that onnxruntime does not run is left out later."""
 
-from tests.sweep.cases import elementwise, layout, products, quantised, reductions, windows
+from tests.sweep.cases import (
+    elementwise,
+    from_data,
+    layout,
+    packed,
+    products,
+    quantised,
+    reductions,
+    signals,
+    transformers,
+    windows,
+)
 
 
 def all_cases():
-    families = (elementwise, layout, products, quantised, reductions, windows)
+    families = (
+        elementwise,
+        from_data,
+        layout,
+        packed,
+        products,
+        quantised,
+        reductions,
+        signals,
+        transformers,
+        windows,
+    )
     return [case for family in families for case in family.cases()]

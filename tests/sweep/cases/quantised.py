@@ -130,6 +130,12 @@ def _contrib():
             "QLinearAveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>",
         ):
             yield Case(f"y = com.microsoft.{op}(x, xs, xz, rs, rz)", {"x": x}, constants, rounds=True)
+        for how in ("axis = -1, opset = 13", "axis = 2, opset = 11"):
+            nodes = f"y = com.microsoft.QLinearSoftmax<{how}>(x, xs, xz, ps, pz)"
+            shares = {"ps": F32.type(1 / 256), "pz": dtype.type(np.iinfo(dtype).min)}
+            yield Case(nodes, {"x": x}, constants | shares, rounds=True)
+        nodes = "y = com.microsoft.QLinearWhere(c, x, xs, xz, z, zs, zz, rs, rz)"
+        yield Case(nodes, {"x": x, "z": z, "c": x[0] % 3 == 0}, constants, rounds=True)
         nodes = "y = com.microsoft.QLinearConcat<axis = 1>(rs, rz, x, xs, xz, x, zs, zz)"
         yield Case(nodes, {"x": x}, constants, rounds=True)
         nodes = "f = com.microsoft.DequantizeLinear(x, xs, xz)  y = com.microsoft.QuantizeLinear(f, rs, rz)"

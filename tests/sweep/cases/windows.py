@@ -9,7 +9,7 @@ from tests.sweep.case import Case
 from tests.sweep.cases.reductions import far_from_zero
 from tests.sweep.values import F16, F32, F64, I8, I32, I64, TYPES, U8, ints, normal, scattered, with_specials
 
-_COORDINATES = (
+COORDINATES = (
     *("align_corners", "asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
     "tf_crop_and_resize",
 )
@@ -116,7 +116,7 @@ def _resizes():
         "like": [normal(1, 2, new) for _, new in widths],
     }
     modes = [*({"nearest_mode": rounding} for rounding in _ROUNDINGS), {"mode": "linear"}]
-    for coordinates, mode in itertools.product(_COORDINATES[:-1], modes):
+    for coordinates, mode in itertools.product(COORDINATES[:-1], modes):
         attributes = written(mode | {"coordinate_transformation_mode": coordinates})
         nodes = f's = Shape(like)  y = Resize{attributes}(x, "", "", s)'
         yield Case(nodes, sized, dynamic=True, floor=4, open_inputs=2)
@@ -125,7 +125,7 @@ def _resizes():
         attributes = draw.choice(
             [*modes, {"mode": "linear"}, {"mode": "cubic"}, {"mode": "linear", "antialias": 1}]
         )
-        attributes = attributes | {"coordinate_transformation_mode": draw.choice(_COORDINATES)}
+        attributes = attributes | {"coordinate_transformation_mode": draw.choice(COORDINATES)}
         if attributes.get("mode") == "cubic":
             attributes |= {"exclude_outside": draw.randint(0, 1), "cubic_coeff_a": draw.choice([-0.5, -0.75])}
         x = images(draw, 2, 3, dynamic, draw.choice([F32] * 6 + [F16, U8, I32]))

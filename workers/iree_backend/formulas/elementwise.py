@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from onnx_ir import DataType
 
-from workers.iree_backend.formulas import functions
+from workers.iree_backend.formulas import functions, narrow
 from workers.iree_backend.formulas.scalars import Scalar
 from workers.iree_backend.rewrites.site import Site
 
@@ -81,12 +81,21 @@ def _whole_power(x: Scalar, y: Scalar) -> Scalar:
 
 def _cast(site: Site, x: Scalar) -> Scalar:
     """A float reaches a narrow integer through a wider one, so that -1.0 wraps as it does in onnxruntime."""
-    target = site.dtype(site.node.outputs[0])
+    source, target = site.dtype(site[0]), site.dtype(site.node.outputs[0])
+    if source in narrow.NARROW:
+        x = narrow.decoded(x, source)
+    if target in narrow.NARROW:
+        return narrow.encoded(site, x, target)
     if target.is_floating_point():
         return x.to(DataType.DOUBLE if target == DataType.DOUBLE else DataType.FLOAT)
     if x.is_float and target.is_integer() and target.bitwidth < 32:
         return x.to(DataType.INT32)
     return x.to(DataType.INT64) if x.is_float and target == DataType.UINT32 else x
+
+
+def _bit_cast(site: Site, x: Scalar) -> Scalar:
+    target = site.dtype(site.node.outputs[0])
+    return x.bits_as(target) if x.is_float or target.is_floating_point() else x
 
 
 def _clip(_site: Site, x: Scalar, low: Scalar | None = None, high: Scalar | None = None) -> Scalar:
@@ -129,6 +138,7 @@ FORMULAS: dict[str, Formula] = {
     "Asin": _plain(functions.asin),
     "Asinh": _plain(functions.asinh),
     "Atanh": _plain(functions.atanh),
+    "BitCast": _bit_cast,
     "BitShift": _bit_shift,
     "BitwiseAnd": _plain(operator.and_),
     "BitwiseNot": _plain(operator.invert),

@@ -87,9 +87,14 @@ def _by_quarters(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     high, low = (rest >> 32).to(DataType.INT32), (rest >> 8).to(DataType.INT32) & 0xFFFFFF
     reduced = (high.to(x.dtype) + low.to(x.dtype) * 2.0**-24) * (math.pi / 2**33)
     angle = is_small.choose(size, (size < math.inf).choose(reduced, math.nan))
-    square = angle * angle
-    sine = angle * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)])
-    return quarter, sine, _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
+    return quarter, *within_an_eighth(angle)
+
+
+def within_an_eighth(angle: Scalar) -> tuple[Scalar, Scalar]:
+    """The sine and cosine of at most an eighth of a turn."""
+    square, terms = angle * angle, 9 if angle.dtype == DataType.DOUBLE else 5
+    sine = angle * _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)])
+    return sine, _polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(terms + 1)])
 
 
 def asin(x: Scalar) -> Scalar:

@@ -41,6 +41,12 @@ def index(block: Block, size: Size) -> str:
     return block.add(f"arith.constant {size} : index") if isinstance(size, int) else size
 
 
+def as_integer(block: Block, size: Size) -> Scalar:
+    if isinstance(size, int):
+        return block.constant(size, DataType.INT64)
+    return Scalar(block, block.add(f"arith.index_cast {size} : index to i64"), DataType.INT64)
+
+
 def mapped(
     block: Block, reads: Sequence[Read], dtype: DataType, sizes: Sequence[Size], body: Callable[..., Scalar]
 ) -> Tensor:
@@ -70,7 +76,7 @@ def _empty(block: Block, dtype: DataType, sizes: Sequence[Size]) -> Tensor:
 def _generic(
     block: Block, reads: Sequence[Read], written: Read, depth: int, body: Callable[..., Scalar]
 ) -> Tensor:
-    inner, (result, result_loops) = Block(f"{block.prefix}_{len(block.lines)}", block.location), written
+    inner, (result, result_loops) = Block(block.name().removeprefix("%"), block.location), written
     elements = [
         Scalar(inner, f"%{inner.prefix}_e{place}", tensor.dtype)
         for place, (tensor, _) in enumerate((*reads, written))

@@ -9,6 +9,7 @@ from onnx_ir import DataType
 from workers.iree_backend.formulas import loops
 from workers.iree_backend.formulas.elementwise import FORMULAS
 from workers.iree_backend.formulas.loops import Size, Tensor
+from workers.iree_backend.formulas.narrow import held_as
 from workers.iree_backend.formulas.scalars import Block, Scalar
 from workers.iree_backend.rewrites.reductions import reduced_axes
 from workers.iree_backend.rewrites.site import Site
@@ -38,6 +39,8 @@ def elementwise(block: Block, site: Site, operands: Sequence[Tensor | None]) -> 
         sizes.append(first if static is None else static)
 
     def body(*elements: Scalar) -> Scalar:
+        if site.node.op_type == "BitCast":  # Widening could change the bits of a NaN.
+            return FORMULAS["BitCast"](site, *elements)
         wide = {place: _widened(element) for (place, _), element in zip(given, elements, strict=True)}
         return FORMULAS[site.node.op_type](site, *map(wide.get, range(len(operands))))
 
@@ -45,7 +48,7 @@ def elementwise(block: Block, site: Site, operands: Sequence[Tensor | None]) -> 
         (each, [None if size == 1 else loop for loop, size in enumerate(each.sizes, rank - len(each.sizes))])
         for _, each in given
     ]
-    return loops.mapped(block, reads, site.dtype(output), sizes, body)
+    return loops.mapped(block, reads, held_as(site.dtype(output)), sizes, body)
 
 
 def reduction(block: Block, site: Site, x: Tensor) -> Tensor:
@@ -83,9 +86,7 @@ def _count(block: Block, sizes: Sequence[Size]) -> Scalar:
     count = block.constant(math.prod(size for size in sizes if isinstance(size, int)), DataType.INT64)
     for size in sizes:
         if isinstance(size, str):
-            count = count * Scalar(
-                block, block.add(f"arith.index_cast {size} : index to i64"), DataType.INT64
-            )
+            count = count * loops.as_integer(block, size)
     return count
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from onnx_ir import DataType
@@ -22,9 +22,16 @@ class Block:
     prefix: str
     location: str
     lines: list[str] = field(default_factory=list)
+    types: dict[str, str] = field(default_factory=dict)
+    """Of its Scalars, by name."""
+    named: int = 0
+
+    def name(self) -> str:
+        self.named += 1
+        return f"%{self.prefix}_{self.named}"
 
     def add(self, operation: str) -> str:
-        name = f"%{self.prefix}_{len(self.lines)}"
+        name = self.name()
         self.lines.append(f"{name} = {operation} {self.location}")
         return name
 
@@ -45,6 +52,15 @@ class Scalar:
     block: Block
     name: str
     dtype: DataType
+    lanes: int = 1
+    """With more than one it is a vector, and a lone element to its right stands for each lane."""
+
+    def __post_init__(self) -> None:
+        self.block.types[self.name] = self.type
+
+    @property
+    def type(self) -> str:
+        return self._type_of(self.dtype)
 
     @property
     def is_float(self) -> bool:
@@ -55,12 +71,23 @@ class Scalar:
         return self.dtype != DataType.BOOL and self.dtype.is_signed()
 
     def like(self, other: Scalar | float) -> Scalar:
-        return other if isinstance(other, Scalar) else self.block.constant(other, self.dtype)
+        scalar = other if isinstance(other, Scalar) else self.block.constant(other, self.dtype)
+        return scalar.spread(self.lanes)
+
+    def spread(self, lanes: int) -> Scalar:
+        if self.lanes >= lanes:
+            return self
+        name = self.block.add(f"vector.broadcast {self.name} : {self.type} to vector<{lanes}x{self.type}>")
+        return Scalar(self.block, name, self.dtype, lanes)
+
+    def clamped(self, low: Scalar | float, high: Scalar | float) -> Scalar:
+        """`low` wins if they cross."""
+        return self.minimum(high).maximum(low)
 
     def apply(self, operation: str, *others: Scalar | float) -> Scalar:
         """An op of MLIR whose operands and result have one type."""
         names = ", ".join(self.like(each).name for each in (self, *others))
-        return self._made(f"{operation} {names} : {element_type(self.dtype)}", self.dtype)
+        return self._made(f"{operation} {names} : {self.type}", self.dtype)
 
     def to(self, dtype: DataType) -> Scalar:
         """As a cast in C does it."""
@@ -78,7 +105,7 @@ class Scalar:
         if is_wider:
             return self._converted("extsi" if self.is_signed else "extui", dtype)
         same_width = dtype.bitwidth == self.dtype.bitwidth
-        return Scalar(self.block, self.name, dtype) if same_width else self._converted("trunci", dtype)
+        return replace(self, dtype=dtype) if same_width else self._converted("trunci", dtype)
 
     def bits_as(self, dtype: DataType) -> Scalar:
         return self._converted("bitcast", dtype)
@@ -88,7 +115,8 @@ class Scalar:
         typed = yes if isinstance(yes, Scalar) else no
         assert isinstance(typed, Scalar)
         names = f"{self.name}, {typed.like(yes).name}, {typed.like(no).name}"
-        return self._made(f"arith.select {names} : {element_type(typed.dtype)}", typed.dtype)
+        types = typed.type if self.lanes == 1 else f"{self.type}, {typed.type}"
+        return typed._made(f"arith.select {names} : {types}", typed.dtype)
 
     def maximum(self, other: Scalar | float) -> Scalar:
         return self.apply(self._pick("arith.maximumf", "arith.maxsi", "arith.maxui"), other)
@@ -169,12 +197,15 @@ class Scalar:
         return floating if self.is_float else signed if self.is_signed else unsigned
 
     def _compared(self, predicate: str, other: Scalar | float) -> Scalar:
-        operands = f"{self.name}, {self.like(other).name} : {element_type(self.dtype)}"
+        operands = f"{self.name}, {self.like(other).name} : {self.type}"
         return self._made(f"arith.cmp{'f' if self.is_float else 'i'} {predicate}, {operands}", DataType.BOOL)
 
     def _converted(self, operation: str, dtype: DataType) -> Scalar:
-        types = f"{element_type(self.dtype)} to {element_type(dtype)}"
+        types = f"{self.type} to {self._type_of(dtype)}"
         return self._made(f"arith.{operation} {self.name} : {types}", dtype)
 
     def _made(self, operation: str, dtype: DataType) -> Scalar:
-        return Scalar(self.block, self.block.add(operation), dtype)
+        return Scalar(self.block, self.block.add(operation), dtype, self.lanes)
+
+    def _type_of(self, dtype: DataType) -> str:
+        return element_type(dtype) if self.lanes == 1 else f"vector<{self.lanes}x{element_type(dtype)}>"

@@ -16,6 +16,8 @@ class Dot:
     """Empty if plain operations spell it."""
     accumulates: bool = True
     """The intrinsic takes the running sum as its first operand."""
+    widening: str = ""
+    """If its sums are of 16 bits, two to a word: the intrinsic that adds those, as a product with ones."""
 
     @property
     def group(self) -> int:
@@ -43,11 +45,21 @@ class Cpu:
     """The rows and the vectors of sums that fit in the registers, best first."""
     integers: Dot
     bfloats: Dot | None = None
+    nibbles: Dot | None = None
+    """Faster than `integers`, and exact as long as the unsigned operand has at most 4 bits."""
 
 
-_AVX2 = Cpu(8, ((6, 2), (8, 1), (4, 3)), replace(_PAIRS, intrinsic="llvm.x86.avx2.pmadd.wd"))
-_AVX512 = Cpu(16, ((8, 3), (6, 4), (8, 2), (8, 1)), replace(_PAIRS, intrinsic="llvm.x86.avx512.pmaddw.d.512"))
-_AVX512_VNNI = replace(_AVX512, integers=replace(_BYTES, intrinsic="llvm.x86.avx512.vpdpbusd.512"))
+def _without_vnni(lanes: int, tiles: tuple[tuple[int, int], ...], of_pairs: str, of_bytes: str) -> Cpu:
+    nibbles = replace(_BYTES, intrinsic=of_bytes, accumulates=False, widening=of_pairs)
+    return Cpu(lanes, tiles, replace(_PAIRS, intrinsic=of_pairs), nibbles=nibbles)
+
+
+_AVX2 = _without_vnni(8, ((6, 2), (8, 1), (4, 3)), "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx2.pmadd.ub.sw")
+_AVX2_VNNI = Cpu(_AVX2.lanes, _AVX2.tiles, replace(_BYTES, intrinsic="llvm.x86.avx512.vpdpbusd.256"))
+_AVX512 = _without_vnni(
+    16, ((8, 3), (6, 4), (8, 2), (8, 1)), "llvm.x86.avx512.pmaddw.d.512", "llvm.x86.avx512.pmaddubs.w.512"
+)
+_AVX512_VNNI = Cpu(_AVX512.lanes, _AVX512.tiles, replace(_BYTES, intrinsic="llvm.x86.avx512.vpdpbusd.512"))
 _NEON = Cpu(4, ((6, 4), (8, 2), (8, 1)), _PAIRS)
 _NEON_DOT = replace(_NEON, integers=Dot(DataType.INT8, DataType.INT8, "llvm.aarch64.neon.sdot"))
 
@@ -58,9 +70,7 @@ CPUS: dict[str, dict[str, Cpu]] = {
         ),
         "avx512bw avx512vnni": _AVX512_VNNI,
         "avx512bw": _AVX512,
-        "avx2 fma f16c avxvnni": replace(
-            _AVX2, integers=replace(_BYTES, intrinsic="llvm.x86.avx512.vpdpbusd.256")
-        ),
+        "avx2 fma f16c avxvnni": _AVX2_VNNI,
         "avx2 fma f16c": _AVX2,
     },
     "aarch64": {

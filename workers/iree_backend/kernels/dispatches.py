@@ -1,5 +1,6 @@
 """Turns the opaque nodes of an imported shard into dispatches of their kernels."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -8,7 +9,8 @@ from farm_runtime.records import Record
 from passes.shapes import Expr
 from passes.shapes.rules import opaque
 from workers.iree_backend.kernels.routine import EXECUTABLE
-from workers.iree_backend.kernels.writing.builder import Code
+from workers.iree_backend.kernels.writing.builder import BYTES, Code, Index
+from workers.iree_backend.vm_text import DEVICE_LOCAL, TRANSFER_AND_STORAGE, succession_mark
 
 _OPAQUE = re.compile(
     rf'(?P<result>%\w+)(?::\d+)? = torch\.operator "onnx\.{opaque.OP}"\((?P<operands>[^)]*)\)'
@@ -25,6 +27,8 @@ class Dispatch(Record):
     shapes: tuple[str, ...]
     weights: tuple[int, ...] | None
     """The parameters that it reads, if it reads nothing else. It then runs when the module loads."""
+    successions: dict[int, tuple[int, int]] = {}
+    """Results with a buffer of their own, each with the shard's input whose memory it may take, and its output."""
 
 
 class Dispatches(Record):
@@ -81,17 +85,38 @@ def _dispatched(
         _sized(own, [code.emit(dim(position, axis), "index").name for axis in _dynamic_axes(own)])
         for position, own in enumerate(takes[: dispatch.operands])
     ]
-    result_types = []
-    for own, shape in zip(gives, dispatch.shapes, strict=True):
-        dims = (code.most(code.size(Expr.parse(shape.split(";")[axis])), 0) for axis in _dynamic_axes(own))
-        result_types.append(_sized(own, [code.value(each, "index").name for each in dims]))
-    result, arguments = code.name(), [*(tensor.name for tensor in tensors[: dispatch.operands]), *sizes]
+    arguments, result_types = [*(tensor.name for tensor in tensors[: dispatch.operands]), *sizes], []
+    operand_types += ["index"] * len(sizes)
+    for number, (own, shape) in enumerate(zip(gives, dispatch.shapes, strict=True)):
+        dims = [code.most(code.size(Expr.parse(dim)), 0) for dim in shape.split(";") if dim]
+        sized = _sized(own, [code.value(dims[axis], "index").name for axis in _dynamic_axes(own)])
+        if number in dispatch.successions:
+            length = math.prod(dims, start=BYTES[_dims_and_element(own)[1]])
+            arguments.append(_own_buffer(code, length, sized, succession_mark(*dispatch.successions[number])))
+            operand_types.append(sized)
+            sized = f"{arguments[-1]} as {sized}"
+        result_types.append(sized)
+    result = code.name()
     code.line(
         f"{result}:{len(gives)} = flow.dispatch @{EXECUTABLE}::@{dispatch.kernel}"
         f"{f'[{_listed(sizes)}]' if sizes else ''}({_listed(arguments)})"
-        f" : ({_listed([*operand_types, *['index'] * len(sizes)])}) -> ({_listed(result_types)})"
+        f" : ({_listed(operand_types)}) -> ({_listed(result_types)})"
     )
     return [f"{result}#{number}" for number in range(len(gives))]
+
+
+def _own_buffer(code: Code, length: Index, sized: str, mark: str) -> str:
+    """IREE would lay the result in one allocation with others. Relocation finds this one by its location."""
+    device = code.emit(f"hal.devices.get {code.value(0, 'index').name} : !hal.device", "").name
+    allocator = code.emit(f"hal.device.allocator<{device} : !hal.device> : !hal.allocator", "").name
+    anywhere = code.value(-1, "i64")
+    types, usage = (code.value(bits, "i32") for bits in (DEVICE_LOCAL, TRANSFER_AND_STORAGE))
+    buffer = code.emit(
+        f"hal.allocator.allocate<{allocator} : !hal.allocator> affinity({anywhere.name}) type({types.name})"
+        f' usage({usage.name}) : !hal.buffer{{{code.value(length, "index").name}}} loc("{mark}")',
+        "",
+    )
+    return code.emit(f"hal.tensor.import consume {buffer.name} : !hal.buffer -> {sized}", "").name
 
 
 def _pack(code: Code, name: str, dispatch: Dispatch, takes: Sequence[str], gives: str) -> None:

@@ -1,6 +1,6 @@
 """A kernel as MLIR: its function, and how many workgroups run it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr, Symbol
@@ -22,8 +22,10 @@ class Routine:
     called: tuple[str, ...]
 
 
-def routine(kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbol]) -> Routine:
-    """Its arguments are `operands`, then `sizes`, then the kernel's results."""
+def routine(
+    kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbol], tied: Container[int] = ()
+) -> Routine:
+    """Its arguments are `operands`, `sizes`, the results at the `tied` places, and the kernel's other results."""
     counting, code = Code("index"), Code()
     indices = [f"%size{number}: index" for number in range(len(sizes))]
     for number, symbol in enumerate(sizes):
@@ -32,7 +34,8 @@ def routine(kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbol])
     grid = [counting.most(counting.size(Expr.of(count)), 0) for count in (*kernel.grid(), 1, 1)[:3]]
     counts = ", ".join(counting.value(count, "index").name for count in grid)
 
-    buffers = [*operands, *kernel.results]
+    results = sorted(enumerate(kernel.results), key=lambda pair: pair[0] not in tied)
+    buffers = [*operands, *(result for _, result in results)]
     bindings = [f"%buffer{number}: !stream.binding" for number in range(len(buffers))]
     pointers = {
         buffer: Pointer(_address(code, f"%buffer{number}"), ELEMENTS[buffer.dtype], number < len(operands))
@@ -82,4 +85,5 @@ def _address(code: Code, binding: str) -> Value:
     )
     base = code.emit(f"memref.extract_aligned_pointer_as_index {parts}#0 : memref<i8> -> index", "index")
     address = code.convert("index_cast", base + Value(code, f"{parts}#1", "index"), "i64")
+    address = code.opaque(address, "r")  # IREE vouches for an alignment that a caller's own cache may lack.
     return code.emit(f"llvm.inttoptr {address.name} : i64 to {POINTER}", POINTER)

@@ -26,12 +26,21 @@ class _Wired:
     node: ir.Node
     operands: int
     weights: tuple[int, ...] | None
+    successions: dict[int, tuple[int, int]]
 
 
 def wire(model: ir.Model, inputs: int, selected: Selected) -> Dispatches:
     """The graph's inputs past the first `inputs` are weights."""
     graph, names = model.graph, Editor(model).names
     weights = {value: number for number, value in enumerate(graph.inputs[inputs:])}
+    given = {
+        v: n for n, v in enumerate(graph.inputs[:inputs]) if _readers(v) == 1 and not v.is_graph_output()
+    }
+    returned = {
+        selected.handed_over[value].buffer: number
+        for number, value in enumerate(graph.outputs)
+        if value in selected.handed_over and not _readers(value)
+    }
     shapes = {
         view.buffer: [view.shape[axis] for axis in _order(view)] for view in selected.handed_over.values()
     }
@@ -48,7 +57,16 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> Dispatches:
         graph.append(node)
         packs = len(dims) == 1 and not symbols and operands and weights.keys() >= set(operands)
         packed = tuple(weights[value] for value in operands) if packs else None
-        wired.append(_Wired(kernel, routine(kernel, reads, symbols), node, len(operands), packed))
+        successions = {
+            list(kernel.results).index(result): (given[past.source], returned[result])
+            for result, past in kernel.successions().items()
+            if result in returned and past.source in given
+        }
+        wired.append(
+            _Wired(
+                kernel, routine(kernel, reads, symbols, successions), node, len(operands), packed, successions
+            )
+        )
     for value, view in selected.handed_over.items():
         _hand_over(graph, value, values[view.buffer], _order(view))
     for node in unneeded:
@@ -85,9 +103,15 @@ def _named(wired: Sequence[_Wired]) -> Dispatches:
                 size_axes=tuple(each.node.attributes.get_ints("size_axes", ())),
                 shapes=each.node.attributes["shapes"].value,
                 weights=each.weights,
+                successions=each.successions,
             )
         )
     return Dispatches(executable=executable(routines), dispatches=tuple(dispatches))
+
+
+def _readers(value: ir.Value) -> int:
+    """Of its elements."""
+    return sum(use.node.op_type != "Shape" for use in value.uses())
 
 
 def _order(view: View) -> tuple[int, ...]:

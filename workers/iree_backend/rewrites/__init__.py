@@ -12,27 +12,41 @@ from workers.iree_backend.rewrites import (
     arithmetic,
     contrib,
     contrib_quantised,
+    fused_attention,
+    grouped_attention,
     layout,
     norms,
     ordering,
+    packed,
     pools,
     products,
     quantised,
+    recurrent,
     reductions,
     scatters,
     spatial,
+    spectra,
 )
+from workers.iree_backend.rewrites.deciding import is_decided_by_data
 from workers.iree_backend.rewrites.site import Rewrite, Site
 from workers.iree_backend.rewrites.widening import widen_float16
 
-_FUSED = contrib.REWRITES | contrib_quantised.REWRITES
+_FUSED = (
+    contrib.REWRITES
+    | contrib_quantised.REWRITES
+    | fused_attention.REWRITES
+    | recurrent.REWRITES
+    | spectra.REWRITES
+)
 REWRITES: dict[str, Rewrite] = _FUSED | {
     op: rewrite
     for family in (
         arithmetic,
+        grouped_attention,
         layout,
         norms,
         ordering,
+        packed,
         pools,
         products,
         quantised,
@@ -84,7 +98,7 @@ def _apply(
         node = waiting.pop()
         site = Site(node, shapes, editor, has_doubles)
         rewrite = table.get(op_name(node))
-        if rewrite is None or (results := rewrite(site)) is None:
+        if rewrite is None or is_decided_by_data(site) or (results := rewrite(site)) is None:
             _name_skipped_outputs(node, editor)
             continue
         for old, new in zip(

@@ -19,12 +19,26 @@ def _range(site: Site) -> Replacement:
     """IREE takes a limit behind the start for a huge length, and counts in the operands' own type."""
     op, dtype, (length,) = site.op, site.dtype(site[0]), site.dims(site.node.outputs[0])
     wide = _INT64 if dtype.is_integer() else ir.DataType.DOUBLE if dtype.bitwidth == 64 else _FLOAT
+    if wide != _INT64 and not length and (whole := _whole_operands(site)):
+        return site.cast(op("Range", *whole), dtype)  # IREE would work the length out again, in floats.
     if wide == dtype and (length or _counts_up(site)):
         return None
     start, limit, step = (site.cast(site[place], wide) for place in range(3))
     if not length:
         limit = op("Where", op("Greater", step, 0), op("Max", limit, start), op("Min", limit, start))
     return site.cast(op("Range", start, limit, step), dtype)
+
+
+def _whole_operands(site: Site) -> list[ir.Value] | None:
+    """Of a Range that counts up to a size."""
+    start, step, cast = site.known(site[0]), site.known(site[2]), site[1].producer()
+    if start is None or step is None or (start, step) != (0, 1) or cast is None or cast.op_type != "Cast":
+        return None
+    size = cast.inputs[0]
+    assert size is not None
+    known = site.shapes.info(size).integers() if site.dtype(size) == _INT64 else None
+    is_length = known is not None and known[0] == site.symbolic(site.node.outputs[0])[0]
+    return [site.constant(0), size, site.constant(1)] if is_length else None
 
 
 def _counts_up(site: Site) -> bool:

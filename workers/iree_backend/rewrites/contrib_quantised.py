@@ -37,6 +37,21 @@ def _concat(site: Site) -> Replacement:
     return _quantised(site, site.op("Concat", *parts, **site.attributes()), 0)
 
 
+def _softmax(site: Site) -> Replacement:
+    """onnxruntime takes a whole number of steps for 1."""
+    op, x, axis = site.op, _real(site, 0), site.attribute("axis", -1)
+    if site.attribute("opset") < 13:
+        shares = op("Reshape", op("Softmax", op("Flatten", x, axis=axis), axis=-1), op("Shape", x))
+    else:
+        shares = op("Softmax", x, axis=axis)
+    steps = op("Mul", shares, op("Floor", op("Div", 1, site[3])))
+    return op("QuantizeLinear", steps, site.constant(1, ir.DataType.FLOAT), site[4])
+
+
+def _where(site: Site) -> Replacement:
+    return _quantised(site, site.op("Where", site[0], _real(site, 1), _real(site, 4)), 7)
+
+
 def _gemm(site: Site) -> Replacement:
     op, bias = site.op, site.optional(6)
     operands = [_real(site, 0), _real(site, 3, axis=0 if site.attribute("transB") else 1)]
@@ -77,6 +92,8 @@ _TABLE: dict[str, Rewrite] = {
         ("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearSigmoid"), _unary
     ),
     "QLinearConcat": _concat,
+    "QLinearSoftmax": _softmax,
+    "QLinearWhere": _where,
     "QuantizeLinear": lambda site: site.op("QuantizeLinear", *site.node.inputs, **site.attributes()),
 }
 REWRITES = {f"com.microsoft::{op}": rewrite for op, rewrite in _TABLE.items()}

@@ -8,11 +8,14 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from passes.folding.editor import Editor, detach
+from passes.folding.operands import rebuild_operands
 from passes.graph.edges import constant_of
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 
 Operand = ir.Value | float | Sequence[int] | NDArray[Any] | None
 """A number takes the type of the op's last tensor, and a list is of int64."""
+AT_RUN_TIME = "farm.at_run_time"
+"""Marks an Identity that the compiler must not see through."""
 
 
 class Site:
@@ -68,11 +71,31 @@ class Site:
         tensor = constant_of(value)
         return self.shapes.info(value).array() if tensor is None else tensor.numpy()
 
+    def comes_from_data(self, position: int) -> bool:
+        """Whether the node has this operand, and constants and sizes do not give its elements."""
+        if (value := self.optional(position)) is None or constant_of(value) is not None:
+            return False
+        elements = self.shapes.info(value).elements
+        return self.dims(value) != [0] and (elements is None or None in elements)
+
     def size(self, value: ir.Value, axis: int) -> ir.Value:
         """One dim, as a tensor of shape [1]."""
         axis %= self.rank(value)
         size = self.dims(value)[axis]
         return self.op("Shape", value, start=axis, end=axis + 1) if size is None else self.constant([size])
+
+    def expressed(self, number: ir.Value) -> ir.Value:
+        """An integer, of shape [1]. If sizes decide it, it is read from them, and not back from the device."""
+        flat = self.op("Reshape", self.cast(number, ir.DataType.INT64), [1])
+        (result,) = self.op_with_outputs(1, "Identity", flat)
+        rebuild_operands(self.made[-1], self.shapes, self._editor)
+        return result
+
+    def at_run_time(self, weight: ir.Value) -> ir.Value:
+        """What is computed from this is computed in each call, and so is not kept from the time of loading."""
+        (result,) = self.op_with_outputs(1, "Identity", weight)
+        self.made[-1].metadata_props[AT_RUN_TIME] = ""
+        return result
 
     def positions(self, value: ir.Value, axis: int) -> ir.Value:
         """0, 1, ... along one dim of `value`, shaped to broadcast against it."""

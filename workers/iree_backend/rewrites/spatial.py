@@ -8,8 +8,9 @@ import onnx_ir as ir
 from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+_PLAIN_COORDINATES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 # onnxruntime takes a coordinate within a millionth of the middle for a tie.
-_ROUNDS_UP_ABOVE = {"ceil": 0, "floor": 1, "round_prefer_ceil": 0.499999, "round_prefer_floor": 0.500001}
+ROUNDS_UP_ABOVE = {"ceil": 0, "floor": 1, "round_prefer_ceil": 0.499999, "round_prefer_floor": 0.500001}
 
 
 def _resize(site: Site) -> Replacement:
@@ -18,8 +19,8 @@ def _resize(site: Site) -> Replacement:
     coordinates = site.attribute("coordinate_transformation_mode", "half_pixel")
     sizes = site.optional(3) if site.optional(3) is not None and site.dims(site[3]) != [0] else None
     scales = site.known(site[2]) if sizes is None else None
-    if sizes is None and scales is None:
-        raise NotImplementedError("the scales of Resize must be constants")
+    if not _is_plain_resize(site) or (scales is None if sizes is None else site.comes_from_data(3)):
+        return None
     before, after = site.symbolic(x), site.symbolic(site.node.outputs[0])
     for place, axis in enumerate(axis % rank for axis in site.attribute("axes", range(rank))):
         if before[axis] == after[axis] if scales is None else scales[place] == 1:
@@ -36,6 +37,16 @@ def _resize(site: Site) -> Replacement:
         at = site.cast(site.counting(count), _FLOAT)
         x = _sample(site, x, axis, _source(site, coordinates, at, scale, old, new), op("Sub", old, 1))
     return op("Identity", x)
+
+
+def _is_plain_resize(site: Site) -> bool:
+    """The other forms are a procedure."""
+    return (
+        site.attribute("mode") != "cubic"
+        and site.attribute("coordinate_transformation_mode", "half_pixel") in _PLAIN_COORDINATES
+        and not site.attribute("antialias")
+        and site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    )
 
 
 def _source(site: Site, mode: str, at: ir.Value, scale: ir.Value, old: ir.Value, new: ir.Value) -> ir.Value:
@@ -60,7 +71,7 @@ def _sample(site: Site, x: ir.Value, axis: int, source: ir.Value, last: ir.Value
 
     if site.attribute("mode", "nearest") == "nearest":
         rounding = site.attribute("nearest_mode", "round_prefer_floor")
-        return take(op("Where", op("Greater", past, _ROUNDS_UP_ABOVE[rounding]), op("Add", low, 1), low))
+        return take(op("Where", op("Greater", past, ROUNDS_UP_ABOVE[rounding]), op("Add", low, 1), low))
     high = op("Min", op("Add", low, 1), last)
     past = op("Where", op("Equal", low, high), 0.5, past)  # So that an infinity at the edge meets no 0.
     share = site.along(site.cast(past, site.dtype(x)), axis, site.rank(x))

@@ -13,7 +13,8 @@ class Cases:
     def model(self):
         outputs = [helper.make_empty_tensor_value_info(name) for name in self.outputs]
         graph = helper.make_graph(self.nodes, "cases", self.inputs, outputs, self.weights)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def pick(self, *choices):
         return choices[self.random.integers(len(choices))]
@@ -42,6 +43,9 @@ class Cases:
     def dynamic(self, *axes):
         """Names for those axes, half of the time."""
         return {axis: self._name() for axis in axes} if self.pick(True, False) else {}
+
+    def dim(self):
+        return self._name()
 
     def weight(self, array, dtype=None):
         self.weights.append(numpy_helper.from_array(np.asarray(array, dtype), self._name()))
@@ -273,6 +277,61 @@ def norm(c):
     c.output(_finished(c, y))
 
 
+def codes(c):
+    rows, block, bits = c.pick(1, c.size(2, 7), c.size(15, 40)), c.pick(16, 32, 32, 128), c.pick(4, 4, 8)
+    depth, columns = c.pick(block * c.size(1, 5), c.size(1, 300), 2200), c.pick(c.size(1, 40), 700)
+    blocks, level = -(-depth // block), c.pick(0, 4, 4)
+    x = c.array((rows, depth))
+    if level:  # Rounding these to 8 bits loses nothing, so the result can be held to the usual tolerance.
+        x = np.where(np.arange(depth) % 16, np.rint(x * 30).clip(-127, 127), 127) * 0.5 ** (
+            np.arange(depth) // 128 % 3
+        )
+    zero_points = c.pick(
+        lambda: "",
+        lambda: c.weight(c.array((columns, -(-blocks * bits // 8)), np.uint8)),
+        lambda: c.weight(c.array((columns, blocks)) + np.float32(8)) if bits == 4 and not level else "",
+    )()
+    y = c.op(
+        "MatMulNBits",
+        c.input((rows, depth), dynamic=c.dynamic(0), values=x),
+        c.weight(c.array((columns, blocks, block * bits // 8), np.uint8)),
+        c.array((columns, blocks)) / (depth**0.5 * 2**bits * (30 if level else 1)),
+        zero_points,
+        "",
+        c.pick("", c.weight(c.array(columns))),
+        domain="com.microsoft",
+        **{"K": depth, "N": columns, "bits": bits, "block_size": block, "accuracy_level": level},
+    )
+    c.output(_finished(c, y))
+
+
+def decoder(c):
+    """A first prompt with padding, a step, or a later turn; with a cache that grows, or one with room to spare."""
+    heads, group, width = c.pick(1, 2, 3), c.pick(1, 3, 8), c.pick(16, 48, 64)
+    batch, new, earlier = c.pick(
+        (2, c.size(2, 70), 0), (2, 1, c.size(1, 40)), (1, 1, 700), (1, c.size(2, 50), 150)
+    )
+    total, is_dynamic = earlier + new, c.pick(True, False)
+    past = c.pick(earlier, total + 5) if is_dynamic or earlier else total
+    names = {role: {1 + (role == "past"): c.dim()} if is_dynamic else {} for role in ("new", "past", "total")}
+    widths = c.pick([heads * (group + 2)], [heads * group, heads, heads])
+    operands = [*(c.input((batch, new, each * width), dynamic=names["new"]) for each in widths), "", ""][:3]
+    operands += [c.input((batch, heads, past, width), dynamic=names["past"]) for _ in range(2)]
+    operands += [c.input([batch], np.int32, values=[total - 1, c.size(0, total - 1)][:batch])]
+    length = c.op("Gather", c.op("Shape", c.input((1, total), dynamic=names["total"])), c.weight(1, np.int64))
+    angles = c.array((total, c.pick(8, width // 2)))
+    operands += [c.op("Cast", length, to=TensorProto.INT32), np.cos(angles), np.sin(angles), ""]
+    bias = {2: names["new"][1], 3: names["total"][1]} if is_dynamic else {}
+    operands += [c.pick(str, str, lambda: c.input((1, heads * group, new, total), dynamic=bias))()]
+    operands += [c.pick("", c.array(heads * group))]
+    attributes = {
+        **{"num_heads": heads * group, "kv_num_heads": heads, "local_window_size": c.pick(-1, -1, 9, 100)},
+        **{"do_rotary": c.pick(0, 1, 1), "rotary_interleaved": c.pick(0, 1), "softcap": c.pick(0.0, 2.0)},
+    }
+    y, *present = c.op("GroupQueryAttention", *operands, results=3, domain="com.microsoft", **attributes)
+    c.output(_finished(c, y), *present)
+
+
 FAMILIES = {
     each.__name__: each
     for each in (
@@ -287,6 +346,8 @@ FAMILIES = {
         dynamic_quantisation,
         attention,
         norm,
+        codes,
+        decoder,
     )
 }
 

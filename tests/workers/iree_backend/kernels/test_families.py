@@ -37,7 +37,7 @@ def assert_agree(cases, folder, tool=RUN_MODULE, tolerance=None, **how):
 
 def without_intrinsics(cpu):
     """The same tiles and layouts, in operations that any CPU can run."""
-    return replace(cpu, integers=replace(cpu.integers, intrinsic=""))
+    return replace(cpu, integers=replace(cpu.integers, intrinsic=""), nibbles=None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -55,6 +55,10 @@ class Kernel:
             yield view.offset
             yield from (number for axis in view.axes for run in axis for number in run)
 
+    def successions(self) -> dict[Buffer, Buffer]:
+        """Results that may lie in an operand's memory, if the caller gives that up."""
+        return {}
+
     def views(self) -> list[View]:
         return [term.view for term in walk([*self.operands(), *self.results.values()]) if term.view]
 
@@ -99,6 +103,13 @@ class Kernel:
     def store(self, evaluate: Evaluation) -> None:
         for result, term in self.results.items():
             evaluate.store(term, self.place(result))
+
+
+class Sealed(Kernel):
+    """It stores its results itself, so no later node joins it, and it makes all of them or none."""
+
+    def fused(self, term: Term, shape: Sequence[Expr], axes: range) -> Term:
+        raise UnfitError("the kernel has no place for further terms")
 
 
 def ceil(size: Expr, by: int) -> Expr:

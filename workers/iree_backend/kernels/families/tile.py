@@ -40,7 +40,17 @@ class Tile:
         return self.width * self.dot.group
 
     def zeros(self, code: Code, rows: int) -> list[Value]:
-        return [code.value(0, ELEMENTS[self.dot.total], self.lanes)] * (rows * self.vectors)
+        kind = ("i16", 2 * self.lanes) if self.dot.widening else (ELEMENTS[self.dot.total], self.lanes)
+        return [code.value(0, *kind)] * (rows * self.vectors)
+
+    def widened(self, total: Value) -> Value:
+        """With one sum in each word."""
+        code, name = total.code, self.dot.widening
+        return (
+            code.intrinsic(name, [total, code.value(1, "i16", total.lanes)], "i32", self.lanes)
+            if name
+            else total
+        )
 
     def add(
         self, sums: list[Value], rows: Sequence[Pointer], stride: Index, weights: Pointer, steps: int
@@ -49,9 +59,9 @@ class Tile:
         for step in range(steps):
             vectors = [self._weights(weights, step * self.vectors + number) for number in range(self.vectors)]
             for number, row in enumerate(rows):
-                word = self._word(row + step * stride)
+                word = self.word(row + step * stride)
                 for at, vector in enumerate(vectors, number * self.vectors):
-                    sums[at] = self._added(sums[at], word, vector)
+                    sums[at] = self.added(sums[at], word, vector)
 
     def multiply(
         self,
@@ -75,14 +85,13 @@ class Tile:
         vector = (line + number * count).load(count)
         return vector.code.convert("extf", vector, "f32") if vector.element == "f16" else vector
 
-    def _word(self, place: Pointer) -> Value:
+    def word(self, place: Pointer) -> Value:
         code = place.address.code
         if self.dot.group == 1:
             return code.value(place.load(), "", self.lanes)
-        word = code.generic("llvm.load", [place.address], "alignment = 1 : i64", "i32")
-        return code.reinterpret(code.value(word, "", self.lanes), place.element)
+        return code.reinterpret(code.value(place.word(), "", self.lanes), place.element)
 
-    def _added(self, total: Value, word: Value, weights: Value) -> Value:
+    def added(self, total: Value, word: Value, weights: Value) -> Value:
         code, dot = total.code, self.dot
         if dot.group == 1:
             return code.apply("math.fma", word, weights, total)
@@ -93,7 +102,7 @@ class Tile:
             parts = (range(first, products.lanes, dot.group) for first in range(dot.group))
             return sum((code.shuffle(products, products, lanes) for lanes in parts), total)
         operands = [total, word, weights] if dot.accumulates else [word, weights]
-        names, types = (", ".join(getattr(each, part) for each in operands) for part in ("name", "type"))
-        text = f'llvm.call_intrinsic "{dot.intrinsic}"({names}) : ({types}) -> {total.type}'
-        result = code.emit(text, total.element, total.lanes)
+        result = code.intrinsic(dot.intrinsic, operands, total.element, total.lanes)
+        if dot.widening:
+            return code.opaque(total + result, "x")
         return result if dot.accumulates else total + result

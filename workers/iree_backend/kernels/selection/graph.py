@@ -8,15 +8,27 @@ import onnx_ir as ir
 from passes.graph.edges import operands
 from passes.shapes import ShapeAnalysis, Symbol
 from passes.shards.positions import op_name
-from workers.iree_backend.kernels.families.kernel import Kernel
+from workers.iree_backend.kernels.families.kernel import Kernel, Sealed
 from workers.iree_backend.kernels.families.rows import Rows
-from workers.iree_backend.kernels.selection import elementwise, layout, norms, products, quantisation
+from workers.iree_backend.kernels.selection import (
+    blocked,
+    decoding,
+    elementwise,
+    layout,
+    norms,
+    products,
+    quantisation,
+)
 from workers.iree_backend.kernels.selection.planner import Planner
 from workers.iree_backend.kernels.selection.reading import Knowledge, Reading, Rule
 from workers.iree_backend.kernels.writing.terms import Term, load, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 
-RULES: dict[str, Rule] = elementwise.RULES | layout.RULES | norms.RULES | products.RULES | quantisation.RULES
+RULES: dict[str, Rule] = {
+    op: rule
+    for rules in (blocked, decoding, elementwise, layout, norms, products, quantisation)
+    for op, rule in rules.RULES.items()
+}
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,7 @@ def _needed(graph: ir.Graph, kernels: list[Kernel], computed: dict[ir.Value, Vie
 
 def _reads(kernel: Kernel, result: Buffer) -> Iterator[ir.Value | Buffer]:
     yield from (view.buffer for term in (*kernel.operands(), kernel.results[result]) for view in term.views())
+    yield from kernel.results if isinstance(kernel, Sealed) else ()
     yield from (symbol.source for symbol in symbols_of(kernel) if symbol.source)
 
 

@@ -39,6 +39,10 @@ class Planner:
         self.kernels.append(kernel)
         return View.whole(self._result(len(self.kernels) - 1, first, product(shape)), shape)
 
+    def further(self, term: Term, shape: Sequence[Expr]) -> View:
+        """Another result of the kernel that was added last."""
+        return View.whole(self._result(len(self.kernels) - 1, term, product(shape)), shape)
+
     def compute(
         self,
         term: Term,

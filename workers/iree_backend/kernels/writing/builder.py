@@ -20,7 +20,8 @@ BYTES = {"i8": 1, "i16": 2, "f16": 2, "bf16": 2, "i32": 4, "f32": 4, "i64": 8, "
 
 _ON_INTEGERS = {
     **{"add": "addi", "sub": "subi", "mul": "muli", "div": "divui", "rem": "remui", "floor": "floordivsi"},
-    **{"min": "minsi", "max": "maxsi", "and": "andi", "or": "ori", "xor": "xori", "shift": "shli"},
+    **{"min": "minsi", "max": "maxsi", "and": "andi", "or": "ori", "xor": "xori"},
+    **{"up": "shli", "down": "shrui"},
 }
 _ON_FLOATS = {
     "add": "addf",
@@ -34,7 +35,7 @@ _ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
     **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "rem": operator.mod},
     **{"div": operator.floordiv, "floor": operator.floordiv, "min": min, "max": max},
 }
-_LEAVES_AS_IS = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+_LEAVES_AS_IS = {"add": 0, "sub": 0, "mul": 1, "div": 1, "down": 0}
 
 
 def _binary(name: str, *, swapped: bool = False) -> Callable[[Value, Value | float], Value]:
@@ -63,7 +64,7 @@ class Value:
     __truediv__ = __floordiv__ = _binary("div")
     __rtruediv__ = __rfloordiv__ = _binary("div", swapped=True)
     __mod__, __rmod__ = _binary("rem"), _binary("rem", swapped=True)
-    __and__, __or__, __lshift__ = _binary("and"), _binary("or"), _binary("shift")
+    __and__, __or__, __lshift__, __rshift__ = _binary("and"), _binary("or"), _binary("up"), _binary("down")
 
     def __invert__(self) -> Value:
         return self.code.binary("xor", self, 1)
@@ -125,6 +126,15 @@ class Pointer:
             return code.generic("llvm.intr.masked.load", operands, settings, self.element, lanes)
         settings += ", invariant" * self.is_constant
         return code.generic("llvm.load", [self.address], settings, self.element, lanes)
+
+    def is_at(self, other: Pointer) -> Value:
+        return self.address.code.emit(
+            f'llvm.icmp "eq" {self.address.name}, {other.address.name} : {POINTER}', "i1"
+        )
+
+    def word(self) -> Value:
+        """The 32 bits that start here."""
+        return self.address.code.generic("llvm.load", [self.address], "alignment = 1 : i64", "i32")
 
     def store(self, value: Value, mask: Value | None = None) -> None:
         operands = [value, self.address, *([mask] if mask else [])]
@@ -192,6 +202,16 @@ class Code:
             return self.emit(text, element, lanes, is_pure="invariant" in settings)
         self.line(text)
         return operands[0]
+
+    def intrinsic(self, name: str, operands: Sequence[Value], element: str, lanes: int) -> Value:
+        names, types = (", ".join(getattr(each, part) for each in operands) for part in ("name", "type"))
+        text = f'llvm.call_intrinsic "{name}"({names}) : ({types}) -> {type_of(element, lanes)}'
+        return self.emit(text, element, lanes)
+
+    def opaque(self, value: Value, registers: str) -> Value:
+        """The same value, of which LLVM may assume nothing. `registers` is its letter for their class."""
+        text = f'llvm.inline_asm "", "={registers},0" {value.name} : ({value.type}) -> {value.type}'
+        return self.emit(text, value.element, value.lanes)
 
     def value(self, item: Value | float, element: str, lanes: int = 0) -> Value:
         """A number becomes a constant of that type. Either is spread over the lanes."""

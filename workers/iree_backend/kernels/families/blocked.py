@@ -1,0 +1,101 @@
+"""Products with weights that stay packed in blocks of codes. One row of them runs at the speed of memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from passes.shapes import Expr
+from passes.shapes.expr import extremum
+from workers.iree_backend.kernels.families.codes import Codes
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
+from workers.iree_backend.kernels.writing.builder import Index, Pointer, Span
+from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.kernels.writing.views import View
+
+_ROWS = 16
+_STAGED_BYTES = 32 << 10
+_LEAST_SHARE_BYTES = 48 << 10
+"""Of weights for one workgroup: a few microseconds."""
+_MOST_SHARES = 32
+
+
+@dataclass(eq=False, kw_only=True)
+class BlockedProduct(Kernel):
+    """A workgroup stages its rows itself, a slab of their depth at a time, and multiplies them by its panels."""
+
+    family = "product"
+
+    source: Term
+    depth: int
+    packed: View
+    codes: Codes
+    total: Term
+
+    def operands(self) -> Sequence[Term]:
+        return [self.source, *loads(self.packed)]
+
+    def grid(self) -> Grid:
+        """Few rows need their columns cut finely, to keep the cores busy. Many are better staged only once."""
+        down, worthwhile = ceil(self.rows, _ROWS), self._panels * self._panel_bytes // _LEAST_SHARE_BYTES
+        shares = min(1 << max(worthwhile.bit_length() - 1, 0), _MOST_SHARES, self._panels)
+        least = -(-self._panels // self._most_panels)
+        return extremum("max", [shares // extremum("max", [down, 1]), Expr.of(least)]), down
+
+    @property
+    def _panels(self) -> int:
+        return -(-typical(self.columns) // self.codes.tile.width)
+
+    @property
+    def _blocks(self) -> int:
+        return -(-self.depth // self.codes.block)
+
+    @property
+    def _panel_bytes(self) -> int:
+        return 4 * self._blocks * self.codes.length
+
+    @property
+    def _most_panels(self) -> int:
+        return (STACK_BYTES - _STAGED_BYTES) // (4 * _ROWS * self.codes.tile.width)
+
+    def write(self, frame: Frame) -> None:
+        code, codes, (across, down, _), width = frame.code, self.codes, frame.workgroup, self.codes.tile.width
+        shares, first_row = code.size(Expr.of(self.grid()[0])), down * _ROWS
+        first_panel = across * self._panels // shares
+        panels = (across + 1) * self._panels // shares - first_panel
+        rows = code.least(code.size(self.rows) - first_row, _ROWS)
+        block_bytes = codes.block // codes.chunk * codes.chunk_bytes
+        slab = -(-self._blocks // -(-self._blocks // (_STAGED_BYTES // _ROWS // block_bytes)))
+        staged = code.scratch("i8", _ROWS * slab * block_bytes)
+        sums = code.scratch("f32", _ROWS * self._most_panels * width)
+        for at in code.range(0, panels * rows * width, width):
+            (sums + at).store(code.value(0, "f32", width))
+        for first in code.range(0, self._blocks, slab):
+            blocks = code.least(self._blocks - first, slab)
+            for row in code.range(0, rows):
+                self._stage(frame, first_row + row, first, blocks, staged + row * slab * block_bytes)
+            for number in code.range(0, panels):
+                panel = (
+                    frame.address(self.packed)
+                    + ((first_panel + number) * self._blocks + first) * codes.length
+                )
+                own = sums + number * rows * width
+                code.call(codes.multiply, staged, slab * block_bytes, rows, blocks, panel, own)
+        columns, start = typical(self.columns), first_panel * width
+        for row in code.range(0, rows):
+            for span in code.spans(
+                start, code.least(panels * width, columns - start), width, ragged=columns % width
+            ):
+                total = (sums + ((span.start - start) * rows + row * width)).load(span.lanes)
+                self.store(Evaluation(frame, first_row + row, span=span, known={self.total: total}))
+
+    def _stage(self, frame: Frame, row: Index, first: Index, blocks: Index, staged: Pointer) -> None:
+        """What rounds the depth up to whole blocks is 0."""
+        code, codes, lanes = frame.code, self.codes, self.codes.chunk
+        for chunk in code.range(0, blocks * (codes.block // lanes)):
+            start, mask = first * codes.block + chunk * lanes, None
+            if self.depth % codes.block:
+                left = code.convert("trunci", code.value(self.depth - start, "i64"), "i32")
+                mask = code.compare(code.counting(lanes, "i32"), "slt", left)
+            span = Span(start, lanes, mask)
+            x = span.filled(Evaluation(frame, row, span=span).vector(self.source), lanes, 0)
+            codes.stage(x, staged + chunk * codes.chunk_bytes)

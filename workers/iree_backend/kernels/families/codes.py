@@ -1,0 +1,235 @@
+"""Weights of a few bits each, with a scale for each block: how they are packed, and their product's inner loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from workers.iree_backend.kernels.families.kernel import Grid, Kernel, loads
+from workers.iree_backend.kernels.families.sweep import CACHE_LINE
+from workers.iree_backend.kernels.families.tile import Tile
+from workers.iree_backend.kernels.writing.builder import BYTES, Index, Pointer, Span, Value
+from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
+from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.kernels.writing.views import View
+
+_LONGEST_CHUNK = 32
+"""The most that share one scale of the activations. Sums of that many 4-bit products fit in 16 bits."""
+_PREFETCH_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A panel holds one tile's columns, block by block: its words of codes, its scales, and any zero points.
+
+    A word is as the model has it. One mask takes a code from each of its fields, and the activations are put in
+    the order to match. In the tile's instruction the codes stand in the activations' place, which is unsigned.
+    """
+
+    tile: Tile
+    bits: int
+    block: int
+    zero_points: str
+    """The element that they are kept as. Without any, they are in the middle of the codes' range."""
+
+    @property
+    def is_quantising(self) -> bool:
+        """The activations are rounded to 8 bits."""
+        return self.tile.dot.group > 1
+
+    @property
+    def shift(self) -> int:
+        """What is taken off codes and zero points alike, for an instruction on signed bytes."""
+        return 128 * (self.bits == 8 and self.tile.dot.activations == ir.DataType.INT8)
+
+    @property
+    def words(self) -> int:
+        """Of one column in one block."""
+        return self.block * self.bits // 32
+
+    @property
+    def length(self) -> int:
+        """Of one block of a panel, in words."""
+        return self.tile.width * (4 * (self.words + 1) + BYTES.get(self.zero_points, 0)) // 4
+
+    @property
+    def chunk(self) -> int:
+        return min(self.block, _LONGEST_CHUNK)
+
+    @property
+    def staged_element(self) -> str:
+        return ELEMENTS[self.tile.dot.weights]
+
+    @property
+    def chunk_bytes(self) -> int:
+        """Of staged activations. Rounded ones are followed by their scale, and by their sum times the zero point."""
+        return self.chunk * BYTES[self.staged_element] + 8 * self.is_quantising
+
+    @property
+    def _steps(self) -> int:
+        """Of the tile's loop, for one word."""
+        return 32 // self.bits // self.tile.dot.group
+
+    @property
+    def _middle(self) -> int:
+        return (1 << self.bits - 1) - self.shift
+
+    def stage(self, x: Value, place: Pointer) -> None:
+        """Writes a chunk of activations as `multiply` reads it."""
+        code, group, per_word = x.code, self.tile.dot.group, 32 // self.bits
+        if not self.is_quantising:
+            place.of("f32").store(x)
+            return
+        largest = code.across(code.apply("math.absf", x), code.above)
+        rounded = code.generic(
+            "llvm.intr.roundeven", [x * (127 / code.above(largest, 1e-36))], "", "f32", x.lanes
+        )
+        whole = code.generic("llvm.freeze", [code.convert("fptosi", rounded, "i32")], "", "i32", x.lanes)
+        whole = code.convert("trunci", whole, self.staged_element)
+        order = [
+            word + field * self._steps + step
+            for word in range(0, self.chunk, per_word)
+            for step in range(self._steps)
+            for field in range(group)
+        ]
+        place.of(self.staged_element).store(code.shuffle(whole, whole, order))
+        scale, after = largest / 127, (place + (self.chunk_bytes - 8)).of("f32")
+        after.store(scale)
+        # The sum is of floats, so that it carries a NaN or an infinity to the results.
+        total = code.across(rounded, lambda one, other: one + other)
+        (after + 1).store(total * scale * (-1 if self.zero_points else -self._middle))
+
+    def multiply(
+        self, staged: Pointer, pitch: Value, rows: Value, blocks: Value, panel: Pointer, sums: Pointer
+    ) -> None:
+        """Adds to `sums`, whose rows lie side by side. The rows of `staged` are `pitch` bytes apart."""
+        code, whole = rows.code, rows - rows % self.tile.rows
+        for start, stop, height in ((0, whole, self.tile.rows), (whole, rows, 1)):
+            for first in code.range(start, stop, height):
+                starts = [staged + (first + row) * pitch for row in range(height)]
+                places = self.tile.places(sums + first * self.tile.width, height, self.tile.width)
+                (self._of_integers if self.is_quantising else self._of_floats)(starts, blocks, panel, places)
+
+    def _of_floats(
+        self, rows: Sequence[Pointer], blocks: Value, panel: Pointer, places: Sequence[Pointer]
+    ) -> None:
+        code, tile = blocks.code, self.tile
+        totals = tile.zeros(code, len(rows))
+        for number in code.range(0, blocks, carried=totals):
+            block = self._fetched(panel, number)
+            for word in code.range(0, self.words, carried=totals):
+                for step in range(self._steps):
+                    weights = [
+                        (code.convert("sitofp", self._codes(block, word, step, vector), "f32") - zero) * scale
+                        for vector, (scale, zero) in enumerate(self._scales(block))
+                    ]
+                    at = number * self.block + word * self._steps + step
+                    self._add(totals, weights, [tile.word(row.of("f32") + at) for row in rows])
+        for place, total in zip(places, totals, strict=True):
+            place.store(place.load(tile.lanes) + total)
+
+    def _of_integers(
+        self, rows: Sequence[Pointer], blocks: Value, panel: Pointer, places: Sequence[Pointer]
+    ) -> None:
+        code, tile, chunks = blocks.code, self.tile, self.block // self.chunk
+        words, element = self.words // chunks, ELEMENTS[tile.dot.activations]
+        for number in code.range(0, blocks):
+            block = self._fetched(panel, number)
+            for chunk in code.range(0, chunks):
+                here = [row + (number * chunks + chunk) * self.chunk_bytes for row in rows]
+                totals = tile.zeros(code, len(rows))
+                for word in range(words):
+                    for step in range(self._steps):
+                        weights = [
+                            code.reinterpret(self._codes(block, chunk * words + word, step, vector), element)
+                            for vector in range(tile.vectors)
+                        ]
+                        at = 4 * (word * self._steps + step)
+                        self._add(
+                            totals, weights, [tile.word((x + at).of(self.staged_element)) for x in here]
+                        )
+                scales = self._scales(block)
+                for at, (place, total) in enumerate(zip(places, totals, strict=True)):
+                    after = (here[at // tile.vectors] + (self.chunk_bytes - 8)).of("f32")
+                    (scale, zero), offset = scales[at % tile.vectors], (after + 1).load()
+                    exact = code.convert("sitofp", tile.widened(total), "f32")
+                    offset = offset * zero if self.zero_points else offset
+                    centred = code.apply("math.fma", exact, after.load(), offset)
+                    place.store(code.apply("math.fma", centred, scale, place.load(tile.lanes)))
+
+    def _add(self, totals: list[Value], weights: Sequence[Value], words: Sequence[Value]) -> None:
+        for row, word in enumerate(words):
+            for at, vector in enumerate(weights, row * len(weights)):
+                totals[at] = self.tile.added(totals[at], vector, word)
+
+    def _fetched(self, panel: Pointer, number: Index) -> Pointer:
+        block = panel + number * self.length
+        for ahead in range(0, 4 * self.length, CACHE_LINE):
+            (block.of("i8") + (_PREFETCH_BYTES + ahead)).prefetch()
+        return block
+
+    def _codes(self, block: Pointer, word: Index, step: int, vector: int) -> Value:
+        tile, field = self.tile, 32 // self.tile.dot.group
+        raw = (block + (word * tile.width + vector * tile.lanes)).load(tile.lanes)
+        mask = sum((1 << self.bits) - 1 << at for at in range(0, 32, field))
+        return raw if self._steps == 1 else (raw >> step * self.bits) & mask
+
+    def _scales(self, block: Pointer) -> list[tuple[Value, Value | int]]:
+        """For each vector of columns, with its zero points."""
+        code, tile = block.address.code, self.tile
+        scales = (block + self.words * tile.width).of("f32")
+        zeros = (scales + tile.width).of(self.zero_points)
+        return [
+            (
+                (scales + at).load(tile.lanes),
+                code.convert("extf", (zeros + at).load(tile.lanes), "f32")
+                if self.zero_points
+                else self._middle,
+            )
+            for at in range(0, tile.width, tile.lanes)
+        ]
+
+
+@dataclass(eq=False, kw_only=True)
+class CodePacking(Kernel):
+    """Runs once, when the module loads. The operands have the axes column and block, or column and byte."""
+
+    family = "layout"
+
+    codes: Codes
+    source: View
+    scales: Term
+    zero_points: Term | None
+    """Bytes hold them packed, as the codes are."""
+
+    def operands(self) -> Sequence[Term]:
+        return [*loads(self.source), self.scales, *([self.zero_points] if self.zero_points else [])]
+
+    def grid(self) -> Grid:
+        return (-(-(self.source.shape[0].constant or 0) // self.codes.tile.width),)
+
+    def write(self, frame: Frame) -> None:
+        code, codes, number, width = frame.code, self.codes, frame.workgroup[0], self.codes.tile.width
+        (packed,), (columns, length) = self.results, map(code.size, self.source.shape)
+        blocks = length // (4 * codes.words)
+        for lane in code.range(0, width):
+            column = code.least(number * width + lane, columns - 1)
+            for block in code.range(0, blocks):
+                place = frame.pointers[packed] + (number * blocks + block) * codes.length
+                for word in code.range(0, codes.words):
+                    raw = frame.address(self.source, column, (block * codes.words + word) * 4).word()
+                    flipped = code.binary("xor", raw, 0x80808080) if codes.shift else raw
+                    (place + (word * width + lane)).store(flipped)
+                scales = (place + codes.words * width).of("f32")
+                (scales + lane).store(Evaluation(frame, column, span=Span(block, 0))(self.scales))
+                if self.zero_points:
+                    zero = self._zero_point(frame, self.zero_points, column, block) - codes.shift
+                    place = (scales + width).of(codes.zero_points) + lane
+                    place.store(code.convert("truncf", zero, codes.zero_points))
+
+    def _zero_point(self, frame: Frame, given: Term, column: Index, block: Index) -> Value:
+        code, bits = frame.code, self.codes.bits
+        if given.dtype != ir.DataType.UINT8:
+            return Evaluation(frame, column, span=Span(block, 0))(given)
+        byte = code.convert("extui", Evaluation(frame, column, span=Span(block * bits // 8, 0))(given), "i64")
+        return code.convert("sitofp", (byte >> block * bits % 8) & (1 << bits) - 1, "f32")

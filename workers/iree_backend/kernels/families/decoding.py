@@ -1,0 +1,159 @@
+"""Attention over a decoder's cache. It skips the keys that a query cannot see, and shares a long cache among cores."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from passes.shapes import Expr
+from passes.shapes.expr import extremum, product
+from workers.iree_backend.kernels.families.attention import LOWEST, Attention, Workgroup
+from workers.iree_backend.kernels.families.kernel import (
+    WORKGROUP_ELEMENTS,
+    Grid,
+    Kernel,
+    Sealed,
+    ceil,
+    loads,
+    typical,
+)
+from workers.iree_backend.kernels.families.turn import Turn
+from workers.iree_backend.kernels.writing.builder import Index, Span, Value
+from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.functions import exp_of_negative
+from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.kernels.writing.views import View
+
+_ENOUGH_WORKGROUPS = 16
+_LEAST_SHARE = 64
+"""Of keys."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Decoding(Sealed, Attention):
+    """Its heads are the cache's, and the queries of a group are rows of one head, so that they share its reading.
+
+    The keys are cut into `shares`. For each query and share, the result has the weighted sum of the values, then
+    the greatest score, against which the weights were taken, and their sum.
+    """
+
+    turn: Turn
+    group: int
+    is_causal: bool
+    window: int | None
+
+    def operands(self) -> Sequence[Term]:
+        return [*super().operands(), self.turn.lasts]
+
+    def sizes(self) -> Iterator[Expr]:
+        yield from (*super().sizes(), *self.turn.sizes)
+
+    @property
+    def may_be_a_step(self) -> bool:
+        return True
+
+    @cached_property
+    def shares(self) -> Expr:
+        """An even number, unless it is 1."""
+        wanted = _ENOUGH_WORKGROUPS // 2 // extremum("max", [product(super().grid()), 1])
+        return extremum("max", [2 * extremum("min", [wanted, self.turn.total // (2 * _LEAST_SHARE)]), 1])
+
+    def grid(self) -> Grid:
+        _, heads, batch = super().grid()
+        return self.blocks * self.shares, heads, batch
+
+    def write(self, frame: Frame) -> None:
+        _Share(self, frame).write()
+
+
+class _Share(Workgroup):
+    def __init__(self, kernel: Decoding, frame: Frame) -> None:
+        code, (number, _, batch) = frame.code, frame.workgroup
+        self.own, self.shares = kernel, code.size(kernel.shares)
+        # The last queries see the most keys, so they start first.
+        super().__init__(kernel, frame, code.size(kernel.blocks) - 1 - number // self.shares)
+        self.share, self.length = number % self.shares, None
+        self.start, self.end = kernel.turn.bounds(frame, batch)
+
+    def keys(self) -> tuple[Index, Index]:
+        first = self._seen_by(0)[0]
+        count = self.code.most(self._seen_by(self.rows - 1)[1] - first, 0)
+        return first + count * self.share // self.shares, first + count * (self.share + 1) // self.shares
+
+    def keys_for(self, first: Index, start: Index, count: Index) -> Index:
+        last = self.code.least(first + self.kernel.scoring.rows, self.rows) - 1
+        return self.code.most(self.code.least(self._seen_by(last)[1] - start, count), 0)
+
+    def masked(self, scores: Value, row: Index, span: Span) -> Value:
+        code, places = self.code, self.code.counting(scores.lanes, "i32")
+        first, end = (
+            code.convert("trunci", code.value(n - span.start, "i64"), "i32") for n in self._seen_by(row)
+        )
+        is_seen = code.compare(places, "slt", end)
+        if self.own.window is not None:
+            is_seen &= code.compare(places, "sge", first)
+        return code.select(is_seen, scores, -math.inf)
+
+    def finish(self, row: Index) -> None:
+        code, kernel, (batch, head), width = self.code, self.own, self.head.place, self.head.width
+        token, member = (self.first + row) // kernel.group, (self.first + row) % kernel.group
+        heads, (result,) = code.size(kernel.queries.shape[1]), kernel.results
+        query = ((batch * code.size(kernel.turn.new) + token) * heads + head) * kernel.group + member
+        place = self.head.frame.pointers[result] + (query * self.shares + self.share) * (width + 2)
+        for span in code.spans(0, width, 2 * self.lanes):
+            (place + span.start).store(
+                (self.head.sums + (row * self.head.pitch + span.start)).load(span.lanes)
+            )
+        (place + width).store((self.greatest + row).load())
+        (place + (width + 1)).store((self.norms + row).load())
+
+    def _seen_by(self, row: Index) -> tuple[Index, Index]:
+        code, kernel = self.code, self.own
+        after = self.start + (self.first + row) // kernel.group + 1
+        first = 0 if kernel.window is None else code.most(after - kernel.window, 0)
+        return first, code.least(after, self.end) if kernel.is_causal else self.end
+
+
+@dataclass(eq=False, kw_only=True)
+class Merging(Kernel):
+    """Makes one softmax of a query's shares. A query that saw no key gets zeros."""
+
+    family = "attention"
+
+    parts: View
+    """With the axes query, share and column."""
+    sink: Term | None
+    """For each query, the score of a key whose value is 0."""
+    total: Term
+
+    def operands(self) -> Sequence[Term]:
+        return [*loads(self.parts), *([self.sink] if self.sink else [])]
+
+    @property
+    def _block(self) -> int:
+        return max(WORKGROUP_ELEMENTS // typical(self.columns), 1)
+
+    def grid(self) -> Grid:
+        return (ceil(self.rows, self._block),)
+
+    def write(self, frame: Frame) -> None:
+        code, first, width = frame.code, frame.workgroup[0] * self._block, typical(self.columns)
+        shares, lanes = code.size(self.parts.shape[1]), 4 * self.cpu.lanes
+        weights = code.scratch("f32", _ENOUGH_WORKGROUPS)
+        for row in code.range(first, code.least(first + self._block, code.size(self.rows))):
+            sink = Evaluation(frame, span=Span(row, 0))(self.sink) if self.sink else None
+            top = [code.value(LOWEST, "f32") if sink is None else code.above(sink, LOWEST)]
+            for share in code.range(0, shares, carried=top):
+                top[0] = code.above(top[0], frame.address(self.parts, row, share, width).load())
+            norm = [code.value(0, "f32") if sink is None else exp_of_negative(sink - top[0])]
+            for share in code.range(0, shares, carried=norm):
+                greatest = frame.address(self.parts, row, share, width)
+                (weights + share).store(weight := exp_of_negative(greatest.load() - top[0]))
+                norm[0] += weight * (greatest + 1).load()
+            for span in code.spans(0, width, lanes):
+                total = [code.value(0, "f32", span.lanes)]
+                for share in code.range(0, shares, carried=total):
+                    part = frame.address(self.parts, row, share, span.start).load(span.lanes)
+                    total[0] += part * (weights + share).load()
+                known = {self.total: total[0] * (1 / code.above(norm[0], 0.5))}
+                self.store(Evaluation(frame, row, span=span, known=known))

@@ -1,0 +1,32 @@
+"""Where the tokens of one call of a decoder stand in its cache, as GroupQueryAttention reads its lengths."""
+
+from dataclasses import dataclass
+
+from passes.shapes import Expr
+from workers.iree_backend.kernels.writing.builder import Index, Span, Value
+from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.terms import Term
+
+
+@dataclass(frozen=True)
+class Turn:
+    new: Expr
+    total: Expr
+    room: Expr
+    """The length of the present cache."""
+    lasts: Term
+    """For each batch, the place of its last token. It is data, so it is clamped before it makes an address."""
+
+    @property
+    def sizes(self) -> tuple[Expr, ...]:
+        return self.new, self.total, self.room
+
+    def is_first(self, frame: Frame) -> Value:
+        return frame.code.compare(frame.code.size(self.new), "eq", frame.code.size(self.total))
+
+    def bounds(self, frame: Frame, batch: Index) -> tuple[Index, Index]:
+        """The place of the first new token, and how many places hold tokens and not padding."""
+        code = frame.code
+        last = code.convert("extsi", Evaluation(frame, span=Span(batch, 0))(self.lasts), "i64")
+        end = code.least(code.most(last + 1, 0), code.size(self.room))
+        return code.select(self.is_first(frame), 0, code.most(end - code.size(self.new), 0)), end
