@@ -21,6 +21,13 @@ The new weights are laid one after another in the buffer `room`, each at a multi
 PACKED_ALIGNMENT = 64
 ADOPT = "farm_adopt"
 """(state, arena). Makes a context ready. Contexts with arenas of their own can run one state at the same time."""
+IN_PLACE = "farm_in_place"
+"""(). From now on, the context writes each cache that `successions_of` tells of into the memory of its input."""
+
+
+def successions_of(piece: str) -> str:
+    """() -> the place of an input and that of the output which succeeds it, for each cache. Most pieces have none."""
+    return f"{piece}_successions"
 
 
 @dataclass(frozen=True)

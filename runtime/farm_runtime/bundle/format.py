@@ -101,7 +101,7 @@ def module_file(digest: str) -> str:
     return f"{digest[:16]}.vmfb"
 
 
-def describe_variant(target: str, dims: Mapping[str, int], pins: Mapping[str, float] = {}) -> str:
+def describe_variant(target: str, dims: Mapping[str, object], pins: Mapping[str, float] = {}) -> str:
     settings = (*dims.items(), *pins.items())
     return " ".join([target, *(f"{name}={str(value).lower()}" for name, value in settings)])
 

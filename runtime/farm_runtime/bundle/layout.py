@@ -22,6 +22,8 @@ class Segment:
     outputs: tuple[int, ...]
     first: int
     """The number of its first step."""
+    is_watched: bool = False
+    """A step after the first may meet an empty tensor that its code does not handle."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +69,7 @@ def block_of(program: Program) -> Block:
     outputs = tuple(port.value for port in program.outputs)
     main: Part
     if program.is_whole and program.order is None:
-        main = Segment("main", program.steps, inputs, outputs, 0)
+        main = Segment("main", program.steps, inputs, outputs, 0, bool(program.guards.watched))
     else:
         block = _block(program, program.in_order(), inputs, outputs, "")
         if not program.is_whole:
@@ -110,7 +112,10 @@ def _block(program: Program, order: Order, given: Sequence[int], results: Sequen
             made = dict.fromkeys(value for step in steps for value in step.outputs)
             read = tuple(dict.fromkeys(value for step in steps for value in step.inputs if value not in made))
             function = None if steps[0].piece is None else f"{name}segment{number}"
-            part = Segment(function, steps, read, tuple(value for value in made if value in needed), run[0])
+            is_watched = not set(program.guards.watched).isdisjoint(run[1:])
+            part = Segment(
+                function, steps, read, tuple(filter(needed.__contains__, made)), run[0], is_watched
+            )
         else:
             part = _control(program, run, f"{name}control{number}")
         parts.append((part, [value for value in part.inputs if value not in needed]))

@@ -32,6 +32,8 @@ class Port(Record):
     pinned: bool | int | float | None = None
     """The only value that the variant takes for it."""
     is_default_pinned: bool = False
+    is_seed: bool = False
+    """It is no input of the model's own. Random ops draw from it, and a call that gives none gets a fresh one."""
 
 
 class ProgramStep(Record):
@@ -97,6 +99,8 @@ class SizeGuard(Record):
     """The steps whose code takes the sides for equal. Where one does broadcast, they run on onnxruntime."""
     body: int | None = None
     """It matters only to a call that enters this body."""
+    rule: str = ""
+    """In words, where the sides would tell a user little."""
 
 
 class BodyGuards(Record):
@@ -120,7 +124,7 @@ class Guards(Record):
     by_contents: IndexGuards = Field(default_factory=IndexGuards)
     bodies: tuple[BodyGuards, ...] = ()
     watched: tuple[int, ...] = ()
-    """Steps that do not handle empty tensors, and whose sizes a branch or a loop decides during the run."""
+    """Steps that do not handle empty tensors, and whose sizes are decided during the run."""
 
     def of_indices(self) -> list["Guards | BodyGuards"]:
         return [self, *self.bodies]

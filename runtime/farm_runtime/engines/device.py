@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm_runtime.engines.cores import physical_cores
+from farm_runtime.engines.dlpack import unowned
 from farm_runtime.engines.forks import ProcessLocal, keep_for_ever
 
 # At exit, the bindings would list every object that a global or a traceback still holds.
@@ -79,6 +80,17 @@ class Device:
         buffer = self._allocator.allocate_buffer_copy(_INPUT_MEMORY, _INPUT_USAGE, self.hal, raw_bytes(array))
         return Tensor(self, view_of(buffer, array), array.dtype)
 
+    def borrow(self, array: NDArray[Any]) -> "Tensor":
+        """A CPU's tensor in the array's own memory, which the caller keeps alive. Only our kernels may touch it."""
+        access = (
+            int(runtime.MemoryAccess.READ)
+            | int(runtime.MemoryAccess.WRITE)
+            | int(runtime.MemoryAccess.UNALIGNED)
+        )
+        with _open.lock():
+            whole = self.hal.from_dlpack_capsule(unowned(address(array), array.nbytes), memory_access=access)
+        return Tensor(self, view_of(whole.get_buffer(), array), array.dtype)
+
     def on_host(self, buffer: runtime.HalBuffer, length: int) -> runtime.HalBuffer:
         """The bindings' own copy hands the driver unaligned memory, which Vulkan refuses."""
         if buffer.memory_type() & _HOST_VISIBLE == _HOST_VISIBLE and buffer.allowed_usage() & _MAPPING:
@@ -109,6 +121,8 @@ class Tensor:
 
     def shared(self) -> NDArray[Any]:
         """A CPU's tensor as an array in the same memory, which `view_behind` knows again."""
+        if self.dtype.isbuiltin == 1 and 0 not in self.shape:
+            return np.asarray(_Lender(self.view.map().asarray(self.shape, self.dtype), self.view))
         return np.asarray(_Lender(self._mapped(), self.view)).view(self.dtype).reshape(self.shape)
 
     def _mapped(self) -> NDArray[np.uint8]:
@@ -123,19 +137,21 @@ class Tensor:
 class _Lender:
     """The base of an array in a CPU device's memory."""
 
-    def __init__(self, data: NDArray[np.uint8], view: runtime.HalBufferView) -> None:
+    def __init__(self, data: NDArray[Any], view: runtime.HalBufferView) -> None:
         self.__array_interface__ = data.__array_interface__
         self.data, self.view = data, view
 
 
 def view_behind(array: NDArray[Any]) -> runtime.HalBufferView | None:
     """Lets compiled code read an earlier result, or a reshaped one, where it lies."""
-    lender = getattr(array.base, "base", None)
+    lender = array.base if type(array.base) is _Lender else getattr(array.base, "base", None)
     if type(lender) is not _Lender or not array.flags.c_contiguous or not array.size:
         return None
-    start = address(array)
-    if start != lender.__array_interface__["data"][0] or start % _ALIGNMENT:
+    start, data = lender.__array_interface__["data"][0], lender.data
+    if start % _ALIGNMENT or (lender is not array.base and start != address(array)):
         return None
+    if array.shape == data.shape and array.dtype == data.dtype and data.itemsize > 1:
+        return lender.view
     return view_of(lender.view.get_buffer(), array)
 
 
@@ -164,6 +180,8 @@ def _element_type(dtype: np.dtype[Any]) -> runtime.HalElementType:
     family = {"b": "BOOL", "i": "INT", "u": "INT", "f": "FLOAT"}.get(dtype.kind)
     if dtype.name == "bfloat16":
         family = "BFLOAT"
+    elif dtype.itemsize == 1 and family != "BOOL":  # Code takes float8, int4 and their kin as bytes.
+        family = "INT"
     return getattr(runtime.HalElementType, f"{family}_{dtype.itemsize * 8}")
 
 

@@ -10,7 +10,16 @@ import iree.runtime as runtime
 import numpy as np
 from numpy.typing import NDArray
 
-from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, SESSION_MARK, SESSION_MODULE, room_for
+from farm_runtime.bundle.calls import (
+    ADOPT,
+    IN_PLACE,
+    LOAD,
+    PACKED_KEYS,
+    SESSION_MARK,
+    SESSION_MODULE,
+    room_for,
+    successions_of,
+)
 from farm_runtime.bundle.parameters import SCOPE
 from farm_runtime.engines.cores import usable_cores
 from farm_runtime.engines.device import Device, Tensor, open_device
@@ -57,15 +66,27 @@ class LoadedModule:
             self._module,
         ]
         self._constants: dict[str, Tensor] = {}
-        first = self._new_context()
-        self._state = self._load(first, packed) if self._module.lookup_function(LOAD) else None
+        self._successions: dict[str, list[tuple[int, int]]] = {}
+        with weights.forgetting_pages():
+            first = self._new_context()
+            self._state = self._load(first, packed) if self._module.lookup_function(LOAD) else None
         # A module of format 1 has its weights in its one context, and a GPU has one queue.
         self._only = None if self._state is not None and device.is_cpu else self._ready(first, Arena())
-        weights.forget_pages()
 
-    def context(self, arena: Arena) -> "Context":
+    def context(self, arena: Arena, *, in_place: bool = False) -> "Context":
         """Contexts with different arenas run at the same time, on one copy of the weights and of the code."""
-        return self._only or self._ready(self._new_context(), arena)
+        context = self._only or self._ready(self._new_context(), arena)
+        if in_place:
+            context.invoke(IN_PLACE, _list_of([]))
+        return context
+
+    def successions(self, piece: str) -> list[tuple[int, int]]:
+        """The places of the piece's inputs and outputs that a context with IN_PLACE gives one memory."""
+        if piece not in self._successions and self._module.lookup_function(successions_of(piece)):
+            told = self.context(Arena()).invoke(successions_of(piece), _list_of([]))
+            places = [told.get_variant(number) for number in range(len(told))]
+            self._successions[piece] = list(zip(places[::2], places[1::2], strict=True))
+        return self._successions.get(piece, [])
 
     def constant(self, name: str, array: NDArray[Any]) -> Tensor:
         """An input's default, which is copied to the device once."""

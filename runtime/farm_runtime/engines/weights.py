@@ -6,7 +6,9 @@ the interpreter's lock.
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import iree.runtime as runtime
@@ -16,6 +18,8 @@ from numpy.typing import NDArray
 from farm_runtime.bundle.parameters import parameter_key
 from farm_runtime.engines.device import address, advise, raw_bytes
 from farm_runtime.engines.forks import keep_for_ever
+
+_SECONDS_BETWEEN_FORGETTING = 0.01
 
 
 class Weights:
@@ -43,8 +47,25 @@ class Weights:
                 weights.index.add_from_file_handle(parameter_key(number), handle, data.size)
         return weights
 
-    def forget_pages(self) -> None:
-        """After packing, most of the file is not read again. What is, comes back from the page cache."""
-        if self._is_mapped:
-            whole = np.frombuffer(self.index[0].file_storage[0].host_allocation, np.uint8)
+    @contextmanager
+    def forgetting_pages(self) -> Iterator[None]:
+        """Packing reads most of the file once, which would double the peak of memory. Pages come back if needed."""
+        if not self._is_mapped:
+            yield
+            return
+        whole, is_done = (
+            np.frombuffer(self.index[0].file_storage[0].host_allocation, np.uint8),
+            threading.Event(),
+        )
+
+        def forget() -> None:
+            while not is_done.wait(_SECONDS_BETWEEN_FORGETTING):
+                advise(whole, mmap.MADV_DONTNEED)
             advise(whole, mmap.MADV_DONTNEED)
+
+        (thread := threading.Thread(target=forget)).start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            thread.join()

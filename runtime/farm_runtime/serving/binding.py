@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from farm_runtime.bundle.protos import DTYPES, STRING, as_dtype
 from farm_runtime.engines.device import Tensor, address
 from farm_runtime.errors import InputError, UsageError, did_you_mean
+from farm_runtime.serving.executor import Executor
+from farm_runtime.serving.in_place import Caches
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -100,6 +102,7 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, NDArray[Any] | str] = {}
         self._results: list[OrtValue] | None = None
+        self._caches: dict[Executor, Caches] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
         self._inputs[self._known("input", name)] = arr_on_cpu
@@ -156,9 +159,11 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
+        self._caches.clear()
 
     def clear_binding_outputs(self) -> None:
         self._targets.clear()
+        self._caches.clear()
         self._results = None
 
     def synchronize_inputs(self) -> None:
@@ -167,18 +172,32 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """A call returns only once its results are complete, so there is nothing to wait for."""
 
-    def complete(self, run: Callable[[list[str], Mapping[str, Any]], list[OrtValue]]) -> None:
-        """The session's part in `run_with_iobinding`."""
+    def bound(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """For the session: the inputs, and where each output goes."""
         if not self._targets:
             raise UsageError("no output is bound; call bind_output first")
-        results = run(list(self._targets), self._inputs)
+        return self._inputs, self._targets
+
+    def caches(self, executor: Executor, feeds: Mapping[str, Any]) -> Caches | None:
+        """For the session. An empty input may send the call to onnxruntime, which makes results of its own."""
+        if executor not in self._caches and (found := executor.caches(feeds, self._targets)):
+            self._caches[executor] = found
+        caches = self._caches.get(executor)
+        return caches if caches and all(0 not in each.shape for each in feeds.values()) else None
+
+    def deliver(self, results: Mapping[str, Any]) -> None:
+        """For the session. An output that is not among `results` is in its bound memory already."""
         self._results = [
-            _delivered(*bound, each) for bound, each in zip(self._targets.items(), results, strict=True)
+            _delivered(name, target, OrtValue(results[name])) if name in results else OrtValue(target)
+            for name, target in self._targets.items()
         ]
 
     def _known(self, side: str, name: str) -> str:
+        """Of a name that is about to be bound."""
         if name not in self._names[side]:
             raise InputError(f'the model has no {side} "{name}"{did_you_mean(str(name), self._names[side])}')
+        if any(name in each.inputs or name in each.outputs for each in self._caches.values()):
+            self._caches.clear()
         return name
 
 

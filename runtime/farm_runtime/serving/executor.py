@@ -1,8 +1,11 @@
 """Runs one variant: its compiled segments on IREE, and its fallback steps on onnxruntime."""
 
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from farm_runtime.bundle.calls import number_uses
 from farm_runtime.bundle.files import BundleFiles
@@ -14,6 +17,7 @@ from farm_runtime.engines.device import Device, Tensor, view_behind
 from farm_runtime.engines.iree_module import View
 from farm_runtime.errors import FarmError, InputError
 from farm_runtime.serving.guards import Admitted, Barred, Guard
+from farm_runtime.serving.in_place import Caches, bound_in_place, successions
 from farm_runtime.serving.lane import Lane
 from farm_runtime.serving.resources import Resources, first_line
 from farm_runtime.serving.results import hand_over
@@ -40,12 +44,13 @@ class Traced(NamedTuple):
 class _Call:
     """One call's values, by number: arrays, tensors on a device, and whatever onnxruntime returns."""
 
-    __slots__ = ("barred", "lane", "lent", "unready", "values")
+    __slots__ = ("barred", "is_in_place", "lane", "lent", "unready", "values")
 
     def __init__(
         self, values: dict[int, Any], unready: frozenset[ProgramStep], barred: Barred, lane: Lane
     ) -> None:
         self.values, self.unready, self.barred, self.lane = values, unready, barred, lane
+        self.is_in_place = False
         self.lent: list[Any] = []
         """The memory that compiled code read and that is not this call's own. A result may lie in it."""
 
@@ -70,6 +75,7 @@ class Executor:
         self._guard = Guard(files, self._program, self.fallback)
         self._inputs = {port.name: port.value for port in self._program.inputs}
         self._names = {port.value: port.name for port in self._program.inputs}
+        self._seed = next((port.name for port in self._program.inputs if port.is_seed), None)
         self._outputs = [port.value for port in self._program.outputs]
 
     def load(self) -> None:
@@ -92,9 +98,14 @@ class Executor:
         options: RunOptions | None = None,
         *,
         stay: bool = False,
+        in_place: bool = False,
     ) -> list[Any]:
-        """The outputs at these places, or all. With `stay`, none is copied off its device."""
+        """The outputs at these places, or all. With `stay`, none is copied off its device.
+
+        With `in_place` too, the feeds hold `caches`, which are overwritten.
+        """
         _go_on(options)
+        feeds = self._seeded(feeds)
         idle = self._resources.idle_lanes()
         try:
             lane = idle.pop()
@@ -112,15 +123,33 @@ class Executor:
                 raise _explained(error) from None
         else:
             call = self._begin(feeds, admitted or self.admit(feeds), lane)
+            call.is_in_place = in_place
             results = self._run_steps(call, places, options, stay=stay)
         # After an error the lane is dropped instead, because work that was queued may still be using it.
         idle.append(lane)
         _go_on(options)
         return results
 
+    def caches(self, feeds: Mapping[str, Any], targets: Mapping[str, Any]) -> Caches | None:
+        """The feeds that a call can update where they lie, given the memory that is bound for outputs."""
+        if not self._successions:
+            return None
+        return bound_in_place(self._successions, self._resources.module(self.variant).device, feeds, targets)
+
+    @cached_property
+    def _successions(self) -> dict[str, str]:
+        is_straight = self._program.is_whole and self._program.order is None and self.variant.module
+        return successions(self._program, self._resources.module(self.variant)) if is_straight else {}
+
+    @cached_property
+    def _presents(self) -> list[int]:
+        """A decoder's caches have allocations of their own, so even small ones are handed over with no copy."""
+        names = set(self._successions.values())
+        return [port.value for port in self._program.outputs if port.name in names]
+
     def trace(self, feeds: Mapping[str, Any]) -> Iterator[Traced]:
         """Runs one cluster at a time. One in a body comes as often as it runs."""
-        call = self._begin(feeds, self.admit(feeds), Lane())
+        call = self._begin(self._seeded(feeds), self.admit(feeds), Lane())
         for segment in Walk(call.values, call.barred, lambda _: False, lambda: None).parts(self._block):
             assert isinstance(segment, Segment)
             for number, step in enumerate(segment.steps, segment.first):
@@ -129,6 +158,12 @@ class Executor:
                     [on_host(call.values[value]) for value in side] for side in (step.inputs, step.outputs)
                 )
                 yield Traced(number, step, *ends)
+
+    def _seeded(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._seed is None or self._seed in feeds:
+            return feeds
+        fixed = self._resources.seed
+        return {**feeds, self._seed: np.array(secrets.randbits(63) if fixed is None else fixed, np.int64)}
 
     def _shortcut(self, feeds: Mapping[str, Any], admitted: Admitted, lane: Lane) -> Shortcut | None:
         if admitted not in lane.shortcuts:
@@ -155,11 +190,14 @@ class Executor:
         walk = Walk(call.values, call.barred, partial(_runs_whole, call), partial(_go_on, options))
         for part in walk.parts(self._block):
             _go_on(options)
-            if part.function and _is_fit(part.steps, part.inputs, call):
+            if part.function and not part.is_watched and _is_fit(part.steps, part.inputs, call):
                 self._call(part.function, None, part, call)
             else:
                 for step in part.steps:
                     self._run_step(step, call)
+        for value in () if call.is_in_place else self._presents:
+            if type(cache := call.values[value]) is Tensor:
+                call.values[value] = cache.shared()
         wanted = self._outputs if places is None else [self._outputs[place] for place in places]
         given = [call.values[value] for value in wanted if value in self._names]
         return hand_over([call.values[value] for value in wanted], call.lent, given, stay=stay)
@@ -168,7 +206,8 @@ class Executor:
         """By the numbers of their values, and with the defaults."""
         values = self._defaults.copy()
         for name, given in feeds.items():
-            values[self._inputs[name]] = given
+            if name in self._inputs:  # A variant that is all on onnxruntime takes no seed.
+                values[self._inputs[name]] = given
         return values
 
     @cached_property
@@ -196,7 +235,7 @@ class Executor:
             call.values.update(zip(step.outputs, results, strict=True))
 
     def _call(self, function: str, use: int | None, ends: ProgramStep | Part, call: _Call) -> None:
-        context = call.lane.context(self._resources.module(self.variant))
+        context = call.lane.context(self._resources.module(self.variant), call.is_in_place)
         device, listed = context.device, self._program.values
         try:
             results = context.call(function, [self._view(value, device, call) for value in ends.inputs], use)

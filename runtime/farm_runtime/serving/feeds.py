@@ -10,6 +10,8 @@ from farm_runtime.bundle.protos import as_dtype as as_dtype
 from farm_runtime.engines.device import Tensor
 from farm_runtime.errors import InputError, did_you_mean
 
+_TENSORS = (np.ndarray, Tensor)
+
 
 def typed_feeds(program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
     """Names and types are the same in every variant, so any one's program will do."""
@@ -41,10 +43,13 @@ def describe_port(port: Port) -> str:
 
 def why_unfit(program: Program, feeds: Mapping[str, Any]) -> str | None:
     named: dict[str, tuple[int, str]] = {}
+    previous = None
     for port in program.inputs:
         array = feeds.get(port.name)
-        if port.shape is None or not isinstance(array, np.ndarray | Tensor):
+        if port.shape is None or not isinstance(array, _TENSORS):
             continue
+        if previous == (previous := (port.shape, array.shape, port.is_conditional)):
+            continue  # A decoder has dozens of caches, and other sizes in each call.
         pairs = list(zip(port.shape, array.shape, strict=False))
         if len(array.shape) != len(port.shape) or any(
             isinstance(dim, int) and dim != size for dim, size in pairs
@@ -61,7 +66,7 @@ def why_not_pinned(program: Program, feeds: Mapping[str, Any]) -> str | None:
         if port.pinned is None or (port.name not in feeds and port.is_default_pinned):
             continue
         given = sole_element(feeds.get(port.name))
-        if given is None or given != feeds[port.name].dtype.type(port.pinned):
+        if given is None or given.tobytes() != given.dtype.type(port.pinned).tobytes():  # -0.0 is not 0.0.
             got = "its default" if port.name not in feeds else str(given).lower()
             return f'"{port.name}" is pinned to {str(port.pinned).lower()}, got {got}'
     return None
@@ -69,7 +74,7 @@ def why_not_pinned(program: Program, feeds: Mapping[str, Any]) -> str | None:
 
 def sole_element(given: Any) -> Any:
     """None unless it is a tensor of one element."""
-    if not isinstance(given, np.ndarray | Tensor) or any(size != 1 for size in given.shape):
+    if not isinstance(given, _TENSORS) or any(size != 1 for size in given.shape):
         return None
     return (given.copy() if isinstance(given, Tensor) else given).flat[0]
 

@@ -162,10 +162,8 @@ def size_misfit(guard: SizeGuard, sizes: Mapping[str, int]) -> str | None:
     if left == right or (guard.may_broadcast and 1 in (left, right)):
         return None
     involved = {name: sizes[name] for side in (guard.left, guard.right) for name in symbols_of(side)}
-    return (
-        f'node "{guard.node}" cannot take {_listed(involved)}: expected {guard.left} to equal {guard.right},'
-        f" but they are {left} and {right}"
-    )
+    rule = guard.rule or f"expected {guard.left} to equal {guard.right}, but they are {left} and {right}"
+    return f'node "{guard.node}" cannot take {_listed(involved)}: {rule}'
 
 
 def _sides(guard: SizeGuard, sizes: Mapping[str, int]) -> tuple[int, int]:

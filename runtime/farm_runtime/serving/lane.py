@@ -16,14 +16,14 @@ class Lane:
 
     def __init__(self) -> None:
         self._arena = Arena()
-        self._contexts: dict[LoadedModule, Context] = {}
+        self._contexts: dict[tuple[LoadedModule, bool], Context] = {}
         self._places: dict[str, _Place] = {}
         self.shortcuts: dict[Admitted, Shortcut | None] = {}
 
-    def context(self, module: LoadedModule) -> Context:
-        if module not in self._contexts:
-            self._contexts[module] = module.context(self._arena)
-        return self._contexts[module]
+    def context(self, module: LoadedModule, in_place: bool = False) -> Context:
+        if (module, in_place) not in self._contexts:
+            self._contexts[module, in_place] = module.context(self._arena, in_place=in_place)
+        return self._contexts[module, in_place]
 
     def stage(self, device: Device, name: str, array: NDArray[Any]) -> tuple[View, NDArray[Any]]:
         """Copies an input to where a CPU's code can read it. The next call's input of that name overwrites it."""

@@ -25,7 +25,7 @@ class Resources:
     """A forked child loads the code again, on threads of its own, and goes on using its parent's packed weights."""
 
     def __init__(self, files: BundleFiles, threads: int | None = None, seed: int | None = None) -> None:
-        self.files, self._threads = files, threads
+        self.files, self._threads, self.seed = files, threads, seed
         self.fallback = Fallback(files, lambda: _count(threads), seed)
         self._packed: Packed = {}
         self._loaded = ProcessLocal(_Loaded)

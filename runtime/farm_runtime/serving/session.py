@@ -23,6 +23,11 @@ from farm_runtime.serving.resources import Resources
 
 _REMEMBERED = 1024
 _LISTED = 12
+_PLAIN = frozenset({np.ndarray, Tensor})
+_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
+
+_Signature = tuple[Hashable, ...] | None
+"""It starts with the feeds' names and types."""
 
 
 class Session:
@@ -56,7 +61,13 @@ class Session:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not isinstance(iobinding, IOBinding):
             raise UsageError(f"expected a binding from the session's io_binding(), got {type(iobinding)}")
-        iobinding.complete(lambda names, feeds: self.run_with_ort_values(names, feeds, run_options))
+        feeds, targets = iobinding.bound()
+        feeds, executor, admitted = self._prepared(feeds, run_options)
+        caches = None if admitted.unready else iobinding.caches(executor, feeds)
+        names = [name for name in targets if not (caches and name in caches.outputs)]
+        feeds, places = {**feeds, **caches.inputs} if caches else feeds, self._places(names)
+        results = executor.run(feeds, admitted, places, run_options, stay=True, in_place=bool(caches))
+        iobinding.deliver(dict(zip(names, results, strict=True)))
 
     def preload(self) -> None:
         """Loads now every variant that a call could choose, so that no request waits for one."""
@@ -73,7 +84,9 @@ class Session:
 
     def get_overridable_initializers(self) -> list[Argument]:
         return arguments(
-            self._variants, self._facts, lambda it: [p for p in it.inputs if p.default is not None]
+            self._variants,
+            self._facts,
+            lambda it: [p for p in it.inputs if p.default is not None and not p.is_seed],
         )
 
     def get_outputs(self) -> list[Argument]:
@@ -92,9 +105,10 @@ class Session:
         self._outputs = {port.name: place for place, port in enumerate(variants[0].program.outputs)}
         self._executors: dict[int, Executor] = {}
         self._known: dict[Hashable, tuple[Executor, Admitted]] = {}
+        self._well_typed: set[Hashable] = set()
         self._obstacles: dict[int, str | None] = {}
         pinned = sorted({name for variant in variants for name in variant.program.pins()})
-        self._signature: Callable[[Mapping[str, Any]], Hashable] = (
+        self._signature: Callable[[Mapping[str, Any]], _Signature] = (
             partial(_signature_with, pinned) if pinned else _signature
         )
         # A GPU is opened only if a call gets as far as its variant.
@@ -109,16 +123,29 @@ class Session:
         self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None, *, stay: bool
     ) -> list[Any]:
         places = self._places(names) if names else None
+        feeds, executor, admitted = self._prepared(feeds, options)
+        return executor.run(feeds, admitted, places, options, stay=stay)
+
+    def _prepared(
+        self, feeds: Mapping[str, Any], options: RunOptions | None
+    ) -> tuple[Mapping[str, Any], Executor, Admitted]:
         if options is not None and not hasattr(options, "terminate"):
             raise UsageError(f"expected run_options as a RunOptions, got a {type(options).__name__}")
-        known = self._known.get(self._signature(feeds))
-        if known is None:
+        signature = self._signature(feeds)
+        if signature is None or signature[0] not in self._well_typed:
             if isinstance(feeds, Mapping):
                 feeds = {name: unwrapped(given) for name, given in feeds.items()}
-            if (known := self._known.get(self._signature(feeds))) is None:
-                feeds = typed_feeds(self._variants[0].program, feeds)
-                known = self._known.get(self._signature(feeds)) or self._choose(feeds)
-        return known[0].run(feeds, known[1], places, options, stay=stay)
+            feeds = typed_feeds(self._variants[0].program, feeds)
+            if (signature := self._signature(feeds)) is not None:
+                self._well_typed.add(signature[0])
+        if (known := self._known.get(signature)) is None:
+            known = self._choose(feeds)
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+                self._well_typed.clear()
+            if signature is not None:
+                self._known[signature] = known
+        return feeds, known[0], known[1]
 
     def _places(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str):
@@ -133,12 +160,7 @@ class Session:
         for number, variant in enumerate(self._variants):
             if why_unfit(variant.program, feeds) is None and self._can_run(number):
                 executor = self._executor(number)
-                known = executor, executor.admit(feeds)
-                if len(self._known) >= _REMEMBERED:
-                    self._known.clear()
-                if (signature := self._signature(feeds)) is not None:
-                    self._known[signature] = known
-                return known
+                return executor, executor.admit(feeds)
         raise no_fit(self._variants, feeds)
 
     def _executor(self, number: int) -> Executor:
@@ -153,22 +175,18 @@ class Session:
         return self._obstacles[number] is None
 
 
-def _signature(feeds: Mapping[str, Any]) -> Hashable:
+def _signature(feeds: Mapping[str, Any]) -> _Signature:
     """All that the choice of a variant depends on. None unless the feeds are plain arrays, or tensors on a GPU."""
-    if not isinstance(feeds, dict):
+    if not isinstance(feeds, dict) or not _PLAIN.issuperset(map(type, given := feeds.values())):
         return None
-    signature: list[Hashable] = []
-    for name, given in feeds.items():
-        if type(given) is not np.ndarray and type(given) is not Tensor:
-            return None
-        signature += name, given.dtype, given.shape
-    return tuple(signature)
+    return (*feeds, *map(_DTYPE, given)), *map(_SHAPE, given)
 
 
-def _signature_with(pinned: Sequence[str], feeds: Mapping[str, Any]) -> Hashable:
+def _signature_with(pinned: Sequence[str], feeds: Mapping[str, Any]) -> _Signature:
     """Where variants pin these inputs, the choice depends on their values too."""
-    signature = _signature(feeds)
-    return None if signature is None else (signature, *(sole_element(feeds.get(name)) for name in pinned))
+    if (signature := _signature(feeds)) is None:
+        return None
+    return *signature, *(np.asarray(sole_element(feeds.get(name))).tobytes() for name in pinned)
 
 
 def _checked(threads: int | None) -> int | None:
