@@ -25,6 +25,7 @@ def build(
     source: StrPath,
     *,
     dims: Mapping[str, int | Sequence[int]] | None = None,
+    pins: Mapping[str, object] | None = None,
     targets: str | Sequence[str] = (),
     options: Mapping[str, object] | None = None,
     jobs: str | Sequence[str] = (),
@@ -45,7 +46,7 @@ def build(
     from farm.building.driver import Driver
 
     driver = Driver(
-        _jobs(source, dims, targets, options, jobs),
+        _jobs(source, dims, pins, targets, options, jobs),
         listener or _ignore,
         cache=None if cache is None else os.fspath(cache),
         cache_read_only=cache_read_only,
@@ -60,6 +61,7 @@ def plan(
     source: StrPath,
     *,
     dims: Mapping[str, int | Sequence[int]] | None = None,
+    pins: Mapping[str, object] | None = None,
     targets: str | Sequence[str] = (),
     options: Mapping[str, object] | None = None,
     jobs: str | Sequence[str] = (),
@@ -69,7 +71,7 @@ def plan(
     """What `build` would do. It compiles nothing and writes nothing; shards still to compile are "pending"."""
     from farm.building.driver import Driver
 
-    batch = _jobs(source, dims, targets, options, jobs)
+    batch = _jobs(source, dims, pins, targets, options, jobs)
     return Driver(batch, listener or _ignore, cache=None if cache is None else os.fspath(cache)).plan()
 
 
@@ -93,17 +95,19 @@ def export(
     *,
     target: str | None = None,
     dims: Mapping[str, int | Sequence[int]] | None = None,
+    pins: Mapping[str, object] | None = None,
     all_variants: bool = False,
 ) -> Path:
     """Writes variants for the stock IREE runtime, with the weights once. Returns the first one's flag file."""
     from farm.output.export import export_variants
 
-    return export_variants(_path(bundle), _path(output), target, dims or {}, every=all_variants)
+    return export_variants(_path(bundle), _path(output), target, dims or {}, pins or {}, every=all_variants)
 
 
 def _jobs(
     source: StrPath,
     dims: Mapping[str, int | Sequence[int]] | None,
+    pins: Mapping[str, object] | None,
     targets: str | Sequence[str],
     options: Mapping[str, object] | None,
     only: str | Sequence[str],
@@ -112,7 +116,7 @@ def _jobs(
 
     targets, only = ([each] if isinstance(each, str) else each for each in (targets, only))
     return read_jobs(
-        os.fspath(source), dims=dims or {}, targets=targets, options=options or {}, only=only
+        os.fspath(source), dims=dims or {}, pins=pins or {}, targets=targets, options=options or {}, only=only
     ).jobs
 
 

@@ -95,7 +95,7 @@ class Lab:
         onnx.save(parse(model) if isinstance(model, str) else model, path)
         return path
 
-    def build(self, model, *, dims=None, targets=(), verify=False, **options):
+    def build(self, model, *, dims=None, pins=None, targets=(), verify=False, **options):
         """`model` is a path, a proto or a graph's text. `min_cluster_size` is 1 unless given."""
         path = model if isinstance(model, Path) else self.save(model)
         events = []
@@ -103,6 +103,7 @@ class Lab:
             report = farm.build(
                 path,
                 dims=dims,
+                pins=pins,
                 targets=targets,
                 options={"min_cluster_size": 1, **options},
                 output=self.output,

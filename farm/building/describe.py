@@ -38,6 +38,7 @@ def variant_report(made: MadePlan, dims: Mapping[str, int], target: Target) -> V
     return VariantReport(
         target=target.name,
         dims=dict(dims),
+        pins={plan.values[end.value][0]: end.pinned for end in plan.inputs if end.pinned is not None},
         nodes=sum(cluster.nodes for cluster in graph),
         fallback_nodes=len(outside),
         clusters=len(compiled),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import threading
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from farm.output.staging import Stage
 from farm.output.weights import WeightArchive
 from farm.reporting.explain import MissExplainer
 from farm.reporting.report import VariantReport
-from farm_runtime.bundle.format import WEIGHTS, describe_variant
+from farm_runtime.bundle.format import WEIGHTS
 from farm_runtime.errors import FarmError
 from workers import backend
 
@@ -78,12 +79,16 @@ class JobBuild:
 
     async def _plan(self, skeleton: Skeleton, earlier_bundle: Path | None) -> list[LinkableVariant]:
         context, job = self.context, self.job
-        wanted = [(target, dict(dims)) for target in job.targets for dims in job.bindings]
+        wanted = list(itertools.product(job.targets, zip(job.bindings, job.pins, strict=True)))
         async with asyncio.TaskGroup() as group:
             tasks = [
-                group.create_task(find_plan(context, job, skeleton, dims, target)) for target, dims in wanted
+                group.create_task(find_plan(context, job, skeleton, dims, pins, target))
+                for target, (dims, pins) in wanted
             ]
-        planned = [LinkableVariant(*each, task.result()) for each, task in zip(wanted, tasks, strict=True)]
+        planned = [
+            LinkableVariant(target, dict(dims), task.result())
+            for (target, (dims, _)), task in zip(wanted, tasks, strict=True)
+        ]
         explainer = MissExplainer(earlier_bundle)
         self.variants = tuple(self._report(each, explainer) for each in planned)
         return planned
@@ -96,7 +101,7 @@ class JobBuild:
                 if backend.has_bfloats(target)
                 else "its target lacks bfloat16"
             )
-            name = describe_variant(target.name, variant.dims)
+            name = str(variant.planned.report)
             message = f"{self.job.name}: precision=bf16 changes nothing in variant {name}, because {why}"
             self.context.listener(Notice(message, is_warning=True))
 
@@ -109,9 +114,7 @@ class JobBuild:
             if shard.origin == "cached":
                 ledger.used.add(identity)
             if identity in ledger.compiled:
-                why = explainer.why(
-                    describe_variant(variant.target.name, variant.dims), plan.clusters, shard.digest
-                )
+                why = explainer.why(str(plan.report), plan.clusters, shard.digest)
                 shard = shard.model_copy(update={"origin": "compiled", "recompiled_because": why})
             shards.append(shard)
         own = {"target": variant.target.name, "cpu": variant.target.cpu, "shards": tuple(shards)}
@@ -128,8 +131,7 @@ class JobBuild:
         )
         for variant in self.variants:
             if variant.verified and not variant.verified.ok:
-                name = describe_variant(variant.target, variant.dims)
-                raise FarmError(f"variant {name} differs from onnxruntime: {variant.verified.detail}")
+                raise FarmError(f"variant {variant} differs from onnxruntime: {variant.verified.detail}")
 
     @contextlib.asynccontextmanager
     async def _staging(

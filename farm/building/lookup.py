@@ -12,20 +12,20 @@ from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.events import ShardEnded, ShardsFound
-from farm.manifest import Job
+from farm.manifest import Job, Pins
 from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.target import Target
 from workers.messages.results import Compiled, Verdict
 
 
 async def find_plan(
-    context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], target: Target
+    context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
 ) -> ReadyVariant:
-    key = keys.plan_key(skeleton.digest, job, dims, target, context.host)
+    key = keys.plan_key(skeleton.digest, job, dims, target, context.host, pins)
     place = PlanPlace(context, skeleton, key)
     async with context.making(key), context.variants.place():
         cached = None if job.options.dump_pass_ir else await _cached(context, await place.find())
-        made = cached or await _plan(context, job, skeleton, dims, target)
+        made = cached or await _plan(context, job, skeleton, dims, pins, target)
         if not cached and context.compiling and made.is_repeatable:
             await context.put(await place.make(made.reliance), made.stored)
     ready = make_ready(made, dims, target)
@@ -38,14 +38,14 @@ async def find_plan(
 
 
 async def _plan(
-    context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], target: Target
+    context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
 ) -> MadePlan:
     # Only now are onnx and the passes imported, and off the loop, which has Ray to attend to.
     await context.on_graph(lambda: importlib.import_module("farm.building.variant"))
     from farm.building.variant import plan_variant
     from farm.compiling.tasks import Tasks
 
-    return await plan_variant(Tasks(context, job), skeleton, dims, target)
+    return await plan_variant(Tasks(context, job), skeleton, dims, pins, target)
 
 
 async def _cached(context: BuildContext, key: Key) -> MadePlan | None:

@@ -3,6 +3,7 @@
 from farm.building.stored_plan import MadePlan, StoredPlan
 from farm.planning.plan import IndexAssumptions, PlannedStep, ShardCall, Terminal, VariantPlan
 from farm_runtime.bundle.program import (
+    BodyGuards,
     Guards,
     IndexGuard,
     IndexGuards,
@@ -24,12 +25,13 @@ def program_of(made: MadePlan) -> Program:
         steps=tuple(_step(made, step) for step in plan.steps),
         guards=_guards(made.stored),
         is_whole=plan.is_all_compiled,
+        order=plan.order,
     )
 
 
 def _port(plan: VariantPlan, end: Terminal) -> Port:
     name, _ = plan.values[end.value]
-    return Port(value=end.value, name=name, type=end.type, shape=end.shape, default=end.default)
+    return Port(name=name, **dict(end))
 
 
 def _step(made: MadePlan, step: PlannedStep) -> ProgramStep:
@@ -58,6 +60,8 @@ def _guards(stored: StoredPlan) -> Guards:
     for number, history in compiled.items():
         for dim in () if history.handles_empty else plan.steps[number].dims_that_may_be_zero:
             nonzero.setdefault(dim, []).append(number)
+    indices = {body: tuple(map(_index_guards, assumed)) for body, *assumed in plan.indices}
+    by_shape, by_contents = indices.get(None, (IndexGuards(), IndexGuards()))
     return Guards(
         symbols=plan.symbols,
         sizes=tuple(
@@ -66,6 +70,8 @@ def _guards(stored: StoredPlan) -> Guards:
                 left=each.left,
                 right=each.right,
                 may_broadcast=each.may_broadcast,
+                body=each.body,
+                rule=each.rule,
                 unready=tuple(
                     n for n in each.steps if n in each.equal_in or (each.may_broadcast and n in strict)
                 ),
@@ -73,14 +79,22 @@ def _guards(stored: StoredPlan) -> Guards:
             for each in plan.sizes
         ),
         nonzero={dim: tuple(numbers) for dim, numbers in nonzero.items()},
-        by_shape=_index_guards(plan.indices_by_shape),
-        by_contents=_index_guards(plan.indices_by_contents),
+        by_shape=by_shape,
+        by_contents=by_contents,
+        bodies=tuple(
+            BodyGuards(body=body, by_shape=own[0], by_contents=own[1])
+            for body, own in indices.items()
+            if body is not None
+        ),
+        watched=tuple(
+            number
+            for number, history in compiled.items()
+            if plan.steps[number].may_be_empty_unforeseen and not history.handles_empty
+        ),
     )
 
 
-def _index_guards(assumed: IndexAssumptions | None) -> IndexGuards:
-    if assumed is None:
-        return IndexGuards()
+def _index_guards(assumed: IndexAssumptions) -> IndexGuards:
     return IndexGuards(
         indices=tuple(
             IndexGuard(

@@ -1,11 +1,13 @@
 """Plans one variant: prepare the graph, cut it, have the workers settle each shard, merge the results."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from farm.building.stored_plan import MadePlan, ShardHistory, StoredKey, StoredPlan
 from farm.compiling.bisect import Bisection, SettledCluster
 from farm.compiling.tasks import Tasks, allowances, estimated_seconds
 from farm.events import Notice
+from farm.manifest import Pins
 from farm.model.skeleton import Skeleton
 from farm.planning.constant_folding import fold_constants
 from farm.planning.cutting import cut
@@ -16,19 +18,22 @@ from farm.planning.placed import Inside, Outside
 from farm.planning.prepare import prepare
 from farm_runtime.bundle.format import describe_variant
 from farm_runtime.bundle.target import Target
+from passes.graph.control import is_control
 
 
-async def plan_variant(tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], target: Target) -> MadePlan:
+async def plan_variant(
+    tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
+) -> MadePlan:
     """If a pass cannot handle the model, all of it is left to onnxruntime."""
     context, job = tasks.context, tasks.job
     try:
-        return await _by_clusters(tasks, skeleton, dims, target)
+        return await _by_clusters(tasks, skeleton, dims, pins, target)
     except* PlanningError as failures:
         failure = _first(failures)
     if not job.options.fallback:
         raise failure
-    plan = await context.on_graph(lambda: plan_whole(skeleton, job, dims, failure))
-    name = describe_variant(target.name, dict(dims))
+    plan = await context.on_graph(lambda: plan_whole(skeleton, job, dims, pins, failure))
+    name = describe_variant(target.name, dims, pins)
     context.listener(
         Notice(f"{job.name}: all of variant {name} runs on onnxruntime: {failure}", is_warning=True)
     )
@@ -40,20 +45,28 @@ def _first(failures: BaseExceptionGroup[PlanningError]) -> PlanningError:
     return _first(first) if isinstance(first, BaseExceptionGroup) else first
 
 
-async def _by_clusters(tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], target: Target) -> MadePlan:
+async def _by_clusters(
+    tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
+) -> MadePlan:
     context, job = tasks.context, tasks.job
     runner = PlanningRunner(dumping=job.options.dump_pass_ir)
-    graph = await context.on_graph(lambda: prepare(skeleton, job, dims, runner))
+    graph = await context.on_graph(lambda: prepare(skeleton, job, dims, runner, pins))
     bisection = Bisection(tasks, graph, target, runner)
     while True:
         cuts = await context.on_graph(lambda: cut(graph, job.options, runner))
-        settled = iter(await bisection.settle([each for each in cuts if not isinstance(each, Outside)]))
-        results = [part for each in cuts for part in ([each] if isinstance(each, Outside) else next(settled))]
+        settled = iter(await bisection.settle([each for each in cuts if isinstance(each, tuple)]))
+        results = [part for each in cuts for part in (next(settled) if isinstance(each, tuple) else [each])]
         clusters = [part for part in results if isinstance(part, SettledCluster)]
-        failed = [part.use.nodes[0] for part in clusters if part.outcome.tried.failure]
-        if not await context.on_graph(lambda: fold_constants(graph, failed, runner)):  # noqa: B023
+        failed = {part.use.nodes[0]: why for part in clusters if (why := part.outcome.tried.failure)}
+        to_enter = {
+            node: f"it failed as a whole: {failure.describe()}"
+            for node, failure in failed.items()
+            if is_control(node) and node not in graph.to_enter
+        }
+        graph.to_enter |= to_enter
+        if not (await context.on_graph(partial(fold_constants, graph, failed, runner)) or to_enter):
             break
-    parts = [part if isinstance(part, Outside) else _placed(part, target) for part in results]
+    parts = [_placed(part, target) if isinstance(part, SettledCluster) else part for part in results]
     plan = await context.on_graph(lambda: merge(graph, parts, allowances(job.options), runner))
     if context.compiling:
         await context.on_graph(lambda: require_runnable(plan, runner))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from farm.api import DEFAULT_OUTPUT
-from farm.cli.flags import CacheFlag, Dims, Jobs, Json, Settings, Source, Targets
+from farm.cli.flags import CacheFlag, Dims, Jobs, Json, Pins, Settings, Source, Targets
 from farm.cli.streams import show, show_json, silence_libraries
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ _IGNORED = "Ignored, so that a build's command line can be reused."
 def build(
     source: Source,
     dim: Dims = None,
+    pin: Pins = None,
     target: Targets = None,
     settings: Settings = None,
     job: Jobs = None,
@@ -46,7 +47,7 @@ def build(
 
     if not verbose:
         silence_libraries()
-    jobs, output = _jobs(source, dim, target, settings, job), output.expanduser()
+    jobs, output = _jobs(source, dim, pin, target, settings, job), output.expanduser()
     with progress(quiet=quiet, live=not verbose) as listener:
         driver = Driver(
             jobs,
@@ -68,6 +69,7 @@ def build(
 def plan(
     source: Source,
     dim: Dims = None,
+    pin: Pins = None,
     target: Targets = None,
     settings: Settings = None,
     job: Jobs = None,
@@ -81,7 +83,7 @@ def plan(
     from farm.cli.progress import progress
     from farm.cli.summary import plan_summary
 
-    jobs = _jobs(source, dim, target, settings, job)
+    jobs = _jobs(source, dim, pin, target, settings, job)
     with progress(quiet=True) as listener:
         report = Driver(jobs, listener, cache=cache).plan()
     if as_json:
@@ -94,14 +96,18 @@ def plan(
 def _jobs(
     source: str,
     dims: list[str] | None,
+    pins: list[str] | None,
     targets: list[str] | None,
     settings: list[str] | None,
     only: list[str] | None,
 ) -> tuple["Job", ...]:
-    from farm.manifest import parse_dim_flags, parse_set_flags, read_jobs
+    from farm.manifest import parse_dim_flags, parse_pin_flags, parse_set_flags, read_jobs
 
-    sizes, options = parse_dim_flags(dims or ()), parse_set_flags(settings or ())
-    return read_jobs(source, dims=sizes, targets=targets or (), options=options, only=only or ()).jobs
+    sizes, values = parse_dim_flags(dims or ()), parse_pin_flags(pins or ())
+    options = parse_set_flags(settings or ())
+    return read_jobs(
+        source, dims=sizes, pins=values, targets=targets or (), options=options, only=only or ()
+    ).jobs
 
 
 def _tuned(jobs: tuple["Job", ...]) -> set[str]:

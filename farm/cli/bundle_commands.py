@@ -62,13 +62,16 @@ def export(
     dim: Annotated[
         list[str] | None, Option("--dim", metavar="NAME=V[,V...]", help="Take the variant of each size.")
     ] = None,
+    pin: Annotated[
+        list[str] | None, Option("--pin", metavar="INPUT=V[,V...]", help="Take the variant of each value.")
+    ] = None,
     all_variants: Annotated[bool, Option("--all-variants", help="Take every variant that fits.")] = False,
 ) -> None:
     """Write variants for the stock IREE runtime, with the weights once."""
-    from farm.manifest import parse_dim_flags
+    from farm.manifest import parse_dim_flags, parse_pin_flags
 
-    dims = parse_dim_flags(dim or ())
-    show([str(api.export(bundle, output, target=target, dims=dims, all_variants=all_variants))])
+    dims, pins = parse_dim_flags(dim or ()), parse_pin_flags(pin or ())
+    show([str(api.export(bundle, output, target=target, dims=dims, pins=pins, all_variants=all_variants))])
 
 
 def explain(

@@ -14,6 +14,10 @@ Bundle = Annotated[Path, Argument(help="A job's folder that `farm build` wrote."
 Dims = Annotated[
     list[str] | None, Option("--dim", metavar="NAME=V[,V...]", help="Bind a dim; each size is a variant.")
 ]
+Pins = Annotated[
+    list[str] | None,
+    Option("--pin", metavar="INPUT=V[,V...]", help="Fix an input's value; each value is a variant."),
+]
 OneSizeDims = Annotated[list[str] | None, Option("--dim", metavar="NAME=V", help="Give a dim its size.")]
 Targets = Annotated[
     list[str] | None, Option("--target", metavar="T", help="Build for T; see `farm targets`.")

@@ -64,7 +64,7 @@ def _variant(variant: VariantReport) -> Iterator[str]:
     target = f"host ({variant.cpu})" if variant.target == "host" else variant.target
     outside = {0: "none falls back", 1: "1 falls back"}.get(variant.fallback_nodes)
     yield (
-        f"  {describe_variant(target, variant.dims)}: {counted(variant.nodes, 'node')},"
+        f"  {describe_variant(target, variant.dims, variant.pins)}: {counted(variant.nodes, 'node')},"
         f" {counted(variant.clusters, 'cluster')}, {variant.distinct_clusters:,} distinct;"
         f" {outside or f'{variant.fallback_nodes:,} fall back'}"
     )

@@ -66,11 +66,19 @@ def race_key(untuned: Key) -> Key:
     return Key("tuning", {"untuned": untuned.digest, "planner": PLANNER.digest} | _checker())
 
 
-def plan_key(skeleton_digest: str, job: Job, dims: Mapping[str, int], target: Target, host: Target) -> Key:
+def plan_key(
+    skeleton_digest: str,
+    job: Job,
+    dims: Mapping[str, int],
+    target: Target,
+    host: Target,
+    pins: Mapping[str, float] = {},
+) -> Key:
     """`host` is there because a device's shards are checked through it."""
     ingredients = {
         "model": skeleton_digest,
         "dims": _text([dict(dims), dict(job.input_shapes)]),
+        "pins": _text(dict(pins)),
         "target": _text([target.flags, host.flags]),
         "options": _text(job.options.affecting_plan()),
         "planner": f"{__version__} {PLANNER.digest}",

@@ -1,4 +1,4 @@
-"""The command line's `--dim` and `--set`."""
+"""The command line's `--dim`, `--pin` and `--set`."""
 
 import re
 from collections.abc import Iterable
@@ -18,12 +18,31 @@ def parse_dim_flags(flags: Iterable[str]) -> dict[str, tuple[int, ...]]:
         sizes = [size.strip() for size in text.split(",")]
         if name and all(re.fullmatch("[0-9]{1,19}", size) for size in sizes):
             dims[name] = (*dims.get(name, ()), *map(int, sizes))
+        elif name and sizes[0].lower() in ("true", "false"):
+            problems.add(Located(flag, "--dim"), f'"{flag}" gives no size; for an input\'s value, use --pin')
         else:
             problems.add(
                 Located(flag, "--dim"), f'"{flag}" should be NAME=SIZE[,SIZE...], as in batch_size=1,8'
             )
     problems.raise_any()
     return dims
+
+
+def parse_pin_flags(flags: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """From `INPUT=V[,V…]`. A name given twice has the values of both. `read_pins` checks them."""
+    pins: dict[str, tuple[str, ...]] = {}
+    problems = Problems()
+    for flag in flags:
+        name, _, text = (part.strip() for part in flag.rpartition("="))
+        if name:
+            pins[name] = (*pins.get(name, ()), *text.split(","))
+        else:
+            problems.add(
+                Located(flag, "--pin"),
+                f'"{flag}" should be INPUT=VALUE[,VALUE...], as in use_cache=true,false',
+            )
+    problems.raise_any()
+    return pins
 
 
 def parse_set_flags(flags: Iterable[str]) -> dict[str, Any]:

@@ -9,6 +9,10 @@ from farm.manifest.limits import MAX_NAME_BYTES
 from farm.manifest.options import Options
 from farm_runtime.bundle.target import Target
 
+PinValue = bool | int | float
+Pins = Mapping[str, PinValue]
+"""By the name of an input: the one value that a variant takes for it."""
+
 _WRITTEN_BY_THE_BUILD = ("report.json", "report.html", "trace.json", "reproducers", "ir")
 
 
@@ -19,18 +23,20 @@ class Job:
     model: str
     """An absolute path, or hf://owner/repo/file."""
     bindings: tuple[Mapping[str, int], ...]
-    """One for each combination of dims. A dim that is absent stays dynamic."""
+    """One for each combination of dims and pins. A dim that is absent stays dynamic."""
     input_shapes: Mapping[str, tuple[int | str, ...]]
     """New dims, as sizes or names, by the name of an input."""
     targets: tuple[Target, ...]
     options: Options
     inputs: tuple[Path, ...]
     """Sample inputs, as .npz files."""
+    pins: tuple[Pins, ...] = ({},)
+    """One for each of `bindings`."""
     place: str = field(default="", compare=False, repr=False)
     places_of_dims: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def where(self, dim_name: str | None = None) -> str:
-        """Where the user wrote this dim or `shapes` entry, or else the job: "jobs.yaml:4" or "--dim"."""
+        """Where the user wrote this dim, pin or `shapes` entry, or else the job: "jobs.yaml:4" or "--dim"."""
         return self.place if dim_name is None else self.places_of_dims.get(dim_name, self.place)
 
 

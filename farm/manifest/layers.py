@@ -5,12 +5,12 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
-from farm.manifest.job import Job
+from farm.manifest.job import Job, Pins
 from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
 from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
@@ -19,6 +19,8 @@ from farm.model.hub import HubFile
 from farm.targets import resolve_target
 from farm_runtime.bundle.target import Target
 from farm_runtime.errors import UsageError, did_you_mean
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,12 @@ class JobMaker:
         """`layers` run from the weakest to the strongest."""
         targets = self.targets(topmost(layers, "targets"))
         shapes = {key: tuple(dims) for layer in layers for key, dims in layer.settings.shapes.items()}
+        bindings = self._bindings(name, place, layers, len(targets))
         return Job(
             name=name,
             model=self._model(topmost(layers, "model")),
-            bindings=self._bindings(name, place, layers, len(targets)),
+            bindings=tuple(dims for dims, _ in bindings),
+            pins=tuple(pins for _, pins in bindings),
             input_shapes=shapes,
             targets=targets,
             options=_options(layers),
@@ -104,24 +108,21 @@ class JobMaker:
 
     def _bindings(
         self, name: str, place: Located, layers: Sequence[Layer], targets: int
-    ) -> tuple[Mapping[str, int], ...]:
-        *written, command_line = layers
-        shared = {dim: sizes for layer in written for dim, sizes in layer.settings.dims.items()}
-        combinations, count = [], 0
+    ) -> list[tuple[Mapping[str, int], Pins]]:
+        *written, pin_flags, dim_flags = (layer.settings for layer in layers)
+        shared_dims = {dim: sizes for each in written for dim, sizes in each.dims.items()}
+        shared_pins = {pin: values for each in written for pin, values in each.pins.items()}
+        combinations, count = list[tuple[Mapping[str, int], Pins]](), 0
         for exact in topmost(layers, "variants").settings.variants:
-            dims = shared | exact | command_line.settings.dims
-            variants = max(targets, 1) * math.prod(map(len, dims.values()))
+            dims, pins = shared_dims | exact.dims | dim_flags.dims, shared_pins | exact.pins | pin_flags.pins
+            variants = max(targets, 1) * math.prod([*map(len, dims.values()), *map(len, pins.values())])
             count += variants
             if count > MAX_VARIANTS_PER_JOB:
                 self._problems.add(place, f'job "{name}" has more than {MAX_VARIANTS_PER_JOB:,} variants')
-                return ()
-            self._spend(place, variants, dims=variants * len(dims))
-            combinations.append(dims)
-        return _distinct(
-            {dim: size for dim, size in zip(dims, sizes, strict=True) if size is not None}
-            for dims in combinations
-            for sizes in itertools.product(*dims.values())
-        )
+                return []
+            self._spend(place, variants, dims=variants * (len(dims) + len(pins)))
+            combinations += itertools.product(each_choice(dims), each_choice(pins))
+        return list({tuple(frozenset(part.items()) for part in each): each for each in combinations}.values())
 
     def _spend(self, place: Located, variants: int, dims: int) -> None:
         self._variants += variants
@@ -147,8 +148,12 @@ def why_no_file(path: Path) -> str | None:
     return f'"{path}" does not exist{nearest if nearest.endswith("?") else ""}'
 
 
-def _distinct(bindings: Iterable[dict[str, int]]) -> tuple[Mapping[str, int], ...]:
-    return tuple({frozenset(binding.items()): binding for binding in bindings}.values())
+def each_choice(listed: Mapping[str, Sequence[T | None]]) -> list[dict[str, T]]:
+    """Every way to take one value for each name. A name that takes None is left out."""
+    return [
+        {name: value for name, value in zip(listed, values, strict=True) if value is not None}
+        for values in itertools.product(*listed.values())
+    ]
 
 
 def _options(layers: Sequence[Layer]) -> Options:
@@ -172,17 +177,19 @@ def _is_path(option: str, value: Any) -> bool:
 
 
 def _places_of_dims(layers: Sequence[Layer]) -> dict[str, str]:
-    *written, command_line = layers
+    *written, pin_flags, dim_flags = layers
     places: dict[str, Located] = {}
     for layer in written:
         for input_name, dims in layer.settings.shapes.items():
             names = [input_name, *(dim for dim in dims if isinstance(dim, str))]
             places |= dict.fromkeys(names, layer.place.at("shapes", input_name))
     for layer in written:
+        places |= {pin: layer.place.at("pins", pin) for pin in layer.settings.pins}
         places |= {dim: layer.place.at("dims", dim) for dim in layer.settings.dims}
     layer = topmost(layers, "variants")
     for index, exact in reversed(list(enumerate(layer.settings.variants))):
-        places |= {dim: layer.place.at("variants", index, dim) for dim in exact}
-    return {dim: str(place) for dim, place in places.items()} | dict.fromkeys(
-        command_line.settings.dims, "--dim"
-    )
+        places |= {pin: layer.place.at("variants", index, "pins", pin) for pin in exact.pins}
+        places |= {dim: layer.place.at("variants", index, dim) for dim in exact.dims}
+    places |= dict.fromkeys(pin_flags.settings.pins, pin_flags.place)
+    places |= dict.fromkeys(dim_flags.settings.dims, dim_flags.place)
+    return {name: str(place) for name, place in places.items()}

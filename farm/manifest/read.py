@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.manifest.job import Batch, folder_identity, why_unfit_for_folder
-from farm.manifest.layers import JobMaker, Layer, stem_of, topmost, why_no_file
+from farm.manifest.job import Batch, Pins, folder_identity, why_unfit_for_folder
+from farm.manifest.layers import JobMaker, Layer, each_choice, stem_of, topmost, why_no_file
 from farm.manifest.limits import MAX_BYTES, MAX_JOBS, MAX_VALUES
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import FORMAT, JobSection, Manifest, Settings, is_ignored_key, listed
@@ -32,11 +32,12 @@ def read_jobs(
     source: str | Path,
     *,
     dims: Mapping[str, int | Sequence[int]] = {},
+    pins: Mapping[str, object] = {},
     targets: Sequence[str] = (),
     options: Mapping[str, object] = {},
     only: Sequence[str] = (),
 ) -> Batch:
-    """`source` is a manifest or one model. `dims`, `targets` and `options` override those of every job.
+    """`source` is a manifest or one model. `dims`, `pins`, `targets` and `options` override every job's.
 
     `only` chooses jobs by name or glob pattern. Raises one UsageError, with a line for each problem.
     """
@@ -49,7 +50,7 @@ def read_jobs(
     _check_names(drafts, problems)
 
     maker = JobMaker(custom_targets, problems)
-    flags = _flag_layers(dims, targets, options, problems)
+    flags = _flag_layers(dims, pins, targets, options, problems)
     for layer in (layer for draft in drafts for layer in draft.layers):
         if "targets" in layer.settings.model_fields_set:
             maker.targets(layer)  # A mistyped one is refused even where another overrides it.
@@ -59,11 +60,22 @@ def read_jobs(
     return Batch(jobs, from_manifest)
 
 
-def _flag_layers(dims: object, targets: Sequence[str], options: object, problems: Problems) -> list[Layer]:
-    """The dims come last, since they override a job's `variants` too."""
+def read_pins(pins: Mapping[str, object]) -> Sequence[Pins]:
+    """Each combination of the values, which are written as for `read_jobs`."""
+    problems = Problems()
+    settings = validated(Settings, Located({"pins": pins}, "--pin"), problems)
+    problems.raise_any()
+    return each_choice(settings.pins)
+
+
+def _flag_layers(
+    dims: object, pins: object, targets: Sequence[str], options: object, problems: Problems
+) -> list[Layer]:
+    """The pins and the dims come last, since they override a job's `variants` too."""
     places = [
         Located({"options": options}, "--set"),
         Located({"targets": targets or None}, "--target"),
+        Located({"pins": pins}, "--pin"),
         Located({"dims": dims}, "--dim"),
     ]
     return [Layer(validated(Settings, place, problems), place, Path.cwd()) for place in places]

@@ -1,5 +1,7 @@
 """The keys of a manifest and their types."""
 
+import contextlib
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -14,11 +16,13 @@ from pydantic import (
     WithJsonSchema,
 )
 
+from farm.manifest.job import PinValue
 from farm.manifest.options import Options
 
 FORMAT = 1
 DYNAMIC = "dynamic"
 _MAX_SIZE = 2**63 - 1
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DEVICE_FLAG = re.compile(
     r"--?iree-(hal-(local-)?target-(device|backends)|"
     r"llvmcpu-target-(cpu|triple)|(cuda|rocm|vulkan)-target\b(?!-))"
@@ -27,6 +31,7 @@ _DEVICE_FLAG = re.compile(
 
 def listed(value: Any) -> Any:
     """One value may stand for a list of it."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's scalars cannot be iterated.
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
 
 
@@ -40,9 +45,25 @@ def _size(value: Any) -> int | None:
     text = str(value).strip().removesuffix(".0") if not isinstance(value, Mapping | list) else ""
     if value is None or text.lower() == DYNAMIC:
         return None
+    if text.lower() in ("true", "false"):
+        raise ValueError('should be a whole number (an input\'s value goes under "pins")')
     if not re.fullmatch("[0-9]{1,19}", text) or int(text) > _MAX_SIZE:
         raise ValueError(f'should be a whole number from 0 up, or "{DYNAMIC}"')
     return int(text)
+
+
+def _pin_value(value: Any) -> PinValue | None:
+    text = str(value).strip().lower()
+    if value is None or text == DYNAMIC:
+        return None
+    if text in _TRUTHS:
+        return _TRUTHS[text]
+    if re.fullmatch("[-+]?[0-9]{1,20}", text):
+        return int(text)
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise ValueError(f'should be true, false, a number or "{DYNAMIC}"')
 
 
 def _size_or_name(value: Any) -> int | str:
@@ -82,12 +103,31 @@ Size = Annotated[
 SizeOrName = Annotated[
     int | str, PlainValidator(_size_or_name), WithJsonSchema({"anyOf": [_WHOLE, {"type": "string"}]})
 ]
+Pinned = Annotated[
+    PinValue | None,
+    PlainValidator(_pin_value),
+    WithJsonSchema({"anyOf": [{"type": "boolean"}, {"type": "number"}, {"enum": [DYNAMIC, None]}]}),
+]
 Dims = dict[str, OneOrMore[Size]]
+Pins = dict[str, OneOrMore[Pinned]]
 LenientOptions = Annotated[Options, BeforeValidator(_with_lists), AfterValidator(_without_device_flags)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Combination(Section):
+    """Sizes by dim name, and the values of inputs under `pins`."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: Dims = Field(init=False)
+
+    pins: Pins = {}
+
+    @property
+    def dims(self) -> Dims:
+        return self.__pydantic_extra__
 
 
 class Settings(Section):
@@ -97,8 +137,10 @@ class Settings(Section):
         default="", description="An ONNX file, relative to the manifest, or hf://owner/repo/file."
     )
     dims: Dims = Field(default={}, description="Sizes by dim name. Lists multiply into variants.")
-    variants: OneOrMore[Dims] = Field(
-        default=[{}], description="Exact combinations of dims, each laid over `dims`."
+    pins: Pins = Field(default={}, description="Values by input name. Lists multiply into variants.")
+    variants: OneOrMore[Combination] = Field(
+        default_factory=lambda: [Combination()],
+        description="Exact combinations, each laid over `dims` and `pins`.",
     )
     shapes: dict[str, Annotated[list[SizeOrName], BeforeValidator(listed)]] = Field(
         default={}, description="New dims, as sizes or names, by input name."

@@ -36,7 +36,7 @@ class Weight(ir.ExternalTensor, Withheld):
         dtype, shape = placeholder.dtype, placeholder.shape
         super().__init__(placeholder.location, None, None, dtype, shape=shape, name=placeholder.name)
         self.number = int(str(placeholder.location))
-        self._stored, self._reads = tensors[self.number], reads
+        self._tensors, self._stored, self._reads = tensors, tensors[self.number], reads
         # Protobuf merges a message that is given twice, so the shape may not be the one that was checked.
         if (math.prod(shape.numpy()) * dtype.bitwidth + 7) // 8 != self._stored.length:
             raise ValueError(f'tensor "{self.name}" is given twice')
@@ -62,6 +62,11 @@ class Weight(ir.ExternalTensor, Withheld):
         """As an ordinary tensor, on whose value the plan then rests."""
         self._reads.values.add(self.number)
         return ir.serde.TensorProtoTensor(self._proto(content_of(self._stored)))
+
+    def as_bytes(self) -> "Weight":
+        shape = ir.Shape([self._stored.length])
+        bare = ir.ExternalTensor(self.location, None, None, ir.DataType.UINT8, shape=shape, name=self.name)
+        return Weight(bare, self._tensors, self._reads)
 
     def _proto(self, content: bytes) -> onnx.TensorProto:
         dims = self.shape.numpy()
@@ -115,6 +120,15 @@ class ModelConstants:
                 _replace_tensors(producer.attributes, _revealed)
             if value.const_value is not None:
                 value.const_value = _revealed(value.const_value)
+
+
+def as_bytes(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A weight is not read."""
+    return (
+        tensor.as_bytes()
+        if isinstance(tensor, Weight)
+        else ir.tensor(np.frombuffer(tensor.tobytes(), np.uint8))
+    )
 
 
 def _revealed(tensor: Any) -> Any:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from farm.manifest import Pins, read_pins
 from farm.output.export_folder import FLAGS, ExportFolder
 from farm.reporting.explain import read_cluster_maps
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.format import INDEX, WEIGHTS, Variant
+from farm_runtime.bundle.format import INDEX, WEIGHTS, Variant, describe_variant
 from farm_runtime.bundle.parameters import SCOPE
 from farm_runtime.errors import FarmError, UsageError
 from farm_runtime.serving.choice import for_target
@@ -24,10 +25,12 @@ _LISTED = 10
 _LONGEST_STEM = 100
 
 
-def export_variants(bundle: Path, folder: Path, target: str | None, dims: Dims, *, every: bool) -> Path:
+def export_variants(
+    bundle: Path, folder: Path, target: str | None, dims: Dims, pins: Mapping[str, object], *, every: bool
+) -> Path:
     """Returns the path of the first variant's flag file."""
     files = BundleFiles(bundle)
-    variants = _choose(files.index.variants, target, dims, every=every)
+    variants = _choose(files.index.variants, target, dims, read_pins(pins), every=every)
     for variant in variants:
         if not variant.program.is_whole:
             raise FarmError(_obstacles(bundle, variant))
@@ -70,6 +73,11 @@ def _flags(variant: Variant, module: str, defaults: Sequence[str]) -> list[str]:
     comments = [
         f"variant {variant}",
         *(f"input {describe_port(port)}" for port in program.main_inputs() if port.default is None),
+        *(
+            f"seed {port.name} is read from {name}"
+            for port, name in zip(program.main_inputs(), defaults, strict=False)
+            if port.is_seed
+        ),
         *(f"output {describe_port(port)}" for port in program.outputs),
     ]
     return [
@@ -89,19 +97,27 @@ def _stems(variants: Sequence[Variant]) -> list[str]:
     return stems if are_distinct else [f"{number}-{stem}" for number, stem in enumerate(stems)]
 
 
-def _choose(variants: Sequence[Variant], target: str | None, dims: Dims, *, every: bool) -> list[Variant]:
-    """One variant for each combination of the sizes or, with `every`, all that fit."""
+def _choose(
+    variants: Sequence[Variant], target: str | None, dims: Dims, pins: Sequence[Pins], *, every: bool
+) -> list[Variant]:
+    """One variant for each combination of the sizes and the pins or, with `every`, all that fit."""
     sizes = [size if isinstance(size, Sequence) and size else [size] for size in dims.values()]
+    bindings = (dict(zip(dims, each, strict=True)) for each in itertools.product(*sizes))
     chosen = []
-    for wanted in (dict(zip(dims, each, strict=True)) for each in itertools.product(*sizes)):
-        fitting = [each for each in for_target(variants, target) if wanted.items() <= each.dims.items()]
-        exact = [each for each in fitting if each.dims == wanted]
+    for wanted, pinned in itertools.product(bindings, pins):
+        fitting = [
+            each
+            for each in for_target(variants, target)
+            if wanted.items() <= each.dims.items() and pinned.items() <= each.program.pins().items()
+        ]
+        exact = [each for each in fitting if (each.dims, each.program.pins()) == (wanted, pinned)]
         choice = fitting if every or len(exact) != 1 else exact
         if not choice or (len(choice) > 1 and not every):
-            several = (
-                "several variants fit; choose with --target and --dim, or take them all with --all-variants"
+            flags = (
+                "--target, --dim and --pin" if any(v.program.pins() for v in choice) else "--target and --dim"
             )
-            none = " ".join(["no variant fits", *(f"{name}={size}" for name, size in wanted.items())])
+            several = f"several variants fit; choose with {flags}, or take them all with --all-variants"
+            none = describe_variant("no variant fits", wanted, pinned)
             listed = (f"  {variant}" for variant in variants)
             raise UsageError("\n".join([f"{several if choice else none}. The bundle has:", *listed]))
         chosen += choice

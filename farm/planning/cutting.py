@@ -1,45 +1,87 @@
-"""Cuts a prepared graph into clusters, and nodes outside compilation."""
+"""Cuts a prepared graph into clusters, nodes outside compilation, and controls whose bodies are cut in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
+from functools import partial
 
 import onnx_ir as ir
 
 from farm.manifest.options import Options
 from farm.planning.constant_folding import fold_constants
-from farm.planning.placed import Outside
+from farm.planning.placed import Entered, Outside
 from farm.planning.prepare import VariantGraph
 from passes.assumptions.agreements import may_broadcast_unforeseen
-from passes.clustering import ClusteringOptions, clusters_of, mark_for_compilation, marks
+from passes.clustering import ClusteringOptions, marks
+from passes.clustering.entering import controls_to_enter
 from passes.clustering.growing import NOT_WORTH_COMPILING
+from passes.clustering.live import live_nodes
+from passes.clustering.marking import mark_region
+from passes.clustering.regions import Region, main_region, regions_of
+from passes.folding.bodies import make_plain
+from passes.folding.editor import Editor
+from passes.graph.edges import bodies
 from passes.runner import PassRunner
 from workers import backend
 
+Cut = tuple[ir.Node, ...] | Outside | Entered
 
-def cut(graph: VariantGraph, options: Options, runner: PassRunner) -> list[Sequence[ir.Node] | Outside]:
+
+def cut(graph: VariantGraph, options: Options, runner: PassRunner) -> list[Cut]:
     """In an order in which they can run."""
     clustering = ClusteringOptions(**{f.name: getattr(options, f.name) for f in fields(ClusteringOptions)})
-
-    def refusal(node: ir.Node) -> str | None:
-        reason = backend.refusal(node, graph.shapes)
-        is_in_doubt = reason is None and graph.shapes.has_data_dependent_sizes()
-        if is_in_doubt and may_broadcast_unforeseen(node, graph.shapes, graph.dynamic_inputs):
-            return "the data decide whether one of its dims broadcasts, so no guard could tell beforehand"
-        return reason
-
     while True:
         with runner.running("mark_for_compilation", graph.model):
-            for node in graph.model.graph:
-                # One that folding left gives an output its name. It is no reason to involve onnxruntime.
-                if node.op_type == "Identity":
-                    node.metadata_props.setdefault(marks.FORCE, "true")
-            mark_for_compilation(graph.model, graph.shapes, refusal, clustering)
-            clusters = clusters_of(graph.model)
-            refused = [each.nodes[0] for each in clusters if each.reason and refusal(each.nodes[0])]
+            entered = _enter(graph, clustering)
+            cuts = list(_cut(graph, main_region(graph.model), entered, clustering))
+            outside = (each.node for each in cuts if isinstance(each, Outside))
+            refused = [node for node in outside if _refusal(graph, node)]
         if not fold_constants(graph, refused, runner):
-            return [
-                each.nodes
-                if each.reason is None
-                else Outside(each.nodes[0], each.reason, not each.reason.startswith(NOT_WORTH_COMPILING))
-                for each in clusters
-            ]
+            return cuts
+
+
+def _refusal(graph: VariantGraph, node: ir.Node) -> str | None:
+    reason = backend.refusal(node, graph.shapes)
+    is_in_doubt = reason is None and graph.shapes.has_data_dependent_sizes()
+    if is_in_doubt and may_broadcast_unforeseen(node, graph.shapes, graph.dynamic_inputs):
+        return "the data decide whether one of its dims broadcasts, so no guard could tell beforehand"
+    return reason
+
+
+def _enter(graph: VariantGraph, options: ClusteringOptions) -> dict[ir.Node, str]:
+    guarded = {branch for tie in graph.branch_inputs.ties for branch in tie.branches}
+
+    def further_reason(node: ir.Node) -> str | None:
+        is_guarded = not guarded.isdisjoint(bodies(node))
+        return graph.to_enter.get(node) or ("only a branch reads some inputs" if is_guarded else None)
+
+    entered = controls_to_enter(graph.model, graph.shapes, partial(_refusal, graph), options, further_reason)
+    if entered:
+        editor, seen = (
+            Editor(graph.model),
+            {value.name or "" for node in graph.model.graph for value in node.outputs},
+        )
+        for node in entered:
+            make_plain(node, graph.shapes, editor, seen)
+        graph.shapes.reset()
+    return entered
+
+
+def _cut(
+    graph: VariantGraph, region: Region, entered: Mapping[ir.Node, str], options: ClusteringOptions
+) -> Iterator[Cut]:
+    for node in region.graph:
+        # One that folding left gives an output its name. It is no reason to involve onnxruntime.
+        if node.op_type == "Identity":
+            node.metadata_props.setdefault(marks.FORCE, "true")
+    mark_region(graph.model, region, entered, graph.shapes, partial(_refusal, graph), options)
+    for each in marks.clusters_among(live_nodes(region.graph, region.results)):
+        node = each.nodes[0]
+        if node in entered:
+            regions = regions_of(node, graph.shapes)
+            yield Entered(node, tuple(regions), entered[node])
+            for inner in regions:
+                yield from _cut(graph, inner, entered, options)
+        elif each.reason is None:
+            yield each.nodes
+        else:
+            yield Outside(node, each.reason, not each.reason.startswith(NOT_WORTH_COMPILING))

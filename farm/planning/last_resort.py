@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from farm.manifest import Job
+from farm.manifest import Job, Pins
 from farm.model.graph import parse
 from farm.model.skeleton import Skeleton
 from farm.model.storage import Stored, content_of
 from farm.planning.failures import PlanningError
+from farm.planning.pins import pin_inputs
 from farm.planning.plan import Constant, PlacedNode, PlannedStep, ShardCall, Terminal, VariantPlan
 from farm.planning.prepare import bind_inputs
 from farm.planning.wiring import input_terminal
@@ -24,7 +25,9 @@ _RESERVED = re.compile(r"[px]\d+")
 """A bundle feeds a step's inputs as x0, x1, ..., and its parameters as p0, p1, ..."""
 
 
-def plan_whole(skeleton: Skeleton, job: Job, dims: Mapping[str, int], failure: PlanningError) -> VariantPlan:
+def plan_whole(
+    skeleton: Skeleton, job: Job, dims: Mapping[str, int], pins: Pins, failure: PlanningError
+) -> VariantPlan:
     """Raises `failure` if onnxruntime refuses the model too. The plan holds small weights: never cache it."""
     from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
@@ -36,7 +39,7 @@ def plan_whole(skeleton: Skeleton, job: Job, dims: Mapping[str, int], failure: P
     )
     output_names = [value.name for value in graph.output]
     try:
-        inputs = _bound_inputs(model, job, dims)
+        inputs = _bound_inputs(model, job, dims, pins)
     except ir.serde.SerdeError:
         raise failure from None
     constants = _lift_weights(model, {value.name or "" for value in inputs}, skeleton.weights)
@@ -73,7 +76,7 @@ def plan_whole(skeleton: Skeleton, job: Job, dims: Mapping[str, int], failure: P
     )
 
 
-def _bound_inputs(model: onnx.ModelProto, job: Job, dims: Mapping[str, int]) -> list[ir.Value]:
+def _bound_inputs(model: onnx.ModelProto, job: Job, dims: Mapping[str, int], pins: Pins) -> list[ir.Value]:
     graph = model.graph
     if model.ir_version < 4:  # where initializers had to be inputs too, yet could not be fed
         held = {tensor.name for tensor in graph.initializer}
@@ -85,6 +88,7 @@ def _bound_inputs(model: onnx.ModelProto, job: Job, dims: Mapping[str, int]) -> 
     set_maps_aside(bare.graph)
     bound = ir.serde.deserialize_model(bare)
     bind_inputs(bound, job, dims)
+    pin_inputs(bound, job, pins)
     for declared in graph.input:
         if declared.name in job.input_shapes:
             declared.type.tensor_type.ClearField("shape")

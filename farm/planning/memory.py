@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.planning.placed import Placement, label
+from farm.planning.placed import Entered, Placement, label
 from farm.planning.plan import Peak
 from farm.planning.prepare import VariantGraph
 from passes.analyses import Allowances, Step, plan_memory
@@ -15,17 +15,23 @@ _LISTED_TENSORS = 10
 
 
 def order_by_memory(
-    prepared: VariantGraph, placed: Sequence[Placement], allowances: Allowances
+    prepared: VariantGraph, placed: Sequence[Placement], entered: Sequence[Entered], allowances: Allowances
 ) -> tuple[list[Placement], Peak]:
+    """What a control takes from its bodies, or hands on, counts as live throughout."""
     graph = prepared.model.graph
-    values = [*graph.inputs, *(value for each in placed for value in each.use.outputs)]
+    regions = [region for each in entered for region in each.regions]
+    handed_on = [
+        *(v for each in entered for v in each.node.outputs),
+        *(v for r in regions for v in r.graph.inputs),
+    ]
+    values = [*graph.inputs, *handed_on, *(value for each in placed for value in each.use.outputs)]
     known = {_name(value): byte_size(value, prepared.shapes) for value in values}
     sizes = {name: size for name, size in known.items() if size is not None}
-    outputs = [_name(value) for value in graph.outputs]
+    outputs = [_name(value) for value in (*graph.outputs, *(v for r in regions for v in r.results))]
     estimates = [each.code.inferred.peak_bytes if each.code else 0 for each in placed]
     allocations = [each.code.allocated_bytes if each.code else 0 for each in placed]
     # Each change between the two runtimes costs time, so an order with fallback steps is kept as it is.
-    pinned = any(each.outside for each in placed)
+    pinned = bool(entered) or any(each.outside for each in placed)
 
     def steps(order: Sequence[int], peaks: Sequence[int | None], *, pinned: bool) -> list[Step]:
         listed = []

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from farm.planning.failures import PlanningError
 from farm.planning.memory import order_by_memory
-from farm.planning.placed import Inside, Outside, Placement
+from farm.planning.placed import Entered, Inside, Outside, Placement
 from farm.planning.plan import VariantPlan
 from farm.planning.prepare import VariantGraph
 from farm.planning.wiring import Wiring
@@ -20,30 +20,38 @@ from workers.messages.results import Inferred
 
 _ROUND_SIZES = (1, 2, 720720)
 
+Part = Inside | Outside | Entered
+
 
 def merge(
-    graph: VariantGraph, parts: Sequence[Inside | Outside], allowances: Allowances, runner: PassRunner
+    graph: VariantGraph, parts: Sequence[Part], allowances: Allowances, runner: PassRunner
 ) -> VariantPlan:
     with runner.running("merge"):
-        placed = _place(graph, parts)
+        items = _place(graph, parts)
+        placed = [each for each in items if isinstance(each, Placement)]
+        entered = [each for each in items if isinstance(each, Entered)]
         for shard, code in {each.use.shard: each.code for each in placed if each.code}.items():
             require_agreement(shard, code.inferred)
-        placed, peak = order_by_memory(graph, placed, allowances)
-        return Wiring(graph).plan(placed, peak)
+        placed, peak = order_by_memory(graph, placed, entered, allowances)
+        return Wiring(graph, items if entered else placed).plan(peak)
 
 
-def _place(graph: VariantGraph, parts: Sequence[Inside | Outside]) -> list[Placement]:
+def _place(graph: VariantGraph, parts: Sequence[Part]) -> list[Placement | Entered]:
     """Fallback nodes in a row become one step, so that onnxruntime is entered once for them."""
-    placed: list[Placement] = []
-    for is_outside, run in itertools.groupby(parts, lambda part: isinstance(part, Outside)):
+    placed: list[Placement | Entered] = []
+    for _, run in itertools.groupby(
+        parts, lambda part: part.node.graph if isinstance(part, Outside) else None
+    ):
         members = list(run)
-        if is_outside:
-            outside = tuple(part for part in members if isinstance(part, Outside))
+        if outside := tuple(part for part in members if isinstance(part, Outside)):
             (use,) = encapsulate(graph.model, graph.shapes, [[part.node for part in outside]])
             placed.append(Placement(use, None, outside))
-        else:
-            placed += [Placement(part.use, part, ()) for part in members if isinstance(part, Inside)]
-    return [each for each in placed if each.use.outputs]
+        placed += [
+            Placement(part.use, part, ()) if isinstance(part, Inside) else part
+            for part in members
+            if not isinstance(part, Outside)
+        ]
+    return [each for each in placed if isinstance(each, Entered) or each.use.outputs]
 
 
 def require_agreement(shard: Shard, inferred: Inferred) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from passes.clustering.regions import Region
 from passes.shards import Use
 from workers.messages.results import Code
 
@@ -27,6 +28,15 @@ class Outside:
     """False if it could be compiled, but is not worth it between its neighbours."""
     reproducer_name: str = ""
     reproducer: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Entered:
+    """An If, Loop or Scan that is cut inside. In a list of parts, those of its regions follow it."""
+
+    node: ir.Node
+    regions: tuple[Region, ...]
+    why: str
 
 
 @dataclass(frozen=True)

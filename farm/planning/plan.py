@@ -3,6 +3,7 @@
 Values and constants go by number. Sizes that depend on the inputs are printed expressions.
 """
 
+from farm_runtime.bundle.control import Order
 from farm_runtime.records import Record
 from workers.messages.results import Spent
 
@@ -24,6 +25,10 @@ class Terminal(Record):
     type: str
     shape: tuple[int | str | None, ...] | None
     default: int | None = None
+    is_conditional: bool = False
+    pinned: bool | int | float | None = None
+    is_default_pinned: bool = False
+    is_seed: bool = False
 
 
 class ShardCall(Record):
@@ -51,6 +56,8 @@ class PlannedStep(Record):
     directly_after: tuple[int, ...] = ()
     """Those of `after` that it does not already follow by way of another."""
     dims_that_may_be_zero: tuple[str, ...] = ()
+    may_be_empty_unforeseen: bool = False
+    """One of its inputs has a dim that the run decides, and that may be 0."""
 
 
 class SizeAssumption(Record):
@@ -62,6 +69,8 @@ class SizeAssumption(Record):
     """Those that hold a node that needs it."""
     equal_in: tuple[int, ...] = ()
     """Those whose shards were told that the sides are equal."""
+    body: int | None = None
+    rule: str = ""
 
 
 class IndexAssumption(Record):
@@ -105,8 +114,9 @@ class VariantPlan(Record):
     symbols: dict[str, tuple[int, int]] = {}
     """The input value and axis that give each symbol its size."""
     sizes: tuple[SizeAssumption, ...] = ()
-    indices_by_shape: IndexAssumptions | None = None
-    indices_by_contents: IndexAssumptions | None = None
+    indices: tuple[tuple[int | None, IndexAssumptions, IndexAssumptions], ...] = ()
+    """For the main graph, as None, and for bodies: those that the inputs' shapes decide, and their contents."""
+    order: Order | None = None
     peak: Peak | None = None
     reproducers: dict[str, bytes] = {}
     """By path, under the job's folder of reproducers."""

@@ -4,17 +4,18 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import onnx_ir as ir
 
 from farm.manifest import Job
-from farm.model.constants import ModelConstants, Reads
+from farm.model.constants import ModelConstants, Reads, as_bytes
 from farm.model.graph import parse
 from farm.model.skeleton import Skeleton
 from farm.planning.failures import InvalidModelError
 from farm.planning.foreign_types import output_types
+from farm.planning.pins import pin_inputs
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.assumptions.agreements import Equalities, equalities
 from passes.folding import fold_shapes
@@ -22,9 +23,12 @@ from passes.graph.edges import GraphError
 from passes.graph.inlining import inline_functions
 from passes.graph.maps import set_maps_aside
 from passes.graph.validation import validate
+from passes.opsets.nibbles import open_nibbles
+from passes.opsets.randomness import spell_out_randomness
 from passes.opsets.upgrade import upgrade_opset
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
+from passes.shapes.branch_inputs import BranchInputs, free_branch_inputs
 from passes.shapes.exactness import LARGEST_DIM
 from passes.shapes.foreign import consult
 from passes.shards import Use, encapsulate
@@ -37,6 +41,9 @@ class VariantGraph:
     model: ir.Model
     shapes: ShapeAnalysis
     reads: Reads
+    branch_inputs: BranchInputs = field(default_factory=BranchInputs)
+    to_enter: dict[ir.Node, str] = field(default_factory=dict)
+    """Controls that could not be compiled whole, each with the reason."""
 
     @cached_property
     def dynamic_inputs(self) -> frozenset[ir.Value]:
@@ -51,8 +58,10 @@ class VariantGraph:
         return encapsulate(self.model, self.shapes, clusters, lambda nodes: self.equalities(nodes).sizes)
 
 
-def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) -> tuple[ir.Model, Reads]:
-    """Also returns the account of the tensors that passes read, which goes on filling."""
+def load_graph(
+    skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True
+) -> tuple[ir.Model, ModelConstants]:
+    """Also returns its constants, whose account of what the passes read goes on filling."""
     with runner.running("load_graph"), _blaming_the_model(skeleton):
         proto = parse(skeleton)
         set_maps_aside(proto.graph)
@@ -67,24 +76,32 @@ def load_graph(skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True) 
         constants.reveal(model)
     if upgrade:
         with runner.running("upgrade_opset", model), _blaming_the_model(skeleton):
+            spell_out_randomness(model)
             upgrade_opset(model)
-    return model, constants.reads
+            open_nibbles(model, as_bytes)
+    return model, constants
 
 
-def prepare(skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner) -> VariantGraph:
-    model, reads = load_graph(skeleton, runner)
+def prepare(
+    skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner, pins: Mapping[str, float] = {}
+) -> VariantGraph:
+    model, constants = load_graph(skeleton, runner)
     with runner.running("bind_dims", model):
         bind_inputs(model, job, dims)
+        if pins:
+            pin_inputs(model, job, pins)
+            constants.reveal(model)  # What a pinned value is compared with now decides a branch.
+        branch_inputs = free_branch_inputs(model.graph)
     with runner.running("fold_shapes", model):
         try:
             _copy_constant_outputs(model.graph)
-            return VariantGraph(model, fold_shapes(model), reads)
+            return VariantGraph(model, fold_shapes(model), constants.reads, branch_inputs)
         except GraphError as error:
             raise InvalidModelError(f"{skeleton.source.name}: not a valid model: {error}") from None
         except ShapeError as error:
-            bound = ", ".join(f"{name}={size}" for name, size in dims.items())
+            bound = ", ".join(f"{name}={size}" for name, size in (*dims.items(), *pins.items()))
             message = f"{_at(job.where())}{skeleton.source.name}{bound and f' with {bound}'}: {error}"
-            is_binding_at_fault = bool(dims or job.input_shapes) and _fits_unbound(skeleton)
+            is_binding_at_fault = bool(dims or pins or job.input_shapes) and _fits_unbound(skeleton)
             raise (UsageError if is_binding_at_fault else InvalidModelError)(message) from None
 
 
@@ -149,8 +166,10 @@ def require_dims(graph: ir.Graph, dims: Mapping[str, int], job: Job) -> None:
         *names,
         *(part for name in names if re.search("[-+*/]", name) for part in re.findall(r"\w+", name)),
     }
+    advice = {value.name: "; that is an input, whose value a variant can pin" for value in graph.inputs}
     problems = [
-        f'{_at(job.where(name))}job "{job.name}" has no dim "{name}"{did_you_mean(name, names)}'
+        f'{_at(job.where(name))}job "{job.name}" has no dim "{name}"'
+        + (advice.get(name) or did_you_mean(name, names))
         for name in dims
         if name not in known
     ]

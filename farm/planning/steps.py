@@ -4,22 +4,26 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.planning.placed import Outside, Placement, label
+from farm.planning.placed import Entered, Outside, Placement, label
 from farm.planning.plan import PlacedNode
 from passes.clustering import marks
 from passes.graph.edges import operands
+from passes.graph.search import sources_first
 from passes.shapes import ShapeAnalysis, Unknown
 
 _MOST_STEPS_REDUCED = 400
 """The reduction takes quadratic time, and nobody follows the edges of a larger drawing."""
 
 
-def placed_nodes(placed: Placement, shapes: ShapeAnalysis) -> tuple[PlacedNode, ...]:
+def placed_nodes(placed: Placement, shapes: ShapeAnalysis, where: str) -> tuple[PlacedNode, ...]:
+    """`where` tells of the body that holds them."""
     if placed.part:
         cause = placed.part.split_because
         split = f"; cut from a larger cluster, because {cause}" if cause else ""
         return tuple(
-            PlacedNode(name=label(node), op=node.op_type, why=node.metadata_props.get(marks.WHY, "") + split)
+            PlacedNode(
+                name=label(node), op=node.op_type, why=node.metadata_props.get(marks.WHY, "") + split + where
+            )
             for node in placed.use.nodes
         )
     outside = {each.node: each for each in placed.outside}
@@ -42,9 +46,22 @@ def _has_lost_its_rank(value: ir.Value, shapes: ShapeAnalysis) -> bool:
     return value.producer() is not None and isinstance(shapes.shape(value), Unknown)
 
 
-def predecessors(placed: Sequence[Placement]) -> list[tuple[int, ...]]:
+def predecessors(items: Sequence[Placement | Entered]) -> list[tuple[int, ...]]:
+    """Of each step. A body's inputs come from its control's, and the control's outputs from the bodies' results."""
+    placed = [each for each in items if isinstance(each, Placement)]
     made_by = {value: number for number, each in enumerate(placed) for value in each.use.outputs}
-    return [tuple(sorted({made_by[v] for v in each.use.inputs if v in made_by})) for each in placed]
+    handed: dict[ir.Value, Sequence[ir.Value | None]] = {}
+    for each in items:
+        if isinstance(each, Entered):
+            given = [value for region in each.regions for value in region.graph.inputs]
+            results = [value for region in each.regions for value in region.results]
+            handed |= dict.fromkeys(given, each.node.inputs) | dict.fromkeys(each.node.outputs, results)
+
+    def makers(values: Sequence[ir.Value | None]) -> tuple[int, ...]:
+        found = sources_first(filter(None, values), lambda value: filter(None, handed.get(value, ())))
+        return tuple(sorted({made_by[value] for value in found if value in made_by}))
+
+    return [makers(each.use.inputs) for each in placed]
 
 
 def direct_predecessors(after: Sequence[tuple[int, ...]]) -> Sequence[tuple[int, ...]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from farm.reporting.report import ClusterMap, ClusterMaps, Report
-from farm_runtime.bundle.format import CLUSTERS, describe_variant, file_in, read_index
+from farm_runtime.bundle.format import CLUSTERS, file_in, read_index
 from farm_runtime.errors import UsageError, did_you_mean
 
 _DIGESTS = {
@@ -118,7 +118,7 @@ def explain_misses(bundle: Path) -> list[str]:
     if not jobs:
         raise UsageError(f'{path} does not tell of a build of "{name}"; name a node to explain instead')
     return [
-        f"{describe_variant(variant.target, variant.dims)}:"
+        f"{variant}:"
         f" shard {shard.digest[:12]} ({shard.nodes:,} node{'s' * (shard.nodes != 1)}, used {shard.uses:,}x) "
         + (
             f"was compiled: {shard.recompiled_because}"

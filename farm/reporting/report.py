@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from farm_runtime.bundle.format import describe_variant
 from farm_runtime.records import Record
 from workers.messages.results import Kernel, Spent
 
@@ -103,6 +104,7 @@ class VariantReport(Record):
     target: str
     cpu: str = ""
     dims: dict[str, int]
+    pins: dict[str, bool | int | float] = {}
     nodes: int
     fallback_nodes: int
     clusters: int
@@ -112,6 +114,9 @@ class VariantReport(Record):
     graph: tuple[ClusterReport, ...]
     memory: Memory
     verified: Agreement | None = None
+
+    def __str__(self) -> str:
+        return describe_variant(self.target, self.dims, self.pins)
 
 
 class JobReport(Record):

@@ -75,7 +75,11 @@ def _verify(
     for feeds in given:
         if all(why_unfit(variant.program, feeds) for variant in variants):
             raise no_fit(variants, feeds)
-    yardstick = Yardstick(source, [port.name for port in program.inputs if port.default is None])
+    yardstick = Yardstick(
+        source,
+        [port.name for port in program.inputs if port.default is None],
+        takes_seed=any(port.is_seed for port in program.inputs),
+    )
     narrowed = {each.variant for each in read_cluster_maps(files.path) if each.precision == "bf16"}
     return Verification(
         variants=tuple(
@@ -124,7 +128,7 @@ def _verify_variant(
     if narrows and not found:
         detail += f"; with bfloat16 products the results are off by {relative:.2%}, as that rounding explains"
     if yardstick.is_random:
-        detail += "; its random ops were given the same seed on both sides"
+        detail += "; its random ops were given the same noise on both sides"
     untaken = () if found else tuple(name for name, is_taken in taken.items() if not is_taken)
     if untaken:
         detail += f"; the inputs did not take {len(untaken):,} of the model's {len(taken):,} branches"

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 import onnx.inliner
+import onnx_ir as ir
 
 from farm.model.graph import parse
 from farm.model.skeleton import read_skeleton
@@ -15,6 +16,8 @@ from farm.verifying.branches import TAKEN, has_branches, watch_branches
 from farm.verifying.source_model import read_model
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from farm_runtime.serving.randomness import all_nodes, seed_random_ops
+from passes.graph.inlining import inline_functions
+from passes.opsets.randomness import spell_out_randomness
 from workers.check.editing import bodies
 from workers.check.exact_products import make_products_exact, may_saturate
 from workers.check.quantised_ops import signature
@@ -42,8 +45,9 @@ class _Session:
 class Yardstick:
     """Results are by name. `inner` names further values to show; those that the model lacks are left out."""
 
-    def __init__(self, source: Source, input_names: Sequence[str]) -> None:
-        self._source, self._input_names = source, input_names
+    def __init__(self, source: Source, input_names: Sequence[str], *, takes_seed: bool = False) -> None:
+        """If the bundle `takes_seed`, the model's random ops are made to draw the noise that the bundle's do."""
+        self._source, self._input_names, self._takes_seed = source, input_names, takes_seed
         self._loaded: _Session | None = None
         skeleton = parse(read_skeleton(source))
         self.is_random = seed_random_ops(skeleton, lambda: SEED)
@@ -99,14 +103,15 @@ class Yardstick:
 
     def _exact(self, inner: Sequence[str]) -> _Session:
         model, folder = self._model(inner)
-        if self._is_quantised:
-            make_products_exact(model.graph, _types(model))
+        make_products_exact(model.graph, _types(model) if self._is_quantised else {})
         branches = watch_branches(model)
         return _Session(Reference(model.SerializeToString(), data_folder=folder), branches)
 
     def _model(self, inner: Sequence[str]) -> tuple[onnx.ModelProto, str | None]:
         """With the folder of its external data. Its ends lose their sizes, which a manifest may override."""
         model, folder = read_model(self._source)
+        if self._takes_seed:
+            model = _with_the_farms_noise(model)
         graph = model.graph
         for value in (*(value for value in graph.input if value.name in self._input_names), *graph.output):
             for dim in value.type.tensor_type.shape.dim:
@@ -120,6 +125,13 @@ class Yardstick:
 
 def _named(names: Sequence[str], results: Sequence[Any]) -> Results:
     return dict(zip(names, results, strict=True))
+
+
+def _with_the_farms_noise(proto: onnx.ModelProto) -> onnx.ModelProto:
+    model = ir.serde.deserialize_model(proto)
+    inline_functions(model)
+    spell_out_randomness(model, default_seed=SEED)
+    return ir.serde.serialize_model(model)
 
 
 def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -8,7 +8,7 @@ const CHECKS = {
 };
 
 const variantName = (variant) =>
-  [variant.target, ...Object.entries(variant.dims).map(([name, length]) => `${name}=${length}`)].join(" ");
+  [variant.target, ...Object.entries({ ...variant.dims, ...variant.pins }).map((pair) => pair.join("="))].join(" ");
 const isOnOneCore = (kernel) => kernel.workgroups === 1;
 
 function jobList(report, colourOf) {

@@ -11,13 +11,11 @@ from farm_runtime.engines.reference import Reference
 RUN_MODULE = [str(Path(sys.executable).with_name("iree-run-module"))]
 
 
-def assert_stock_agrees(folder, model, feeds, *, flags="run.flags", tool=RUN_MODULE, tolerance=1e-4):
-    """`feeds` are in the model's order."""
-    expected = Reference(str(model)).run(feeds)
-    for number, array in enumerate(feeds.values()):
+def run_on_stock(folder, arrays, result_count, *, flags="run.flags", tool=RUN_MODULE):
+    for number, array in enumerate(arrays):
         np.save(folder / f"in{number}.npy", array)
-    inputs = [f"--input=@in{number}.npy" for number in range(len(feeds))]
-    outputs = [f"--output=@out{number}.npy" for number in range(len(expected))]
+    inputs = [f"--input=@in{number}.npy" for number in range(len(arrays))]
+    outputs = [f"--output=@out{number}.npy" for number in range(result_count)]
     ran = subprocess.run(
         [*tool, f"--flagfile={flags}", *inputs, *outputs],
         cwd=folder,
@@ -26,7 +24,12 @@ def assert_stock_agrees(folder, model, feeds, *, flags="run.flags", tool=RUN_MOD
         timeout=600,
     )
     assert ran.returncode == 0, ran.stderr
-    for number, array in enumerate(expected):
-        actual = np.load(folder / f"out{number}.npy")
+    return [np.load(folder / f"out{number}.npy") for number in range(result_count)]
+
+
+def assert_stock_agrees(folder, model, feeds, *, tolerance=1e-4, **how):
+    """`feeds` are in the model's order."""
+    expected = Reference(str(model)).run(feeds)
+    for actual, array in zip(run_on_stock(folder, feeds.values(), len(expected), **how), expected, strict=True):
         assert actual.shape == array.shape
         np.testing.assert_allclose(actual, array, rtol=tolerance, atol=tolerance)

@@ -10,7 +10,7 @@ import yaml
 
 import farm
 from benchmarks.decoder import write_decoder
-from examples.generate import greedy_tokens
+from examples.generate import Decoder
 from farm_runtime.engines.reference import onnxruntime
 from tests.building import MINILM
 from tests.farm.bundle.stock import assert_stock_agrees
@@ -41,7 +41,7 @@ def test_a_key_value_cache_gives_onnxruntime_s_greedy_tokens(shop):
         farm.load(built.bundle),
         onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]),
     )
-    actual, expected = (list(islice(greedy_tokens(each, WHY_IS_THE_SKY_BLUE), 20)) for each in sessions)
+    actual, expected = (list(islice(Decoder(each, 64).greedy(WHY_IS_THE_SKY_BLUE), 20)) for each in sessions)
     assert actual == expected
     assert len(set(expected)) > 10
 
