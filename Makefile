@@ -3,18 +3,33 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXPORT_VENV ?= .venv-export
+OPTIMUM_VENV ?= .venv-optimum
 MODELS ?= models
 WEED ?= $(or $(shell command -v weed),build/seaweedfs/bin/weed)
+
+DECODERS := $(MODELS)/smollm2-int4/model.onnx $(MODELS)/smollm2-fp32/model.onnx
+SHIPPED := $(DECODERS) $(addprefix $(MODELS)/,smollm2-int4-3l/model.onnx whisper-tiny/decoder_model_merged.onnx \
+	detr/model.onnx bert-optimised.onnx silero/silero_vad)
+BUILDER := $(EXPORT_VENV)/bin/python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct \
+	-e cpu -c $(MODELS)/downloads
+OPTIMUM := $(OPTIMUM_VENV)/bin/optimum-cli export onnx
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
 
 SEED ?= 0
 GRAPHS ?= 2000
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
-.PHONY: test-cluster test-install fuzz-readers bench models clean
+.PHONY: test-shipped test-cluster test-install fuzz-readers bench models chat clean
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
 	$(BIN)/farm verify build/minilm
+
+chat: $(VENV)/.installed $(MODELS)/smollm2-int4/model.onnx
+	$(BIN)/farm build $(MODELS)/smollm2-int4/model.onnx -o build/chat
+	$(EXPORT_VENV)/bin/python examples/generate.py build/chat/model $(MODELS)/smollm2-int4 \
+		"Why is the sky blue?" "And why is it red at sunset?"
 
 test: lint
 	$(BIN)/pytest
@@ -44,6 +59,9 @@ test-models: $(VENV)/.installed models
 	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/passes tests/farm/bundle tests/farm/targets \
 		tests/farm/test_exported_models.py tests/farm/test_unbound_models.py tests/farm/test_quantised_models.py
 
+test-shipped: $(VENV)/.installed $(SHIPPED)
+	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/farm/test_shipped_models.py
+
 test-faults: $(VENV)/.installed $(WEED)
 	WEED=$(abspath $(WEED)) $(BIN)/pytest -m slow tests/farm/cache tests/farm/dispatch tests/farm/test_faults_*.py
 
@@ -53,11 +71,15 @@ test-cluster: $(VENV)/.installed
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -m slow tests/test_install.py
 
-bench: $(VENV)/.installed models
-	$(BIN)/pip install --quiet --no-deps openvino  # Without its telemetry package.
+bench: $(VENV)/.installed models $(DECODERS)
+	$(BIN)/pip install --quiet --no-deps openvino onnxruntime-genai  # Without OpenVINO's telemetry package.
 	$(BIN)/python -m benchmarks --models $(MODELS) --chart docs/depth.svg
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.serving
+	for export in $(dir $(DECODERS)); do \
+		$(BIN)/farm build --quiet $$export/model.onnx -o build/generation \
+			&& $(BIN)/python -m benchmarks.generation $$export build/generation/model || exit; \
+	done
 
 models: $(MODELS)/.exported
 
@@ -68,6 +90,26 @@ $(MODELS)/.exported: | $(EXPORT_VENV)/.installed
 	done
 	$(EXPORT_VENV)/bin/python -m benchmarks.export_models -o $(MODELS) vit wav2vec2 efficientnet
 	touch $@
+
+$(DECODERS): $(MODELS)/smollm2-%/model.onnx: | $(EXPORT_VENV)/.installed
+	$(BUILDER) -p $* -o $(@D) --extra_options hf_token=false
+
+$(MODELS)/smollm2-int4-3l/model.onnx: | $(EXPORT_VENV)/.installed
+	$(BUILDER) -p int4 -o $(@D) --extra_options hf_token=false num_hidden_layers=3
+
+$(MODELS)/whisper-tiny/decoder_model_merged.onnx: | $(OPTIMUM_VENV)/.installed
+	$(OPTIMUM) --model openai/whisper-tiny --task automatic-speech-recognition-with-past $(@D)
+
+$(MODELS)/detr/model.onnx: | $(OPTIMUM_VENV)/.installed
+	$(OPTIMUM) --model facebook/detr-resnet-50 --task object-detection $(@D)
+
+$(MODELS)/bert-optimised.onnx: | $(OPTIMUM_VENV)/.installed
+	$(OPTIMUM) --model google-bert/bert-base-uncased --task feature-extraction $(MODELS)/bert-optimum
+	$(OPTIMUM_VENV)/bin/python -m onnxruntime.transformers.optimizer --model_type bert \
+		--input $(MODELS)/bert-optimum/model.onnx --output $@
+
+$(MODELS)/silero/silero_vad: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --target $(@D) silero-vad
 
 build/seaweedfs/bin/weed:
 	micromamba create --yes --quiet --prefix $(abspath build/seaweedfs) --channel conda-forge seaweedfs
@@ -82,5 +124,11 @@ $(EXPORT_VENV)/.installed: pyproject.toml
 	$(EXPORT_VENV)/bin/pip install --quiet --editable '.[export]'
 	touch $@
 
+# optimum-onnx needs an older transformers than the extra `export` has.
+$(OPTIMUM_VENV)/.installed:
+	$(PYTHON) -m venv $(OPTIMUM_VENV)
+	$(OPTIMUM_VENV)/bin/pip install --quiet 'optimum-onnx[onnxruntime]' timm
+	touch $@
+
 clean:
-	rm -rf build dist $(VENV) $(EXPORT_VENV)
+	rm -rf build dist $(VENV) $(EXPORT_VENV) $(OPTIMUM_VENV)

@@ -1,4 +1,4 @@
-# One bundle for both phases of generation; examples/generate.py says how to get the model.
+# One bundle for both phases of generation. `python -m benchmarks.export_models smollm2-kv -o models` makes the model.
 jobs:
   - name: smollm2
     model: ../models/smollm2-kv-dynamo.onnx
