@@ -83,7 +83,9 @@ def test_a_bad_pin_is_refused(lab, pins, message):
 
 def test_the_layers_in_a_branch_are_found_as_repeats(lab):
     def distinct_and_all(layers):
-        steps = [(f"{n}_{k}", f"h{n}_{k}", f"h{n + k // 5}_{(k + 1) % 6}") for n in range(layers) for k in range(6)]
+        steps = [
+            (f"{n}_{k}", f"h{n}_{k}", f"h{n + k // 5}_{(k + 1) % 6}") for n in range(layers) for k in range(6)
+        ]
         ops = ("Relu", "Tanh", "Erf", "Sigmoid", "Abs", "Neg")
         body = " ".join(f"m{at} = MatMul({x}, w{at}) {y} = {ops[int(at[-1])]}(m{at})" for at, x, y in steps)
         text = f"""g (bool c, float[4, 64] h0_0) => (float[4, 64] y) {{ y = If(c) <
@@ -98,7 +100,8 @@ def test_the_layers_in_a_branch_are_found_as_repeats(lab):
 
 LOOP = """
 g (int64 most, float limit, float[2, 64] x, float[5, 64] table) => (float[2, 64] last, float[?, 2, 64] rows) {
-    last, rows = Loop(most, "", x) <body = b (int64 i, bool go, float[2, 64] h) => (bool on, float[2, 64] next, float[2, 64] row) {
+    last, rows = Loop(most, "", x) <body = b (int64 i, bool go, float[2, 64] h)
+        => (bool on, float[2, 64] next, float[2, 64] row) {
         product = MatMul(h, w)  picked = Gather(table, i)  next = Add(product, picked)  row = Softsign(next)
         turn = Cast<to = 1>(i)  on = Less(turn, limit)
     }>
@@ -106,7 +109,12 @@ g (int64 most, float limit, float[2, 64] x, float[5, 64] table) => (float[2, 64]
 
 
 def loop_feeds(most, limit):
-    return {"most": np.array(most), "limit": np.array(limit, np.float32), "x": floats(2, 64), "table": floats(5, 64)}
+    return {
+        "most": np.array(most),
+        "limit": np.array(limit, np.float32),
+        "x": floats(2, 64),
+        "table": floats(5, 64),
+    }
 
 
 def test_a_loop_ends_at_its_count_or_its_condition(lab):
@@ -115,7 +123,9 @@ def test_a_loop_ends_at_its_count_or_its_condition(lab):
     built.assert_agrees(loop_feeds(4, 9), loop_feeds(9, 2), loop_feeds(0, 9))
     with pytest.raises(farm.InputError, match="out of range"):
         built.run(**loop_feeds(6, 9))
-    assert_stock_agrees(farm.export(built.bundle, lab.folder / "export").parent, built.model, loop_feeds(9, 2))
+    assert_stock_agrees(
+        farm.export(built.bundle, lab.folder / "export").parent, built.model, loop_feeds(9, 2)
+    )
 
 
 def test_one_bad_node_in_a_body_costs_only_itself(lab):

@@ -33,7 +33,9 @@ def floats(*shape):
 
 def with_weights(text, opset=21, **weights):
     model = parse(text, opset, com_microsoft=1)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(array, name) for name, array in weights.items()
+    )
     return model
 
 
@@ -101,7 +103,11 @@ def test_weights_in_onnx_s_own_4_bit_types(lab):
             y3 = com.microsoft.GatherBlockQuantized<block_size = 16>(table, ids, rows)
             y4 = com.microsoft.GatherBlockQuantized<block_size = 16>(unsigned_table, ids, rows)
         }""",
-        **{"signed": nibbles(signed, 45, 7), "unsigned": nibbles(unsigned, 45, 7), "zeros": nibbles(unsigned, 3, 7)},
+        **{
+            "signed": nibbles(signed, 45, 7),
+            "unsigned": nibbles(unsigned, 45, 7),
+            "zeros": nibbles(unsigned, 3, 7),
+        },
         **{"table": nibbles(signed, 5, 48), "unsigned_table": nibbles(unsigned, 5, 48)},
         **{"scales": floats(3, 7), "channels": floats(7), "rows": floats(5, 3)},
     )

@@ -46,7 +46,9 @@ def test_the_distributions(built):
     assert_uniform((uniform + 1) / 4)
     assert_uniform(np.vectorize(math.erfc)((2 - normal) / 0.5 / math.sqrt(2)) / 2)
     assert set(coins) == {0, 1} and coins.mean() == pytest.approx(0.3, abs=0.004)
-    assert np.unique(dropped) == pytest.approx([0, 0.4]) and (dropped == 0).mean() == pytest.approx(0.25, abs=0.004)
+    assert np.unique(dropped) == pytest.approx([0, 0.4]) and (dropped == 0).mean() == pytest.approx(
+        0.25, abs=0.004
+    )
     counts = [np.bincount(row, minlength=3) / len(row) for row in classes]
     np.testing.assert_allclose(counts, SHARES, atol=0.012)
 
@@ -54,7 +56,15 @@ def test_the_distributions(built):
 def test_ops_neighbours_turns_and_seeds_are_independent(built):
     uniform, normal, again, *_, turns = built.run(**SEEDED)
     next_seed = built.run(**FEEDS, **{"farm.seed": np.array(8)})[0]
-    rows = [uniform, np.roll(uniform, 1), np.roll(uniform, 2), normal, again, next_seed, np.roll(next_seed, 1)]
+    rows = [
+        uniform,
+        np.roll(uniform, 1),
+        np.roll(uniform, 2),
+        normal,
+        again,
+        next_seed,
+        np.roll(next_seed, 1),
+    ]
     assert np.abs(np.corrcoef(rows) - np.eye(len(rows))).max() < 4 / math.sqrt(COUNT)
     assert len(np.unique(turns)) == 12
 
@@ -66,7 +76,9 @@ def test_each_run_has_a_fresh_seed_unless_it_gives_one(built, count):
         session.run(["uniform"], feeds | seed)[0] for seed in ({}, {}, {"farm.seed": 1}, {"farm.seed": 1})
     )
     assert not np.array_equal(first, second) and np.array_equal(third, fourth)
-    assert [each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())] == [*FEEDS]
+    assert [each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())] == [
+        *FEEDS
+    ]
 
 
 def test_verify_gives_both_sides_the_same_noise(built):

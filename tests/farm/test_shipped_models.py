@@ -40,7 +40,9 @@ def assert_ships(lab, model, *samples, seed=None):
 
 
 def decoder_call(new, past):
-    caches = {f"past_key_values.{n}.{part}": floats(1, 3, past, 64) for n in range(30) for part in ("key", "value")}
+    caches = {
+        f"past_key_values.{n}.{part}": floats(1, 3, past, 64) for n in range(30) for part in ("key", "value")
+    }
     ids = np.array([WHY_IS_THE_SKY_BLUE[:new]])
     return {"input_ids": ids, "attention_mask": np.ones((1, past + new), np.int64), **caches}
 
@@ -50,7 +52,11 @@ def test_smollm2_from_the_builder(lab, precision):
     model = MODELS / f"smollm2-{precision}/model.onnx"
     built = assert_ships(lab, model, decoder_call(15, 0), decoder_call(1, 40), decoder_call(5, 9))
     session = farm.load(built.bundle)
-    decoders = (Decoder(session, 64), InPlaceDecoder(session, 64, 64), Decoder(onnxruntime.InferenceSession(model), 64))
+    decoders = (
+        Decoder(session, 64),
+        InPlaceDecoder(session, 64, 64),
+        Decoder(onnxruntime.InferenceSession(model), 64),
+    )
     plain, in_place, expected = (list(islice(each.greedy(WHY_IS_THE_SKY_BLUE), 30)) for each in decoders)
     assert plain == in_place and len(set(plain)) > 15
     if precision == "fp32":  # At int4 each side rounds its activations, and a near tie may go either way.
@@ -72,16 +78,25 @@ def test_whisper_s_merged_decoder(lab):
             for side, length in (("decoder", past), ("encoder", heard))
             for part in ("key", "value")
         }
-        given = {"input_ids": RANDOM.integers(0, 50000, (1, new)), "encoder_hidden_states": floats(1, 1500, 384)}
+        given = {
+            "input_ids": RANDOM.integers(0, 50000, (1, new)),
+            "encoder_hidden_states": floats(1, 1500, 384),
+        }
         return given | caches | {"use_cache_branch": np.array([past > 0])}
 
-    built = assert_ships(lab, MODELS / "whisper-tiny/decoder_model_merged.onnx", call(4, 0, 0), call(1, 4, 1500))
+    built = assert_ships(
+        lab, MODELS / "whisper-tiny/decoder_model_merged.onnx", call(4, 0, 0), call(1, 4, 1500)
+    )
     assert sorted(shard.uses for shard in built.variant.shards)[-2:] == [4, 4]  # One layer for each branch.
 
 
 def test_bert_after_onnxruntime_s_optimiser(lab):
     mask = (np.arange(40) < np.array([[40], [23]])).astype(np.int64)
-    feeds = {"input_ids": RANDOM.integers(0, 30000, (2, 40)), "attention_mask": mask, "token_type_ids": 1 - mask}
+    feeds = {
+        "input_ids": RANDOM.integers(0, 30000, (2, 40)),
+        "attention_mask": mask,
+        "token_type_ids": 1 - mask,
+    }
     built = assert_ships(lab, MODELS / "bert-optimised.onnx", feeds)
     assert any("Attention" in shard.ops and shard.uses == 12 for shard in built.variant.shards)
     with pytest.raises(farm.InputError, match="out of range"):
@@ -101,7 +116,9 @@ def test_piper(lab):
 def test_kokoro(lab):
     model = Source.find("hf://onnx-community/Kokoro-82M-v1.0-ONNX/onnx/model.onnx").path
     ids = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 0]])
-    assert_ships(lab, model, {"input_ids": ids, "style": floats(1, 256) / 10, "speed": np.ones(1, np.float32)})
+    assert_ships(
+        lab, model, {"input_ids": ids, "style": floats(1, 256) / 10, "speed": np.ones(1, np.float32)}
+    )
 
 
 def test_silero(lab):

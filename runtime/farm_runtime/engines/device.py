@@ -144,11 +144,12 @@ class _Lender:
 
 def view_behind(array: NDArray[Any]) -> runtime.HalBufferView | None:
     """Lets compiled code read an earlier result, or a reshaped one, where it lies."""
-    lender = array.base if type(array.base) is _Lender else getattr(array.base, "base", None)
+    base: object = array.base
+    lender = base if type(base) is _Lender else getattr(base, "base", None)
     if type(lender) is not _Lender or not array.flags.c_contiguous or not array.size:
         return None
     start, data = lender.__array_interface__["data"][0], lender.data
-    if start % _ALIGNMENT or (lender is not array.base and start != address(array)):
+    if start % _ALIGNMENT or (lender is not base and start != address(array)):
         return None
     if array.shape == data.shape and array.dtype == data.dtype and data.itemsize > 1:
         return lender.view

@@ -30,6 +30,8 @@ def run_on_stock(folder, arrays, result_count, *, flags="run.flags", tool=RUN_MO
 def assert_stock_agrees(folder, model, feeds, *, tolerance=1e-4, **how):
     """`feeds` are in the model's order."""
     expected = Reference(str(model)).run(feeds)
-    for actual, array in zip(run_on_stock(folder, feeds.values(), len(expected), **how), expected, strict=True):
+    for actual, array in zip(
+        run_on_stock(folder, feeds.values(), len(expected), **how), expected, strict=True
+    ):
         assert actual.shape == array.shape
         np.testing.assert_allclose(actual, array, rtol=tolerance, atol=tolerance)

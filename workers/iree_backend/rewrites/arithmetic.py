@@ -32,7 +32,7 @@ def _range(site: Site) -> Replacement:
 def _whole_operands(site: Site) -> list[ir.Value] | None:
     """Of a Range that counts up to a size."""
     start, step, cast = site.known(site[0]), site.known(site[2]), site[1].producer()
-    if start is None or step is None or (start, step) != (0, 1) or cast is None or cast.op_type != "Cast":
+    if start != 0 or step != 1 or cast is None or cast.op_type != "Cast":
         return None
     size = cast.inputs[0]
     assert size is not None

@@ -44,8 +44,8 @@ def _coefficients(length: int) -> NDArray[Any]:
     return np.asarray((both[:, -np.arange(length)] * chirp / size).T)
 
 
-def _unit(angles: NDArray[np.float32]) -> NDArray[np.complex64]:
-    return np.exp(1j * angles.astype(np.float64)).astype(np.complex64)
+def _unit(angles: NDArray[Any]) -> NDArray[np.complex64]:
+    return np.asarray(np.exp(1j * angles.astype(np.float64)), np.complex64)
 
 
 def _transform(rows: NDArray[Any], roots: NDArray[np.complex64]) -> NDArray[Any]:
