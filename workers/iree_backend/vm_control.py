@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 
 from farm_runtime.bundle.control import Branch, Loop, Rows
 from farm_runtime.bundle.layout import Block, Compound
-from farm_runtime.bundle.protos import as_dtype
 from workers.iree_backend.vm_tensors import INVALID_ARGUMENT
 from workers.iree_backend.vm_text import BUFFER, FUNCTION_ATTRIBUTES, LIST, VIEW
 
@@ -131,13 +130,14 @@ class _Writer:
     def _measure(self, view: str, first_axis: int, rows: Rows) -> tuple[str, list[str]]:
         """A row's bytes and dims."""
         count = self._call("farm.elements", [(view, VIEW), (self._i32(first_axis), "i32")], "i64")
-        length = self._op(f"vm.mul.i64 {count}, {self._i64(as_dtype(rows.dtype).itemsize)} : i64")
+        length = self._op(f"vm.mul.i64 {count}, {self._i64(_element(rows.dtype)[1])} : i64")
         return length, [self._dim(view, first_axis + axis) for axis in range(len(rows.row_shape))]
 
     def _view(
         self, buffer: str, length: str, dtype: str, dims: Sequence[str], value: int | None = None
     ) -> str:
-        element = self._i32(_NUMBER_KINDS[as_dtype(dtype).kind] << 24 | 8 * as_dtype(dtype).itemsize)
+        kind, size = _element(dtype)
+        element = self._i32(kind << 24 | 8 * size)
         operands = (
             f"{buffer}, {self._i64(0)}, {length}, {element}, {self._i32(_ROW_MAJOR)}, [{', '.join(dims)}]"
         )
@@ -191,3 +191,10 @@ def _declared(values: Iterable[int]) -> str:
 
 def _typed(operands: Sequence[tuple[str, str]]) -> str:
     return " : ".join(map(", ".join, zip(*operands, strict=True)))
+
+
+def _element(dtype: str) -> tuple[int, int]:
+    """IREE's number for its kind, and its bytes."""
+    from farm_runtime.bundle.protos import as_dtype  # It loads NumPy, which a cached build does without.
+
+    return _NUMBER_KINDS[as_dtype(dtype).kind], as_dtype(dtype).itemsize

@@ -266,6 +266,9 @@ class Executor:
 
 
 def _explained(error: Exception) -> FarmError:
+    """Compiled code asserts only what its inputs must satisfy."""
+    if reason := first_line(error).partition("FAILED_PRECONDITION; ")[2]:
+        return InputError(f"the compiled code refused these inputs: {reason.rstrip('; ')}")
     if isinstance(error, RuntimeError):
         return FarmError(f"the compiled code failed: {first_line(error)}")
     return InputError(f"the compiled code refused these inputs: {first_line(error)}")

@@ -124,7 +124,7 @@ def with_controls(**changes):
         **changes,
     }
     guards = PROGRAM["guards"]
-    further = {"is_conditional": False, "pinned": None, "is_default_pinned": False}
+    further = {"is_conditional": False, "pinned": None, "is_default_pinned": False, "is_seed": False}
     program = PROGRAM | {
         "values": [{"name": f"v{number}", "dtype": "int64"} for number in range(15)],
         **{side: [each | further for each in PROGRAM[side]] for side in ("inputs", "outputs")},
@@ -137,7 +137,7 @@ def with_controls(**changes):
         "order": [0, loop, 3],
         "guards": guards
         | {
-            "sizes": [guards["sizes"][0] | {"body": 1}],
+            "sizes": [guards["sizes"][0] | {"body": 1, "rule": "in words"}],
             "bodies": [{"body": 2, "by_shape": INDEX_GUARDS, "by_contents": INDEX_GUARDS}],
             "watched": [1],
         },

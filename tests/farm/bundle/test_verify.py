@@ -93,7 +93,7 @@ def test_a_random_model_is_compared_under_one_seed_and_stays_random(shop):
     }"""
     built = shop.build(shop.save(text, WEIGHTS), verify=True)
     assert built.variant.verified.ok
-    assert "random ops were given the same seed" in built.variant.verified.detail
+    assert "random ops were given the same noise" in built.variant.verified.detail
     other = shop.save(text, WEIGHTS | {"w1": WEIGHTS["w1"] + 0.01})
     assert not farm.verify(built.bundle, model=other).ok
     session = farm.load(built.bundle)

@@ -41,7 +41,7 @@ def test_every_problem_is_reported_at_once(refusal, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("dims: {n: true}", 'dims.n should be a whole number from 0 up, or "dynamic", not "true"'),
+        ("dims: {n: true}", 'a whole number (an input\'s value goes under "pins"), not "true"'),
         ("dims: {n: 1.5}", 'not "1.5"'),
         ("dims: {n: 99999999999999999999}", "should be a whole number"),
         ("dims: {n: []}", "dims.n is an empty list"),

@@ -56,11 +56,11 @@ def test_weights_are_found_however_they_are_stored(tmp_path, way):
         for value in (graph.initializers["w"], graph[0].outputs[0], branch.initializers["v"])
     ]
     assert all(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
-    assert not read.has_weights
+    assert not read.reads.has_weights
     for tensor, array in zip(tensors, arrays, strict=True):
         np.testing.assert_array_equal(tensor.numpy(), array)
     assert graph.initializers["small"].const_value.numpy().tolist() == [2]
-    assert read.has_weights
+    assert read.reads.has_weights
 
 
 NUMERIC_TYPES = sorted({*range(1, 27)} - {onnx.TensorProto.STRING})
