@@ -39,23 +39,31 @@ def assert_ships(lab, model, *samples, seed=None):
     return built
 
 
-def decoder_call(new, past):
-    caches = {
-        f"past_key_values.{n}.{part}": floats(1, 3, past, 64) for n in range(30) for part in ("key", "value")
-    }
-    ids = np.array([WHY_IS_THE_SKY_BLUE[:new]])
-    return {"input_ids": ids, "attention_mask": np.ones((1, past + new), np.int64), **caches}
+def decoder_call(reference, new, past):
+    """With the cache that the earlier tokens leave."""
+    tokens = (WHY_IS_THE_SKY_BLUE * 3)[: past + new]
+    names = [port.name for port in reference.get_inputs() if port.name.startswith("past")]
+    caches = [floats(1, 3, 0, 64)] * len(names)
+    if past:
+        caches = reference.run(
+            [name.replace("past_key_values", "present") for name in names], decoder_call(reference, past, 0)
+        )
+    given = {"input_ids": np.array([tokens[past:]]), "attention_mask": np.ones((1, past + new), np.int64)}
+    return given | dict(zip(names, caches, strict=True))
 
 
 @pytest.mark.parametrize("precision", ["int4", "fp32"])
 def test_smollm2_from_the_builder(lab, precision):
     model = MODELS / f"smollm2-{precision}/model.onnx"
-    built = assert_ships(lab, model, decoder_call(15, 0), decoder_call(1, 40), decoder_call(5, 9))
+    reference = onnxruntime.InferenceSession(model)
+    built = assert_ships(
+        lab, model, *(decoder_call(reference, *sizes) for sizes in ((15, 0), (1, 40), (5, 9)))
+    )
     session = farm.load(built.bundle)
     decoders = (
         Decoder(session, 64),
         InPlaceDecoder(session, 64, 64),
-        Decoder(onnxruntime.InferenceSession(model), 64),
+        Decoder(reference, 64),
     )
     plain, in_place, expected = (list(islice(each.greedy(WHY_IS_THE_SKY_BLUE), 30)) for each in decoders)
     assert plain == in_place and len(set(plain)) > 15

@@ -72,7 +72,7 @@ def awkward_model():
     return model, np.float32(1042.25).tobytes()
 
 
-@pytest.mark.parametrize("broken", ["prepare.fold_shapes", "cutting.mark_for_compilation", "merge.Wiring"])
+@pytest.mark.parametrize("broken", ["prepare.fold_shapes", "cutting.main_region", "merge.Wiring"])
 def test_a_pass_that_fails_leaves_the_whole_model_to_onnxruntime_and_nothing_in_the_cache(
     lab, monkeypatch, broken
 ):

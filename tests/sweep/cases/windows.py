@@ -174,6 +174,10 @@ def _sampling():
     ):
         attributes = written({"mode": mode, "padding_mode": padding, "align_corners": corners})
         yield Case(f"y = GridSample{attributes}(x, g)", feeds, floor=4)
+    for rank, corners in itertools.product((2, 3), (0, 1)):
+        sizes = [ints(2, 3, *space[:rank]) for space in ((4, 5, 6), (1, 7, 1), (2, 1, 3))]
+        theta = normal(2, rank, rank + 1)
+        yield Case(f"y = AffineGrid<align_corners = {corners}>(t, s)", {"t": theta, "s": sizes}, floor=4)
     boxes = np.array([[0, 0, 4, 3], [1.5, 0.5, 6, 7], [2, 2, 2, 2]], F32)
     for mode, ratio in itertools.product(("avg", "max"), (0, 2)):
         attributes = written({"mode": mode, "sampling_ratio": ratio, "output_height": 2, "output_width": 3})

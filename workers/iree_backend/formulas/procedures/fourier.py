@@ -34,8 +34,8 @@ def _dft(w: Writer) -> Array:
     before, given, after = around(w, signal, axis)
     is_inverse, is_onesided = site.attribute("inverse"), site.attribute("onesided")
     is_to_real = is_inverse and is_onesided
-    if is_onesided:
-        w.require(parts.equals(2 if is_inverse else 1), "a one-sided transform is of a real signal")
+    if is_to_real:
+        w.require(parts.equals(2), "a one-sided spectrum is complex")
     length = w.integers(1)[0] if w.optional(1) else (given - 1) * 2 if is_to_real else given
     w.require(length > 0, "the length must be above 0")
     kept = length / 2 + 1 if is_onesided and not is_inverse else length

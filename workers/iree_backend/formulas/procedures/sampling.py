@@ -88,7 +88,8 @@ def _affine_grid(w: Writer) -> Array:
         for column, (at, size) in enumerate(zip(index[-2::-1], space[::-1], strict=True)):
             doubled, length = (at * 2).to(total.dtype), size.to(total.dtype)
             if w.site.attribute("align_corners"):
-                coordinate = doubled / (length - 1).maximum(1) - 1
+                # onnxruntime puts a lone sample in the far corner.
+                coordinate = size.equals(1).choose(length, doubled / (length - 1).maximum(1) - 1)
             else:
                 coordinate = (doubled + 1) / length - 1
             total = total + widened(theta[image, index[-1], column]) * coordinate
