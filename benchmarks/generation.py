@@ -23,6 +23,7 @@ import numpy as np
 import farm_runtime
 from benchmarks.measure import Samples
 from examples.generate import Decoder, InPlaceDecoder
+from farm_runtime.engines.cores import usable_cores
 
 Generate = Callable[[Sequence[int]], Iterator[int]]
 _TOKENS = 30
@@ -63,9 +64,13 @@ def _plain(model: Model, *, is_ours: bool) -> Generate:
     return lambda prompt: Decoder(session, model.head_size).greedy(prompt)
 
 
-def _genai(model: Model) -> Generate:
+def _genai(model: Model, *, on_all_cores: bool) -> Generate:
     genai = importlib.import_module("onnxruntime_genai")
-    loaded = genai.Model(str(model.export))
+    config = genai.Config(str(model.export))
+    if on_all_cores:
+        options = {"intra_op_num_threads": usable_cores()}
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
+    loaded = genai.Model(config)
 
     def generate(prompt: Sequence[int]) -> Iterator[int]:
         settings = genai.GeneratorParams(loaded)
@@ -81,10 +86,12 @@ def _genai(model: Model) -> Generate:
 
 SIDES: dict[str, Callable[[Model], Generate]] = {
     "farm, `io_binding`": _in_place,
-    "onnxruntime-genai": _genai,
+    "onnxruntime-genai": partial(_genai, on_all_cores=False),
+    "onnxruntime-genai, on all cores": partial(_genai, on_all_cores=True),
     "farm, `run`": partial(_plain, is_ours=True),
     "onnxruntime, `run`": partial(_plain, is_ours=False),
 }
+"""Each peer is compared with the farm's side above it."""
 
 
 def _serve(side: str, model: Model, prompt: Sequence[int], requests: Connection) -> None:
@@ -125,16 +132,16 @@ def _take_turns(model: Model, prompt: Sequence[int], count: int) -> dict[str, li
 
 
 def _rows(length: int, rounds: dict[str, list[Round]]) -> Iterator[str]:
-    sides = list(rounds)
-    for number, (side, own) in enumerate(rounds.items()):
-        peer, cells = rounds[sides[number | 1]], []
+    ours, *_, reference = rounds.values()
+    for side, own in rounds.items():
+        ours, cells = own if side.startswith("farm") else ours, []
         for phase in ("prefill", "decoding"):
             ratio = statistics.median(
-                getattr(a, phase) / getattr(b, phase) for a, b in zip(own, peer, strict=True)
+                getattr(a, phase) / getattr(b, phase) for a, b in zip(ours, own, strict=True)
             )
             speeds = Samples(tuple(getattr(each, phase) for each in own))
-            cells.append(speeds.shown("/s") + ("" if own is peer else f", **{ratio:.2f}x**"))
-        same = sum(a == b for a, b in zip(own[-1].tokens, rounds[sides[-1]][-1].tokens, strict=False))
+            cells.append(speeds.shown("/s") + ("" if own is ours else f", **{ratio:.2f}x**"))
+        same = sum(a == b for a, b in zip(own[-1].tokens, reference[-1].tokens, strict=False))
         yield f"| {length:,} | {side} | {' | '.join(cells)} | {own[-1].peak_bytes / 1e6:.0f} MB | {same} of {_TOKENS} |"
 
 

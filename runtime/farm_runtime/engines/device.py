@@ -21,7 +21,8 @@ runtime._binding.disable_leak_checker()
 CPU = "local-task"
 _INLINE = "local-sync"
 _MOST_WORKERS = 64
-_SPIN_MICROSECONDS = 0
+_SPIN_MICROSECONDS = 20
+"""A decoder's kernels for one token are about that short, and a worker that slept would miss much of the next."""
 _ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
 _HOST_VISIBLE = int(runtime.MemoryType.HOST_VISIBLE)
