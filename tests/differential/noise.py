@@ -5,6 +5,8 @@ moved by a few roundings. How far the shadows stray is the tolerance, element by
 none, and an ill-conditioned result has a wide one, whatever made it so.
 """
 
+import math
+
 import numpy as np
 
 _ROUNDINGS = {np.dtype(np.float16): 2, np.dtype(np.float32): 16, np.dtype(np.float64): 16}
@@ -113,6 +115,10 @@ def shaken_result(op, array, operands, rng):
         if op in _SUMMING:
             terms = max(each.size for each in operands) / max(array.size, 1)
             scale = (scale + scale[np.isfinite(scale)].max(initial=0)) * max(1, terms**0.5 / 16)
+        if op == "InstanceNormalization" and math.prod(array.shape[2:]) == 1:
+            # The result is the bias. onnxruntime scales the value and its mean apart, and rounds both.
+            gain = np.abs(operands[1]).reshape(-1, *[1] * (array.ndim - 2)) / 1e-5**0.5
+            scale = scale + np.abs(operands[0]) * gain / _ROUNDINGS[array.dtype]
         array = _moved(array, scale, rng)
     return np.where((array == 0) & (rng.random() < 0.5), -array, array)  # Which zero comes out is open too.
 

@@ -104,6 +104,18 @@ def test_a_subnormal_guard_against_division_by_zero(lab):
     np.testing.assert_allclose(logarithm, -92.1034, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("float16", np.float16), ("float", np.float32), ("double", float)]
+)
+def test_a_clip_with_one_bound_ends_at_the_largest_finite_number(lab, name, dtype):
+    built = compiled(
+        lab,
+        f'g ({name}[2] x, {name} a) => ({name}[2] y, {name}[2] z) {{ y = Clip(x, a)  z = Clip(x, "", a) }}',
+    )
+    y, z = built.run(x=np.array([np.inf, -np.inf], dtype), a=np.array(3, dtype))
+    assert (y.tolist(), z.tolist()) == ([np.finfo(dtype).max, 3], [3, np.finfo(dtype).min])
+
+
 def test_an_integer_division_by_zero_does_not_end_the_process(lab):
     built = compiled(
         lab, "g (int32[3] a, int32[3] b) => (int32[3] q, int32[3] r) { q = Div(a, b)  r = Mod(a, b) }"

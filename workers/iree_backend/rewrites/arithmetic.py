@@ -15,6 +15,15 @@ def _sum(site: Site) -> ir.Value:
     return functools.reduce(lambda total, term: site.op("Add", total, term), operands)
 
 
+def _clip(site: Site) -> Replacement:
+    """A bound that is left out is the type's largest finite number, so it still clips an infinity."""
+    dtype, given = site.dtype(site[0]), [site.optional(1), site.optional(2)]
+    if all(given) or dtype not in (ir.DataType.FLOAT16, _FLOAT, ir.DataType.DOUBLE):
+        return None
+    low, high = (site.constant(sign * np.finfo(dtype.numpy()).max, dtype) for sign in (-1, 1))
+    return site.op("Clip", site[0], given[0] or low, given[1] or high)
+
+
 def _range(site: Site) -> Replacement:
     """IREE takes a limit behind the start for a huge length, and counts in the operands' own type."""
     op, dtype, (length,) = site.op, site.dtype(site[0]), site.dims(site.node.outputs[0])
@@ -57,6 +66,7 @@ def _trilu(site: Site) -> Replacement:
 
 
 REWRITES: dict[str, Rewrite] = {
+    "Clip": _clip,
     "Mean": lambda site: site.op("Div", _sum(site), len(site.node.inputs)),
     "Range": _range,
     "Sum": lambda site: site.op("Identity", _sum(site)),
