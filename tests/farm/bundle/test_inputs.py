@@ -217,6 +217,6 @@ def test_a_session_goes_on_after_a_call_fails_half_way(shop):
         y = Abs(r)
     }""")
     session = farm.load(built.bundle)
-    with pytest.raises(farm.InputError, match="Reshape: the number of elements would change$"):
+    with pytest.raises(farm.InputError, match=r"Reshape: the number of elements would change$"):
         session.run(None, {"x": floats(6), "sides": np.array([100, 100])})
     assert session.run(None, {"x": floats(6), "sides": np.array([3, 2])})[0].tolist() == [[1, 1]] * 3
