@@ -54,6 +54,16 @@ class Turn:
         return found
 
 
+def window_stops_at_padding(node: ir.Node, dtype: ir.DataType) -> bool:
+    """Whether a padding token sees the window of its row's last real token, and not a window of its own.
+
+    onnxruntime has two CPU kernels, which differ in this. Only the one for the plainest form slides on.
+    """
+    has_sink = any(node.inputs[11:12]) or node.attributes.get_int("smooth_softmax", 0) == 1
+    is_capped = bool(node.attributes.get_float("softcap", 0))
+    return dtype != ir.DataType.FLOAT or has_sink or is_capped or len(node.outputs) < 3
+
+
 def turn_of(node: ir.Node, shapes: ShapeAnalysis) -> Turn | None:
     """None for any other op, and where a rank is not known."""
     if (node.domain, node.op_type) != ("com.microsoft", "GroupQueryAttention") or len(node.inputs) < 7:

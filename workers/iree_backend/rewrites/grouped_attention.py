@@ -10,6 +10,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from passes.assumptions.caches import window_stops_at_padding
 from workers.iree_backend.rewrites.heads import (
     clamped,
     columns,
@@ -89,7 +90,9 @@ def _visible(site: Site, turn: _Turn) -> ir.Value:
     if site.attribute("causal", 1):
         seen = op("And", seen, op("LessOrEqual", turn.keys, turn.queries))
     if (window := site.attribute("local_window_size", -1)) >= 0:
-        seen = op("And", seen, op("Greater", turn.keys, op("Sub", turn.queries, window)))
+        stops = window_stops_at_padding(site.node, site.dtype(site[0]))
+        latest = op("Min", turn.queries, turn.last) if stops else turn.queries
+        seen = op("And", seen, op("Greater", turn.keys, op("Sub", latest, window)))
     return seen
 
 

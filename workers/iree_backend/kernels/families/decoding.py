@@ -41,6 +41,8 @@ class Decoding(Sealed, Attention):
     group: int
     is_causal: bool
     window: int | None
+    window_stops: bool
+    """Whether it stays on the last real token, for the padding after it."""
 
     def operands(self) -> Sequence[Term]:
         return [*super().operands(), self.turn.lasts]
@@ -110,8 +112,10 @@ class _Share(Workgroup):
     def _seen_by(self, row: Index) -> tuple[Index, Index]:
         code, kernel = self.code, self.own
         after = self.start + (self.first + row) // kernel.group + 1
-        first = 0 if kernel.window is None else code.most(after - kernel.window, 0)
-        return first, code.least(after, self.end) if kernel.is_causal else self.end
+        end = code.least(after, self.end) if kernel.is_causal else self.end
+        if kernel.window is None:
+            return 0, end
+        return code.most((end if kernel.window_stops else after) - kernel.window, 0), end
 
 
 @dataclass(eq=False, kw_only=True)

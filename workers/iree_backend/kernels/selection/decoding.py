@@ -1,5 +1,6 @@
 """onnxruntime's `GroupQueryAttention`: a kernel that appends to the cache, one that attends, and one that merges."""
 
+from passes.assumptions.caches import window_stops_at_padding
 from passes.shapes import Expr
 from passes.shapes.expr import extremum, product
 from workers.iree_backend.kernels.families.caching import Caching, Rotary
@@ -63,6 +64,7 @@ def _grouped_attention(node: Reading) -> list[View]:
         group=group,
         is_causal=bool(node.attribute("causal", 1)),
         window=window if (window := node.attribute("local_window_size", -1)) >= 0 else None,
+        window_stops=window_stops_at_padding(node.node, node.dtype),
     )
     merging = Merging(
         cpu=planner.cpu,
