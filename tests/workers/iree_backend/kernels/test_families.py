@@ -116,6 +116,6 @@ def test_fused_formulas_on_hard_values(tmp_path):
         cases.output(cases.op(op, x, np.resize(HARD[::-2], 19)))
     for op in ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"):
         cases.output(cases.op("Where", cases.op(op, x, np.resize(HARD[::2], 19)), 1.0, 2.0))
-    cases.output(cases.op("Floor", cases.op("Neg", x)))  # A sign alone is not worth a kernel's result.
+    cases.output(cases.op("Neg", x), cases.op("Floor", cases.op("Neg", x)))
     cases.output(cases.op("Clip", x, -1.0), cases.op("Where", cases.op("IsNaN", x), 7.0, x))
     assert assert_agree(cases, tmp_path).left_to_iree <= {"Identity"}

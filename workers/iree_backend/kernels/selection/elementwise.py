@@ -7,7 +7,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from passes.shapes.expr import ONE
-from workers.iree_backend.kernels.selection.reading import Reading, Result, Rule, as_float
+from workers.iree_backend.kernels.selection.reading import Reading, Result, Rule, as_float, follows_kernel
 from workers.iree_backend.kernels.writing.terms import BOOL, FLOAT, Term, apply, walk
 from workers.iree_backend.kernels.writing.views import UnfitError
 
@@ -112,7 +112,8 @@ FORMULAS: dict[str, Formula] = {
 
 def _placed(node: Reading) -> Result:
     term = FORMULAS[node.node.op_type](node)
-    if _is_cheaper_than_loading(node, term):
+    is_stored_anyway = node.node.outputs[0].is_graph_output() and follows_kernel(term)
+    if _is_cheaper_than_loading(node, term) and not is_stored_anyway:
         return term.narrowed(node.dtype)
     node.require_kernel_before(term)
     return node.computed(term)

@@ -144,14 +144,16 @@ class Reading:
 
     def require_kernel_before(self, *terms: Term) -> None:
         """IREE's own code is as good for elementwise work. A kernel is for keeping a layout, or for fusing."""
-        if not any(
-            v.buffer.source is None and not v.buffer.is_constant for term in terms for v in term.views()
-        ):
+        if not any(map(follows_kernel, terms)):
             raise UnfitError("no kernel makes its operands")
 
     def computed(self, term: Term) -> View:
         """The first result, from its value as a float32 or in its own type."""
         return self.planner.compute(term.narrowed(self.dtype), self.shape)
+
+
+def follows_kernel(term: Term) -> bool:
+    return any(view.buffer.source is None and not view.buffer.is_constant for view in term.views())
 
 
 def as_float(term: Term) -> Term:
