@@ -11,8 +11,8 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 import textwrap
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -165,8 +165,17 @@ def unknown_names(script):
         ):
             yield f"make {target}"
     for module in re.findall(r"python3? -m (\w[\w.]*\w)", script):
-        if module not in sys.stdlib_module_names and importlib.util.find_spec(module) is None:
+        if not can_be_run(module):
             yield f"python -m {module}"
+
+
+def can_be_run(module):
+    """A package of the extra `export` lives in another environment, so its name is all that can be checked."""
+    package = module.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        return package.replace("_", "-") in extras["export"]
+    return importlib.util.find_spec(module) is not None
 
 
 def test_names_that_do_not_exist_are_noticed():
