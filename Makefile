@@ -31,8 +31,9 @@ chat: $(VENV)/.installed $(MODELS)/smollm2-int4/model.onnx
 	$(EXPORT_VENV)/bin/python examples/generate.py build/chat/model $(MODELS)/smollm2-int4 \
 		"Why is the sky blue?" "And why is it red at sunset?"
 
+# Each process has a Ray of its own. A file stays whole, because its tests share builds.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
