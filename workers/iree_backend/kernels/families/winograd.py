@@ -1,11 +1,14 @@
 """Winograd's 3x3 convolution: transform patches of the input, multiply each point of them, and transform back.
 
 A patch of 4x4 gives 2x2 results with 16 products in place of 36, and each result still depends on its own window
-alone. A patch of 6x6 saves more, but rounds about ten times as much.
+alone. A patch of 6x6 saves more, but rounds about three times as much.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+from numpy.polynomial.polynomial import polyfromroots
 
 from passes.shapes import Expr
 from passes.shapes.expr import product
@@ -38,22 +41,25 @@ class Scheme:
         return len(self.inputs)
 
 
-SMALL = Scheme(
-    inputs=((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
-    weights=((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
-    results=((1, 1, 1, 0), (0, 1, -1, -1)),
-)
-LARGE = Scheme(
-    inputs=(
-        *((4, 0, -5, 0, 1, 0), (0, -4, -4, 1, 1, 0), (0, 4, -4, -1, 1, 0)),
-        *((0, -2, -1, 2, 1, 0), (0, 2, -1, -2, 1, 0), (0, 4, 0, -5, 0, 1)),
-    ),
-    weights=(
-        *((1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6)),
-        *((1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1)),
-    ),
-    results=((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
-)
+def _interpolating(*points: float) -> Scheme:
+    """Toom-Cook's scheme for these points and infinity."""
+    others = {point: [other for other in points if other != point] for point in points}
+    inputs = [(*polyfromroots(others[point]).tolist(), 0) for point in points]
+    weights = [
+        tuple(point**power / math.prod(point - other for other in others[point]) for power in range(3))
+        for point in points
+    ]
+    powers = range(len(points) - 1)
+    return Scheme(
+        inputs=(*inputs, tuple(polyfromroots(points).tolist())),
+        weights=(*weights, (0, 0, 1)),
+        results=tuple((*(point**power for point in points), int(power == powers[-1])) for power in powers),
+    )
+
+
+SMALL = _interpolating(0, 1, -1)
+# With the usual points, 1 and 2, the worst error is four times as large.
+LARGE = _interpolating(0, 3 / 4, -3 / 4, 3 / 2, -3 / 2)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -165,6 +171,6 @@ def _combination(factors: Sequence[float], values: Sequence[Value]) -> Value:
     )
     total = total if factor == 1 else total * factor
     for factor, value in rest:
-        by_one = {1: total.__add__, -1: total.__sub__}.get(int(factor))
+        by_one = {1.0: total.__add__, -1.0: total.__sub__}.get(factor)
         total = by_one(value) if by_one else total.code.apply("math.fma", value, factor, total)
     return total
