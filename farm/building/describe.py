@@ -16,6 +16,7 @@ from farm.reporting.report import (
     NodeGroup,
     ShardReport,
     VariantReport,
+    pack_members,
 )
 from farm_runtime.bundle.target import Target
 
@@ -56,6 +57,7 @@ def variant_report(made: MadePlan, dims: Mapping[str, int], target: Target) -> V
         ),
         graph=graph,
         memory=_memory(plan.peak or Peak()),
+        members=pack_members([[(node.name, node.op) for node in _counted(step)] for step in plan.steps]),
     )
 
 

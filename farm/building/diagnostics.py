@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from farm.building.writer import LinkableVariant
+from farm.building.job_variants import LinkableVariant
 from farm.manifest import Job
 from farm.output.file_set import replace_files
 from farm.output.folder import OutputFolder

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import threading
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
@@ -10,10 +9,9 @@ from pathlib import Path
 
 from farm.building.diagnostics import write_diagnostics
 from farm.building.gates import require_compiled, require_memory
-from farm.building.lookup import find_plan
-from farm.building.writer import LinkableVariant, link_variants, write_bundle
+from farm.building.job_variants import LinkableVariant, plan_variants, report_variants, warn_if_not_narrowed
+from farm.building.writer import link_variants, write_bundle
 from farm.compiling.context import BuildContext
-from farm.compiling.ledger import shard_id
 from farm.events import Notice
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton, read_skeleton
@@ -22,11 +20,9 @@ from farm.model.stamp import Stamp
 from farm.output.folder import OutputFolder
 from farm.output.staging import Stage
 from farm.output.weights import WeightArchive
-from farm.reporting.explain import MissExplainer
 from farm.reporting.report import VariantReport
 from farm_runtime.bundle.format import WEIGHTS
 from farm_runtime.errors import FarmError
-from workers import backend
 
 
 @dataclass
@@ -49,7 +45,7 @@ class JobBuild:
         async with self._staging(output, skeleton, eagerly=receipt is None) as staging:
             planned = await self._plan(skeleton, output.path / job.name)
             for each in planned:
-                self._warn_if_not_narrowed(each)
+                warn_if_not_narrowed(job, each, self.context.listener)
             for warning in await asyncio.to_thread(write_diagnostics, output, job, planned):
                 self.context.listener(Notice(warning, is_warning=True))
             for variant in self.variants:
@@ -78,47 +74,9 @@ class JobBuild:
             return await asyncio.to_thread(read_skeleton, source)
 
     async def _plan(self, skeleton: Skeleton, earlier_bundle: Path | None) -> list[LinkableVariant]:
-        context, job = self.context, self.job
-        wanted = list(itertools.product(job.targets, zip(job.bindings, job.pins, strict=True)))
-        async with asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(find_plan(context, job, skeleton, dims, pins, target))
-                for target, (dims, pins) in wanted
-            ]
-        planned = [
-            LinkableVariant(target, dict(dims), task.result())
-            for (target, (dims, _)), task in zip(wanted, tasks, strict=True)
-        ]
-        explainer = MissExplainer(earlier_bundle)
-        self.variants = tuple(self._report(each, explainer) for each in planned)
+        planned = await plan_variants(self.context, self.job, skeleton)
+        self.variants = report_variants(self.context, planned, earlier_bundle)
         return planned
-
-    def _warn_if_not_narrowed(self, variant: LinkableVariant) -> None:
-        shards, target = variant.planned.report.shards, variant.target
-        if self.job.options.precision == "bf16" and all(shard.precision == "exact" for shard in shards):
-            why = (
-                "no product was compiled with it"
-                if backend.has_bfloats(target)
-                else "its target lacks bfloat16"
-            )
-            name = str(variant.planned.report)
-            message = f"{self.job.name}: precision=bf16 changes nothing in variant {name}, because {why}"
-            self.context.listener(Notice(message, is_warning=True))
-
-    def _report(self, variant: LinkableVariant, explainer: MissExplainer) -> VariantReport:
-        """A plan is the same whoever made it. This adds what is particular to this build."""
-        plan, ledger = variant.planned, self.context.ledger
-        shards = []
-        for shard in plan.report.shards:
-            identity = shard_id(shard.digest, variant.target.flags)
-            if shard.origin == "cached":
-                ledger.used.add(identity)
-            if identity in ledger.compiled:
-                why = explainer.why(str(plan.report), plan.clusters, shard.digest)
-                shard = shard.model_copy(update={"origin": "compiled", "recompiled_because": why})
-            shards.append(shard)
-        own = {"target": variant.target.name, "cpu": variant.target.cpu, "shards": tuple(shards)}
-        return plan.report.model_copy(update=own)
 
     async def _verify(self, bundle: Path, skeleton: Skeleton) -> None:
         from farm.verifying.verify import verify_for_build

@@ -4,9 +4,7 @@ import asyncio
 import importlib
 from collections.abc import Mapping
 
-from farm.building.gates import warn_if_mostly_fallback
 from farm.building.plan_place import PlanPlace
-from farm.building.ready import ReadyVariant, make_ready
 from farm.building.stored_plan import MadePlan, StoredPlan
 from farm.cache import Key
 from farm.compiling import keys
@@ -20,7 +18,7 @@ from workers.messages.results import Compiled, Verdict
 
 async def find_plan(
     context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
-) -> ReadyVariant:
+) -> MadePlan:
     key = keys.plan_key(skeleton.digest, job, dims, target, context.host, pins)
     place = PlanPlace(context, skeleton, key)
     async with context.making(key), context.variants.place():
@@ -28,13 +26,12 @@ async def find_plan(
         made = cached or await _plan(context, job, skeleton, dims, pins, target)
         if not cached and context.compiling and made.is_repeatable:
             await context.put(await place.make(made.reliance), made.stored)
-    ready = make_ready(made, dims, target)
     if cached:
-        context.listener(ShardsFound(job.name, len(ready.report.shards)))
-        for shard in ready.report.shards:
-            context.listener(ShardEnded(job.name, shard.digest, shard.nodes, "cached"))
-    warn_if_mostly_fallback(job, ready.report, context.listener)
-    return ready
+        nodes = {step.call.shard: len(step.nodes) for step in made.stored.plan.steps if step.is_compiled}
+        context.listener(ShardsFound(job.name, len(nodes)))
+        for digest, count in nodes.items():
+            context.listener(ShardEnded(job.name, digest, count, "cached"))
+    return made
 
 
 async def _plan(

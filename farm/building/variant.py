@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from functools import partial
 
-from farm.building.stored_plan import MadePlan, ShardHistory, StoredKey, StoredPlan
+from farm.building.history import history_of
+from farm.building.stored_plan import MadePlan, StoredPlan
 from farm.compiling.bisect import Bisection, SettledCluster
-from farm.compiling.tasks import Tasks, allowances, estimated_seconds
+from farm.compiling.tasks import Tasks, allowances
 from farm.events import Notice
 from farm.manifest import Pins
 from farm.model.skeleton import Skeleton
@@ -74,7 +75,10 @@ async def _by_clusters(
     by_shard = {part.use.shard.digest: part for part in clusters}
     used = {step.call.shard: by_shard[step.call.shard] for step in plan.steps if step.is_compiled}
     return MadePlan(
-        StoredPlan(plan=plan, histories={digest: _history(part) for digest, part in used.items()}),
+        StoredPlan(
+            plan=plan,
+            histories={digest: history_of(part.use.shard, part.outcome) for digest, part in used.items()},
+        ),
         {digest: code for digest, part in used.items() if (code := part.outcome.tried.code)},
         bisection.is_repeatable and not graph.reads.has_weights,
         {"driver": runner.dumps, **tasks.dumps} if job.options.dump_pass_ir else {},
@@ -93,21 +97,3 @@ def _placed(part: SettledCluster, target: Target) -> Inside | Outside:
         return Outside(node, failure.describe())
     name = f"{node.op_type}-{use.shard.digest[:12]}-{target.driver}"
     return Outside(node, failure.describe(), reproducer_name=name, reproducer=failure.reproducer)
-
-
-def _history(part: SettledCluster) -> ShardHistory:
-    outcome, tried, shard = part.outcome, part.outcome.tried, part.use.shard
-    is_static = all(dim.isdigit() for facts in shard.inputs if facts for dim in facts.shape)
-    return ShardHistory(
-        code_key=StoredKey.of(tried.key),
-        verdict_keys=tuple(map(StoredKey.of, outcome.verdict_keys)),
-        recipe=tried.recipe.name,
-        flags=tried.recipe.flags,
-        assumes_no_broadcast=tried.recipe.assumes_no_broadcast,
-        handles_empty=is_static or bool(tried.verdict and tried.verdict.handles_empty),
-        verdict=tried.verdict,
-        is_verdict_of_host=outcome.on_host,
-        estimated_seconds=estimated_seconds(shard),
-        failed=tuple((each.recipe, each.kind, each.message) for each in outcome.attempts),
-        rivals=tuple((each.recipe, each.flags, each.latency) for each in outcome.candidates),
-    )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgpack
 
-from farm.building.ready import ReadyVariant
+from farm.building.job_variants import LinkableVariant
 from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
@@ -29,13 +29,6 @@ from workers.messages.results import Piece
 
 class Linked(Record):
     module: bytes
-
-
-@dataclass(frozen=True)
-class LinkableVariant:
-    target: Target
-    dims: dict[str, int]
-    planned: ReadyVariant
 
 
 @dataclass(frozen=True)

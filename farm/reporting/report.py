@@ -1,5 +1,9 @@
 """The fields of `report.json`, and of a bundle's `clusters.json`. docs/report.md describes them."""
 
+import base64
+import json
+import zlib
+from collections.abc import Sequence
 from typing import Literal
 
 from farm_runtime.bundle.format import describe_variant
@@ -100,6 +104,20 @@ class Agreement(Record):
     """In root mean square, of the float output that is furthest off."""
 
 
+class Latency(Record):
+    """Of one call, timed on the driver's machine. Each time is a median, and each spread its interquartile range."""
+
+    seconds: float
+    spread_seconds: float
+    onnxruntime_seconds: float | None = None
+    onnxruntime_spread_seconds: float | None = None
+    threads: int
+    cpu: str
+    input_shapes: dict[str, tuple[int, ...]]
+    cluster_seconds: tuple[float, ...] = ()
+    """In the order of the variant's `graph`."""
+
+
 class VariantReport(Record):
     target: str
     cpu: str = ""
@@ -114,9 +132,17 @@ class VariantReport(Record):
     graph: tuple[ClusterReport, ...]
     memory: Memory
     verified: Agreement | None = None
+    latency: Latency | None = None
+    members: str = ""
+    """The name and op of each cluster's nodes, as `pack_members` writes them."""
 
     def __str__(self) -> str:
         return describe_variant(self.target, self.dims, self.pins)
+
+
+def pack_members(clusters: Sequence[Sequence[tuple[str, str]]]) -> str:
+    """Compressed, because a batch's report would otherwise be mostly the names of nodes."""
+    return base64.b64encode(zlib.compress(json.dumps(clusters).encode(), 1)).decode()
 
 
 class JobReport(Record):
@@ -139,7 +165,7 @@ class CoreRecord(Record):
     shard: str
     target: str
     recipe: str
-    task: Literal["compile", "check", "measure"]
+    task: Literal["plan", "compile", "check", "measure", "link"]
     host: str
     slot: str
     threads: int

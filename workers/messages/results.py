@@ -183,6 +183,8 @@ class Result(Record):
     """Seconds for one call of each rival, or None where it could not be run."""
     kernel_seconds: tuple[dict[str, float] | None, ...] = ()
     """The same for each rival's tunable kernels, by signature."""
+    answer: bytes | None = None
+    """Of a task that plans or links: a packed record, which the driver opens only if it has to."""
     pass_times: dict[str, float] = {}
     compiler_times: dict[str, float] = {}
     dumps: tuple[tuple[str, str], ...] = ()

@@ -1,0 +1,24 @@
+"""Notes, for a stored plan, what became of a shard on the ladder."""
+
+from farm.building.stored_plan import ShardHistory, StoredKey
+from farm.compiling.ladder import LadderResult
+from farm.compiling.tasks import estimated_seconds
+from passes.shards import Shard
+
+
+def history_of(shard: Shard, outcome: LadderResult) -> ShardHistory:
+    tried = outcome.tried
+    is_static = all(dim.isdigit() for facts in shard.inputs if facts for dim in facts.shape)
+    return ShardHistory(
+        code_key=StoredKey.of(tried.key),
+        verdict_keys=tuple(map(StoredKey.of, outcome.verdict_keys)),
+        recipe=tried.recipe.name,
+        flags=tried.recipe.flags,
+        assumes_no_broadcast=tried.recipe.assumes_no_broadcast,
+        handles_empty=is_static or bool(tried.verdict and tried.verdict.handles_empty),
+        verdict=tried.verdict,
+        is_verdict_of_host=outcome.on_host,
+        estimated_seconds=estimated_seconds(shard),
+        failed=tuple((each.recipe, each.kind, each.message) for each in outcome.attempts),
+        rivals=tuple((each.recipe, each.flags, each.latency) for each in outcome.candidates),
+    )

@@ -1,0 +1,73 @@
+"""Gets a plan for each variant of a job, and says what this build did for it."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.building.gates import warn_if_mostly_fallback
+from farm.building.lookup import find_plan
+from farm.building.ready import ReadyVariant, make_ready
+from farm.compiling.context import BuildContext
+from farm.compiling.ledger import Ledger, shard_id
+from farm.events import Listener, Notice
+from farm.manifest import Job, Pins
+from farm.model.skeleton import Skeleton
+from farm.reporting.explain import MissExplainer
+from farm.reporting.report import VariantReport
+from farm_runtime.bundle.target import Target
+from workers import backend
+
+
+@dataclass(frozen=True)
+class LinkableVariant:
+    target: Target
+    dims: dict[str, int]
+    planned: ReadyVariant
+
+
+async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> list[LinkableVariant]:
+    async def plan(target: Target, dims: Mapping[str, int], pins: Pins) -> LinkableVariant:
+        ready = make_ready(await find_plan(context, job, skeleton, dims, pins, target), dims, target)
+        warn_if_mostly_fallback(job, ready.report, context.listener)
+        return LinkableVariant(target, dict(dims), ready)
+
+    wanted = itertools.product(job.targets, zip(job.bindings, job.pins, strict=True))
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(plan(target, dims, pins)) for target, (dims, pins) in wanted]
+    return [task.result() for task in tasks]
+
+
+def report_variants(
+    context: BuildContext, planned: Sequence[LinkableVariant], earlier_bundle: Path | None
+) -> tuple[VariantReport, ...]:
+    explainer = MissExplainer(earlier_bundle)
+    return tuple(_report(context.ledger, each, explainer) for each in planned)
+
+
+def _report(ledger: Ledger, variant: LinkableVariant, explainer: MissExplainer) -> VariantReport:
+    """A plan is the same whoever made it. This adds what is particular to this build."""
+    plan = variant.planned
+    shards = []
+    for shard in plan.report.shards:
+        identity = shard_id(shard.digest, variant.target.flags)
+        if shard.origin == "cached":
+            ledger.used.add(identity)
+        if identity in ledger.compiled:
+            why = explainer.why(str(plan.report), plan.clusters, shard.digest)
+            shard = shard.model_copy(update={"origin": "compiled", "recompiled_because": why})
+        shards.append(shard)
+    own = {"target": variant.target.name, "cpu": variant.target.cpu, "shards": tuple(shards)}
+    return plan.report.model_copy(update=own)
+
+
+def warn_if_not_narrowed(job: Job, variant: LinkableVariant, listener: Listener) -> None:
+    shards, target = variant.planned.report.shards, variant.target
+    if job.options.precision == "bf16" and all(shard.precision == "exact" for shard in shards):
+        why = (
+            "no product was compiled with it" if backend.has_bfloats(target) else "its target lacks bfloat16"
+        )
+        name = str(variant.planned.report)
+        message = f"{job.name}: precision=bf16 changes nothing in variant {name}, because {why}"
+        listener(Notice(message, is_warning=True))
