@@ -55,7 +55,11 @@ CHECKER = Sources(
     ),
 )
 """What decides a verdict, beyond what decides the code."""
-LOWERING = Sources(("passes", "workers", "farm_runtime"), without=(*CHECKER.within, "farm_runtime.serving"))
+PLANNING = Sources(("workers.planning",))
+"""What decides a plan on a worker, beyond what decides its code."""
+LOWERING = Sources(
+    ("passes", "workers", "farm_runtime"), without=(*CHECKER.within, *PLANNING.within, "farm_runtime.serving")
+)
 """What decides a shard's code."""
 
 
@@ -68,8 +72,9 @@ def installed(distribution: str) -> str:
 
 def versions() -> dict[str, str]:
     libraries = ("iree-base-compiler", "iree-base-runtime", "onnx", "onnx-ir", "onnxruntime")
+    parts = f"lowering {LOWERING.digest}, checker {CHECKER.digest}, planning {PLANNING.digest}"
     return {
-        "compile-farm": f"{__version__} (lowering {LOWERING.digest}, checker {CHECKER.digest})",
+        "compile-farm": f"{__version__} ({parts})",
         **{name: installed(name) for name in libraries},
     }
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from farm.building.stored_plan import MadePlan
-from farm.planning.plan import Peak, PlacedNode, PlannedStep, VariantPlan
 from farm.reporting.report import (
     Attempt,
     Candidate,
@@ -19,6 +18,7 @@ from farm.reporting.report import (
     pack_members,
 )
 from farm_runtime.bundle.target import Target
+from workers.planning.plan import Peak, PlacedNode, PlannedStep, VariantPlan
 
 
 def variant_report(made: MadePlan, dims: Mapping[str, int], target: Target) -> VariantReport:

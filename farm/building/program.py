@@ -1,7 +1,6 @@
 """Writes a plan as a bundle's program, with a guard for all that the code which was chosen takes for granted."""
 
 from farm.building.stored_plan import MadePlan, StoredPlan
-from farm.planning.plan import IndexAssumptions, PlannedStep, ShardCall, Terminal, VariantPlan
 from farm_runtime.bundle.program import (
     BodyGuards,
     Guards,
@@ -14,6 +13,7 @@ from farm_runtime.bundle.program import (
     SizeTensor,
     Value,
 )
+from workers.planning.plan import IndexAssumptions, PlannedStep, ShardCall, Terminal, VariantPlan
 
 
 def program_of(made: MadePlan) -> Program:

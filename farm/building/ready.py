@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from farm.building.describe import cluster_map, variant_report
 from farm.building.program import program_of
 from farm.building.stored_plan import MadePlan
-from farm.planning.plan import Constant
 from farm.reporting.report import ClusterMap, VariantReport
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.target import Target
 from workers.messages.results import Piece
+from workers.planning.plan import Constant
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from farm.cache import Key
 from farm.model.reliance import Reliance
-from farm.planning.plan import VariantPlan
 from farm_runtime.records import Record
 from workers.messages.results import Code, Verdict
+from workers.planning.plan import VariantPlan
 
 
 class StoredKey(Record):

@@ -1,6 +1,7 @@
 """Plans one variant: prepare the graph, cut it, have the workers settle each shard, merge the results."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from functools import partial
 
 from farm.building.history import history_of
@@ -9,17 +10,19 @@ from farm.compiling.bisect import Bisection, SettledCluster
 from farm.compiling.tasks import Tasks, allowances
 from farm.events import Notice
 from farm.manifest import Pins
+from farm.model.reliance import Reliance
 from farm.model.skeleton import Skeleton
-from farm.planning.constant_folding import fold_constants
-from farm.planning.cutting import cut
-from farm.planning.failures import PlanningError, PlanningRunner
-from farm.planning.last_resort import plan_whole
-from farm.planning.merge import merge, require_runnable
-from farm.planning.placed import Inside, Outside
-from farm.planning.prepare import prepare
 from farm_runtime.bundle.format import describe_variant
 from farm_runtime.bundle.target import Target
+from passes.clustering import ClusteringOptions
 from passes.graph.control import is_control
+from workers.planning.constant_folding import fold_constants
+from workers.planning.cutting import cut
+from workers.planning.failures import PlanningError, PlanningRunner
+from workers.planning.last_resort import plan_whole
+from workers.planning.merge import merge, require_runnable
+from workers.planning.placed import Inside, Outside
+from workers.planning.prepare import prepare
 
 
 async def plan_variant(
@@ -33,7 +36,7 @@ async def plan_variant(
         failure = _first(failures)
     if not job.options.fallback:
         raise failure
-    plan = await context.on_graph(lambda: plan_whole(skeleton, job, dims, pins, failure))
+    plan = await context.on_graph(lambda: plan_whole(skeleton, job.brief, dims, pins, failure))
     name = describe_variant(target.name, dims, pins)
     context.listener(
         Notice(f"{job.name}: all of variant {name} runs on onnxruntime: {failure}", is_warning=True)
@@ -51,10 +54,13 @@ async def _by_clusters(
 ) -> MadePlan:
     context, job = tasks.context, tasks.job
     runner = PlanningRunner(dumping=job.options.dump_pass_ir)
-    graph = await context.on_graph(lambda: prepare(skeleton, job, dims, runner, pins))
+    graph = await context.on_graph(lambda: prepare(skeleton, job.brief, dims, runner, pins))
+    clustering = ClusteringOptions(
+        **{f.name: getattr(job.options, f.name) for f in fields(ClusteringOptions)}
+    )
     bisection = Bisection(tasks, graph, target, runner)
     while True:
-        cuts = await context.on_graph(lambda: cut(graph, job.options, runner))
+        cuts = await context.on_graph(lambda: cut(graph, clustering, runner))
         settled = iter(await bisection.settle([each for each in cuts if isinstance(each, tuple)]))
         results = [part for each in cuts for part in (next(settled) if isinstance(each, tuple) else [each])]
         clusters = [part for part in results if isinstance(part, SettledCluster)]
@@ -82,7 +88,7 @@ async def _by_clusters(
         {digest: code for digest, part in used.items() if (code := part.outcome.tried.code)},
         bisection.is_repeatable and not graph.reads.has_weights,
         {"driver": runner.dumps, **tasks.dumps} if job.options.dump_pass_ir else {},
-        graph.reads.reliance(),
+        Reliance(values=tuple(sorted(graph.reads.values)), compared=tuple(sorted(graph.reads.compared))),
     )
 
 

@@ -13,7 +13,6 @@ from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.manifest import Job
 from farm.output.weights import WeightArchive
-from farm.planning.plan import Constant
 from farm.reporting.report import ClusterMaps
 from farm_runtime.bundle import format as bundle_format
 from farm_runtime.bundle.format import Index, Variant
@@ -25,6 +24,7 @@ from farm_runtime.errors import FarmError
 from farm_runtime.records import Record
 from workers import backend
 from workers.messages.results import Piece
+from workers.planning.plan import Constant
 
 
 class Linked(Record):

@@ -14,7 +14,7 @@ _FIRST_MANIFEST = Path("farm.yaml")
 
 def shapes(model: Model, dim: OneSizeDims = None, as_json: Json = False) -> None:
     """Print every value's shape in terms of the input dims."""
-    from farm.planning.inspection import shapes_of
+    from farm.inspection import shapes_of
 
     found = shapes_of(model, single_sizes(dim))
     if as_json:
@@ -33,7 +33,7 @@ def init(
     ] = _FIRST_MANIFEST,
 ) -> None:
     """Write a first manifest from a model's inputs."""
-    from farm.planning.inspection import write_starter_manifest
+    from farm.inspection import write_starter_manifest
 
     write_starter_manifest(model, output.expanduser())
     show([str(output)])

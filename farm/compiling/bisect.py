@@ -11,12 +11,12 @@ from farm.compiling.ladder import Ladder, LadderResult
 from farm.compiling.ledger import shard_id
 from farm.compiling.tasks import Tasks
 from farm.events import ShardEnded, ShardsFound
-from farm.planning.prepare import VariantGraph
 from farm_runtime.bundle.target import Target
 from passes.opsets.expansion import has_function_body
 from passes.runner import PassRunner
 from passes.shards import Use
 from workers.messages.results import Failure
+from workers.planning.prepare import VariantGraph
 
 _WORTH_QUARTERING = 32
 

@@ -10,14 +10,14 @@ from farm.manifest import Job
 from farm.manifest.options import Options
 from farm_runtime.bundle.target import Target
 from workers import backend
-from workers.version import CHECKER, LOWERING, Sources, __version__, installed
+from workers.version import CHECKER, LOWERING, PLANNING, Sources, __version__, installed
 
 if TYPE_CHECKING:
     from passes.shards import Shard
     from workers.messages.requests import Recipe
 
 PLANNER = Sources(
-    ("farm",),
+    ("farm", *PLANNING.within),
     without=("farm.cli", "farm.dispatch", "farm.reporting.pages", "farm.scheduling", "farm.verifying"),
 )
 """What decides a plan, beyond what decides its code and its verdicts."""

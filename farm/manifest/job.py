@@ -8,8 +8,8 @@ from pathlib import Path
 from farm.manifest.limits import MAX_NAME_BYTES
 from farm.manifest.options import Options
 from farm_runtime.bundle.target import Target
+from workers.planning.given import JobBrief, PinValue
 
-PinValue = bool | int | float
 Pins = Mapping[str, PinValue]
 """By the name of an input: the one value that a variant takes for it."""
 
@@ -35,9 +35,9 @@ class Job:
     place: str = field(default="", compare=False, repr=False)
     places_of_dims: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
-    def where(self, dim_name: str | None = None) -> str:
-        """Where the user wrote this dim, pin or `shapes` entry, or else the job: "jobs.yaml:4" or "--dim"."""
-        return self.place if dim_name is None else self.places_of_dims.get(dim_name, self.place)
+    @property
+    def brief(self) -> JobBrief:
+        return JobBrief.model_validate(self, from_attributes=True)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from farm.manifest.job import PinValue
 from farm.manifest.options import Options
+from workers.planning.given import PinValue
 
 FORMAT = 1
 DYNAMIC = "dynamic"

@@ -4,6 +4,7 @@ In the skeleton each tensor of numbers is external data whose location is its nu
 model have the same skeleton, byte for byte, however each stores its weights.
 """
 
+import contextlib
 import hashlib
 import mmap
 import re
@@ -15,13 +16,11 @@ from pathlib import Path
 from farm.model.other_formats import not_a_model
 from farm.model.source import Source
 from farm.model.stamp import Stamp
-from farm.model.storage import Extent, Stored
+from farm.model.storage import Extent, Stored, content_of
 from farm.model.tensors import FLOAT, INT64, Tensor, TensorReader
 from farm.model.wire import LENGTH_DELIMITED, Field, WireError, bytes_field, few, fields, varint_field
 from farm_runtime.errors import UsageError
-
-MAX_NODES = 1_000_000
-MAX_NESTING = 24
+from workers.planning.given import MAX_NESTING, MAX_NODES, MOST_SCALAR_BYTES
 
 _LFS_POINTER = b"version https://git-lfs"
 _SHORT_NODE_BYTES = 4096
@@ -44,6 +43,8 @@ _Rewriters = Mapping[int, Callable[[Field], bytes]]
 
 @dataclass(frozen=True)
 class Skeleton:
+    """It is the `Outline` of planning that happens on the driver."""
+
     source: Source
     graph: bytes
     weights: tuple[Stored, ...]
@@ -56,6 +57,32 @@ class Skeleton:
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.graph).hexdigest()
+
+    @cached_property
+    def likenesses(self) -> dict[int, int]:
+        """For each tensor that may be a scalar, the number of the first with the same bytes."""
+        first: dict[bytes, int] = {}
+        small = (n for n, tensor in enumerate(self.weights) if tensor.length <= MOST_SCALAR_BYTES)
+        return {n: first.setdefault(content_of(self.weights[n]), n) for n in small}
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def length(self, number: int) -> int:
+        return self.weights[number].length
+
+    def likeness(self, number: int) -> int:
+        return self.likenesses[number]
+
+    def content(self, number: int, *, is_weight: bool) -> bytes:
+        return content_of(self.weights[number])
+
+    def gathering(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def damaged(self, cause: str) -> UsageError:
+        return not_a_model(self.source, cause)
 
 
 def read_skeleton(source: Source) -> Skeleton:

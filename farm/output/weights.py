@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farm.model.storage import Extent, Held, Stored, Varints
-from farm.planning.plan import Constant
 from farm_runtime.bundle.format import Parameter
 from farm_runtime.bundle.parameters import ArchiveLayout
 from farm_runtime.errors import FarmError
+from workers.planning.plan import Constant
 
 _CHUNK = 32 << 20
 _SAMPLE = 256

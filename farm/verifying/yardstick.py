@@ -9,7 +9,6 @@ import onnx
 import onnx.inliner
 import onnx_ir as ir
 
-from farm.model.graph import parse
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.verifying.branches import TAKEN, has_branches, watch_branches
@@ -22,6 +21,7 @@ from workers.check.editing import bodies
 from workers.check.exact_products import make_products_exact, may_saturate
 from workers.check.quantised_ops import signature
 from workers.check.rounding import Rerounded
+from workers.planning.parsing import parse
 
 SEED = 1
 """Random ops get it in the source model and in the bundle, so that both draw the same numbers."""

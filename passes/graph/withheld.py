@@ -6,6 +6,6 @@ class Withheld:
 
     __slots__ = ()
 
-    def glance(self) -> bytes:
-        """Its elements, only to be compared with other tensors'. Whoever acts on the value itself reads it."""
+    def likeness(self) -> int:
+        """Equal for two scalars if and only if their values are. Whoever acts on the value itself reads it."""
         raise NotImplementedError

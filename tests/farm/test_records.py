@@ -6,12 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from farm.planning.merge import require_agreement
 from farm_runtime.errors import FarmError
 from passes.shapes import Facts
 from passes.shards import Shard
 from tests.building import Lab
 from workers.messages.results import Inferred
+from workers.planning.merge import require_agreement
 
 KIB = 1024
 TWO_SHARDS = """

@@ -12,12 +12,12 @@ from onnx.numpy_helper import from_array, to_array
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.model.wire import bytes_field, fields, read_varint, varint_field
-from farm.planning.prepare import load_graph
 from passes.runner import PassRunner
 from tests.building import parse
-from tests.farm.model.test_inlined_size import BOTH_BRANCHES, TWICE, chain
 from tests.farm.model.test_weights_stay_out import fine_tune, typed
 from tests.readers.mutation import NUMBERS, TEXTS, changed_bytes, some
+from tests.workers.planning.test_inlined_size import BOTH_BRANCHES, TWICE, chain
+from workers.planning.prepare import load_graph
 
 _WORDS = [
     *(

@@ -8,10 +8,10 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from farm.model.skeleton import MAX_NESTING, MAX_NODES
 from farm.model.wire import bytes_field
 from tests.building import parse
 from tests.layers import layered_model
+from workers.planning.given import MAX_NESTING, MAX_NODES
 
 MODEL = Path("model.onnx")
 DATA = Path("model.data")

@@ -6,11 +6,11 @@ import pytest
 
 from farm.compiling.bisect import Bisection
 from farm.events import ShardEnded, ShardsFound
-from farm.planning.prepare import VariantGraph
 from farm.targets import resolve_target
 from passes.runner import PassRunner
 from tests.fake_worker import fails, ops
 from tests.farm.compiling.scripted import Scripted, analysed
+from workers.planning.prepare import VariantGraph
 
 SOUND = ["Abs", "Neg", "Exp", "Log", "Cos", "Tan", "Erf", "Sqrt", "Tanh", "Ceil", "Floor", "Sign"]
 

@@ -29,7 +29,7 @@ def test_a_lone_model(read, tmp_path):
     assert not batch.from_manifest
     assert (job.name, job.model, job.bindings) == ("m", str(tmp_path / "m.onnx"), ({"n": 0},))
     assert names(job.targets) == ["cuda-sm_80", "vulkan"]
-    assert (job.where(), job.where("n")) == ("", "--dim")
+    assert (job.brief.where(), job.brief.where("n")) == ("", "--dim")
     assert read_jobs("hf://owner/repo/onnx/model.onnx").jobs[0].name == "model"
 
 
@@ -109,8 +109,10 @@ def test_where(read):
     (job,) = read(text, dims={"width": 9})
     assert job.input_shapes == {"image": ("rows", 3, 224)}
     lines = {None: 4, "other": 4, "batch": 2, "height": 6, "depth": 10, "image": 12, "rows": 12}
-    assert {dim: job.where(dim) for dim in lines} == {dim: f"jobs.yaml:{line}" for dim, line in lines.items()}
-    assert job.where("width") == "--dim"
+    assert {dim: job.brief.where(dim) for dim in lines} == {
+        dim: f"jobs.yaml:{line}" for dim, line in lines.items()
+    }
+    assert job.brief.where("width") == "--dim"
 
 
 def test_paths_start_from_the_manifest_or_from_home(read, tmp_path, monkeypatch):
@@ -171,7 +173,7 @@ def test_a_thousand_jobs(read):
         "jobs:\n" + "".join(f"- {{name: j{i}, model: m.onnx, dims: {{n: {i}}}}}\n" for i in range(1000))
     )
     assert [job.bindings for job in jobs] == [({"n": i},) for i in range(1000)]
-    assert jobs[-1].where() == "jobs.yaml:1001"
+    assert jobs[-1].brief.where() == "jobs.yaml:1001"
 
 
 def test_dim_flags():

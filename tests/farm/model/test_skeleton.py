@@ -6,11 +6,11 @@ import pytest
 from farm.model import storage
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
-from farm.planning.prepare import load_graph
 from farm_runtime.errors import UsageError
 from passes.graph.edges import constant_of
 from passes.runner import PassRunner
 from tests.building import parse
+from workers.planning.prepare import load_graph
 
 
 def model_with(seed, *, raw=True):

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from farm.model.constants import Weight
-from farm.planning.plan import Constant, ShardCall
 from passes.graph.edges import constant_of
 from passes.shards import Use
+from workers.planning.constants import Weight
+from workers.planning.plan import Constant, ShardCall
 
 
 class Numbering:

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.planning.assuming import Assuming
-from farm.planning.controls import ControlWriter
-from farm.planning.numbering import Numbering
-from farm.planning.pins import pin_of
-from farm.planning.placed import Entered, Placement
-from farm.planning.plan import Peak, PlannedStep, Terminal, VariantPlan
-from farm.planning.prepare import VariantGraph
-from farm.planning.steps import direct_predecessors, placed_nodes, predecessors
 from farm_runtime.bundle.control import Body, Control, Order, within
 from passes.assumptions.indexing import CheapValues
 from passes.opsets.randomness import is_seed
 from passes.shapes import Unknown
 from workers import backend
+from workers.planning.assuming import Assuming
+from workers.planning.controls import ControlWriter
+from workers.planning.numbering import Numbering
+from workers.planning.pins import pin_of
+from workers.planning.placed import Entered, Placement
+from workers.planning.plan import Peak, PlannedStep, Terminal, VariantPlan
+from workers.planning.prepare import VariantGraph
+from workers.planning.steps import direct_predecessors, placed_nodes, predecessors
 
 
 class Wiring:

@@ -9,13 +9,6 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from farm.manifest import Job
-from farm.model.constants import ModelConstants, Reads, as_bytes
-from farm.model.graph import parse
-from farm.model.skeleton import Skeleton
-from farm.planning.failures import InvalidModelError
-from farm.planning.foreign_types import output_types
-from farm.planning.pins import pin_inputs
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.assumptions.agreements import Equalities, equalities
 from passes.folding import fold_shapes
@@ -32,6 +25,12 @@ from passes.shapes.branch_inputs import BranchInputs, free_branch_inputs
 from passes.shapes.exactness import LARGEST_DIM
 from passes.shapes.foreign import consult
 from passes.shards import Use, encapsulate
+from workers.planning.constants import ModelConstants, Reads, as_bytes
+from workers.planning.failures import InvalidModelError
+from workers.planning.foreign_types import output_types
+from workers.planning.given import JobBrief, Outline
+from workers.planning.parsing import parse
+from workers.planning.pins import pin_inputs
 
 _MOST_ELEMENTS = 2**40
 
@@ -59,23 +58,23 @@ class VariantGraph:
 
 
 def load_graph(
-    skeleton: Skeleton, runner: PassRunner, *, upgrade: bool = True
+    outline: Outline, runner: PassRunner, *, upgrade: bool = True
 ) -> tuple[ir.Model, ModelConstants]:
     """Also returns its constants, whose account of what the passes read goes on filling."""
-    with runner.running("load_graph"), _blaming_the_model(skeleton):
-        proto = parse(skeleton)
+    with runner.running("load_graph"), _blaming_the_model(outline):
+        proto = parse(outline)
         set_maps_aside(proto.graph)
         model = ir.serde.deserialize_model(proto)
-        constants = ModelConstants(model, skeleton)
+        constants = ModelConstants(model, outline)
     if model.functions:
-        with runner.running("inline_functions", model), _blaming_the_model(skeleton):
+        with runner.running("inline_functions", model), _blaming_the_model(outline):
             inline_functions(model)
-    with runner.running("load_graph", model), _blaming_the_model(skeleton):
+    with runner.running("load_graph", model), _blaming_the_model(outline):
         validate(model)
         consult(model, output_types)
         constants.reveal(model)
     if upgrade:
-        with runner.running("upgrade_opset", model), _blaming_the_model(skeleton):
+        with runner.running("upgrade_opset", model), _blaming_the_model(outline):
             spell_out_randomness(model)
             upgrade_opset(model)
             open_nibbles(model, as_bytes)
@@ -83,9 +82,13 @@ def load_graph(
 
 
 def prepare(
-    skeleton: Skeleton, job: Job, dims: Mapping[str, int], runner: PassRunner, pins: Mapping[str, float] = {}
+    outline: Outline,
+    job: JobBrief,
+    dims: Mapping[str, int],
+    runner: PassRunner,
+    pins: Mapping[str, float] = {},
 ) -> VariantGraph:
-    model, constants = load_graph(skeleton, runner)
+    model, constants = load_graph(outline, runner)
     with runner.running("bind_dims", model):
         bind_inputs(model, job, dims)
         if pins:
@@ -97,23 +100,23 @@ def prepare(
             _copy_constant_outputs(model.graph)
             return VariantGraph(model, fold_shapes(model), constants.reads, branch_inputs)
         except GraphError as error:
-            raise InvalidModelError(f"{skeleton.source.name}: not a valid model: {error}") from None
+            raise InvalidModelError(f"{outline.name}: not a valid model: {error}") from None
         except ShapeError as error:
             bound = ", ".join(f"{name}={size}" for name, size in (*dims.items(), *pins.items()))
-            message = f"{_at(job.where())}{skeleton.source.name}{bound and f' with {bound}'}: {error}"
-            is_binding_at_fault = bool(dims or pins or job.input_shapes) and _fits_unbound(skeleton)
+            message = f"{_at(job.where())}{outline.name}{bound and f' with {bound}'}: {error}"
+            is_binding_at_fault = bool(dims or pins or job.input_shapes) and _fits_unbound(outline)
             raise (UsageError if is_binding_at_fault else InvalidModelError)(message) from None
 
 
-def _fits_unbound(skeleton: Skeleton) -> bool:
+def _fits_unbound(outline: Outline) -> bool:
     try:
-        fold_shapes(load_graph(skeleton, PassRunner())[0])
+        fold_shapes(load_graph(outline, PassRunner())[0])
     except ShapeError:
         return False
     return True
 
 
-def bind_inputs(model: ir.Model, job: Job, dims: Mapping[str, int]) -> None:
+def bind_inputs(model: ir.Model, job: JobBrief, dims: Mapping[str, int]) -> None:
     _reshape_inputs(model.graph, job)
     require_dims(model.graph, dims, job)
     declared = [list(value.shape or ()) for value in model.graph.inputs]
@@ -122,7 +125,7 @@ def bind_inputs(model: ir.Model, job: Job, dims: Mapping[str, int]) -> None:
         _require_possible(value, before, job)
 
 
-def _require_possible(value: ir.Value, declared: Sequence[int | ir.SymbolicDim], job: Job) -> None:
+def _require_possible(value: ir.Value, declared: Sequence[int | ir.SymbolicDim], job: JobBrief) -> None:
     """Refuses sizes from the user that no machine could hold, before anything is sized by them."""
     sizes = [
         (dim, size) for dim, size in zip(declared, value.shape or (), strict=True) if isinstance(size, int)
@@ -143,14 +146,14 @@ def _require_possible(value: ir.Value, declared: Sequence[int | ir.SymbolicDim],
 
 
 @contextmanager
-def _blaming_the_model(skeleton: Skeleton) -> Iterator[None]:
+def _blaming_the_model(outline: Outline) -> Iterator[None]:
     try:
         yield
     except (ir.serde.SerdeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:  # `onnx_ir` wraps it at each level, and quotes the whole message that it read.
             cause = cause.__cause__
-        raise InvalidModelError(f"{skeleton.source.name}: not a valid model: {cause}") from None
+        raise InvalidModelError(f"{outline.name}: not a valid model: {cause}") from None
 
 
 def dim_names(graph: ir.Graph) -> list[str]:
@@ -159,7 +162,7 @@ def dim_names(graph: ir.Graph) -> list[str]:
     return list(dict.fromkeys(name for name in names if name and name != "?"))
 
 
-def require_dims(graph: ir.Graph, dims: Mapping[str, int], job: Job) -> None:
+def require_dims(graph: ir.Graph, dims: Mapping[str, int], job: JobBrief) -> None:
     names = dim_names(graph)
     # A dim called "past + 1" is bound through its parts.
     known = {
@@ -177,7 +180,7 @@ def require_dims(graph: ir.Graph, dims: Mapping[str, int], job: Job) -> None:
         raise UsageError("\n".join(problems))
 
 
-def _reshape_inputs(graph: ir.Graph, job: Job) -> None:
+def _reshape_inputs(graph: ir.Graph, job: JobBrief) -> None:
     inputs = {value.name or "": value for value in graph.inputs}
     for name, dims in job.input_shapes.items():
         where = f'{_at(job.where(name))}job "{job.name}"'

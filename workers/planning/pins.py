@@ -1,5 +1,6 @@
 """Gives the inputs that a variant pins their values."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from farm.manifest import Job, Pins
-from farm.model.constants import Weight
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.graph.names import NamePool
+from workers.planning.constants import Weight
+from workers.planning.given import JobBrief, PinValue
 
 _PIN = "farm.pin"
 
@@ -21,7 +22,7 @@ class Pin:
     is_default: bool
 
 
-def pin_inputs(model: ir.Model, job: Job, pins: Pins) -> None:
+def pin_inputs(model: ir.Model, job: JobBrief, pins: Mapping[str, PinValue]) -> None:
     """Each stays an input, and its readers get a constant instead."""
     graph = model.graph
     # Before IR version 4, initializers had to be inputs too, yet could not be fed.

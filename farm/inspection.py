@@ -9,18 +9,18 @@ import onnx_ir as ir
 from farm.manifest import Job, read_jobs, starter_manifest
 from farm.model.skeleton import read_skeleton
 from farm.model.source import HUB, Source
-from farm.planning.prepare import dim_names, load_graph, require_dims
 from farm_runtime.errors import UsageError
 from passes.graph.edges import GraphError
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, Unknown, bind_dims
+from workers.planning.prepare import dim_names, load_graph, require_dims
 
 
 def shapes_of(model_name: str, dims: Mapping[str, int]) -> dict[str, list[int | str] | None]:
     """For each value of the main graph; None where even the rank is unknown."""
     job, model = _open(model_name)
     graph = model.graph
-    require_dims(graph, dims, job)
+    require_dims(graph, dims, job.brief)
     bind_dims(model, dims)
     analysis = ShapeAnalysis(model)
     values = [

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.planning.placed import Entered, Placement, label
-from farm.planning.plan import Peak
-from farm.planning.prepare import VariantGraph
 from passes.analyses import Allowances, Step, plan_memory
 from passes.shapes.sizes import byte_size
 from workers.messages.results import Spent
+from workers.planning.placed import Entered, Placement, label
+from workers.planning.plan import Peak
+from workers.planning.prepare import VariantGraph
 
 _LISTED_TENSORS = 10
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from farm.planning.placed import Entered, label
 from farm_runtime.bundle.control import Body, Branch, Carried, Control, Loop, Rows, Table
 from passes.assumptions.indexing import CheapValues
 from passes.clustering.regions import needed_turns
@@ -15,6 +14,7 @@ from passes.graph.edges import captures, constant_of
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from passes.shapes.control_flow import known_condition
 from workers import backend
+from workers.planning.placed import Entered, label
 
 
 @dataclass(frozen=True)

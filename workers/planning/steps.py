@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.planning.placed import Entered, Outside, Placement, label
-from farm.planning.plan import PlacedNode
 from passes.clustering import marks
 from passes.graph.edges import operands
 from passes.graph.search import sources_first
 from passes.shapes import ShapeAnalysis, Unknown
+from workers.planning.placed import Entered, Outside, Placement, label
+from workers.planning.plan import PlacedNode
 
 _MOST_STEPS_REDUCED = 400
 """The reduction takes quadratic time, and nobody follows the edges of a larger drawing."""

@@ -3,11 +3,11 @@
 import onnx
 import pytest
 
-from farm.model import graph, inlined_size
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm_runtime.errors import UsageError
 from tests.building import parse
+from workers.planning import inlined_size, parsing
 
 HEAD = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
 
@@ -25,7 +25,7 @@ def chain(depth, body, leaf="y = Not(x)", signature="", call=""):
 
 def parsed(model, folder):
     onnx.save(model, folder / "m.onnx")
-    return graph.parse(read_skeleton(Source.find(str(folder / "m.onnx"))))
+    return parsing.parse(read_skeleton(Source.find(str(folder / "m.onnx"))))
 
 
 TWICE = "a = CALLEE(x)\n y = CALLEE(a)"

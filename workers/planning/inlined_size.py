@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from farm.model.skeleton import MAX_NESTING, MAX_NODES
+from workers.planning.given import MAX_NESTING, MAX_NODES
 
 _Name = tuple[str, str, str]
 

@@ -4,16 +4,16 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from farm.planning.numbering import Numbering
-from farm.planning.placed import Placement, label
-from farm.planning.plan import IndexAssumption, IndexAssumptions, SizeAssumption
-from farm.planning.prepare import VariantGraph
 from passes.assumptions.agreements import Agreement, agreements, limits
 from passes.assumptions.indexing import CheapValues, Index
 from passes.graph.edges import operands
 from passes.shapes import Expr, Unknown
 from passes.shapes.naming import identifier
 from passes.shards import encapsulate
+from workers.planning.numbering import Numbering
+from workers.planning.placed import Placement, label
+from workers.planning.plan import IndexAssumption, IndexAssumptions, SizeAssumption
+from workers.planning.prepare import VariantGraph
 
 
 class Assuming:

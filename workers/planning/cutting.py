@@ -1,15 +1,10 @@
 """Cuts a prepared graph into clusters, nodes outside compilation, and controls whose bodies are cut in turn."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from functools import partial
 
 import onnx_ir as ir
 
-from farm.manifest.options import Options
-from farm.planning.constant_folding import fold_constants
-from farm.planning.placed import Entered, Outside
-from farm.planning.prepare import VariantGraph
 from passes.assumptions.agreements import may_broadcast_unforeseen
 from passes.clustering import ClusteringOptions, marks
 from passes.clustering.entering import controls_to_enter
@@ -22,13 +17,15 @@ from passes.folding.editor import Editor
 from passes.graph.edges import bodies
 from passes.runner import PassRunner
 from workers import backend
+from workers.planning.constant_folding import fold_constants
+from workers.planning.placed import Entered, Outside
+from workers.planning.prepare import VariantGraph
 
 Cut = tuple[ir.Node, ...] | Outside | Entered
 
 
-def cut(graph: VariantGraph, options: Options, runner: PassRunner) -> list[Cut]:
+def cut(graph: VariantGraph, clustering: ClusteringOptions, runner: PassRunner) -> list[Cut]:
     """In an order in which they can run."""
-    clustering = ClusteringOptions(**{f.name: getattr(options, f.name) for f in fields(ClusteringOptions)})
     while True:
         with runner.running("mark_for_compilation", graph.model):
             entered = _enter(graph, clustering)

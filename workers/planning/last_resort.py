@@ -3,35 +3,37 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import onnx
 import onnx_ir as ir
 
-from farm.manifest import Job, Pins
-from farm.model.graph import parse
-from farm.model.skeleton import Skeleton
-from farm.model.storage import Stored, content_of
-from farm.planning.failures import PlanningError
-from farm.planning.pins import pin_inputs
-from farm.planning.plan import Constant, PlacedNode, PlannedStep, ShardCall, Terminal, VariantPlan
-from farm.planning.prepare import bind_inputs
-from farm.planning.wiring import input_terminal
 from passes.graph.maps import set_maps_aside
 from passes.graph.names import NamePool
 from passes.shapes.info import MAX_ELEMENTS
+from workers.planning.failures import PlanningError
+from workers.planning.given import JobBrief, Outline, PinValue
+from workers.planning.parsing import parse
+from workers.planning.pins import pin_inputs
+from workers.planning.plan import Constant, PlacedNode, PlannedStep, ShardCall, Terminal, VariantPlan
+from workers.planning.prepare import bind_inputs
+from workers.planning.wiring import input_terminal
 
 _RESERVED = re.compile(r"[px]\d+")
 """A bundle feeds a step's inputs as x0, x1, ..., and its parameters as p0, p1, ..."""
 
 
 def plan_whole(
-    skeleton: Skeleton, job: Job, dims: Mapping[str, int], pins: Pins, failure: PlanningError
+    outline: Outline,
+    job: JobBrief,
+    dims: Mapping[str, int],
+    pins: Mapping[str, PinValue],
+    failure: PlanningError,
 ) -> VariantPlan:
     """Raises `failure` if onnxruntime refuses the model too. The plan holds small weights: never cache it."""
     from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
-    model = parse(skeleton)
+    model = parse(outline)
     graph = model.graph
     nodes = tuple(
         PlacedNode(name=node.name or next(filter(None, node.output), ""), op=node.op_type, why=str(failure))
@@ -42,7 +44,7 @@ def plan_whole(
         inputs = _bound_inputs(model, job, dims, pins)
     except ir.serde.SerdeError:
         raise failure from None
-    constants = _lift_weights(model, {value.name or "" for value in inputs}, skeleton.weights)
+    constants = _lift_weights(model, {value.name or "" for value in inputs}, outline)
     defaults = {constant.name: number for number, constant in enumerate(constants)}
     parameters = [defaults[value.name] for value in graph.input[len(inputs) :]]
     _rename_inputs(graph, len(inputs))
@@ -76,7 +78,9 @@ def plan_whole(
     )
 
 
-def _bound_inputs(model: onnx.ModelProto, job: Job, dims: Mapping[str, int], pins: Pins) -> list[ir.Value]:
+def _bound_inputs(
+    model: onnx.ModelProto, job: JobBrief, dims: Mapping[str, int], pins: Mapping[str, PinValue]
+) -> list[ir.Value]:
     graph = model.graph
     if model.ir_version < 4:  # where initializers had to be inputs too, yet could not be fed
         held = {tensor.name for tensor in graph.initializer}
@@ -95,7 +99,7 @@ def _bound_inputs(model: onnx.ModelProto, job: Job, dims: Mapping[str, int], pin
     return list(bound.graph.inputs)
 
 
-def _lift_weights(model: onnx.ModelProto, fed: set[str], stored: Sequence[Stored]) -> list[Constant]:
+def _lift_weights(model: onnx.ModelProto, fed: set[str], outline: Outline) -> list[Constant]:
     """Takes out the inputs' defaults, and makes inputs of the main graph's large initializers.
 
     Every other tensor gets its data back, because onnxruntime may need its value to load the model.
@@ -121,7 +125,7 @@ def _lift_weights(model: onnx.ModelProto, fed: set[str], stored: Sequence[Stored
     graph.initializer.extend(kept)
     for tensor in _tensors(model):
         if tensor.data_location == tensor.EXTERNAL:
-            tensor.raw_data = content_of(stored[_number(tensor)])
+            tensor.raw_data = outline.content(_number(tensor), is_weight=True)
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     return constants

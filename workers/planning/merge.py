@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from farm.planning.failures import PlanningError
-from farm.planning.memory import order_by_memory
-from farm.planning.placed import Entered, Inside, Outside, Placement
-from farm.planning.plan import VariantPlan
-from farm.planning.prepare import VariantGraph
-from farm.planning.wiring import Wiring
 from passes.analyses import Allowances
 from passes.runner import PassRunner
 from passes.shapes import Expr
 from passes.shards import Shard, encapsulate
 from workers.messages.results import Inferred
+from workers.planning.failures import PlanningError
+from workers.planning.memory import order_by_memory
+from workers.planning.placed import Entered, Inside, Outside, Placement
+from workers.planning.plan import VariantPlan
+from workers.planning.prepare import VariantGraph
+from workers.planning.wiring import Wiring
 
 _ROUND_SIZES = (1, 2, 720720)
 

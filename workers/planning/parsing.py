@@ -5,16 +5,15 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from farm.model.inlined_size import TooLargeError, require_inlinable
-from farm.model.other_formats import not_a_model
-from farm.model.skeleton import Skeleton
 from farm_runtime.errors import UsageError
+from workers.planning.given import Outline
+from workers.planning.inlined_size import TooLargeError, require_inlinable
 
 
-def parse(skeleton: Skeleton) -> onnx.ModelProto:
+def parse(outline: Outline) -> onnx.ModelProto:
     """Its tensors of numbers are placeholders, which `ModelConstants` makes readable."""
     try:
-        proto = onnx.load_from_string(skeleton.graph)
+        proto = onnx.load_from_string(outline.graph)
         if not proto.graph.output or not proto.opset_import:
             raise ValueError("it has no outputs or no opset")
         for graph in (proto.graph, *proto.functions):
@@ -28,9 +27,9 @@ def parse(skeleton: Skeleton) -> onnx.ModelProto:
         if proto.functions:
             require_inlinable(proto)
     except TooLargeError as error:
-        raise UsageError(f"{skeleton.source.name}: {error}") from None
+        raise UsageError(f"{outline.name}: {error}") from None
     except (DecodeError, TypeError, ValueError, LookupError) as error:
-        raise not_a_model(skeleton.source, str(error)) from None
+        raise outline.damaged(str(error)) from None
     for imported in imports:
         imported.domain = "" if imported.domain == "ai.onnx" else imported.domain
     return proto

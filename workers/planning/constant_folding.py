@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from farm.planning.prepare import VariantGraph
 from passes.folding import fold_shapes
 from passes.folding.evaluation import foldable, replace_with_constants
 from passes.runner import PassRunner
 from passes.shards import encapsulate
+from workers.planning.prepare import VariantGraph
 
 
 def fold_constants(prepared: VariantGraph, outside: Collection[ir.Node], runner: PassRunner) -> bool:

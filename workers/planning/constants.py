@@ -1,7 +1,7 @@
 """Gives a loaded skeleton its tensors back, and keeps account of those that the passes read."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +9,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from farm.model.reliance import Reliance
-from farm.model.settings import settings_of
-from farm.model.skeleton import Skeleton
-from farm.model.storage import Stored, content_of
 from passes.graph.withheld import Withheld
+from workers.planning.given import Outline
+from workers.planning.settings import settings_of
 
 _LEARNT_LISTS = (ir.AttributeType.FLOATS, ir.AttributeType.TENSOR)
 
@@ -25,32 +23,29 @@ class Reads:
     has_weights: bool = False
     """Whether the plan may hold weights, or what was computed from them. Then it must not be cached."""
 
-    def reliance(self) -> Reliance:
-        return Reliance(values=tuple(sorted(self.values)), compared=tuple(sorted(self.compared)))
-
 
 class Weight(ir.ExternalTensor, Withheld):
     """A tensor that stays out of the graph. A plan names it by its number."""
 
-    def __init__(self, placeholder: ir.ExternalTensor, tensors: Sequence[Stored], reads: Reads) -> None:
+    def __init__(self, placeholder: ir.ExternalTensor, outline: Outline, reads: Reads) -> None:
         dtype, shape = placeholder.dtype, placeholder.shape
         super().__init__(placeholder.location, None, None, dtype, shape=shape, name=placeholder.name)
         self.number = int(str(placeholder.location))
-        self._tensors, self._stored, self._reads = tensors, tensors[self.number], reads
+        self._outline, self._reads = outline, reads
         # Protobuf merges a message that is given twice, so the shape may not be the one that was checked.
-        if (math.prod(shape.numpy()) * dtype.bitwidth + 7) // 8 != self._stored.length:
+        if (math.prod(shape.numpy()) * dtype.bitwidth + 7) // 8 != outline.length(self.number):
             raise ValueError(f'tensor "{self.name}" is given twice')
 
-    def glance(self) -> bytes:
+    def likeness(self) -> int:
         self._reads.compared.add(self.number)
-        return content_of(self._stored)
+        return self._outline.likeness(self.number)
 
     def tobytes(self) -> bytes:
         if self.shape.rank():
             self._reads.has_weights = True
         else:  # A scalar that every use of a shard shares is part of the code.
             self._reads.values.add(self.number)
-        return content_of(self._stored)
+        return self._outline.content(self.number, is_weight=bool(self.shape.rank()))
 
     def numpy(self) -> np.ndarray[Any, Any]:
         return onnx.numpy_helper.to_array(self._proto(self.tobytes()))
@@ -61,12 +56,12 @@ class Weight(ir.ExternalTensor, Withheld):
     def revealed(self) -> ir.TensorProtocol:
         """As an ordinary tensor, on whose value the plan then rests."""
         self._reads.values.add(self.number)
-        return ir.serde.TensorProtoTensor(self._proto(content_of(self._stored)))
+        return ir.serde.TensorProtoTensor(self._proto(self._outline.content(self.number, is_weight=False)))
 
     def as_bytes(self) -> "Weight":
-        shape = ir.Shape([self._stored.length])
+        shape = ir.Shape([self._outline.length(self.number)])
         bare = ir.ExternalTensor(self.location, None, None, ir.DataType.UINT8, shape=shape, name=self.name)
-        return Weight(bare, self._tensors, self._reads)
+        return Weight(bare, self._outline, self._reads)
 
     def _proto(self, content: bytes) -> onnx.TensorProto:
         dims = self.shape.numpy()
@@ -74,13 +69,13 @@ class Weight(ir.ExternalTensor, Withheld):
 
 
 class ModelConstants:
-    def __init__(self, model: ir.Model, skeleton: Skeleton) -> None:
+    def __init__(self, model: ir.Model, outline: Outline) -> None:
         """Makes every placeholder of the model a `Weight`, in its functions too."""
-        self.reads = Reads()
+        self.reads, self._outline = Reads(), outline
 
         def attached(tensor: Any) -> Any:
             if isinstance(tensor, ir.ExternalTensor):
-                return Weight(tensor, skeleton.weights, self.reads)
+                return Weight(tensor, outline, self.reads)
             if (
                 tensor.dtype != ir.DataType.STRING and tensor.size
             ):  # Of a type that the skeleton does not know.
@@ -109,6 +104,10 @@ class ModelConstants:
 
     def reveal(self, model: ir.Model) -> None:
         """Puts back the tensors that are no weights. Call it once the functions are inlined."""
+        with self._outline.gathering():
+            self._reveal(model)
+
+    def _reveal(self, model: ir.Model) -> None:
         nodes = list(model.graph.all_nodes())
         for node in nodes:
             if _holds_weights(node):
