@@ -38,6 +38,8 @@ class Work:
     """A worker that stands still for longer than this is ended, on its own host."""
     alone: bool = False
     """Nothing else may run on its host meanwhile."""
+    is_urgent: bool = False
+    """Short, and other work waits for it. It goes ahead of all that is not urgent, on one thread."""
 
 
 @dataclass
@@ -100,6 +102,11 @@ class Dispatcher:
         return len(self._node_of)
 
     @property
+    def is_up(self) -> bool:
+        """Ray has answered, and has a slot that can be used."""
+        return bool(self._node_of)
+
+    @property
     def is_private(self) -> bool:
         return self._address is None
 
@@ -145,7 +152,7 @@ class Dispatcher:
         task = self._tasks.setdefault(work.name, _Task(work, loop.create_future()))
         task.jobs[job] = None
         if not task.future.done():
-            self._scheduler.submit(job, work.name, work.cost)
+            self._scheduler.submit(job, work.name, work.cost, is_urgent=work.is_urgent)
         # Soon, not now: the scheduler should see all the shards that are found together.
         loop.call_soon(self._assign)
         try:
@@ -247,7 +254,9 @@ class Dispatcher:
         """One thread each is the least work in all. A shard that will end last may use what falls idle."""
         if work.alone:
             return len(node.slots)
-        outstanding = sum(task.work.cost for task in self._tasks.values())
+        if work.is_urgent:
+            return 1
+        outstanding = sum(task.work.cost for task in self._tasks.values() if not task.work.is_urgent)
         ends_last = work.cost * self.slots >= _CLEARLY_LONGER * outstanding
         return min(len(node.slots), _MAX_THREADS) if ends_last else 1
 
@@ -308,7 +317,7 @@ class Dispatcher:
             task.attempts = max(task.attempts - 1, 0)
         if task.jobs and task.attempts < MAX_ATTEMPTS:
             for job in task.jobs:
-                self._scheduler.submit(job, task.work.name, task.work.cost)
+                self._scheduler.submit(job, task.work.name, task.work.cost, is_urgent=task.work.is_urgent)
         else:
             reason = f"{task.work.label} lost its worker {task.attempts} times; the last time: {lost}"
             self._fail(task, OutOfMemoryError(reason) if task.lacked_memory else FarmError(reason))

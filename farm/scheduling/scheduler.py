@@ -3,11 +3,12 @@
 import bisect
 import itertools
 import math
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from farm.scheduling.ranges import scheduling_ranges
 
-# Costs are estimates, so a task is treated as urgent if it would be at this many times its cost.
+# Costs are estimates, so a task is taken to outlast the backlog if it would at this many times its cost.
 _ESTIMATE_MARGIN = 2
 
 
@@ -22,6 +23,7 @@ class _Task:
     name: str
     cost: float
     arrival: int
+    is_urgent: bool
     jobs: set[str] = field(default_factory=set)
     is_running: bool = False
     times_passed_over: int = 0
@@ -50,6 +52,7 @@ class _Queue:
 @dataclass(eq=False)
 class _Job:
     queue: _Queue = field(default_factory=_Queue)
+    urgent: set[_Task] = field(default_factory=set)
     running: set[_Task] = field(default_factory=set)
     range_width: int = 1
 
@@ -64,6 +67,7 @@ class Scheduler:
         self._jobs: dict[str, _Job] = {}
         self._tasks: dict[str, _Task] = {}
         self._queue = _Queue()
+        self._urgent: OrderedDict[_Task, None] = OrderedDict()
         self._queued_cost = 0.0
         self._arrivals = itertools.count()
         # Each slot's own jobs, oldest first; None from a change of slots or jobs until it is next needed.
@@ -72,7 +76,7 @@ class Scheduler:
     @property
     def backlog(self) -> int:
         """How many tasks wait for a slot."""
-        return len(self._queue.tasks)
+        return len(self._queue.tasks) + len(self._urgent)
 
     @property
     def idle_slots(self) -> int:
@@ -104,27 +108,33 @@ class Scheduler:
         closed = self._job(job)
         del self._jobs[job]
         self._owners = None
-        for task in (*closed.queue.tasks, *closed.running):
+        for task in (*closed.queue.tasks, *closed.urgent, *closed.running):
             task.jobs.remove(job)
             if not task.jobs and not task.is_running:
                 self._dequeue(task)
                 del self._tasks[task.name]
 
-    def submit(self, job: str, task: str, cost: float) -> None:
+    def submit(self, job: str, task: str, cost: float, *, is_urgent: bool = False) -> None:
         """Say that `job` needs `task`. If that is queued or running already, it runs once, at its first cost.
 
-        `cost` is an estimate of running time, in any one unit.
+        `cost` is an estimate of running time, in any one unit. Urgent tasks go ahead of all others,
+        whatever their jobs, in the order in which they came.
         """
         owner = self._job(job)
         if not 0 <= cost < math.inf:
             raise ValueError(f"the cost of task {task!r} must be finite and not negative, but is {cost}")
         wanted = self._tasks.get(task)
         if wanted is None:
-            wanted = self._tasks[task] = _Task(task, cost, next(self._arrivals))
-            self._queue.add(wanted)
-            self._queued_cost += cost
+            wanted = self._tasks[task] = _Task(task, cost, next(self._arrivals), is_urgent)
+            if is_urgent:
+                self._urgent[wanted] = None
+            else:
+                self._queue.add(wanted)
+                self._queued_cost += cost
         if wanted.is_running:
             owner.running.add(wanted)
+        elif wanted.is_urgent:
+            owner.urgent.add(wanted)
         elif job not in wanted.jobs:
             owner.queue.add(wanted)
         wanted.jobs.add(job)
@@ -132,7 +142,11 @@ class Scheduler:
     def assign(self) -> list[Assignment]:
         """Start tasks until no slot is idle or no task is queued."""
         assignments = []
+        while self._urgent and self._idle:
+            assignments.append(self._start(next(iter(self._idle)), next(iter(self._urgent))))
         for slot in list(self._idle) if self.backlog else ():
+            if not self.backlog:
+                break
             if (job := self._neediest_owner(slot)) is not None:
                 assignments.append(self._start(slot, self._next_task(job)))
         # Slots steal only now, so that none takes a task from under an idle slot of the task's own job.
@@ -188,9 +202,14 @@ class Scheduler:
         return Assignment(slot, task.name)
 
     def _dequeue(self, task: _Task) -> None:
+        if task.is_urgent:
+            del self._urgent[task]
+            for job in task.jobs:
+                self._jobs[job].urgent.remove(task)
+            return
         self._queue.remove(task)
         # An empty queue sheds the rounding errors of the running sum.
-        self._queued_cost = self._queued_cost - task.cost if self.backlog else 0.0
+        self._queued_cost = self._queued_cost - task.cost if self._queue.tasks else 0.0
         for job in task.jobs:
             self._jobs[job].queue.remove(task)
 

@@ -19,10 +19,12 @@ class Farm:
         self.dispatcher = Dispatcher(None, None, self.events.append)
         for job in ("first", "second"):
             self.dispatcher.open_job(job)
-        self._answers = {}
+        self._answers, self.threads = {}, {}
 
     async def _serve(self, payload, node):
-        name = msgpack.unpackb(payload)["request"].decode()
+        message = msgpack.unpackb(payload)
+        name = message["request"].decode()
+        self.threads[name] = message["threads"]
         self.started.append((name, node))
         self._answers[name] = asyncio.get_running_loop().create_future()
         return await self._answers[name]
@@ -87,6 +89,16 @@ async def test_a_slot_runs_one_task_at_a_time_and_the_backlog_is_withdrawn(farm)
     await farm.end("long")
     await farm.end("short")
     assert farm.ray.backlogs == [2, 0]
+
+
+@on_nodes(a=2)
+async def test_urgent_work_goes_first_on_one_thread_and_takes_none_from_the_last_shard(farm):
+    assert not farm.dispatcher.is_up
+    farm.ask("shard"), farm.ask("plan", "second", cost=50, is_urgent=True)
+    await quiet()
+    assert farm.dispatcher.is_up and list(farm.threads.items()) == [("plan", 1), ("shard", 2)]
+    await farm.end("plan")
+    await farm.end("shard")
 
 
 @on_nodes(a=2)

@@ -105,6 +105,13 @@ def test_a_supply_of_long_tasks_starves_no_short_one():
     assert "a0" in started
 
 
+def test_urgent_tasks_go_ahead_of_every_job_in_the_order_that_they_came():
+    scheduler = scheduler_with(1, a=[9], b=[1])
+    scheduler.submit("b", "plan", 0.1, is_urgent=True)
+    scheduler.submit("a", "link", 0.2, is_urgent=True)
+    assert run_to_the_end(scheduler) == ["plan", "link", "a0", "b0"]
+
+
 def test_a_task_that_several_jobs_want_runs_once():
     scheduler = scheduler_with(2, a=[], b=[], c=[])
     for job in "aab":
@@ -203,7 +210,7 @@ def test_random_events_lose_no_task_and_idle_no_slot(seed):
             scheduler.open_job(job)
             jobs.add(job)
         elif event == "submit" and job in jobs:
-            scheduler.submit(job, task, rng.choice([0, 0.1, 1, 1, 30]))
+            scheduler.submit(job, task, rng.choice([0, 0.1, 1, 1, 30]), is_urgent=rng.random() < 0.2)
             if task not in slots.values():
                 queued.setdefault(task, set()).add(job)
         elif event == "finish" and slots.get(slot):
