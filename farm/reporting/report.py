@@ -118,6 +118,16 @@ class Latency(Record):
     """In the order of the variant's `graph`."""
 
 
+class Gate(Record):
+    """One key of a job's `expect`, as judged for one variant."""
+
+    gate: str
+    passed: bool
+    """False also if it could not be measured."""
+    detail: str
+    """The figure that was found and the limit, or why there is no figure."""
+
+
 class VariantReport(Record):
     target: str
     cpu: str = ""
@@ -133,6 +143,7 @@ class VariantReport(Record):
     memory: Memory
     verified: Agreement | None = None
     latency: Latency | None = None
+    gates: tuple[Gate, ...] = ()
     members: str = ""
     """The name and op of each cluster's nodes, as `pack_members` writes them."""
 
