@@ -26,12 +26,12 @@ _FEW = 6
 
 # It runs on both commits, so it names only what both have.
 _MEASURED_BUILD = """
-import importlib, importlib.util, json, resource, sys, time
+import importlib, json, os, resource, sys, time
 import psutil
 import farm
 from farm.dispatch.dispatcher import Dispatcher
 
-home = "farm.output.weights" if importlib.util.find_spec("farm.output") else "farm.bundle.weights"
+home = "farm.bundle.weights" if os.path.isdir(f"{farm.__path__[0]}/bundle") else "farm.output.weights"
 archive, spent = importlib.import_module(home).WeightArchive, {"copying": 0.0}
 copy, close = archive.copy_weights, Dispatcher.close
 
@@ -76,7 +76,9 @@ def write_jobs(folder: Path, count: int) -> list[dict[str, object]]:
     return [
         {
             "name": f"job{n}",
-            "model": str(write_decoder(folder / f"job{n}.onnx", _LAYERS, width=128, vocabulary=512 + n, seed=n)),
+            "model": str(
+                write_decoder(folder / f"job{n}.onnx", _LAYERS, width=128, vocabulary=512 + n, seed=n)
+            ),
             "dims": {"batch_size": 1, "sequence_length": 32 + n},
         }
         for n in range(count)
@@ -109,11 +111,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="farm-bench-") as scratch:
         earlier = Path(scratch, "earlier")
         earlier.mkdir()
-        archive = subprocess.run(["git", "archive", arguments.against], cwd=_ROOT, capture_output=True, check=True)
+        archive = subprocess.run(
+            ["git", "archive", arguments.against], cwd=_ROOT, capture_output=True, check=True
+        )
         subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
         jobs = write_jobs(Path(scratch), arguments.jobs)
         before, now = further_job(earlier, jobs), further_job(_ROOT, jobs)
-    print("| Each further job | Driver | Relay | Both | Linker on the driver | Workers |\n|---|---|---|---|---|---|")
+    print(
+        "| Each further job | Driver | Relay | Both | Linker on the driver | Workers |\n|---|---|---|---|---|---|"
+    )
     print(before.row(f"Commit `{arguments.against}`"), now.row("Now"), sep="\n")
     print(f"\nThe driver and its relay take {now.own / before.own:.2f} of what they did.")
 

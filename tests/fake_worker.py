@@ -4,6 +4,7 @@ import msgpack
 import onnx
 
 from tests.fake_ray import FakeRay
+from workers import entry
 from workers.messages.requests import Recipe, Request
 from workers.messages.results import Code, Compiled, Failure, Inferred, Piece, Result, Usage, Verdict
 
@@ -37,7 +38,10 @@ class FakeWorker:
         return FakeRay(self._serve, here=slots).in_place()
 
     async def _serve(self, payload, _node):
-        request = Request.unpack(msgpack.unpackb(payload)["request"])
+        message = msgpack.unpackb(payload)
+        if message["kind"] != "shard":
+            return entry.serve(payload)
+        request = Request.unpack(message["request"])
         self.requests.append(request)
         return (
             _result(request, self.script(request), self._tunable(request))

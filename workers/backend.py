@@ -6,12 +6,14 @@ A build where nothing changed imports this, so whatever needs onnx is imported o
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from farm_runtime.bundle.layout import block_of, functions_of
 from farm_runtime.bundle.target import Target
 from workers.iree_backend.link import link_text
 from workers.iree_backend.probe import ProbeError
 from workers.iree_backend.targets import cpu_target, custom_target, gpu_target, host_target
 from workers.iree_backend.toolchain import identify
 from workers.iree_backend.tools import LinkError, compiler_release, serialise
+from workers.messages.linking import LinkRequest
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -31,11 +33,16 @@ __all__ = [
     "host_target",
     "identify",
     "ladder",
-    "link_text",
+    "link",
     "refusal",
-    "serialise",
     "takes_type",
 ]
+
+
+def link(request: LinkRequest) -> bytes:
+    """The variant's module. Raises LinkError."""
+    functions, compounds = functions_of(block_of(request.program))
+    return serialise(link_text(request.pieces, functions, compounds, is_cpu=request.is_cpu))
 
 
 def refusal(node: "ir.Node", shapes: "ShapeAnalysis") -> str | None:

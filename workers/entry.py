@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import socket
+from typing import Literal
 
 import msgpack
 
@@ -12,10 +13,18 @@ from workers.host.late_sympy import put_off_sympy
 from workers.messages.results import Result, SetupError
 from workers.version import versions
 
+TaskKind = Literal["shard", "plan", "link"]
 
-def envelope(request: bytes, threads: int, step_seconds: float) -> bytes:
+
+def envelope(request: bytes, threads: int, step_seconds: float, kind: TaskKind = "shard") -> bytes:
     packed: bytes = msgpack.packb(
-        {"versions": versions(), "request": request, "threads": threads, "step_seconds": step_seconds}
+        {
+            "versions": versions(),
+            "kind": kind,
+            "request": request,
+            "threads": threads,
+            "step_seconds": step_seconds,
+        }
     )
     return packed
 
@@ -47,12 +56,25 @@ def serve(packed: bytes) -> bytes:
     for name, own in versions().items():
         if (wanted := message["versions"].get(name)) != own:
             return Result(error=f"it has {name} {own}, and the driver has {wanted}").pack()
-    from workers.messages.requests import Request
-    from workers.tasks.shard_task import ShardTask
-
     try:
-        return ShardTask(Request.unpack(message["request"]), message["threads"]).run().pack()
+        return _run(message["kind"], message["request"], message["threads"]).pack()
     except SetupError as error:
         return Result(bad_setup=f"{error} (on {socket.gethostname()})").pack()
     except OSError as error:
         return Result(error=str(error)).pack()
+
+
+def _run(kind: TaskKind, request: bytes, threads: int) -> Result:
+    """A small build sends only shards, so its workers never import the rest."""
+    if kind == "plan":
+        from workers.tasks.plan_task import run_plan
+
+        return run_plan(request)
+    if kind == "link":
+        from workers.tasks.link_task import run_link
+
+        return run_link(request)
+    from workers.messages.requests import Request
+    from workers.tasks.shard_task import ShardTask
+
+    return ShardTask(Request.unpack(request), threads).run()

@@ -55,7 +55,7 @@ CHECKER = Sources(
     ),
 )
 """What decides a verdict, beyond what decides the code."""
-PLANNING = Sources(("workers.planning",))
+PLANNING = Sources(("workers.planning", "workers.tasks.plan_task"))
 """What decides a plan on a worker, beyond what decides its code."""
 LOWERING = Sources(
     ("passes", "workers", "farm_runtime"), without=(*CHECKER.within, *PLANNING.within, "farm_runtime.serving")

@@ -51,7 +51,7 @@ class JobBuild:
             for variant in self.variants:
                 require_compiled(variant, job.options)
                 require_memory(variant, job.options)
-            contents = await link_variants(self.context, planned)
+            contents = await link_variants(self.context, job, planned)
             job = replace(job, model=skeleton.source.lasting_name)
             digest = contents.digest(job)
             self.unchanged = receipt is not None and receipt.contents == digest

@@ -2,7 +2,8 @@
 
 import asyncio
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from farm.building.plan_place import PlanPlace
 from farm.building.stored_plan import MadePlan, StoredPlan
@@ -15,15 +16,27 @@ from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.target import Target
 from workers.messages.results import Compiled, Verdict
 
+if TYPE_CHECKING:
+    from passes.shards import Shard
+
+Accept = Callable[[Sequence["Shard"], int], bool]
+
 
 async def find_plan(
-    context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
+    context: BuildContext,
+    job: Job,
+    skeleton: Skeleton,
+    dims: Mapping[str, int],
+    pins: Pins,
+    target: Target,
+    accept: Accept | None = None,
 ) -> MadePlan:
+    """Raises PlanDeclined if `accept` says no to the first cut: its distinct shards, and how many nodes fall back."""
     key = keys.plan_key(skeleton.digest, job, dims, target, context.host, pins)
     place = PlanPlace(context, skeleton, key)
     async with context.making(key), context.variants.place():
         cached = None if job.options.dump_pass_ir else await _cached(context, await place.find())
-        made = cached or await _plan(context, job, skeleton, dims, pins, target)
+        made = cached or await _plan(context, job, skeleton, dims, pins, target, accept)
         if not cached and context.compiling and made.is_repeatable:
             await context.put(await place.make(made.reliance), made.stored)
     if cached:
@@ -35,14 +48,20 @@ async def find_plan(
 
 
 async def _plan(
-    context: BuildContext, job: Job, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
+    context: BuildContext,
+    job: Job,
+    skeleton: Skeleton,
+    dims: Mapping[str, int],
+    pins: Pins,
+    target: Target,
+    accept: Accept | None,
 ) -> MadePlan:
     # Only now are onnx and the passes imported, and off the loop, which has Ray to attend to.
     await context.on_graph(lambda: importlib.import_module("farm.building.variant"))
     from farm.building.variant import plan_variant
     from farm.compiling.tasks import Tasks
 
-    return await plan_variant(Tasks(context, job), skeleton, dims, pins, target)
+    return await plan_variant(Tasks(context, job), skeleton, dims, pins, target, accept)
 
 
 async def _cached(context: BuildContext, key: Key) -> MadePlan | None:

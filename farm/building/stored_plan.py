@@ -10,6 +10,10 @@ from workers.messages.results import Code, Verdict
 from workers.planning.plan import VariantPlan
 
 
+class PlanDeclined(Exception):  # noqa: N818
+    """Whoever asked for a plan did not accept its cut. Nothing of it was compiled."""
+
+
 class StoredKey(Record):
     kind: str
     ingredients: dict[str, str]

@@ -1,39 +1,44 @@
-"""Plans one variant: prepare the graph, cut it, have the workers settle each shard, merge the results."""
+"""Has one variant planned, and finds out for the planner what becomes of each shard that it cuts."""
 
-from collections.abc import Mapping
-from dataclasses import fields
-from functools import partial
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 
 from farm.building.history import history_of
-from farm.building.stored_plan import MadePlan, StoredPlan
-from farm.compiling.bisect import Bisection, SettledCluster
+from farm.building.planners import DriverPlanner, WorkerPlanner
+from farm.building.stored_plan import MadePlan, PlanDeclined, StoredPlan
+from farm.compiling.ladder import Ladder, LadderResult
+from farm.compiling.ledger import shard_id
 from farm.compiling.tasks import Tasks, allowances
-from farm.events import Notice
+from farm.events import Notice, ShardEnded, ShardsFound
 from farm.manifest import Pins
 from farm.model.reliance import Reliance
 from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.format import describe_variant
 from farm_runtime.bundle.target import Target
 from passes.clustering import ClusteringOptions
-from passes.graph.control import is_control
-from workers.planning.constant_folding import fold_constants
-from workers.planning.cutting import cut
-from workers.planning.failures import PlanningError, PlanningRunner
+from passes.shards import Shard
+from workers.planning.failures import PlanningError
 from workers.planning.last_resort import plan_whole
-from workers.planning.merge import merge, require_runnable
-from workers.planning.placed import Inside, Outside
-from workers.planning.prepare import prepare
+from workers.planning.messages import Outcome, Planned, PlanOrder, WantedShard, WantedShards
 
 
 async def plan_variant(
-    tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
+    tasks: Tasks,
+    skeleton: Skeleton,
+    dims: Mapping[str, int],
+    pins: Pins,
+    target: Target,
+    accept: Callable[[Sequence[Shard], int], bool] | None = None,
 ) -> MadePlan:
     """If a pass cannot handle the model, all of it is left to onnxruntime."""
     context, job = tasks.context, tasks.job
     try:
-        return await _by_clusters(tasks, skeleton, dims, pins, target)
-    except* PlanningError as failures:
-        failure = _first(failures)
+        return await _Planning(tasks, skeleton, _order(tasks, dims, pins, target), target, accept).run()
+    except PlanningError as error:
+        failure = error
+    if accept is not None:
+        raise PlanDeclined from failure
     if not job.options.fallback:
         raise failure
     plan = await context.on_graph(lambda: plan_whole(skeleton, job.brief, dims, pins, failure))
@@ -44,62 +49,83 @@ async def plan_variant(
     return MadePlan(StoredPlan(plan=plan, histories={}), {}, is_repeatable=False)
 
 
-def _first(failures: BaseExceptionGroup[PlanningError]) -> PlanningError:
-    first = failures.exceptions[0]
-    return _first(first) if isinstance(first, BaseExceptionGroup) else first
-
-
-async def _by_clusters(
-    tasks: Tasks, skeleton: Skeleton, dims: Mapping[str, int], pins: Pins, target: Target
-) -> MadePlan:
-    context, job = tasks.context, tasks.job
-    runner = PlanningRunner(dumping=job.options.dump_pass_ir)
-    graph = await context.on_graph(lambda: prepare(skeleton, job.brief, dims, runner, pins))
-    clustering = ClusteringOptions(
-        **{f.name: getattr(job.options, f.name) for f in fields(ClusteringOptions)}
-    )
-    bisection = Bisection(tasks, graph, target, runner)
-    while True:
-        cuts = await context.on_graph(lambda: cut(graph, clustering, runner))
-        settled = iter(await bisection.settle([each for each in cuts if isinstance(each, tuple)]))
-        results = [part for each in cuts for part in (next(settled) if isinstance(each, tuple) else [each])]
-        clusters = [part for part in results if isinstance(part, SettledCluster)]
-        failed = {part.use.nodes[0]: why for part in clusters if (why := part.outcome.tried.failure)}
-        to_enter = {
-            node: f"it failed as a whole: {failure.describe()}"
-            for node, failure in failed.items()
-            if is_control(node) and node not in graph.to_enter
-        }
-        graph.to_enter |= to_enter
-        if not (await context.on_graph(partial(fold_constants, graph, failed, runner)) or to_enter):
-            break
-    parts = [_placed(part, target) if isinstance(part, SettledCluster) else part for part in results]
-    plan = await context.on_graph(lambda: merge(graph, parts, allowances(job.options), runner))
-    if context.compiling:
-        await context.on_graph(lambda: require_runnable(plan, runner))
-    context.ledger.passes.merge(runner.timer.seconds)
-    by_shard = {part.use.shard.digest: part for part in clusters}
-    used = {step.call.shard: by_shard[step.call.shard] for step in plan.steps if step.is_compiled}
-    return MadePlan(
-        StoredPlan(
-            plan=plan,
-            histories={digest: history_of(part.use.shard, part.outcome) for digest, part in used.items()},
-        ),
-        {digest: code for digest, part in used.items() if (code := part.outcome.tried.code)},
-        bisection.is_repeatable and not graph.reads.has_weights,
-        {"driver": runner.dumps, **tasks.dumps} if job.options.dump_pass_ir else {},
-        Reliance(values=tuple(sorted(graph.reads.values)), compared=tuple(sorted(graph.reads.compared))),
+def _order(tasks: Tasks, dims: Mapping[str, int], pins: Pins, target: Target) -> PlanOrder:
+    options = tasks.options
+    return PlanOrder(
+        job=tasks.job.brief,
+        dims=dict(dims),
+        pins=dict(pins),
+        clustering=ClusteringOptions(**{f.name: getattr(options, f.name) for f in fields(ClusteringOptions)}),
+        allowances=allowances(options),
+        device=target.driver,
+        loads_fallback=tasks.context.compiling,
+        dump=options.dump_pass_ir,
     )
 
 
-def _placed(part: SettledCluster, target: Target) -> Inside | Outside:
-    use, failure = part.use, part.outcome.tried.failure
-    if failure is None:
-        return Inside(
-            use, part.outcome.tried.code, part.split_because.describe() if part.split_because else ""
+@dataclass
+class _Planning:
+    tasks: Tasks
+    skeleton: Skeleton
+    order: PlanOrder
+    target: Target
+    accept: Callable[[Sequence[Shard], int], bool] | None
+    _settling: dict[str, asyncio.Task[tuple[Shard, LadderResult]]] = field(default_factory=dict)
+    _outcomes: dict[str, Outcome] = field(default_factory=dict)
+
+    async def run(self) -> MadePlan:
+        context, job, skeleton = self.tasks.context, self.tasks.job, self.skeleton
+        planned = None
+        try:
+            if context.farms_out("plan") and not (skeleton.may_hold_weights or self.order.dump):
+                planned = await self._follow(WorkerPlanner(context, job, skeleton, self.order, self.target))
+            planned = planned or await self._follow(DriverPlanner(context, skeleton, self.order))
+        finally:
+            for task in self._settling.values():
+                task.cancel()
+            await asyncio.gather(*self._settling.values(), return_exceptions=True)
+        assert planned is not None
+        return self._made(planned)
+
+    async def _follow(self, planner: DriverPlanner | WorkerPlanner) -> Planned | None:
+        """None if the planner had to give up."""
+        while isinstance(reached := await planner.step(dict(self._outcomes)), WantedShards):
+            shards = [each.shard for each in reached.shards]
+            if not self._settling and self.accept and not self.accept(shards, reached.outside):
+                raise PlanDeclined
+            await self._settle(reached.shards, until_a_failure=planner.is_cheap_to_step)
+        return reached
+
+    async def _settle(self, wanted: Sequence[WantedShard], *, until_a_failure: bool) -> None:
+        """The parts of a shard that failed need not wait for the others."""
+        if new := [each for each in wanted if each.shard.digest not in self._settling]:
+            self.tasks.context.listener(ShardsFound(self.tasks.job.name, len(new)))
+            self._settling |= {each.shard.digest: asyncio.create_task(self._climb(each)) for each in new}
+        for settled in asyncio.as_completed([self._settling[each.shard.digest] for each in wanted]):
+            _, result = await settled
+            if result.tried.failure and until_a_failure:
+                return
+
+    async def _climb(self, wanted: WantedShard) -> tuple[Shard, LadderResult]:
+        context, shard = self.tasks.context, wanted.shard
+        ladder = Ladder(context, self.tasks, shard, wanted.ops, lambda: wanted.can_expand)
+        result = await ladder.settle(self.target)
+        failure = result.tried.failure
+        self._outcomes[shard.digest] = Outcome.of(result.tried.code, failure)
+        was_compiled = shard_id(shard.digest, self.target.flags) in context.ledger.compiled
+        ending = failure.kind if failure else "compiled" if was_compiled else "cached"
+        context.listener(ShardEnded(self.tasks.job.name, shard.digest, shard.nodes, ending))
+        return shard, result
+
+    def _made(self, planned: Planned) -> MadePlan:
+        settled = {digest: task.result() for digest, task in self._settling.items()}
+        used = {step.call.shard: settled[step.call.shard] for step in planned.plan.steps if step.is_compiled}
+        return MadePlan(
+            StoredPlan(
+                plan=planned.plan, histories={digest: history_of(*each) for digest, each in used.items()}
+            ),
+            {digest: code for digest, (_, result) in used.items() if (code := result.tried.code)},
+            all(result.is_repeatable for _, result in settled.values()) and not planned.has_weights,
+            {"driver": planned.dumps, **self.tasks.dumps} if self.order.dump else {},
+            Reliance(values=planned.values, compared=planned.compared),
         )
-    node = use.nodes[0]
-    if not (failure.reproducer and node.op_type.isalnum()):
-        return Outside(node, failure.describe())
-    name = f"{node.op_type}-{use.shard.digest[:12]}-{target.driver}"
-    return Outside(node, failure.describe(), reproducer_name=name, reproducer=failure.reproducer)

@@ -1,14 +1,14 @@
 """Links a job's variants, and writes them with its weights as a bundle."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgpack
 
 from farm.building.job_variants import LinkableVariant
-from farm.cache import Key
+from farm.building.linking import module_of
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.manifest import Job
@@ -16,19 +16,9 @@ from farm.output.weights import WeightArchive
 from farm.reporting.report import ClusterMaps
 from farm_runtime.bundle import format as bundle_format
 from farm_runtime.bundle.format import Index, Variant
-from farm_runtime.bundle.layout import block_of, functions_of
 from farm_runtime.bundle.model_facts import ModelFacts
-from farm_runtime.bundle.program import Program
-from farm_runtime.bundle.target import Target
-from farm_runtime.errors import FarmError
-from farm_runtime.records import Record
 from workers import backend
-from workers.messages.results import Piece
 from workers.planning.plan import Constant
-
-
-class Linked(Record):
-    module: bytes
 
 
 @dataclass(frozen=True)
@@ -44,7 +34,7 @@ class Contents:
         return keys.digest(msgpack.packb([bundle_format.FORMAT, job.name, job.model, *parts]))
 
 
-async def link_variants(context: BuildContext, planned: Sequence[LinkableVariant]) -> Contents:
+async def link_variants(context: BuildContext, job: Job, planned: Sequence[LinkableVariant]) -> Contents:
     numbers: dict[Constant, int] = {}
     programs = []
     for each in planned:
@@ -52,7 +42,7 @@ async def link_variants(context: BuildContext, planned: Sequence[LinkableVariant
         programs.append(each.planned.program.with_parameters(shared.__getitem__))
     modules = await asyncio.gather(
         *(
-            _link(context, program, each.planned.pieces, each.target)
+            module_of(context, job, program, each.planned.pieces, each.target)
             for each, program in zip(planned, programs, strict=True)
         )
     )
@@ -94,27 +84,3 @@ def write_bundle(
     )
     for name, content in (contents.files | {bundle_format.INDEX: index.model_dump_json().encode()}).items():
         (folder / name).write_bytes(content)
-
-
-async def _link(
-    context: BuildContext, program: Program, pieces: Mapping[str, Piece], target: Target
-) -> bytes | None:
-    functions, compounds = functions_of(block_of(program))
-    if not functions and not compounds:
-        return None
-    async with context.variants.place():
-        text = backend.link_text(pieces, functions, compounds, is_cpu=target.is_cpu)
-        key = keys.link_key(text)
-        async with context.making(key):
-            return (await context.get(key, Linked) or await _serialise(context, key, text)).module
-
-
-async def _serialise(context: BuildContext, key: Key, text: str) -> Linked:
-    try:
-        with context.ledger.passes.timed("link"):
-            linked = Linked(module=await asyncio.to_thread(backend.serialise, text))
-    except backend.LinkError as error:
-        raise FarmError(f"cannot link: {error}") from None
-    context.ledger.links += 1
-    await context.put(key, linked)
-    return linked

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from farm.cache import Cache, Key
 from farm.compiling.ledger import Ledger
@@ -23,6 +23,7 @@ _REMEMBERED_KINDS = ("code", "verdict", "tuning")
 """What only a worker can make again."""
 _REMEMBERED_BYTES = 16 << 20
 _LEAST_IN_FLIGHT = 4
+_KEPT_ERRANDS = 4
 
 
 class Window:
@@ -67,6 +68,7 @@ class BuildContext:
         self._recent_bytes = 0
         self._being_made: dict[str, asyncio.Event] = {}
         self._told: set[tuple[str, ...]] = set()
+        self._errands: Counter[str] = Counter()
 
     @cached_property
     def host(self) -> Target:
@@ -77,6 +79,11 @@ class BuildContext:
         is_first = subject not in self._told
         self._told.add(subject)
         return is_first
+
+    def farms_out(self, errand: Literal["plan", "link"]) -> bool:
+        """Whether the next one goes to a worker. A small build is quicker without, and none starts Ray."""
+        self._errands[errand] += 1
+        return self._errands[errand] > _KEPT_ERRANDS and self.compiling and self.dispatcher.is_up
 
     async def on_graph(self, work: Callable[[], T]) -> T:
         if self.compiling:  # A graph is opened only when its plan is not cached, so shards may follow.

@@ -10,6 +10,7 @@ from farm.manifest import Job
 from farm.manifest.options import Options
 from farm_runtime.bundle.target import Target
 from workers import backend
+from workers.messages.results import Piece
 from workers.version import CHECKER, LOWERING, PLANNING, Sources, __version__, installed
 
 if TYPE_CHECKING:
@@ -86,8 +87,14 @@ def plan_key(
     return Key("plan", ingredients | toolchain(job.options, target) | _lowering() | _checker())
 
 
-def link_key(module_text: str) -> Key:
-    return Key("link", {"module": digest(module_text), "compiler": backend.compiler_release()})
+def link_key(functions: str, pieces: Mapping[str, Piece], target: Target) -> Key:
+    """`functions` spells out those of the module."""
+    ingredients = {
+        "functions": digest(functions),
+        "pieces": _text({prefix: digest(piece.pack()) for prefix, piece in pieces.items()}),
+        "is_cpu": _text(target.is_cpu),
+    }
+    return Key("link", ingredients | {"lowering": LOWERING.digest, "compiler": backend.compiler_release()})
 
 
 def digest(content: str | bytes) -> str:

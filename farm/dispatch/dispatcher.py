@@ -10,7 +10,7 @@ from farm.dispatch.connection import Connection, address_of_own_ray
 from farm.events import Listener, Notice, TaskEnded, TaskStarted
 from farm.scheduling import Scheduler
 from farm_runtime.errors import FarmError
-from workers.entry import envelope
+from workers.entry import TaskKind, envelope
 from workers.messages.results import Result, describe_bug
 
 MAX_ATTEMPTS = 4
@@ -38,6 +38,7 @@ class Work:
     """A worker that stands still for longer than this is ended, on its own host."""
     alone: bool = False
     """Nothing else may run on its host meanwhile."""
+    kind: TaskKind = "shard"
     is_urgent: bool = False
     """Short, and other work waits for it. It goes ahead of all that is not urgent, on one thread."""
 
@@ -243,7 +244,9 @@ class Dispatcher:
         ticket = next(self._tickets)
         node.running[ticket] = task
         task.attempts += 1
-        payload = envelope(task.work.request, self._threads(node, task.work), task.work.step_seconds)
+        payload = envelope(
+            task.work.request, self._threads(node, task.work), task.work.step_seconds, task.work.kind
+        )
         connection.send(run=ticket, node=node.id, payload=payload)
         self._deadlines[ticket] = asyncio.get_running_loop().call_later(
             task.work.seconds, self._abandon, ticket

@@ -53,6 +53,8 @@ class Skeleton:
     """Of every file, taken before it was read."""
     is_settled: bool
     """Whether any later change to those files will show in their stamps."""
+    may_hold_weights: bool
+    """In the graph itself, as a tree model's attributes do. Then no worker may get it."""
 
     @cached_property
     def digest(self) -> str:
@@ -94,6 +96,11 @@ def read_skeleton(source: Source) -> Skeleton:
         raise UsageError(f"{source.name}: cannot read {error.filename}: {error.strerror}") from None
 
 
+def _has_learnt_lists(graph: bytes) -> bool:
+    """A node of the domain for trees and linear models, or a Constant that gets its list from a function's caller."""
+    return bytes_field(7, b"ai.onnx.ml") in graph or bytes_field(1, b"value_floats") in graph
+
+
 class _Reader:
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -101,7 +108,7 @@ class _Reader:
         self._stamps: dict[Path, Stamp] = {}
         self._data_files: dict[str, Path] = {}
         self._short_constants: dict[bytes, Tensor | bytes] = {}
-        self._is_settled = True
+        self._is_settled, self._holds_tensors = True, False
         self._nodes = self._depth = self._kept_bytes = 0
 
     def read(self) -> Skeleton:
@@ -114,7 +121,12 @@ class _Reader:
             dropped: _Rewriters = dict.fromkeys((20, 26), lambda _: b"")
             graph = self._rewritten(0, len(data), {7: self._graph, 25: self._function, **dropped})
         return Skeleton(
-            self._source, graph, tuple(self._weights), tuple(self._stamps.values()), self._is_settled
+            self._source,
+            graph,
+            tuple(self._weights),
+            tuple(self._stamps.values()),
+            self._is_settled,
+            self._holds_tensors or _has_learnt_lists(graph),
         )
 
     def _open(self, path: Path) -> Stamp:
@@ -218,6 +230,7 @@ class _Reader:
 
     def _lifted(self, tensor: Tensor | bytes) -> bytes:
         if isinstance(tensor, bytes):
+            self._holds_tensors = True
             return tensor
         if len(self._weights) == MAX_NODES:
             raise UsageError(f"{self._source.name}: it has more than {MAX_NODES:,} tensors")
@@ -225,7 +238,7 @@ class _Reader:
         return tensor.placeholder(len(self._weights) - 1)
 
     def _kept(self, field: Field) -> bytes:
-        tensor = self._tensors.dense(field)
+        tensor, self._holds_tensors = self._tensors.dense(field), True
         if isinstance(tensor, bytes):
             return bytes_field(field.number, tensor)
         self._kept_bytes += tensor.stored.length

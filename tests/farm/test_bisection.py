@@ -2,46 +2,49 @@
 
 import random
 
+import onnx
 import pytest
 
-from farm.compiling.bisect import Bisection
+from farm.building.variant import plan_variant
 from farm.events import ShardEnded, ShardsFound
+from farm.model.skeleton import read_skeleton
+from farm.model.source import Source
 from farm.targets import resolve_target
-from passes.runner import PassRunner
+from tests.building import parse
 from tests.fake_worker import fails, ops
-from tests.farm.compiling.scripted import Scripted, analysed
-from workers.planning.prepare import VariantGraph
+from tests.farm.compiling.scripted import Scripted
 
 SOUND = ["Abs", "Neg", "Exp", "Log", "Cos", "Tan", "Erf", "Sqrt", "Tanh", "Ceil", "Floor", "Sign"]
 
 
 class Splitter(Scripted):
     def settle(self, script, *clusters):
-        """Each cluster is a chain of ops. Gives its parts as "Abs Neg", or "!Sin" for one that fails."""
-        chain = [op for cluster in clusters for op in cluster]
-        body = " ".join(f"v{n + 1} = {op}(v{n})" for n, op in enumerate(chain))
-        model, shapes = analysed(f"g (float[2] v0) => (float[2] v{len(chain)}) {{ {body} }}")
-        nodes = iter(model.graph)
-        groups = [[next(nodes) for _ in cluster] for cluster in clusters]
+        """Each cluster is a chain of ops. Gives its parts as "Abs Neg", or "!Sin" for a node that fails."""
+        chain = [(f"c{number}.", op) for number, cluster in enumerate(clusters) for op in cluster]
+        body = " ".join(f'["{scope}{n}"] v{n + 1} = {op}(v{n})' for n, (scope, op) in enumerate(chain))
+        path = self.cache.with_name("model.onnx")
+        onnx.save(parse(f"g (float[2] v0) => (float[2] v{len(chain)}) {{ {body} }}"), path)
+        skeleton, host = read_skeleton(Source.find(str(path))), resolve_target("host")
+        scopes = {scope: [f"{scope}*"] for scope, _ in chain}
+        options = {"max_retries": 0, "min_cluster_size": 1, "find_repeats": False, "scopes": scopes}
+        self.made = self.run(lambda tasks: plan_variant(tasks, skeleton, {}, {}, host), script, **options)
+        steps = self.made.stored.plan.steps
+        assert [node.op for step in steps for node in step.nodes] == [op for _, op in chain]
+        parts = {scope: [] for scope in scopes}
+        for step in steps:
+            for nodes in [step.nodes] if step.is_compiled else [[node] for node in step.nodes]:
+                written = "!" * (not step.is_compiled) + " ".join(node.op for node in nodes)
+                parts[nodes[0].name.rstrip("0123456789")].append(written)
+        return list(parts.values())
 
-        def work(tasks):
-            self.bisection = Bisection(
-                tasks, VariantGraph(model, shapes, set()), resolve_target("host"), PassRunner()
-            )
-            return self.bisection.settle(groups)
-
-        self.parts = self.run(work, script, max_retries=0)
-        assert [[node for part in own for node in part.use.nodes] for own in self.parts] == groups
-        return [[_written(part) for part in own] for own in self.parts]
-
-
-def _written(part):
-    return "!" * bool(part.outcome.tried.failure) + " ".join(node.op_type for node in part.use.nodes)
+    @property
+    def reasons(self):
+        return [step.nodes[0].why for step in self.made.stored.plan.steps]
 
 
 @pytest.fixture
 def splitter(tmp_path):
-    return Splitter(tmp_path)
+    return Splitter(tmp_path / "cache")
 
 
 def on_sin(kind="crashed", *, pointing=False):
@@ -55,12 +58,12 @@ def on_sin(kind="crashed", *, pointing=False):
 
 def test_a_sound_cluster_stays_whole(splitter):
     assert splitter.settle(on_sin(), ["Abs", "Neg"]) == [["Abs Neg"]]
-    assert len(splitter.requests) == 1 and splitter.parts[0][0].split_because is None
+    assert len(splitter.requests) == 1 and "IREE" not in splitter.reasons[0]
 
 
 def test_only_the_failing_node_is_lost_and_the_others_know_why(splitter):
     assert splitter.settle(on_sin("mismatch"), ["Abs", "Neg", "Sin", "Exp"]) == [["Abs Neg", "!Sin", "Exp"]]
-    assert {part.split_because.kind for part in splitter.parts[0]} == {"mismatch"}
+    assert all("gave a mismatch" in reason for reason in splitter.reasons)
 
 
 def test_a_node_that_the_compiler_points_at_is_cut_out_in_one_step(splitter):
@@ -96,7 +99,7 @@ def test_the_uses_of_one_shard_are_split_alike_and_compiled_once(splitter):
 def test_cuts_may_be_kept_only_if_the_compilers_verdicts_made_them(splitter, kind, is_cached):
     cluster = ["Abs", "Neg"]
     splitter.settle(lambda request: fails(kind) if request.shard.nodes > 1 else None, cluster)
-    assert (splitter.bisection.is_repeatable, len(splitter.warnings)) == (is_cached, not is_cached)
+    assert (splitter.made.is_repeatable, len(splitter.warnings)) == (is_cached, not is_cached)
     assert splitter.settle(on_sin(), cluster) == [cluster if is_cached else ["Abs Neg"]]
 
 

@@ -1,0 +1,11 @@
+"""What a link is given."""
+
+from farm_runtime.bundle.program import Program
+from farm_runtime.records import Record
+from workers.messages.results import Piece
+
+
+class LinkRequest(Record):
+    program: Program
+    pieces: dict[str, Piece]
+    is_cpu: bool

@@ -1,0 +1,107 @@
+"""Plans one variant: prepare the graph, cut it, learn what becomes of each shard, merge the results.
+
+It waits for nothing, and calls nobody. So the driver can step it on a thread, and a worker can run it up to the
+first thing that it was not told.
+"""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from passes.graph.control import is_control
+from passes.opsets.expansion import has_function_body
+from passes.shards import Use
+from workers.planning.bisect import Bisection, SettledCluster
+from workers.planning.constant_folding import fold_constants
+from workers.planning.cutting import Cut, cut
+from workers.planning.failures import PlanningRunner
+from workers.planning.given import Outline
+from workers.planning.lent import Unlent
+from workers.planning.merge import merge, require_runnable
+from workers.planning.messages import Outcome, Planned, PlanOrder, WantedContents, WantedShard, WantedShards
+from workers.planning.placed import Entered, Inside, Outside
+from workers.planning.prepare import VariantGraph, prepare
+
+Wanted = WantedShards | WantedContents
+_Result = SettledCluster | Outside | Entered
+
+
+@dataclass
+class Planner:
+    outline: Outline
+    order: PlanOrder
+    outcomes: Mapping[str, Outcome]
+    """By the digest of each shard. Its owner adds to it between steps."""
+    runner: PlanningRunner
+
+    def steps(self) -> Generator[Wanted | Planned, None, None]:
+        """Yields what it lacks, each time that it can go no further, and at last the plan."""
+        order, runner = self.order, self.runner
+        graph = prepare(self.outline, order.job, order.dims, runner, order.pins)
+        while True:
+            results = yield from self._settle(graph, cut(graph, order.clustering, runner))
+            if not self._reshape_around_failures(graph, results):
+                break
+        parts = [self._placed(part) if isinstance(part, SettledCluster) else part for part in results]
+        with self.outline.gathering():
+            plan = merge(graph, parts, order.allowances, runner)
+        if order.loads_fallback:
+            require_runnable(plan, runner)
+        yield Planned(
+            plan=plan,
+            values=tuple(sorted(graph.reads.values)),
+            compared=tuple(sorted(graph.reads.compared)),
+            has_weights=graph.reads.has_weights,
+            dumps=tuple(runner.dumps),
+        )
+
+    def _settle(self, graph: VariantGraph, cuts: Sequence[Cut]) -> Generator[Wanted, None, list[_Result]]:
+        def encapsulate(groups: Sequence[Sequence[ir.Node]]) -> list[Use]:
+            with self.runner.running("encapsulate"), self.outline.gathering():
+                return graph.encapsulate(groups)
+
+        while True:
+            try:
+                bisection = Bisection(
+                    [each for each in cuts if isinstance(each, tuple)], encapsulate, self.outcomes
+                )
+                break
+            except Unlent as unlent:  # Nearly every model has scalars for its code. The graph is still sound.
+                yield WantedContents(numbers=unlent.numbers)
+        outside = sum(isinstance(each, Outside) for each in cuts)
+        while uses := bisection.unsettled():
+            yield WantedShards(shards=tuple(_wanted(graph, use) for use in uses), outside=outside)
+        settled = iter(bisection.settled())
+        return [part for each in cuts for part in (next(settled) if isinstance(each, tuple) else [each])]
+
+    def _reshape_around_failures(self, graph: VariantGraph, results: Sequence[_Result]) -> bool:
+        """Returns whether the graph must be cut again."""
+        clusters = (part for part in results if isinstance(part, SettledCluster))
+        failed = {part.use.nodes[0]: why for part in clusters if (why := part.outcome.failure)}
+        to_enter = {
+            node: f"it failed as a whole: {failure.describe()}"
+            for node, failure in failed.items()
+            if is_control(node) and node not in graph.to_enter
+        }
+        graph.to_enter |= to_enter
+        return fold_constants(graph, failed, self.runner) or bool(to_enter)
+
+    def _placed(self, part: SettledCluster) -> Inside | Outside:
+        use, failure = part.use, part.outcome.failure
+        if failure is None:
+            return Inside(use, part.outcome.code, part.split_because.describe() if part.split_because else "")
+        node = use.nodes[0]
+        if not (failure.reproducer and node.op_type.isalnum()):
+            return Outside(node, failure.describe())
+        name = f"{node.op_type}-{use.shard.digest[:12]}-{self.order.device}"
+        return Outside(node, failure.describe(), reproducer_name=name, reproducer=failure.reproducer)
+
+
+def _wanted(graph: VariantGraph, use: Use) -> WantedShard:
+    nodes, opset = use.nodes, graph.model.opset_imports.get("", 0)
+    return WantedShard(
+        shard=use.shard,
+        ops=tuple(sorted({node.op_type for node in nodes})),
+        can_expand=len(nodes) == 1 and has_function_body(nodes[0], opset),
+    )

@@ -1,0 +1,57 @@
+"""One task on a worker: take the planning of a variant as far as the request allows."""
+
+from collections import OrderedDict
+
+from passes.timer import PassTimer
+from workers.host.isolation import Sandbox
+from workers.messages.requests import Limits
+from workers.messages.results import Result
+from workers.planning.failures import PlanningRunner
+from workers.planning.lent import LentOutline, Unlent, WeightNeeded
+from workers.planning.messages import Outcome, PlanAnswer, Planned, PlanRequest, WantedContents, WantedShards
+from workers.planning.planner import Planner
+from workers.tasks.core_usage import Meter
+
+_MOST_PAUSED = 4
+_MOST_PAUSED_BYTES = 4 << 20
+"""Of their graphs as they were sent. Loaded, a graph takes about fifty times as much."""
+
+
+class _Planning:
+    def __init__(self, request: PlanRequest) -> None:
+        self.size, self.runner = len(request.graph), PlanningRunner()
+        self._outline = LentOutline(request.graph, request.lengths, request.likenesses, {})
+        self._outcomes: dict[str, Outcome] = {}
+        self._steps = Planner(self._outline, request.order, self._outcomes, self.runner).steps()
+
+    def step(self, request: PlanRequest) -> WantedContents | WantedShards | Planned:
+        self._outline.contents |= request.contents
+        self._outcomes |= request.outcomes
+        self.runner.timer = PassTimer()
+        return next(self._steps)
+
+
+_paused: OrderedDict[str, _Planning] = OrderedDict()
+"""If a planning's next request comes here too, it goes on. Elsewhere it starts over, and gets as far."""
+
+
+def run_plan(packed: bytes) -> Result:
+    meter, request = Meter(Sandbox(Limits()), 1), PlanRequest.unpack(packed)
+    planning = _paused.pop(request.name, None) or _Planning(request)
+    answer = _answer(planning, request).pack()
+    return Result(answer=answer, pass_times=planning.runner.timer.seconds, usage=meter.usage())
+
+
+def _answer(planning: _Planning, request: PlanRequest) -> PlanAnswer:
+    try:
+        reached = planning.step(request)
+    except Unlent as unlent:
+        return PlanAnswer(contents=WantedContents(numbers=unlent.numbers))
+    except (WeightNeeded, Exception):  # The driver meets the same error, and knows the file to blame.
+        return PlanAnswer()
+    if isinstance(reached, Planned):
+        return PlanAnswer(planned=reached)
+    _paused[request.name] = planning
+    while len(_paused) > _MOST_PAUSED or sum(each.size for each in _paused.values()) > _MOST_PAUSED_BYTES:
+        _paused.popitem(last=False)
+    return PlanAnswer(shards=reached) if isinstance(reached, WantedShards) else PlanAnswer(contents=reached)
