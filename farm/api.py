@@ -28,6 +28,7 @@ def build(
     pins: Mapping[str, object] | None = None,
     targets: str | Sequence[str] = (),
     options: Mapping[str, object] | None = None,
+    expect: Mapping[str, object] | None = None,
     jobs: str | Sequence[str] = (),
     output: StrPath = DEFAULT_OUTPUT,
     cache: StrPath | None = None,
@@ -35,6 +36,7 @@ def build(
     address: str | None = None,
     slots: int | None = None,
     verify: bool = False,
+    bench: bool = False,
     verbose: bool = False,
     listener: Listener | None = None,
 ) -> Report:
@@ -46,7 +48,7 @@ def build(
     from farm.building.driver import Driver
 
     driver = Driver(
-        _jobs(source, dims, pins, targets, options, jobs),
+        _jobs(source, dims, pins, targets, options, expect, jobs),
         listener or _ignore,
         cache=None if cache is None else os.fspath(cache),
         cache_read_only=cache_read_only,
@@ -54,7 +56,7 @@ def build(
         slots=slots,
         verbose=verbose,
     )
-    return driver.build(_path(output).absolute(), verify=verify)
+    return driver.build(_path(output).absolute(), verify=verify, bench=bench)
 
 
 def plan(
@@ -64,6 +66,7 @@ def plan(
     pins: Mapping[str, object] | None = None,
     targets: str | Sequence[str] = (),
     options: Mapping[str, object] | None = None,
+    expect: Mapping[str, object] | None = None,
     jobs: str | Sequence[str] = (),
     cache: StrPath | None = None,
     listener: Listener | None = None,
@@ -71,7 +74,7 @@ def plan(
     """What `build` would do. It compiles nothing and writes nothing; shards still to compile are "pending"."""
     from farm.building.driver import Driver
 
-    batch = _jobs(source, dims, pins, targets, options, jobs)
+    batch = _jobs(source, dims, pins, targets, options, expect, jobs)
     return Driver(batch, listener or _ignore, cache=None if cache is None else os.fspath(cache)).plan()
 
 
@@ -81,12 +84,27 @@ def verify(
     inputs: Sample | Sequence[Sample] = (),
     model: StrPath | None = None,
     target: str | None = None,
+    tolerance: float | None = None,
+    min_cosine: float | None = None,
+    reference: StrPath | None = None,
+    outputs: str | Sequence[str] = (),
 ) -> Verification:
-    """Compares a bundle with onnxruntime on its source `model`, on the given inputs or on generated ones."""
+    """Compares a bundle with onnxruntime on its source `model`, on the given inputs or on generated ones.
+
+    `tolerance` and `min_cosine` replace the usual rule. They judge the `outputs` against `reference`, if given.
+    """
+    from farm.manifest import read_expect
     from farm.verifying.verify import verify_bundle
 
     samples = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
-    return verify_bundle(_path(bundle), samples, None if model is None else os.fspath(model), target)
+    asked = {
+        "tolerance": tolerance,
+        "min_cosine": min_cosine,
+        "reference": None if reference is None else os.fspath(reference),
+        "outputs": outputs or None,
+    }
+    expect = read_expect({key: value for key, value in asked.items() if value is not None})
+    return verify_bundle(_path(bundle), samples, None if model is None else os.fspath(model), target, expect)
 
 
 def export(
@@ -110,13 +128,20 @@ def _jobs(
     pins: Mapping[str, object] | None,
     targets: str | Sequence[str],
     options: Mapping[str, object] | None,
+    expect: Mapping[str, object] | None,
     only: str | Sequence[str],
 ) -> tuple[Job, ...]:
     from farm.manifest import read_jobs
 
     targets, only = ([each] if isinstance(each, str) else each for each in (targets, only))
     return read_jobs(
-        os.fspath(source), dims=dims or {}, pins=pins or {}, targets=targets, options=options or {}, only=only
+        os.fspath(source),
+        dims=dims or {},
+        pins=pins or {},
+        targets=targets,
+        options=options or {},
+        expect=expect or {},
+        only=only,
     ).jobs
 
 

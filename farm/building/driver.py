@@ -1,9 +1,10 @@
 """Runs a batch of jobs and reports on it. One job's failure does not stop the others."""
 
 import asyncio
+import contextlib
 import errno
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,27 @@ from workers.version import __version__
 Action = Callable[[JobBuild], Awaitable[None]]
 
 
+class _Lull:
+    """The end of a build, when each job is over or waits to be timed. Those that wait then take turns."""
+
+    def __init__(self, jobs: int, dismiss_workers: Callable[[], Awaitable[None]]) -> None:
+        self._at_work, self._dismiss_workers = jobs, dismiss_workers
+        self._begun, self._turn = asyncio.Event(), asyncio.Lock()
+
+    def job_has_stopped(self) -> None:
+        self._at_work -= 1
+        if not self._at_work:
+            self._begun.set()
+
+    @contextlib.asynccontextmanager
+    async def turn(self, stop_work: Callable[[], None]) -> AsyncIterator[None]:
+        stop_work()
+        await self._begun.wait()
+        async with self._turn:
+            await self._dismiss_workers()  # Even an idle Ray wakes several times a second.
+            yield
+
+
 @dataclass(frozen=True)
 class Driver:
     jobs: Sequence[Job]
@@ -36,9 +58,11 @@ class Driver:
     slots: int | None = None
     verbose: bool = False
 
-    def build(self, folder: Path, *, verify: bool) -> Report:
+    def build(self, folder: Path, *, verify: bool, bench: bool = False) -> Report:
         with OutputFolder(folder) as output:
-            report = _wait_for(self._run(lambda job: job.build(output, verify=verify), output.path))
+            report = _wait_for(
+                self._run(lambda job: job.build(output, verify=verify, bench=bench), output.path)
+            )
             publish_report(output, report)
         return report
 
@@ -54,10 +78,10 @@ class Driver:
         cache = Cache(self.cache, read_only=self.cache_read_only or folder is None, warn=warn)
         dispatcher = Dispatcher(self.address, self.slots, listener, verbose=self.verbose)
         context = BuildContext(cache, dispatcher, listener, compiling=folder is not None)
-        try:
-            reports = await listener.during(self._run_jobs(context, action, folder))
-        finally:
-            await context.close()
+        async with contextlib.AsyncExitStack() as workers:
+            workers.push_async_callback(context.close)
+            lull = _Lull(len(self.jobs), workers.aclose)
+            reports = await listener.during(self._run_jobs(context, action, folder, lull))
         ledger = context.ledger
         return Report(
             version=__version__,
@@ -73,13 +97,19 @@ class Driver:
         )
 
     async def _run_jobs(
-        self, context: BuildContext, action: Action, folder: Path | None
+        self, context: BuildContext, action: Action, folder: Path | None, lull: _Lull
     ) -> dict[str, JobReport]:
         finished = Spool(JobReport)
         bad_setups: set[str] = set()
 
         async def run(job: Job) -> None:
-            finished.add(await self._run_job(JobBuild(context, job), action, folder, bad_setups))
+            with contextlib.ExitStack() as at_work:
+                context.dispatcher.open_job(job.name)
+                at_work.callback(lull.job_has_stopped)
+                at_work.callback(context.jobs.leave)
+                at_work.callback(context.dispatcher.close_job, job.name)
+                build = JobBuild(context, job, lambda: lull.turn(at_work.close))
+                finished.add(await self._run_job(build, action, folder, bad_setups))
 
         context.listener(BuildStarted(len(self.jobs)))
         try:
@@ -99,7 +129,6 @@ class Driver:
     ) -> JobReport:
         """Bad usage fails only its job, unless that is the only job, or every job's set-up is bad."""
         context, job, start, failure = build.context, build.job, time.time(), None
-        context.dispatcher.open_job(job.name)
         context.listener(JobStarted(job.name, len(job.targets) * len(job.bindings)))
         try:
             await action(build)
@@ -110,9 +139,6 @@ class Driver:
             if isinstance(error, UsageError) and len(self.jobs) in (1, len(bad_setups)):
                 raise error from None
             failure = self._describe(error, folder)
-        finally:
-            context.dispatcher.close_job(job.name)
-            context.jobs.leave()
         context.listener(JobEnded(job.name, failure))
         return JobReport(
             name=job.name,

@@ -1,26 +1,26 @@
-"""Builds one job: read the model, plan its variants, link them, and write the bundle."""
+"""Builds one job: read the model, plan its variants, link them, judge the bundle, and put it in place."""
 
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from farm.building.diagnostics import write_diagnostics
-from farm.building.gates import require_compiled, require_memory
+from farm.building.gates import fallback_gates, latency_gates, require_compiled, require_gates, require_memory
 from farm.building.job_variants import LinkableVariant, plan_variants, report_variants, warn_if_not_narrowed
 from farm.building.writer import link_variants, write_bundle
 from farm.compiling.context import BuildContext
 from farm.events import Notice
-from farm.manifest import Job
+from farm.manifest import Expect, Job
 from farm.model.skeleton import Skeleton, read_skeleton
 from farm.model.source import Source
 from farm.model.stamp import Stamp
-from farm.output.folder import OutputFolder
+from farm.output.folder import OutputFolder, Receipt
 from farm.output.staging import Stage
 from farm.output.weights import WeightArchive
-from farm.reporting.report import VariantReport
+from farm.reporting.report import Gate, VariantReport
 from farm_runtime.bundle.format import WEIGHTS
 from farm_runtime.errors import FarmError
 
@@ -31,38 +31,28 @@ class JobBuild:
 
     context: BuildContext
     job: Job
+    alone: Callable[[], contextlib.AbstractAsyncContextManager[None]]
+    """Waits until nothing else of the build is at work. The workers are gone by then."""
     variants: tuple[VariantReport, ...] = ()
     unchanged: bool = False
 
     async def plan(self) -> None:
         await self._plan(await self._read_model(), None)
+        require_gates(self.variants)
 
-    async def build(self, output: OutputFolder, *, verify: bool) -> None:
+    async def build(self, output: OutputFolder, *, verify: bool, bench: bool) -> None:
         job = self.job
         output.require_replaceable(job.name)
         skeleton = await self._read_model()
         receipt = output.current_receipt(job.name, skeleton.stamps)
         async with self._staging(output, skeleton, eagerly=receipt is None) as staging:
-            planned = await self._plan(skeleton, output.path / job.name)
-            for each in planned:
-                warn_if_not_narrowed(job, each, self.context.listener)
-            for warning in await asyncio.to_thread(write_diagnostics, output, job, planned):
-                self.context.listener(Notice(warning, is_warning=True))
-            for variant in self.variants:
-                require_compiled(variant, job.options)
-                require_memory(variant, job.options)
-            contents = await link_variants(self.context, job, planned)
-            job = replace(job, model=skeleton.source.lasting_name)
-            digest = contents.digest(job)
-            self.unchanged = receipt is not None and receipt.contents == digest
-            if not self.unchanged:
-                archive = await staging.weights()
-                with self.context.ledger.passes.timed("write_bundle"):
-                    await asyncio.to_thread(
-                        write_bundle, staging.folder, job, contents, archive, skeleton.graph
-                    )
-            if verify or job.inputs:
-                await self._verify(output.path / job.name if self.unchanged else staging.folder, skeleton)
+            digest = await self._stage(output, skeleton, staging, receipt)
+            bundle = output.path / job.name if self.unchanged else staging.folder
+            await self._verify(bundle, skeleton.source, always=verify)
+            if bench or job.expect.latency_gates:
+                async with self.alone():
+                    await self._time(bundle, skeleton.source)
+            require_gates(self.variants)
             if not self.unchanged:
                 _require_unchanged(map(output.after_swaps, skeleton.stamps))
                 stamps = skeleton.stamps if skeleton.is_settled else None
@@ -76,20 +66,75 @@ class JobBuild:
     async def _plan(self, skeleton: Skeleton, earlier_bundle: Path | None) -> list[LinkableVariant]:
         planned = await plan_variants(self.context, self.job, skeleton)
         self.variants = report_variants(self.context, planned, earlier_bundle)
+        for number, variant in enumerate(self.variants):
+            self._note(number, fallback_gates(variant, self.job.expect))
         return planned
 
-    async def _verify(self, bundle: Path, skeleton: Skeleton) -> None:
+    async def _stage(
+        self, output: OutputFolder, skeleton: Skeleton, staging: "_Staging", receipt: Receipt | None
+    ) -> str:
+        """Writes the bundle, unless the one in place is the same. Returns the digest of its contents."""
+        job = self.job
+        planned = await self._plan(skeleton, output.path / job.name)
+        for each in planned:
+            warn_if_not_narrowed(job, each, self.context.listener)
+        for warning in await asyncio.to_thread(write_diagnostics, output, job, planned):
+            self.context.listener(Notice(warning, is_warning=True))
+        for variant in self.variants:
+            require_compiled(variant, job.options)
+            require_memory(variant, job.options)
+        contents = await link_variants(self.context, job, planned)
+        job = replace(job, model=skeleton.source.lasting_name)
+        digest = contents.digest(job)
+        self.unchanged = receipt is not None and receipt.contents == digest
+        if not self.unchanged:
+            archive = await staging.weights()
+            with self.context.ledger.passes.timed("write_bundle"):
+                await asyncio.to_thread(write_bundle, staging.folder, job, contents, archive, skeleton.graph)
+        return digest
+
+    async def _verify(self, bundle: Path, source: Source, *, always: bool) -> None:
+        """An accuracy that is expected against the source takes the place of the usual rule."""
+        expect, samples = self.job.expect, self.job.inputs
+        if (always or samples) and (expect.reference or not expect.accuracy_gates):
+            await self._compare(bundle, source, Expect())
+            for variant in self.variants:
+                if variant.verified and not variant.verified.ok:
+                    raise FarmError(f"variant {variant} differs from onnxruntime: {variant.verified.detail}")
+        if expect.accuracy_gates:
+            await self._compare(bundle, source, expect)
+
+    async def _compare(self, bundle: Path, source: Source, expect: Expect) -> None:
         from farm.verifying.verify import verify_for_build
 
         with self.context.ledger.passes.timed("verify"):
-            results = await asyncio.to_thread(verify_for_build, bundle, skeleton.source, self.job.inputs)
-        self.variants = tuple(
-            variant.model_copy(update={"verified": result})
-            for variant, result in zip(self.variants, results, strict=True)
-        )
-        for variant in self.variants:
-            if variant.verified and not variant.verified.ok:
-                raise FarmError(f"variant {variant} differs from onnxruntime: {variant.verified.detail}")
+            results = await asyncio.to_thread(verify_for_build, bundle, source, self.job.inputs, expect)
+        for number, result in enumerate(results):
+            self._note(number, result.gates, **{} if expect.reference else {"verified": result.agreement})
+
+    async def _time(self, bundle: Path, source: Source) -> None:
+        from farm.measuring.latency import Timer
+
+        job, listener = self.job, self.context.listener
+        with (
+            self.context.ledger.passes.timed("bench"),
+            Timer(bundle, source, job.inputs, job.expect.threads) as timer,
+        ):
+            for number, variant in enumerate(self.variants):
+                listener(Notice(f"{job.name}: timing variant {variant}"))
+                latency, obstacle = await asyncio.to_thread(timer.time, number)
+                self._note(number, latency_gates(latency, obstacle, job.expect), latency=latency)
+                if obstacle and not job.expect.latency_gates:
+                    what = "has no time of onnxruntime" if latency else "was not timed"
+                    listener(
+                        Notice(f"{job.name}: variant {variant} {what}, because {obstacle}", is_warning=True)
+                    )
+
+    def _note(self, number: int, gates: Iterable[Gate], **fields: object) -> None:
+        variant = self.variants[number]
+        if (gates := tuple(gates)) or fields:
+            noted = variant.model_copy(update={"gates": variant.gates + gates, **fields})
+            self.variants = (*self.variants[:number], noted, *self.variants[number + 1 :])
 
     @contextlib.asynccontextmanager
     async def _staging(

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from farm.cli.streams import printable
 from farm.cli.tally import OpenJob, RunningTask, Tally
-from farm.cli.text import counted
+from farm.reporting.text import counted
 
 _MOST_ROWS = 20
 

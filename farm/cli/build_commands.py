@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from farm.api import DEFAULT_OUTPUT
-from farm.cli.flags import CacheFlag, Dims, Jobs, Json, Pins, Settings, Source, Targets
+from farm.cli.flags import CacheFlag, Dims, Gates, Jobs, Json, Pins, Settings, Source, Targets
 from farm.cli.streams import show, show_json, silence_libraries
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ def build(
     pin: Pins = None,
     target: Targets = None,
     settings: Settings = None,
+    expect: Gates = None,
     job: Jobs = None,
     output: Annotated[
         Path, Option("--output", "-o", metavar="DIR", help="Where the bundles and the report go.")
@@ -34,6 +35,9 @@ def build(
         int | None, Option(min=1, metavar="N", help="Slots of the local Ray; one a core by default.")
     ] = None,
     verify: Annotated[bool, Option("--verify", help="Compare each bundle with onnxruntime.")] = False,
+    bench: Annotated[
+        bool, Option("--bench", help="Time each variant beside onnxruntime, for the report.")
+    ] = False,
     as_json: Json = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False,
     verbose: Annotated[
@@ -47,7 +51,7 @@ def build(
 
     if not verbose:
         silence_libraries()
-    jobs, output = _jobs(source, dim, pin, target, settings, job), output.expanduser()
+    jobs, output = _jobs(source, dim, pin, target, settings, expect, job), output.expanduser()
     with progress(quiet=quiet, live=not verbose) as listener:
         driver = Driver(
             jobs,
@@ -58,7 +62,7 @@ def build(
             slots=slots,
             verbose=verbose,
         )
-        report = driver.build(output.absolute(), verify=verify)
+        report = driver.build(output.absolute(), verify=verify, bench=bench)
     if as_json:
         show_json(report.model_dump_json(indent=1))
     elif not quiet:
@@ -72,6 +76,7 @@ def plan(
     pin: Pins = None,
     target: Targets = None,
     settings: Settings = None,
+    expect: Gates = None,
     job: Jobs = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help=_IGNORED)] = None,
     cache: CacheFlag = None,
@@ -83,7 +88,7 @@ def plan(
     from farm.cli.progress import progress
     from farm.cli.summary import plan_summary
 
-    jobs = _jobs(source, dim, pin, target, settings, job)
+    jobs = _jobs(source, dim, pin, target, settings, expect, job)
     with progress(quiet=True) as listener:
         report = Driver(jobs, listener, cache=cache).plan()
     if as_json:
@@ -99,14 +104,21 @@ def _jobs(
     pins: list[str] | None,
     targets: list[str] | None,
     settings: list[str] | None,
+    gates: list[str] | None,
     only: list[str] | None,
 ) -> tuple["Job", ...]:
-    from farm.manifest import parse_dim_flags, parse_pin_flags, parse_set_flags, read_jobs
+    from farm.manifest import parse_dim_flags, parse_expect_flags, parse_pin_flags, parse_set_flags, read_jobs
 
     sizes, values = parse_dim_flags(dims or ()), parse_pin_flags(pins or ())
-    options = parse_set_flags(settings or ())
+    options, expect = parse_set_flags(settings or ()), parse_expect_flags(gates or ())
     return read_jobs(
-        source, dims=sizes, pins=values, targets=targets or (), options=options, only=only or ()
+        source,
+        dims=sizes,
+        pins=values,
+        targets=targets or (),
+        options=options,
+        expect=expect,
+        only=only or (),
     ).jobs
 
 

@@ -44,10 +44,32 @@ def verify(
         str | None, Option("--model", metavar="MODEL", help="The source model, if it has moved.")
     ] = None,
     target: OneTarget = None,
+    tolerance: Annotated[
+        float | None,
+        Option("--tolerance", metavar="T", help="Judge by numpy.allclose, with T as rtol and atol."),
+    ] = None,
+    min_cosine: Annotated[
+        float | None, Option("--min-cosine", metavar="C", help="Judge by each output's cosine similarity.")
+    ] = None,
+    reference: Annotated[
+        str | None, Option("--reference", metavar="MODEL", help="Judge against this model, not the source.")
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, Option("--outputs", metavar="NAME[,NAME...]", help="Judge only these; globs work.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compare a bundle with onnxruntime on its source model."""
-    result = api.verify(bundle, inputs=inputs or (), model=model, target=target)
+    result = api.verify(
+        bundle,
+        inputs=inputs or (),
+        model=model,
+        target=target,
+        tolerance=tolerance,
+        min_cosine=min_cosine,
+        reference=reference,
+        outputs=[name.strip() for flag in outputs or () for name in flag.split(",")],
+    )
     if as_json:
         show_json(result.model_dump_json(indent=1))
     else:
@@ -92,9 +114,11 @@ def _verdicts(result: "Verification") -> Iterator[str]:
     for each in result.variants:
         if each.agreement is None:
             yield f"{each.variant}: not run, because {each.skipped}"
+            yield from (f"  misses {gate.gate}: it cannot be measured" for gate in each.gates)
             continue
         share = f"; {each.fallback_share:.0%} of the run time is in fallback" if each.fallback_share else ""
         yield f"{each.variant}: {'agrees' if each.agreement.ok else 'MISMATCH'}: {each.agreement.detail}{share}"
+        yield from (f"  {gate}" for gate in each.gates)
         yield from (f"  not taken: {branch}" for branch in each.untaken_branches[:_MOST_BRANCHES])
         if (more := len(each.untaken_branches) - _MOST_BRANCHES) > 0:
             yield f"  and {more:,} more; --json lists them all"

@@ -9,7 +9,7 @@ import typer
 
 from farm.cli.flags import CacheFlag, Json
 from farm.cli.streams import show, show_json, tell
-from farm.cli.text import size
+from farm.reporting.text import size
 from farm_runtime.errors import UsageError
 
 if TYPE_CHECKING:

@@ -24,6 +24,10 @@ Targets = Annotated[
 ]
 OneTarget = Annotated[str | None, Option("--target", metavar="T", help="Use only this target's variants.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="OPTION=VALUE", help="Set an option.")]
+Gates = Annotated[
+    list[str] | None,
+    Option("--expect", metavar="KEY=VALUE", help="Set a gate, such as max_fallback_nodes=0."),
+]
 Jobs = Annotated[list[str] | None, Option("--job", metavar="NAME", help="Take only these jobs; globs work.")]
 CacheFlag = Annotated[
     str | None,

@@ -8,7 +8,7 @@ from typer import Option
 
 from farm.cli.flags import Bundle, Json, OneSizeDims, OneTarget, single_sizes
 from farm.cli.streams import show, show_json
-from farm.cli.text import counted, duration, size
+from farm.reporting.text import counted, duration, listed_shapes, size
 
 if TYPE_CHECKING:
     from farm.measuring.bench import Measured, VariantBench
@@ -146,8 +146,7 @@ def _profiled(result: "VariantProfile", threads: int, top: int) -> Iterator[str]
 
 
 def _heading(variant: str, shapes: Mapping[str, Sequence[int]]) -> str:
-    listed = [f"{name} {list(shape)}" for name, shape in shapes.items()]
-    return f"{variant}: {', '.join(listed[:4]) or 'no inputs'}" + (", ..." if len(listed) > 4 else "")
+    return f"{variant}: {listed_shapes(shapes)}"
 
 
 def _shortened(name: str) -> str:

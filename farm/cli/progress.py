@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from farm import events
 from farm.cli.streams import printable, tell
 from farm.cli.tally import Tally
-from farm.cli.text import counted
+from farm.reporting.text import counted
 
 _PATIENCE_SECONDS = 0.4
 """A build that ends sooner draws nothing, and never imports rich."""

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from farm.building.diagnostics import REPRODUCERS
-from farm.cli.text import counted, duration
 from farm.output.publishing import PAGE
 from farm.reporting.report import JobReport, Report, ShardReport, VariantReport
+from farm.reporting.text import counted, duration
 from farm_runtime.bundle.format import describe_variant
 
 _SLOWEST = 5
@@ -22,6 +22,7 @@ def build_summary(report: Report, folder: Path, tuned: Collection[str] = ()) -> 
         for variant in job.variants:
             yield from _variant(variant)
             yield from _caveats(variant)
+            yield from _measured(variant)
             for shard in variant.shards if job.name in tuned else ():
                 yield f"    {_shard(shard)}"
                 yield from _flags(shard)
@@ -44,6 +45,7 @@ def plan_summary(report: Report, tuned: Collection[str] = ()) -> Iterator[str]:
         yield job.name if job.status == "ok" else _failed(job)
         for variant in job.variants:
             yield from _variant(variant)
+            yield from _measured(variant)
             for shard in variant.shards:
                 if shard.origin == "pending":
                     pending[shard.digest, shard.key.get("target")] = shard.compile_seconds
@@ -57,7 +59,9 @@ def plan_summary(report: Report, tuned: Collection[str] = ()) -> Iterator[str]:
 
 
 def _failed(job: JobReport) -> str:
-    return f"{job.name}: failed: {_brief(job.error or '')}"
+    missed = dict.fromkeys(gate.gate for variant in job.variants for gate in variant.gates if not gate.passed)
+    cause = f"it misses {', '.join(missed)}" if missed else _brief(job.error or "")
+    return f"{job.name}: failed: {cause}"
 
 
 def _variant(variant: VariantReport) -> Iterator[str]:
@@ -104,6 +108,14 @@ def _caveats(variant: VariantReport) -> Iterator[str]:
         yield "    capped analyses: " + ", ".join(f"{name} ({count}x)" for name, count in capped.items())
     if verified := variant.verified:
         yield f"    {'agrees with' if verified.ok else 'differs from'} onnxruntime: {verified.detail}"
+
+
+def _measured(variant: VariantReport) -> Iterator[str]:
+    if latency := variant.latency:
+        theirs = latency.onnxruntime_seconds
+        peer = f", and on onnxruntime {duration(theirs)}" if theirs else ""
+        yield f"    a call takes {duration(latency.seconds)}{peer}"
+    yield from (f"    {gate}" for gate in variant.gates)
 
 
 def _is_checked_on_host(shard: ShardReport) -> bool:

@@ -1,4 +1,4 @@
-"""The command line's `--dim`, `--pin` and `--set`."""
+"""The command line's `--dim`, `--pin`, `--set` and `--expect`."""
 
 import re
 from collections.abc import Iterable
@@ -62,6 +62,27 @@ def parse_set_flags(flags: Iterable[str]) -> dict[str, Any]:
         )
     problems.raise_any()
     return options
+
+
+def parse_expect_flags(flags: Iterable[str]) -> dict[str, Any]:
+    """From `KEY=VALUE`. A list given twice grows, and `none` lifts a gate. `read_jobs` checks the values."""
+    expect: dict[str, Any] = {}
+    problems = Problems()
+    for flag in flags:
+        name, equals, text = (part.strip() for part in flag.partition("="))
+        name = name.replace("-", "_")
+        if not (name and equals):
+            problems.add(
+                Located(flag, "--expect"), f'"{flag}" should be KEY=VALUE, as in max_fallback_nodes=0'
+            )
+        elif text.lower() in ("none", "null"):
+            expect[name] = None
+        elif name in ("allowed_fallback_ops", "outputs"):
+            expect[name] = [*(expect.get(name) or ()), *_items(name, text)]
+        else:
+            expect[name] = text
+    problems.raise_any()
+    return expect
 
 
 def _items(name: str, text: str) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from farm.manifest.limits import MAX_NAME_BYTES
 from farm.manifest.options import Options
+from farm.manifest.sections import Expect
 from farm_runtime.bundle.target import Target
 from workers.planning.given import JobBrief, PinValue
 
@@ -32,6 +33,8 @@ class Job:
     """Sample inputs, as .npz files."""
     pins: tuple[Pins, ...] = ({},)
     """One for each of `bindings`."""
+    expect: Expect = field(default_factory=Expect)
+    """Its `reference` is given as `model` is."""
     place: str = field(default="", compare=False, repr=False)
     places_of_dims: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 

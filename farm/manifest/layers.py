@@ -14,7 +14,7 @@ from farm.manifest.job import Job, Pins
 from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
 from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
-from farm.manifest.sections import Settings
+from farm.manifest.sections import Expect, Settings
 from farm.model.hub import HubFile
 from farm.targets import resolve_target
 from farm_runtime.bundle.target import Target
@@ -57,18 +57,20 @@ class JobMaker:
 
     def make(self, name: str, place: Located, layers: Sequence[Layer]) -> Job:
         """`layers` run from the weakest to the strongest."""
+        holder = topmost(layers, "model")
         targets = self.targets(topmost(layers, "targets"))
         shapes = {key: tuple(dims) for layer in layers for key, dims in layer.settings.shapes.items()}
         bindings = self._bindings(name, place, layers, len(targets))
         return Job(
             name=name,
-            model=self._model(topmost(layers, "model")),
+            model=self._model(holder, holder.settings.model, "model"),
             bindings=tuple(dims for dims, _ in bindings),
             pins=tuple(pins for _, pins in bindings),
             input_shapes=shapes,
             targets=targets,
             options=_options(layers),
             inputs=self._inputs(topmost(layers, "inputs")),
+            expect=self.expect(layers),
             place=str(place),
             places_of_dims=_places_of_dims(layers),
         )
@@ -87,12 +89,28 @@ class JobMaker:
                 self._problems.add(layer.place.at("targets", index), str(target))
         return tuple(by_name.values())
 
-    def _model(self, layer: Layer) -> str:
-        model, place = layer.settings.model, layer.place.at("model")
+    def expect(self, layers: Sequence[Layer]) -> Expect:
+        """Key by key. A null lifts the gate of a layer below."""
+        merged: dict[str, Any] = {}
+        places: dict[str, Located] = {}
+        for layer in layers:
+            given = layer.settings.expect
+            for key in given.model_fields_set if given else ():
+                merged[key], places[key] = getattr(given, key), layer.place.at("expect", key)
+                if key == "reference" and merged[key] is not None:
+                    merged[key] = self._model(layer, merged[key], "expect", key)
+        expect = Expect(**merged)
+        for key in () if {"tolerance", "min_cosine"} & merged.keys() else ("reference", "outputs"):
+            if merged.get(key):
+                self._problems.add(places[key], f'"{key}" needs "tolerance" or "min_cosine" to judge by')
+        return expect
+
+    def _model(self, layer: Layer, model: str, *keys: str) -> str:
+        place = layer.place.at(*keys)
         if "://" not in model:
-            return model and str(self._existing(layer.path(model), place, "model"))
+            return model and str(self._existing(layer.path(model), place, keys[-1]))
         if HubFile.parse(model) is None:
-            self._problems.add(place, f'model "{model}" should be a path, or hf://owner/repo/file')
+            self._problems.add(place, f'{keys[-1]} "{model}" should be a path, or hf://owner/repo/file')
         return model
 
     def _inputs(self, layer: Layer) -> tuple[Path, ...]:

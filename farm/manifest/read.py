@@ -11,7 +11,7 @@ from farm.manifest.job import Batch, Pins, folder_identity, why_unfit_for_folder
 from farm.manifest.layers import JobMaker, Layer, each_choice, stem_of, topmost, why_no_file
 from farm.manifest.limits import MAX_BYTES, MAX_JOBS, MAX_VALUES
 from farm.manifest.places import Located, Problems
-from farm.manifest.sections import FORMAT, JobSection, Manifest, Settings, is_ignored_key, listed
+from farm.manifest.sections import FORMAT, Expect, JobSection, Manifest, Settings, is_ignored_key, listed
 from farm.manifest.validate import validated
 from farm.targets import canonical_name
 from farm_runtime.errors import UsageError, did_you_mean
@@ -35,9 +35,10 @@ def read_jobs(
     pins: Mapping[str, object] = {},
     targets: Sequence[str] = (),
     options: Mapping[str, object] = {},
+    expect: Mapping[str, object] = {},
     only: Sequence[str] = (),
 ) -> Batch:
-    """`source` is a manifest or one model. `dims`, `pins`, `targets` and `options` override every job's.
+    """`source` is a manifest or one model. `dims`, `pins`, `targets`, `options` and `expect` override every job's.
 
     `only` chooses jobs by name or glob pattern. Raises one UsageError, with a line for each problem.
     """
@@ -50,7 +51,7 @@ def read_jobs(
     _check_names(drafts, problems)
 
     maker = JobMaker(custom_targets, problems)
-    flags = _flag_layers(dims, pins, targets, options, problems)
+    flags = _flag_layers(dims, pins, targets, options, expect, problems)
     for layer in (layer for draft in drafts for layer in draft.layers):
         if "targets" in layer.settings.model_fields_set:
             maker.targets(layer)  # A mistyped one is refused even where another overrides it.
@@ -68,12 +69,22 @@ def read_pins(pins: Mapping[str, object]) -> Sequence[Pins]:
     return each_choice(settings.pins)
 
 
+def read_expect(expect: Mapping[str, object]) -> Expect:
+    """Of a command that has no jobs."""
+    problems, place = Problems(), Located({"expect": expect}, "")
+    layer = Layer(validated(Settings, place, problems), place, Path.cwd())
+    merged = JobMaker({}, problems).expect([layer])
+    problems.raise_any()
+    return merged
+
+
 def _flag_layers(
-    dims: object, pins: object, targets: Sequence[str], options: object, problems: Problems
+    dims: object, pins: object, targets: Sequence[str], options: object, expect: object, problems: Problems
 ) -> list[Layer]:
     """The pins and the dims come last, since they override a job's `variants` too."""
     places = [
         Located({"options": options}, "--set"),
+        Located({"expect": expect}, "--expect"),
         Located({"targets": targets or None}, "--target"),
         Located({"pins": pins}, "--pin"),
         Located({"dims": dims}, "--dim"),

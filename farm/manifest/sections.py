@@ -130,6 +130,39 @@ class Combination(Section):
         return self.__pydantic_extra__
 
 
+Names = Annotated[list[str], BeforeValidator(listed)]
+
+
+class Expect(Section):
+    """Gates that each variant must pass before the job's bundle replaces the earlier one."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    max_fallback_nodes: int | None = Field(default=None, ge=0, description="The most nodes on onnxruntime.")
+    allowed_fallback_ops: Names | None = Field(
+        default=None, description="The only ops that may be among them."
+    )
+    max_latency_ms: float | None = Field(default=None, gt=0, description="The longest median time of a call.")
+    max_latency_ratio: float | None = Field(default=None, gt=0, description="The same, over onnxruntime's.")
+    threads: int | None = Field(default=None, ge=1, description="The threads with which both are timed.")
+    tolerance: float | None = Field(
+        default=None, ge=0, description="As both rtol and atol of numpy.allclose."
+    )
+    min_cosine: float | None = Field(default=None, ge=-1, le=1, description="The least cosine similarity.")
+    reference: str | None = Field(
+        None, min_length=1, description="The model to compare with, if not the source."
+    )
+    outputs: OneOrMore[str] | None = Field(default=None, description="The outputs to compare, if not all.")
+
+    @property
+    def accuracy_gates(self) -> list[str]:
+        return [name for name in ("tolerance", "min_cosine") if getattr(self, name) is not None]
+
+    @property
+    def latency_gates(self) -> list[str]:
+        return [name for name in ("max_latency_ms", "max_latency_ratio") if getattr(self, name) is not None]
+
+
 class Settings(Section):
     """What a job may say, and `defaults` may say for all."""
 
@@ -149,9 +182,8 @@ class Settings(Section):
         default=["host"], description="Names from `farm targets` or `custom_targets`."
     )
     options: LenientOptions | None = None
-    inputs: Annotated[list[str], BeforeValidator(listed)] = Field(
-        default=[], description="Sample inputs, as .npz files."
-    )
+    inputs: Names = Field(default=[], description="Sample inputs, as .npz files.")
+    expect: Expect | None = None
 
 
 class JobSection(Settings):

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
-from farm.manifest.sections import Manifest, Section, Settings
+from farm.manifest.sections import Expect, Manifest, Section, Settings
 from farm_runtime.errors import did_you_mean
 
 S = TypeVar("S", bound=Section)
@@ -44,6 +44,10 @@ def validated(
 def _worded(kind: type[Section], finding: ErrorDetails) -> str:
     *around, last = names = [step for step in finding["loc"] if isinstance(step, str)]
     if finding["type"] == "extra_forbidden":
+        if around == ["expect"]:
+            return f'expect: unknown key "{last}"{did_you_mean(last, Expect.model_fields)}'
+        if last in Expect.model_fields and last.startswith(("max_", "min_", "allowed_", "tolerance")):
+            return f'"{last}" is a gate; put it under "expect"'
         if around:
             return f'unknown option "{last}"{did_you_mean(last, Options.model_fields)}'
         if last in Options.model_fields:

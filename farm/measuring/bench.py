@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,33 +69,44 @@ def bench_bundle(
 ) -> Bench:
     files = BundleFiles(bundle)
     source, chosen = find_source(files, model), workloads(files, sample, dims, target)
-    results = []
     with tempfile.TemporaryDirectory(prefix="farm-") as scratch:
-        path, data_folder = loadable_model(source, Path(scratch))
-        arrays = Path(scratch, "inputs.npz")
-        for workload in chosen:
-            write_arrays(arrays, {str(place): array for place, array in enumerate(workload.feeds.values())})
-            ours = contestant.Setting(
-                is_bundle=True,
-                path=str(bundle),
-                data_folder=data_folder,
-                target=workload.variant.target.name,
-                threads=threads,
-                names=list(workload.feeds),
-                arrays=str(arrays),
-            )
-            results.append(_duel(workload, ours, {**ours, "is_bundle": False, "path": str(path)}, seconds))
+        peer = loadable_model(source, Path(scratch))
+        results = [
+            _compared(each, *race(settings(bundle, peer, each, threads, Path(scratch)), seconds))
+            for each in chosen
+        ]
     return Bench(threads=threads, variants=tuple(results))
 
 
-def _duel(
-    workload: Workload, ours: contestant.Setting, theirs: contestant.Setting, seconds: float
-) -> VariantBench:
-    """In turns, so that a machine whose speed drifts slows both alike."""
-    with _started(ours) as bundle, _started(theirs) as onnxruntime:
+def settings(
+    bundle: Path, peer: tuple[Path, str | None], workload: Workload, threads: int | None, scratch: Path
+) -> list[contestant.Setting]:
+    """Of the bundle and of onnxruntime. `peer` is what `loadable_model` gives."""
+    arrays = scratch / "inputs.npz"
+    write_arrays(arrays, {str(place): array for place, array in enumerate(workload.feeds.values())})
+    ours = contestant.Setting(
+        is_bundle=True,
+        path=str(bundle),
+        data_folder=peer[1],
+        target=workload.variant.target.name,
+        threads=threads,
+        names=list(workload.feeds),
+        arrays=str(arrays),
+    )
+    return [ours, {**ours, "is_bundle": False, "path": str(peer[0])}]
+
+
+def race(entrants: Sequence[contestant.Setting], seconds: float) -> list["Side"]:
+    """In turns, so that a machine whose speed drifts slows all alike."""
+    with contextlib.ExitStack() as running:
+        sides = [running.enter_context(_started(setting)) for setting in entrants]
         for turn in range(_TURNS):
-            for side in (bundle, onnxruntime)[:: -1 if turn % 2 else 1]:
+            for side in sides[:: -1 if turn % 2 else 1]:
                 side.take_turn(seconds / _TURNS)
+    return sides
+
+
+def _compared(workload: Workload, bundle: "Side", onnxruntime: "Side") -> VariantBench:
     ratios = [
         float(np.median(a) / np.median(b)) for a, b in zip(bundle.turns, onnxruntime.turns, strict=True)
     ]
@@ -109,7 +120,7 @@ def _duel(
     )
 
 
-class _Side:
+class Side:
     """Its process is stopped except in its own turn: idle threads spin, and would take the other's cores."""
 
     def __init__(self, process: "subprocess.Popen[str]", setting: contestant.Setting) -> None:
@@ -145,7 +156,7 @@ class _Side:
 
 
 @contextlib.contextmanager
-def _started(setting: contestant.Setting) -> Iterator[_Side]:
+def _started(setting: contestant.Setting) -> Iterator[Side]:
     # In a group of its own, a stopped process is woken and hung up on if its parent dies.
     with subprocess.Popen(
         [sys.executable, "-P", contestant.__file__],
@@ -156,6 +167,6 @@ def _started(setting: contestant.Setting) -> Iterator[_Side]:
         process_group=0,
     ) as process:
         try:
-            yield _Side(process, setting)
+            yield Side(process, setting)
         finally:
             process.kill()

@@ -102,12 +102,15 @@ def profile_bundle(
     chosen = [each for each in workloads(files, sample, dims, target) if each.variant.target.is_cpu]
     if not chosen:
         raise UsageError("only variants for a CPU can be profiled")
-    maps = {each.variant: each for each in read_cluster_maps(bundle)}
-    threads = threads or default_threads()
+    return profile_workloads(files, chosen, threads or default_threads(), calls)
+
+
+def profile_workloads(files: BundleFiles, chosen: Sequence[Workload], threads: int, calls: int) -> Profile:
+    maps = {each.variant: each for each in read_cluster_maps(files.path)}
     variants = []
     with tempfile.TemporaryDirectory(prefix="farm-") as scratch:
         recorder = Recorder(
-            Path(scratch, "module.vmfb"), file_in(bundle, WEIGHTS).absolute(), threads, Path(scratch)
+            Path(scratch, "module.vmfb"), file_in(files.path, WEIGHTS).absolute(), threads, Path(scratch)
         )
         for workload in chosen:
             clusters = maps[str(workload.variant)]

@@ -1,6 +1,6 @@
 """Chooses the variants to measure, and the inputs for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from farm_runtime.serving.choice import by_preference, for_target, no_fit, why_n
 from farm_runtime.serving.executor import Executor
 from farm_runtime.serving.feeds import typed_feeds, why_unfit
 
+Feeds = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Workload:
     variant: Variant
-    feeds: dict[str, Any]
+    feeds: Feeds
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -36,12 +38,26 @@ def workloads(
     found = []
     for variant in _with_dims(runnable, dims):
         feeds = _generated(files, variant, dims) if given is None else given
-        rivals = (each for each in runnable if each.target.name == variant.target.name)
-        if next((each for each in rivals if not why_unfit(each.program, feeds)), None) is variant:
+        if _serves(variant, runnable, feeds):
             found.append(Workload(variant, feeds))
     if not found:
         raise no_fit(runnable, feeds)
     return found
+
+
+def workload_of(files: BundleFiles, variant: Variant, samples: Sequence[Feeds]) -> Workload:
+    """The first sample that a session gives to this variant, or else generated inputs that it would."""
+    rivals = by_preference(files.index.variants)
+    feeds = next((each for each in samples if _serves(variant, rivals, each)), None)
+    if feeds is None:
+        candidates = (each for each in candidate_feeds(variant.program) if _serves(variant, rivals, each))
+        feeds = _first_that_runs(files, variant, candidates, "give sample inputs")
+    return Workload(variant, feeds)
+
+
+def _serves(variant: Variant, by_rank: Sequence[Variant], feeds: Feeds) -> bool:
+    rivals = (each for each in by_rank if each.target.name == variant.target.name)
+    return next((each for each in rivals if not why_unfit(each.program, feeds)), None) is variant
 
 
 def _runnable(variants: Sequence[Variant]) -> list[Variant]:
@@ -66,11 +82,15 @@ def _dynamic_dims(variant: Variant) -> set[str]:
     return {dim for port in variant.program.inputs for dim in port.shape or () if isinstance(dim, str)}
 
 
-def _generated(files: BundleFiles, variant: Variant, dims: Mapping[str, int]) -> dict[str, Any]:
+def _generated(files: BundleFiles, variant: Variant, dims: Mapping[str, int]) -> Feeds:
     """Sizes that are left open may have to fit each other, which only a run shows."""
     candidates = candidate_feeds(variant.program, dims)
     if _dynamic_dims(variant) <= dims.keys():
         return next(candidates)
+    return _first_that_runs(files, variant, candidates, "give --input or --dim")
+
+
+def _first_that_runs(files: BundleFiles, variant: Variant, candidates: Iterable[Feeds], advice: str) -> Feeds:
     executor, refusal = Executor(files, variant), None
     for feeds in candidates:
         try:
@@ -78,6 +98,5 @@ def _generated(files: BundleFiles, variant: Variant, dims: Mapping[str, int]) ->
             return feeds
         except FarmError as error:
             refusal = refusal or error
-    raise UsageError(
-        f"variant {variant} takes none of the generated inputs; give --input or --dim: {refusal}"
-    )
+    cause = refusal or "a session gives them to other variants"
+    raise UsageError(f"variant {variant} takes none of the generated inputs; {advice}: {cause}")

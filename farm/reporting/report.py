@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from farm_runtime.bundle.format import describe_variant
@@ -126,6 +126,15 @@ class Gate(Record):
     """False also if it could not be measured."""
     detail: str
     """The figure that was found and the limit, or why there is no figure."""
+
+    def __str__(self) -> str:
+        return f"{'passes' if self.passed else 'misses'} {self.gate}: {self.detail}"
+
+
+def unmeasured(gates: Iterable[str], why: str) -> tuple[Gate, ...]:
+    return tuple(
+        Gate(gate=gate, passed=False, detail=f"it cannot be measured, because {why}") for gate in gates
+    )
 
 
 class VariantReport(Record):

@@ -1,13 +1,23 @@
 """Named arrays in `.npz` files."""
 
+import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from farm_runtime.bundle.program import Program
 from farm_runtime.errors import UsageError
+from farm_runtime.serving.feeds import typed_feeds
+
+Sample = str | os.PathLike[str] | Mapping[str, Any]
+"""An `.npz` file, or arrays by input name."""
+
+
+def read_samples(program: Program, samples: Sequence[Sample]) -> list[dict[str, Any]]:
+    return [typed_feeds(program, s if isinstance(s, Mapping) else read_arrays(Path(s))) for s in samples]
 
 
 def read_arrays(path: Path) -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """Compares a whole bundle with onnxruntime on its source model, and finds the first cluster that differs."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from farm.manifest import Expect
 from farm.model.source import Source
 from farm.reporting.explain import read_cluster_maps
-from farm.reporting.report import Agreement
-from farm.verifying.arrays import read_arrays
+from farm.reporting.report import Agreement, Gate, unmeasured
+from farm.verifying.accuracy import Accuracy
+from farm.verifying.arrays import Sample, read_samples
 from farm.verifying.comparison import Comparison
 from farm.verifying.samples import candidate_feeds
 from farm.verifying.source_model import find_source
@@ -22,11 +23,9 @@ from farm_runtime.errors import FarmError
 from farm_runtime.records import Record
 from farm_runtime.serving.choice import for_target, no_fit, why_not_here
 from farm_runtime.serving.executor import Executor
-from farm_runtime.serving.feeds import typed_feeds, why_unfit
+from farm_runtime.serving.feeds import why_unfit
 
 Feeds = Mapping[str, Any]
-Sample = str | os.PathLike[str] | Feeds
-"""An `.npz` file, or arrays by input name."""
 
 _AMPLIFIED = ", which is within how far onnxruntime differs from itself on this model"
 _SATURATED = "; its int8 products fall back to onnxruntime, whose sums saturate on this CPU"
@@ -42,6 +41,8 @@ class VariantVerification(Record):
     """Of the time of a run, the part spent on onnxruntime."""
     untaken_branches: tuple[str, ...] = ()
     """The source model's If branches, and Loop and Scan bodies, that none of the inputs took."""
+    gates: tuple[Gate, ...] = ()
+    """One for each accuracy that was asked for."""
 
 
 class Verification(Record):
@@ -49,29 +50,33 @@ class Verification(Record):
 
     @property
     def ok(self) -> bool:
-        """Something was compared, and all of it agreed."""
+        """Something was compared, all of it agreed, and no gate was missed or left unmeasured."""
         compared = [each.agreement for each in self.variants if each.agreement]
-        return bool(compared) and all(agreement.ok for agreement in compared)
+        gates = [gate for each in self.variants for gate in each.gates]
+        return bool(compared) and all(each.ok for each in compared) and all(gate.passed for gate in gates)
 
 
 def verify_bundle(
-    bundle: Path, samples: Sequence[Sample], model: str | None, target: str | None
+    bundle: Path, samples: Sequence[Sample], model: str | None, target: str | None, expect: Expect
 ) -> Verification:
     files = BundleFiles(bundle)
-    return _verify(files, find_source(files, model), samples, for_target(files.index.variants, target))
+    source = Source.find(expect.reference) if expect.reference else find_source(files, model)
+    return _verify(files, source, samples, for_target(files.index.variants, target), expect)
 
 
-def verify_for_build(bundle: Path, source: Source, samples: Sequence[Path]) -> list[Agreement | None]:
-    """One for each variant: None if it cannot run on this machine."""
+def verify_for_build(
+    bundle: Path, source: Source, samples: Sequence[Sample], expect: Expect
+) -> Sequence[VariantVerification]:
     files = BundleFiles(bundle)
-    return [each.agreement for each in _verify(files, source, samples, files.index.variants).variants]
+    source = Source.find(expect.reference) if expect.reference else source
+    return _verify(files, source, samples, files.index.variants, expect).variants
 
 
 def _verify(
-    files: BundleFiles, source: Source, samples: Sequence[Sample], variants: Sequence[Variant]
+    files: BundleFiles, source: Source, samples: Sequence[Sample], variants: Sequence[Variant], expect: Expect
 ) -> Verification:
     program = variants[0].program
-    given = [typed_feeds(program, s if isinstance(s, Mapping) else read_arrays(Path(s))) for s in samples]
+    given = read_samples(program, samples)
     for feeds in given:
         if all(why_unfit(variant.program, feeds) for variant in variants):
             raise no_fit(variants, feeds)
@@ -80,12 +85,76 @@ def _verify(
         [port.name for port in program.inputs if port.default is None],
         takes_seed=any(port.is_seed for port in program.inputs),
     )
+    if expect.accuracy_gates:
+        judged = (_judge_variant(files, variant, yardstick, given, expect) for variant in variants)
+        return Verification(variants=tuple(judged))
     narrowed = {each.variant for each in read_cluster_maps(files.path) if each.precision == "bf16"}
     return Verification(
         variants=tuple(
             _verify_variant(files, variant, yardstick, given, narrows=str(variant) in narrowed)
             for variant in variants
         )
+    )
+
+
+def _judge_variant(
+    files: BundleFiles, variant: Variant, yardstick: Yardstick, given: Sequence[Feeds], expect: Expect
+) -> VariantVerification:
+    """By the user's own figures, with no allowance for a model that amplifies rounding."""
+    accuracy, branches, share = Accuracy(expect), _Branches(), 0.0
+    if obstacle := why_not_here(variant):
+        return _unjudged(variant, expect, f"this machine cannot run the variant: {obstacle}")
+    executor = Executor(files, variant, seed=SEED)
+    try:
+        for feeds, answer in _cases(variant, yardstick, given, is_source=not expect.reference):
+            branches.note(answer)
+            accuracy.add(_results(executor, feeds), answer.results)
+            share = _fallback_share(executor, feeds)
+    except FarmError as error:
+        return _unjudged(variant, expect, str(error))
+    gates = accuracy.gates()
+    return VariantVerification(
+        variant=str(variant),
+        agreement=Agreement(
+            ok=all(gate.passed for gate in gates),
+            largest_error=accuracy.largest_error,
+            relative_error=accuracy.relative_error,
+            detail=f"the largest error is {accuracy.largest_error:.2g}{branches.remark()}",
+        ),
+        fallback_share=share,
+        untaken_branches=branches.untaken(),
+        gates=gates,
+    )
+
+
+def _unjudged(variant: Variant, expect: Expect, why: str) -> VariantVerification:
+    return VariantVerification(
+        variant=str(variant), skipped=why, gates=unmeasured(expect.accuracy_gates, why)
+    )
+
+
+class _Branches:
+    """Which of the model's branches any run has taken."""
+
+    def __init__(self) -> None:
+        self._taken: dict[str, bool] = {}
+
+    def note(self, answer: Answer) -> None:
+        self._taken = {name: now or self._taken.get(name, False) for name, now in answer.branches.items()}
+
+    def untaken(self) -> tuple[str, ...]:
+        return tuple(name for name, is_taken in self._taken.items() if not is_taken)
+
+    def remark(self) -> str:
+        count = len(self.untaken())
+        return f"; the inputs did not take {count:,} of the model's {len(self._taken):,} branches" * (
+            count > 0
+        )
+
+
+def _results(executor: Executor, feeds: Feeds) -> Results:
+    return dict(
+        zip((port.name for port in executor.variant.program.outputs), executor.run(feeds), strict=True)
     )
 
 
@@ -98,13 +167,11 @@ def _verify_variant(
     found, cluster, relative = None, None, 0.0
     equally_right = partial(yardstick.rounded_otherwise, narrows=narrows)
     remarks: dict[str, None] = {}
-    taken: dict[str, bool] = {}
+    branches = _Branches()
     for feeds, answer in _cases(variant, yardstick, given):
-        taken = {name: is_taken or taken.get(name, False) for name, is_taken in answer.branches.items()}
+        branches.note(answer)
         try:
-            actual = dict(
-                zip((port.name for port in variant.program.outputs), executor.run(feeds), strict=True)
-            )
+            actual = _results(executor, feeds)
         except FarmError as error:
             found = f"onnxruntime runs inputs that the bundle does not: {error}"
             break
@@ -129,15 +196,14 @@ def _verify_variant(
         detail += f"; with bfloat16 products the results are off by {relative:.2%}, as that rounding explains"
     if yardstick.is_random:
         detail += "; its random ops were given the same noise on both sides"
-    untaken = () if found else tuple(name for name, is_taken in taken.items() if not is_taken)
-    if untaken:
-        detail += f"; the inputs did not take {len(untaken):,} of the model's {len(taken):,} branches"
+    if not found:
+        detail += branches.remark()
     return VariantVerification(
         variant=str(variant),
         agreement=Agreement(ok=not found, largest_error=largest, relative_error=relative, detail=detail),
         first_differing_cluster=cluster,
         fallback_share=share,
-        untaken_branches=untaken,
+        untaken_branches=() if found else branches.untaken(),
     )
 
 
@@ -154,17 +220,20 @@ def _as_saturated(yardstick: Yardstick, feeds: Feeds, actual: Results) -> Compar
     return None if _difference(comparison, actual) else comparison
 
 
-def _cases(variant: Variant, yardstick: Yardstick, given: Sequence[Feeds]) -> Iterator[tuple[Feeds, Answer]]:
+def _cases(
+    variant: Variant, yardstick: Yardstick, given: Sequence[Feeds], *, is_source: bool = True
+) -> Iterator[tuple[Feeds, Answer]]:
     """The samples that fit the variant or, if none does, the first generated inputs that onnxruntime takes."""
+    run, role = (yardstick.run, "source") if is_source else (yardstick.run_converted, "reference")
     fitting = [feeds for feeds in given if why_unfit(variant.program, feeds) is None]
     try:
-        yield from ((feeds, yardstick.run(feeds)) for feeds in fitting)
+        yield from ((feeds, run(feeds)) for feeds in fitting)
     except OnnxRuntimeError as error:
-        raise FarmError(f"onnxruntime cannot run the source model on the sample inputs: {error}") from None
+        raise FarmError(f"onnxruntime cannot run the {role} model on the sample inputs: {error}") from None
     refusal = None
     for feeds in () if fitting else candidate_feeds(variant.program):
         try:
-            yield feeds, yardstick.run(feeds)
+            yield feeds, run(feeds)
             return
         except OnnxRuntimeError as error:
             refusal = refusal or error

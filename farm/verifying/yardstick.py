@@ -17,6 +17,7 @@ from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from farm_runtime.serving.randomness import all_nodes, seed_random_ops
 from passes.graph.inlining import inline_functions
 from passes.opsets.randomness import spell_out_randomness
+from workers.check.compare import is_float
 from workers.check.editing import bodies
 from workers.check.exact_products import make_products_exact, may_saturate
 from workers.check.quantised_ops import signature
@@ -25,6 +26,13 @@ from workers.planning.parsing import parse
 
 SEED = 1
 """Random ops get it in the source model and in the bundle, so that both draw the same numbers."""
+
+_FLOATS = (
+    onnx.TensorProto.FLOAT,
+    onnx.TensorProto.DOUBLE,
+    onnx.TensorProto.FLOAT16,
+    onnx.TensorProto.BFLOAT16,
+)
 
 Results = dict[str, Any]
 
@@ -50,6 +58,7 @@ class Yardstick:
         self._source, self._input_names, self._takes_seed = source, input_names, takes_seed
         self._loaded: _Session | None = None
         skeleton = parse(read_skeleton(source))
+        self._input_types = {each.name: each.type.tensor_type.elem_type for each in skeleton.graph.input}
         self.is_random = seed_random_ops(skeleton, lambda: SEED)
         found = [signature(node.op_type, len(node.input)) for node in all_nodes(skeleton)]
         self._is_quantised = any(each.operands or each.result for each in found)
@@ -67,6 +76,14 @@ class Yardstick:
         for name, mark in zip(session.branches, results.pop(TAKEN, ()), strict=True):
             branches[name] = branches.get(name, True) and bool(mark)  # Nodes may share a name.
         return Answer(results, branches)
+
+    def run_converted(self, feeds: Mapping[str, Any]) -> Answer:
+        """For another model than the bundle's own, which may take fewer inputs, or floats of another width."""
+        converted = {name: array for name, array in feeds.items() if name in self._input_types}
+        for name, array in converted.items():
+            if (kind := self._input_types[name]) in _FLOATS and is_float(array):
+                converted[name] = array.astype(onnx.helper.tensor_dtype_to_np_dtype(kind), copy=False)
+        return self.run(converted)
 
     def saturating(self, feeds: Mapping[str, Any]) -> Results | None:
         """With onnxruntime's own 8-bit products, as a fallback step has them. None if the model has none."""

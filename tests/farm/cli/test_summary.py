@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from farm.cli.summary import build_summary
-from farm.cli.text import duration, size
 from farm.reporting.report import Candidate, Fallback
+from farm.reporting.text import duration, size
 from workers.messages.results import Spent
 
 
