@@ -19,9 +19,11 @@ def require_gates(variants: Sequence[VariantReport]) -> None:
     missed = [
         f"variant {variant} {gate}" for variant in variants for gate in variant.gates if not gate.passed
     ]
+    if len(missed) == 1:
+        raise FarmError(missed[0])
     if missed:
         more = [f"and {len(missed) - _MOST_MISSES:,} more, in the report"] * (len(missed) > _MOST_MISSES)
-        raise FarmError("\n".join([*missed[:_MOST_MISSES], *more]))
+        raise FarmError("\n  ".join([f"it misses {len(missed):,} gates:", *missed[:_MOST_MISSES], *more]))
 
 
 def fallback_gates(variant: VariantReport, expect: Expect) -> Iterator[Gate]:
@@ -65,7 +67,7 @@ def latency_gates(latency: Latency | None, obstacle: str, expect: Expect) -> Ite
         return
     ratio = latency.seconds / latency.onnxruntime_seconds
     detail = (
-        f"a call takes {beside(ratio, most)} of onnxruntime's time, and the limit is {most:.15g}"
+        f"a call takes {beside(ratio, most)} times as long as on onnxruntime, and the limit is {most:.15g}"
         f" ({duration(latency.seconds)} against {duration(latency.onnxruntime_seconds)}, {how})"
     )
     yield Gate(gate="max_latency_ratio", passed=ratio <= most, detail=detail)
