@@ -150,7 +150,7 @@ class Expect(Section):
     )
     min_cosine: float | None = Field(default=None, ge=-1, le=1, description="The least cosine similarity.")
     reference: str | None = Field(
-        None, min_length=1, description="The model to compare with, if not the source."
+        default=None, min_length=1, description="The model to compare with, if not the source."
     )
     outputs: OneOrMore[str] | None = Field(default=None, description="The outputs to compare, if not all.")
 
