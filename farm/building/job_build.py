@@ -90,7 +90,7 @@ class JobBuild:
         if not self.unchanged:
             archive = await staging.weights()
             with self.context.ledger.passes.timed("write_bundle"):
-                await asyncio.to_thread(write_bundle, staging.folder, job, contents, archive, skeleton.graph)
+                await asyncio.to_thread(write_bundle, staging.folder, job, contents, archive, skeleton.header)
         return digest
 
     async def _verify(self, bundle: Path, source: Source, *, always: bool) -> None:

@@ -70,7 +70,7 @@ async def link_variants(context: BuildContext, job: Job, planned: Sequence[Linka
 def write_bundle(
     folder: Path, job: Job, contents: Contents, archive: WeightArchive, model: bytes = b""
 ) -> None:
-    """The model's weights must already be in the folder's archive. `model` is its skeleton's graph."""
+    """The model's weights must already be in the folder's archive. `model` is its skeleton's header."""
     parameters = archive.lay_out(contents.constants)
     archive.write_rest(folder / bundle_format.WEIGHTS)
     index = Index(

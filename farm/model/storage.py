@@ -1,5 +1,6 @@
 """The ways in which a model's files hold a tensor. Each gives its elements as ONNX's `raw_data` has them."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,9 +34,12 @@ class Extent:
     length: int
 
     def read(self, start: int = 0, length: int | None = None) -> bytes:
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start)
-            return file.read(min(self.length - start, self.length if length is None else length))
+        wanted = min(self.length - start, self.length if length is None else length)
+        file = os.open(self.path, os.O_RDONLY)  # A file object costs more than a short read does.
+        try:
+            return os.pread(file, wanted, self.offset + start)
+        finally:
+            os.close(file)
 
     def chunks(self) -> Iterator[bytes]:
         for start in range(0, self.length, _CHUNK):

@@ -35,7 +35,7 @@ _TENSOR_WIRE_TYPES = {
 }
 FLOAT, INT64 = 1, 7
 _SIGNED_INTEGERS = (3, 5, 6, 7)
-_BITS = {
+BITS = {
     **dict.fromkeys((25, 26), 2),
     **dict.fromkeys((21, 22, 23), 4),
     **dict.fromkeys((2, 3, 9, 17, 18, 19, 20, 24), 8),
@@ -45,12 +45,28 @@ _BITS = {
     15: 128,
 }
 _TYPED_FIELD = {
-    **dict.fromkeys(_BITS, _INT32_DATA),
+    **dict.fromkeys(BITS, _INT32_DATA),
     **dict.fromkeys((1, 14), _FLOAT_DATA),
     **dict.fromkeys((11, 15), _DOUBLE_DATA),
     **dict.fromkeys((12, 13), _UINT64_DATA),
     7: _INT64_DATA,
 }
+
+
+class Lifted(NamedTuple):
+    head: bytes
+    """Its dims, type and name, as fields of a TensorProto."""
+    stored: Stored
+
+    def placeholder(self, number: int) -> bytes:
+        """A TensorProto of external data whose location is `number`. An empty tensor needs none."""
+        if not self.stored.length:
+            return self.head
+        entry = _LOCATION + bytes_field(2, b"%d" % number)
+        return self.head + bytes_field(_EXTERNAL_DATA, entry) + _IS_EXTERNAL
+
+    def whole(self) -> bytes:
+        return self.head + bytes_field(_RAW_DATA, content_of(self.stored))
 
 
 class Tensor(NamedTuple):
@@ -59,22 +75,11 @@ class Tensor(NamedTuple):
     dims: Sequence[int]
     stored: Stored
 
-    def placeholder(self, number: int) -> bytes:
-        """A TensorProto of external data whose location is `number`. An empty tensor needs none."""
-        if not self.stored.length:
-            return self._head()
-        return (
-            self._head()
-            + bytes_field(_EXTERNAL_DATA, _LOCATION + bytes_field(2, b"%d" % number))
-            + _IS_EXTERNAL
-        )
-
-    def whole(self) -> bytes:
-        return self._head() + bytes_field(_RAW_DATA, content_of(self.stored))
-
-    def _head(self) -> bytes:
+    def lifted(self) -> Lifted:
         dims = b"".join([varint_field(_DIMS, dim) for dim in self.dims])
-        return dims + varint_field(_DATA_TYPE, self.dtype) + bytes_field(_NAME, self.name)
+        return Lifted(
+            dims + varint_field(_DATA_TYPE, self.dtype) + bytes_field(_NAME, self.name), self.stored
+        )
 
 
 class TensorReader:
@@ -89,7 +94,7 @@ class TensorReader:
         dtype = self._last(parts.get(_DATA_TYPE, ()))
         is_external = self._last(parts.get(_DATA_LOCATION, ()))
         dims = self._dims(parts.get(_DIMS, ()), name)
-        if dtype not in _BITS:
+        if dtype not in BITS:
             if is_external:
                 raise WireError(f"tensor {name!r} has the unknown element type {dtype}")
             kept = bytearray()
@@ -97,7 +102,7 @@ class TensorReader:
                 if part.number not in (_EXTERNAL_DATA, _DATA_LOCATION):
                     kept += data[part.start : part.end]
             return bytes(kept)
-        length = (math.prod(dims) * _BITS[dtype] + 7) // 8
+        length = (math.prod(dims) * BITS[dtype] + 7) // 8
         if is_external:
             stored = self._outside(parts.get(_EXTERNAL_DATA, ()), length)
         elif self._has_content(raw := parts.get(_RAW_DATA, ())[-1:]):
@@ -110,7 +115,7 @@ class TensorReader:
 
     def listed(self, parts: Iterable[Field], dtype: int, *, is_scalar: bool) -> Tensor:
         """The floats or integers of an attribute. A scalar that is left out is 0."""
-        width = _BITS[dtype] // 8
+        width = BITS[dtype] // 8
         stored = self._joined(parts) if dtype == FLOAT else self._decoded(parts, width)
         if stored.length % width:
             raise WireError("an attribute's numbers are cut short")
@@ -124,9 +129,9 @@ class TensorReader:
 
         parts = self._parts(field, {1: (2,), 2: (2,), 3: (0, 2)})
         values, indices = (self.dense(parts[n][-1]) if n in parts else None for n in (1, 2))
-        if not isinstance(values, Tensor) or _BITS[values.dtype] < 8:
+        if not isinstance(values, Tensor) or BITS[values.dtype] < 8:
             raise WireError("a sparse tensor's values must be numbers of 8 bits or more")
-        name, width, dims = values.name, _BITS[values.dtype] // 8, self._dims(parts.get(3, ()), values.name)
+        name, width, dims = values.name, BITS[values.dtype] // 8, self._dims(parts.get(3, ()), values.name)
         count, given = math.prod(dims), values.stored.length // width
         if count * width > _MOST_DENSE_BYTES:
             raise WireError(f"sparse tensor {name!r} would fill more than 1 GiB; store it dense")
@@ -135,7 +140,7 @@ class TensorReader:
         misfit = WireError(f"the indices of sparse tensor {name!r} do not fit its values or its shape")
         if not isinstance(indices, Tensor) or indices.dtype not in _SIGNED_INTEGERS:
             raise misfit
-        places = np.frombuffer(content_of(indices.stored), f"<i{_BITS[indices.dtype] // 8}").astype(np.int64)
+        places = np.frombuffer(content_of(indices.stored), f"<i{BITS[indices.dtype] // 8}").astype(np.int64)
         try:
             limits = (count,) if len(indices.dims) == 1 else tuple(dims)
             places = np.ravel_multi_index(tuple(places.reshape(given, len(limits)).T), limits).reshape(given)
@@ -145,6 +150,16 @@ class TensorReader:
         rows = np.frombuffer(content_of(values.stored), np.uint8).reshape(given, width)
         stored = Sparse(rows[order].tobytes(), places[order].tobytes(), width, count * width)
         return Tensor(name, values.dtype, dims, stored)
+
+    def inside(self, start: int, length: int) -> Stored:
+        """Raw data in the model's own file."""
+        if length > _MOST_HELD_BYTES:
+            return Extent(self._path, start, length)
+        return Held(self._data[start : start + length])
+
+    def outside(self, location: bytes, offset: int, length: int) -> Stored:
+        extent = self._external(location.decode(errors="surrogateescape"), offset, length)
+        return extent if extent.length > _MOST_HELD_BYTES else Held(extent.read())
 
     def _parts(
         self, field: Field, wire_types: Mapping[int, tuple[int, ...]]
@@ -175,8 +190,8 @@ class TensorReader:
         return dims
 
     def _bytes(self, parts: Sequence[Field]) -> Stored:
-        if len(parts) == 1 and parts[0].end - parts[0].payload > _MOST_HELD_BYTES:
-            return Extent(self._path, parts[0].payload, parts[0].end - parts[0].payload)
+        if len(parts) == 1:
+            return self.inside(parts[0].payload, parts[0].end - parts[0].payload)
         return self._joined(parts)
 
     def _joined(self, parts: Iterable[Field]) -> Held:
@@ -188,7 +203,7 @@ class TensorReader:
     def _typed(self, parts: Sequence[Field], dtype: int, length: int) -> Stored:
         if _TYPED_FIELD[dtype] in (_FLOAT_DATA, _DOUBLE_DATA):
             return self._bytes(parts)
-        width = max(1, _BITS[dtype] // 8)  # Narrower elements are packed into bytes first.
+        width = max(1, BITS[dtype] // 8)  # Narrower elements are packed into bytes first.
         if len(parts) == 1 and _MOST_HELD_BYTES < length <= (parts[0].end - parts[0].payload) * width:
             return Varints(
                 Extent(self._path, parts[0].payload, parts[0].end - parts[0].payload), width, length
@@ -207,10 +222,9 @@ class TensorReader:
             return Held(b"")
         pairs = (self._parts(entry, {1: (2,), 2: (2,)}) for entry in entries)
         given = {self._text(pair.get(1, ())): self._text(pair.get(2, ())) for pair in pairs}
-        location = given.get(b"location", b"").decode(errors="surrogateescape")
+        location = given.get(b"location", b"")
         numbers = [given.get(key) or b"0" for key in (b"offset", b"length")]
         if not all(number.isdigit() and len(number) < 20 for number in numbers):
-            raise WireError(f'a place in "{location}" is not a number')
+            raise WireError(f"a place in {location!r} is not a number")
         # To onnx and onnxruntime, a length of 0 means that none was given.
-        extent = self._external(location, int(numbers[0]), int(numbers[1]) or length)
-        return extent if extent.length > _MOST_HELD_BYTES else Held(extent.read())
+        return self.outside(location, int(numbers[0]), int(numbers[1]) or length)

@@ -46,6 +46,18 @@ def fields(data: Data, start: int, end: int) -> Iterator[Field]:
         start = stop
 
 
+def past_short_fields(data: Data, tag: int, at: int, end: int) -> tuple[int, int]:
+    """Steps over the messages under 16 KiB that have this tag and end by `end`. Gives the place, and their count."""
+    count = 0
+    while at + 2 < end and data[at] == tag:
+        low = data[at + 1]
+        stop = at + 2 + low if low < 0x80 else at + 3 + (low & 0x7F | data[at + 2] << 7)
+        if stop > end or low & data[at + 2] & 0x80:
+            break
+        at, count = stop, count + 1
+    return at, count
+
+
 def few(parts: Iterable[Field]) -> list[Field]:
     """Each takes far more memory than its bytes in the file, so a message may have only so many."""
     listed = list(itertools.islice(parts, MAX_FIELDS + 1))

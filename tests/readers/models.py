@@ -17,7 +17,7 @@ from tests.building import parse
 from tests.farm.model.test_weights_stay_out import fine_tune, typed
 from tests.readers.mutation import NUMBERS, TEXTS, changed_bytes, some
 from tests.workers.planning.test_inlined_size import BOTH_BRANCHES, TWICE, chain
-from workers.planning.prepare import load_graph
+from workers.planning.loading import load_graph
 
 _WORDS = [
     *(

@@ -1,7 +1,6 @@
 """Gives a loaded skeleton its tensors back, and keeps account of those that the passes read."""
 
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,7 +82,8 @@ class ModelConstants:
             return tensor
 
         def attach(attributes: Any) -> None:
-            _replace_tensors(attributes, attached)
+            for held in _tensor_attributes(attributes):
+                attributes[held.name] = ir.AttrTensor(held.name, attached(held.value))
             for attribute in attributes.values():
                 if attribute.value is not None and attribute.type == ir.AttributeType.GRAPH:
                     attach_within(attribute.value)
@@ -103,22 +103,23 @@ class ModelConstants:
             attach_within(function.graph)
 
     def reveal(self, model: ir.Model) -> None:
-        """Puts back the tensors that are no weights. Call it once the functions are inlined."""
-        with self._outline.gathering():
-            self._reveal(model)
+        """Puts back the tensors that are no weights. Call it once the functions are inlined.
 
-    def _reveal(self, model: ir.Model) -> None:
+        If one cannot be read, the model is left as it was.
+        """
         nodes = list(model.graph.all_nodes())
-        for node in nodes:
-            if _holds_weights(node):
-                self.reads.has_weights = True
-            if node.op_type != "Constant" or node.domain:
-                _replace_tensors(node.attributes, _revealed)
-        for value in settings_of(model.graph, nodes):
-            if (producer := value.producer()) is not None:
-                _replace_tensors(producer.attributes, _revealed)
-            if value.const_value is not None:
-                value.const_value = _revealed(value.const_value)
+        self.reads.has_weights |= any(map(_holds_weights, nodes))
+        settings = settings_of(model.graph, nodes)
+        holders = [node for node in nodes if node.op_type != "Constant" or node.domain]
+        holders += filter(None, (value.producer() for value in settings))
+        held = [(node, each) for node in holders for each in _tensor_attributes(node.attributes)]
+        with self._outline.gathering():
+            attributes = [(node, each.name, _revealed(each.value)) for node, each in held]
+            constants = [(value, _revealed(value.const_value)) for value in settings]
+        for node, name, tensor in attributes:
+            node.attributes[name] = ir.AttrTensor(name, tensor)
+        for value, tensor in constants:
+            value.const_value = tensor
 
 
 def as_bytes(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -134,11 +135,12 @@ def _revealed(tensor: Any) -> Any:
     return tensor.revealed() if isinstance(tensor, Weight) else tensor
 
 
-def _replace_tensors(attributes: Any, replacement: Callable[[Any], Any]) -> None:
-    held: Iterable[ir.Attr] = [each for each in attributes.values() if each.type == ir.AttributeType.TENSOR]
-    for attribute in held:
-        if attribute.value is not None:
-            attributes[attribute.name] = ir.AttrTensor(attribute.name, replacement(attribute.value))
+def _tensor_attributes(attributes: Any) -> list[ir.Attr]:
+    return [
+        each
+        for each in attributes.values()
+        if each.type == ir.AttributeType.TENSOR and each.value is not None
+    ]
 
 
 def _holds_weights(node: ir.Node) -> bool:

@@ -3,6 +3,11 @@
 Values and constants go by number. Sizes that depend on the inputs are printed expressions.
 """
 
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, GetCoreSchemaHandler, GetPydanticSchema
+from pydantic_core import CoreSchema
+
 from farm_runtime.bundle.control import Order
 from farm_runtime.records import Record
 from workers.messages.results import Spent
@@ -38,7 +43,7 @@ class ShardCall(Record):
     outputs: tuple[int, ...]
 
 
-class PlacedNode(Record):
+class PlacedNode(NamedTuple):
     name: str
     op: str
     why: str
@@ -47,10 +52,18 @@ class PlacedNode(Record):
     reproducer: str | None = None
 
 
+def _as_rows(_: object, schema_of: GetCoreSchemaHandler) -> CoreSchema:
+    """Plain tuples are checked and packed several times as fast as records, and a plan has one for each node."""
+    rows = tuple[tuple[str, str, str, bool, str | None], ...]
+    return schema_of.generate_schema(
+        Annotated[rows, AfterValidator(lambda each: tuple(map(PlacedNode._make, each)))]
+    )
+
+
 class PlannedStep(Record):
     call: ShardCall
     is_compiled: bool
-    nodes: tuple[PlacedNode, ...]
+    nodes: Annotated[tuple[PlacedNode, ...], GetPydanticSchema(_as_rows)]
     """In the shard's order."""
     after: tuple[int, ...] = ()
     directly_after: tuple[int, ...] = ()

@@ -4,8 +4,9 @@ It waits for nothing, and calls nobody. So the driver can step it on a thread, a
 first thing that it was not told.
 """
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -18,11 +19,13 @@ from workers.planning.cutting import Cut, cut
 from workers.planning.failures import PlanningRunner
 from workers.planning.given import Outline
 from workers.planning.lent import Unlent
+from workers.planning.loading import Loading
 from workers.planning.merge import merge, require_runnable
 from workers.planning.messages import Outcome, Planned, PlanOrder, WantedContents, WantedShard, WantedShards
 from workers.planning.placed import Entered, Inside, Outside
 from workers.planning.prepare import VariantGraph, prepare
 
+T = TypeVar("T")
 Wanted = WantedShards | WantedContents
 _Result = SettledCluster | Outside | Entered
 
@@ -38,7 +41,10 @@ class Planner:
     def steps(self) -> Generator[Wanted | Planned, None, None]:
         """Yields what it lacks, each time that it can go no further, and at last the plan."""
         order, runner = self.order, self.runner
-        graph = prepare(self.outline, order.job, order.dims, runner, order.pins)
+        loading = Loading(self.outline, runner)
+        yield from _once_lent(loading.reveal)
+        loading.upgrade()
+        graph = prepare(loading, order.job, order.dims, order.pins)
         while True:
             results = yield from self._settle(graph, cut(graph, order.clustering, runner))
             if not self._reshape_around_failures(graph, results):
@@ -61,14 +67,8 @@ class Planner:
             with self.runner.running("encapsulate"), self.outline.gathering():
                 return graph.encapsulate(groups)
 
-        while True:
-            try:
-                bisection = Bisection(
-                    [each for each in cuts if isinstance(each, tuple)], encapsulate, self.outcomes
-                )
-                break
-            except Unlent as unlent:  # Nearly every model has scalars for its code. The graph is still sound.
-                yield WantedContents(numbers=unlent.numbers)
+        groups = [each for each in cuts if isinstance(each, tuple)]
+        bisection = yield from _once_lent(lambda: Bisection(groups, encapsulate, self.outcomes))
         outside = sum(isinstance(each, Outside) for each in cuts)
         while uses := bisection.unsettled():
             yield WantedShards(shards=tuple(_wanted(graph, use) for use in uses), outside=outside)
@@ -96,6 +96,15 @@ class Planner:
             return Outside(node, failure.describe())
         name = f"{node.op_type}-{use.shard.digest[:12]}-{self.order.device}"
         return Outside(node, failure.describe(), reproducer_name=name, reproducer=failure.reproducer)
+
+
+def _once_lent(step: Callable[[], T]) -> Generator[WantedContents, None, T]:
+    """For a step that harms nothing when it lacks a tensor. Any other makes the planning start over."""
+    while True:
+        try:
+            return step()
+        except Unlent as unlent:
+            yield WantedContents(numbers=unlent.numbers)
 
 
 def _wanted(graph: VariantGraph, use: Use) -> WantedShard:

@@ -1,9 +1,8 @@
-"""Loads one variant's graph and makes it ready to be cut."""
+"""Binds one variant's graph, and makes it ready to be cut."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,23 +12,15 @@ from farm_runtime.errors import UsageError, did_you_mean
 from passes.assumptions.agreements import Equalities, equalities
 from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
-from passes.graph.inlining import inline_functions
-from passes.graph.maps import set_maps_aside
-from passes.graph.validation import validate
-from passes.opsets.nibbles import open_nibbles
-from passes.opsets.randomness import spell_out_randomness
-from passes.opsets.upgrade import upgrade_opset
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
 from passes.shapes.branch_inputs import BranchInputs, free_branch_inputs
 from passes.shapes.exactness import LARGEST_DIM
-from passes.shapes.foreign import consult
 from passes.shards import Use, encapsulate
-from workers.planning.constants import ModelConstants, Reads, as_bytes
+from workers.planning.constants import Reads
 from workers.planning.failures import InvalidModelError
-from workers.planning.foreign_types import output_types
 from workers.planning.given import JobBrief, Outline
-from workers.planning.parsing import parse
+from workers.planning.loading import Loading, load_graph
 from workers.planning.pins import pin_inputs
 
 _MOST_ELEMENTS = 2**40
@@ -57,38 +48,10 @@ class VariantGraph:
         return encapsulate(self.model, self.shapes, clusters, lambda nodes: self.equalities(nodes).sizes)
 
 
-def load_graph(
-    outline: Outline, runner: PassRunner, *, upgrade: bool = True
-) -> tuple[ir.Model, ModelConstants]:
-    """Also returns its constants, whose account of what the passes read goes on filling."""
-    with runner.running("load_graph"), _blaming_the_model(outline):
-        proto = parse(outline)
-        set_maps_aside(proto.graph)
-        model = ir.serde.deserialize_model(proto)
-        constants = ModelConstants(model, outline)
-    if model.functions:
-        with runner.running("inline_functions", model), _blaming_the_model(outline):
-            inline_functions(model)
-    with runner.running("load_graph", model), _blaming_the_model(outline):
-        validate(model)
-        consult(model, output_types)
-        constants.reveal(model)
-    if upgrade:
-        with runner.running("upgrade_opset", model), _blaming_the_model(outline):
-            spell_out_randomness(model)
-            upgrade_opset(model)
-            open_nibbles(model, as_bytes)
-    return model, constants
-
-
 def prepare(
-    outline: Outline,
-    job: JobBrief,
-    dims: Mapping[str, int],
-    runner: PassRunner,
-    pins: Mapping[str, float] = {},
+    loading: Loading, job: JobBrief, dims: Mapping[str, int], pins: Mapping[str, float]
 ) -> VariantGraph:
-    model, constants = load_graph(outline, runner)
+    outline, model, constants, runner = loading.outline, loading.model, loading.constants, loading.runner
     with runner.running("bind_dims", model):
         bind_inputs(model, job, dims)
         if pins:
@@ -143,17 +106,6 @@ def _require_possible(value: ir.Value, declared: Sequence[int | ir.SymbolicDim],
         raise UsageError(f"{where}: a dim can be at most {LARGEST_DIM:,}")
     if math.prod(size for _, size in sizes) > _MOST_ELEMENTS:
         raise UsageError(f"{where}: a tensor can have at most {_MOST_ELEMENTS:,} elements")
-
-
-@contextmanager
-def _blaming_the_model(outline: Outline) -> Iterator[None]:
-    try:
-        yield
-    except (ir.serde.SerdeError, ValueError) as error:
-        cause: BaseException = error
-        while cause.__cause__:  # `onnx_ir` wraps it at each level, and quotes the whole message that it read.
-            cause = cause.__cause__
-        raise InvalidModelError(f"{outline.name}: not a valid model: {cause}") from None
 
 
 def dim_names(graph: ir.Graph) -> list[str]:

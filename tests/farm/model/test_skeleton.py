@@ -10,7 +10,7 @@ from farm_runtime.errors import UsageError
 from passes.graph.edges import constant_of
 from passes.runner import PassRunner
 from tests.building import parse
-from workers.planning.prepare import load_graph
+from workers.planning.loading import load_graph
 
 
 def model_with(seed, *, raw=True):
@@ -178,3 +178,32 @@ def test_no_tensor_anywhere_reads_outside_the_folder(tmp_path, place):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(UsageError, match="outside the model's folder"):
         read_skeleton(Source.find(str(path)))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_short_cuts_change_nothing_even_in_a_damaged_file(tmp_path, monkeypatch, way):
+    raw, saving = WAYS[way]
+    model, path = model_with(0, raw=raw)[0], tmp_path / "m.onnx"
+    model.graph.initializer[0].metadata_props.add(key="made", value="here")
+    for length in (1, 130, 9000, 20000):
+        model.graph.node.add(op_type="Neg", input=["x"], output=[f"n{length}"], doc_string="." * length)
+    skeleton_of(model, path, **saving)
+    sound, rng = path.read_bytes(), np.random.default_rng(0)
+    near_structure = [
+        at for at in range(len(sound)) if {8, 10, 16, 66, 106} & {*sound[max(at - 2, 0) : at + 1]}
+    ]
+
+    def read():
+        try:
+            found = read_skeleton(Source.find(str(path)))
+        except UsageError:
+            return None
+        return found.graph, found.header, found.weights
+
+    for at in [None, *rng.choice(near_structure, 150)]:
+        path.write_bytes(sound if at is None else sound[:at] + bytes([rng.integers(256)]) + sound[at + 1 :])
+        with monkeypatch.context() as patch:
+            patch.setattr("farm.model.usual_tensors.UsualTensors.read", lambda *_: None)
+            patch.setattr("farm.model.lifting.past_short_fields", lambda _data, _tag, start, _end: (start, 0))
+            expected = read()
+        assert read() == expected
