@@ -30,7 +30,14 @@ class FakeRay:
 
     def set_nodes(self, **cores_by_node):
         self.nodes = cores_by_node
-        self.say(nodes=[{"id": name, "host": name, "cores": cores} for name, cores in self.nodes.items()])
+        self.survey()
+
+    def survey(self, waiting=(), **taken_by_node):
+        nodes = [
+            {"id": name, "host": name, "cores": cores, "taken": taken_by_node.get(name, 0)}
+            for name, cores in self.nodes.items()
+        ]
+        self.say(nodes=nodes, waiting=waiting)
 
     def say(self, **message):
         self._outbox.put_nowait(message)

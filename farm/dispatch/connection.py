@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import subprocess
 import sys
@@ -13,12 +14,17 @@ import msgpack
 
 START: bytes = msgpack.packb({"start": True})
 _GOODBYE_SECONDS = 15
+_PIPE_BYTES = 1 << 20
 
 
 def address_of_own_ray() -> str | None:
     """Of the Ray that the calling program has already joined, if any."""
     ray = sys.modules.get("ray")
-    return str(ray.get_runtime_context().gcs_address) if ray is not None and ray.is_initialized() else None
+    if ray is None or not ray.is_initialized():
+        return None
+    if (client := ray.util.client.ray).is_connected():
+        return f"ray://{client.get_context().client_worker._conn_str}"
+    return str(ray.get_runtime_context().gcs_address)
 
 
 def relay_command(address: str | None, slots: int | None) -> list[str]:
@@ -37,6 +43,9 @@ class Connection:
             stderr=self._log,
             start_new_session=True,
         )
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            with contextlib.suppress(OSError):  # A large message then crosses in one write.
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._writer: asyncio.WriteTransport | None = None
 
     def start_private_ray(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from farm.dispatch.connection import Connection, address_of_own_ray
 from farm.events import Listener, Notice, TaskEnded, TaskStarted
-from farm.scheduling import Scheduler
+from farm.scheduling import Node, Placement, Scheduler
 from farm_runtime.errors import FarmError
 from workers.entry import TaskKind, envelope
 from workers.messages.results import Result, describe_bug
@@ -19,6 +19,7 @@ NO_SLOT_SECONDS = 600.0
 """Long enough for an autoscaler to bring up a first worker."""
 _MAX_THREADS = 8
 _CLEARLY_LONGER = 1.2
+_DEMAND_PRECISION = 0.1
 
 
 class OutOfMemoryError(FarmError):
@@ -61,17 +62,19 @@ class _Task:
     future: asyncio.Future[Done]
     jobs: dict[str, None] = field(default_factory=dict)
     attempts: int = 0
-    slot: str = ""
+    turn: str = ""
+    """The scheduler's slot that it holds. That decides when it runs, and the placement decides where."""
     lacked_memory: bool = False
 
 
 @dataclass(eq=False)
-class _Node:
-    id: str
-    host: str
-    slots: list[str]
-    waiting: deque[_Task] = field(default_factory=deque)
-    running: dict[int, _Task] = field(default_factory=dict)
+class _Run:
+    """A task that Ray has been given."""
+
+    task: _Task
+    node: Node
+    slot: str
+    deadline: asyncio.TimerHandle
 
 
 class Dispatcher:
@@ -82,30 +85,38 @@ class Dispatcher:
     ) -> None:
         self._address = None if address == "local" else address or address_of_own_ray()
         self._local_slots, self._listener, self._verbose = slots, listener, verbose
-        self._scheduler = Scheduler()
+        self._scheduler, self._placement = Scheduler(), Placement()
         self._connection: Connection | None = None
         self._listening: asyncio.Task[None] | None = None
         self._tasks: dict[str, _Task] = {}
-        self._nodes: dict[str, _Node] = {}
-        self._node_of: dict[str, _Node] = {}
+        self._wanted_by: dict[str, set[_Task]] = {}
+        self._outstanding = 0.0
+        """The cost of the tasks that are not urgent."""
+        self._turns: list[str] = []
+        self._due: deque[_Task] = deque()
+        """These have their turn, and no node yet."""
+        self._reserved: dict[Node, _Task] = {}
+        """Each waits until it has its node to itself."""
+        self._runs: dict[int, _Run] = {}
+        self._waiting: dict[int, None] = {}
+        """The runs that Ray has not begun, though it has had time to."""
         self._refused: dict[str, str] = {}
-        self._deadlines: dict[int, asyncio.TimerHandle] = {}
         self._patience: asyncio.TimerHandle | None = None
-        self._tickets = itertools.count()
+        self._tickets, self._turn_numbers = itertools.count(), itertools.count()
         self._demand = 0
-        self._is_started = self._is_answered = False
+        self._is_started = self._is_answered = self._will_assign = False
         self._fatal: str | None = None
         self.slots_by_host: dict[str, int] = {}
         """Of every host that was ever there."""
 
     @property
     def slots(self) -> int:
-        return len(self._node_of)
+        return len(self._turns)
 
     @property
     def is_up(self) -> bool:
         """Ray has answered, and has a slot that can be used."""
-        return bool(self._node_of)
+        return bool(self._turns)
 
     @property
     def is_private(self) -> bool:
@@ -113,13 +124,14 @@ class Dispatcher:
 
     def open_job(self, job: str) -> None:
         self._scheduler.open_job(job)
+        self._wanted_by[job] = set()
 
     def close_job(self, job: str) -> None:
         self._scheduler.close_job(job)
-        for name, task in list(self._tasks.items()):
-            task.jobs.pop(job, None)
-            if not task.jobs and (task.future.done() or not task.slot):
-                del self._tasks[name]
+        for task in self._wanted_by.pop(job):
+            del task.jobs[job]
+            if not task.jobs and (task.future.done() or not task.turn):
+                self._forget(task)
 
     def prepare(self) -> Connection:
         """Work may be coming: joins the cluster, or pays for a private Ray's imports without starting it."""
@@ -135,11 +147,11 @@ class Dispatcher:
         self._listener(Notice(f"joining Ray at {self._address}" if self._address else "starting a local Ray"))
         if self.is_private:
             connection.start_private_ray()
-        if not self._nodes and self._patience is None:
+        if not self.is_up and self._patience is None:
             self._give_up_after(CONNECT_SECONDS, f"no answer from {self._ray} in {CONNECT_SECONDS:g} s")
 
     async def close(self) -> None:
-        for timer in filter(None, (self._patience, *self._deadlines.values())):
+        for timer in filter(None, (self._patience, *(run.deadline for run in self._runs.values()))):
             timer.cancel()
         if self._listening is not None and self._connection is not None:
             self._listening.cancel()
@@ -150,18 +162,30 @@ class Dispatcher:
             raise FarmError(self._fatal)
         self.start()
         loop = asyncio.get_running_loop()
-        task = self._tasks.setdefault(work.name, _Task(work, loop.create_future()))
+        if (task := self._tasks.get(work.name)) is None:
+            task = self._tasks[work.name] = _Task(work, loop.create_future())
+            self._outstanding += 0 if work.is_urgent else work.cost
         task.jobs[job] = None
+        self._wanted_by[job].add(task)
         if not task.future.done():
             self._scheduler.submit(job, work.name, work.cost, is_urgent=work.is_urgent)
-        # Soon, not now: the scheduler should see all the shards that are found together.
-        loop.call_soon(self._assign)
+        if not self._will_assign:
+            # Soon, not now: the scheduler should see all the shards that are found together.
+            self._will_assign = True
+            loop.call_soon(self._assign)
         try:
             return await asyncio.shield(task.future)
         finally:
             # Only now, so that other jobs find the result here until this one is about to store it.
             if task.future.done() and self._tasks.get(work.name) is task:
-                del self._tasks[work.name]
+                self._forget(task)
+
+    def _forget(self, task: _Task) -> None:
+        del self._tasks[task.work.name]
+        for job in task.jobs:
+            self._wanted_by[job].remove(task)
+        spared = 0 if task.work.is_urgent else task.work.cost
+        self._outstanding = self._outstanding - spared if self._tasks else 0.0
 
     @property
     def _ray(self) -> str:
@@ -180,8 +204,11 @@ class Dispatcher:
 
     def _hear(self, message: dict[str, Any]) -> None:
         if "nodes" in message:
-            self._is_answered = True
+            self._waiting = {ticket: None for ticket in message["waiting"] if ticket in self._runs}
             self._update_nodes(message["nodes"])
+            self._is_answered = True
+        elif "stalled" in message:
+            self._listener(Notice(f"waiting for {self._ray}: {message['stalled']}", is_warning=True))
         elif "done" in message:
             result = Result.unpack(message["payload"])
             self._settle(message["done"], result, unfit=result.error)
@@ -192,26 +219,30 @@ class Dispatcher:
 
     def _update_nodes(self, listed: list[dict[str, Any]]) -> None:
         alive = {node["id"]: node for node in listed if node["cores"] and node["id"] not in self._refused}
-        for node in [node for node in self._nodes.values() if node.id not in alive]:
-            self._listener(Notice(f"worker {node.host} left; its shards go to the others", is_warning=True))
+        nodes = self._placement.nodes
+        left = [node for node in nodes.values() if node.id not in alive]
+        joined = [listing for id_, listing in alive.items() if id_ not in nodes]
+        for node in left:
+            if node.busy:
+                notice = f"worker {node.host} left; its shards go to the others"
+                self._listener(Notice(notice, is_warning=True))
             self._drop(node, lost=f"{node.host} left the cluster")
+        for listing in joined:
+            node = self._placement.add(listing["id"], listing["host"], listing["cores"])
+            for _ in node.slots:
+                self._turns.append(f"turn {next(self._turn_numbers)}")
+                self._scheduler.add_slot(self._turns[-1])
+            present = sum(len(other.slots) for other in nodes.values() if other.host == node.host)
+            self.slots_by_host[node.host] = max(self.slots_by_host.get(node.host, 0), present)
         for id_, listing in alive.items():
-            if id_ not in self._nodes:
-                host = listing["host"]
-                names = (f"{host}/{number}" for number in itertools.count())
-                slots = list(itertools.islice((n for n in names if n not in self._node_of), listing["cores"]))
-                self._nodes[id_] = node = _Node(id_, host, slots)
-                for slot in slots:
-                    self._node_of[slot] = node
-                    self._scheduler.add_slot(slot)
-                present = sum(len(other.slots) for other in self._nodes.values() if other.host == host)
-                self.slots_by_host[host] = max(self.slots_by_host.get(host, 0), present)
-        self._watch_for_slots()
+            self._placement.set_taken(nodes[id_], listing["taken"])
+        if left or joined or not self._is_answered:
+            self._watch_for_slots()
 
     def _watch_for_slots(self) -> None:
         if self._patience is not None:
             self._patience.cancel()
-        if self._nodes:
+        if self.is_up:
             return
         if self._refused:
             self._fail_all(f"no worker can be used: {'; '.join(self._refused.values())}")
@@ -223,51 +254,78 @@ class Dispatcher:
         self._patience = asyncio.get_running_loop().call_later(seconds, self._fail_all, reason)
 
     def _assign(self) -> None:
+        self._will_assign = False
         if self._fatal or self._connection is None or not self._is_answered:
             return
         for assignment in self._scheduler.assign():
             task = self._tasks[assignment.task]
-            task.slot = assignment.slot
-            self._node_of[task.slot].waiting.append(task)
-        for node in self._nodes.values():
-            while node.waiting and not (
-                node.running and any(task.work.alone for task in (node.waiting[0], *node.running.values()))
-            ):
-                self._launch(self._connection, node, node.waiting.popleft())
-        # The autoscaler hears of the cores wanted in all, and only while there are too few.
-        demand = self.slots + self._scheduler.backlog if self._scheduler.backlog else 0
-        if demand != self._demand:
+            task.turn = assignment.slot
+            (self._due.appendleft if task.work.is_urgent else self._due.append)(task)
+        # What waits on a busy node has had its turn the longest.
+        while self._waiting and (node := self._placement.with_room()):
+            task = self._recall(next(iter(self._waiting))).task
+            task.attempts -= 1
+            self._place(task, node)
+        while self._due and (node := self._placement.with_room()):
+            self._place(self._due.popleft(), node)
+        # Unless it has a task in Ray's own queue, a build never gets a CPU from a program that always has one.
+        while self._due and not self._due[-1].work.alone and (node := self._placement.with_empty_line()):
+            self._launch(self._due.pop(), node)
+        if self._due and not self._runs and (node := self._placement.with_empty_line()):
+            self._launch(self._due.popleft(), node)
+        if not self.is_private:
+            self._tell_demand(self._connection)
+
+    def _tell_demand(self, connection: Connection) -> None:
+        """The autoscaler hears of the cores wanted in all, other programs' too, and only while there are too few."""
+        wanted = self._placement.taken + self.slots - self._scheduler.idle_slots + self._scheduler.backlog
+        demand = wanted if wanted > self.slots else 0
+        if abs(demand - self._demand) > _DEMAND_PRECISION * self._demand:
             self._demand = demand
-            self._connection.send(backlog=demand)
+            connection.send(backlog=demand)
 
-    def _launch(self, connection: Connection, node: _Node, task: _Task) -> None:
-        ticket = next(self._tickets)
-        node.running[ticket] = task
+    def _place(self, task: _Task, node: Node) -> None:
+        if task.work.alone and (node := self._placement.quietest()).busy:
+            self._placement.reserve(node, True)
+            self._reserved[node] = task
+        else:
+            self._launch(task, node)
+
+    def _launch(self, task: _Task, node: Node) -> None:
+        assert self._connection is not None
+        ticket, work = next(self._tickets), task.work
         task.attempts += 1
-        payload = envelope(
-            task.work.request, self._threads(node, task.work), task.work.step_seconds, task.work.kind
-        )
-        connection.send(run=ticket, node=node.id, payload=payload)
-        self._deadlines[ticket] = asyncio.get_running_loop().call_later(
-            task.work.seconds, self._abandon, ticket
-        )
-        self._listener(TaskStarted(next(iter(task.jobs), ""), task.slot, task.work.label))
-
-    def _threads(self, node: _Node, work: Work) -> int:
-        """One thread each is the least work in all. A shard that will end last may use what falls idle."""
         if work.alone:
-            return len(node.slots)
-        if work.is_urgent:
-            return 1
-        outstanding = sum(task.work.cost for task in self._tasks.values() if not task.work.is_urgent)
-        ends_last = work.cost * self.slots >= _CLEARLY_LONGER * outstanding
-        return min(len(node.slots), _MAX_THREADS) if ends_last else 1
+            self._placement.reserve(node, True)
+        payload = envelope(work.request, self._threads(node, work), work.step_seconds)
+        self._connection.send(run=ticket, node=node.id, payload=payload)
+        self._runs[ticket] = run = _Run(
+            task, node, self._placement.occupy(node), self._deadline(ticket, work)
+        )
+        self._listener(TaskStarted(next(iter(task.jobs), ""), run.slot, work.label))
+
+    def _threads(self, node: Node, work: Work) -> int:
+        """One thread each is the least work in all. A shard that will end last may use what falls idle."""
+        ours = max(len(node.slots) - node.taken, 1)
+        if work.alone:
+            return ours
+        ends_last = not work.is_urgent and work.cost * self.slots >= _CLEARLY_LONGER * self._outstanding
+        return min(ours, _MAX_THREADS) if ends_last else 1
+
+    def _deadline(self, ticket: int, work: Work) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(work.seconds, self._abandon, ticket)
 
     def _abandon(self, ticket: int) -> None:
+        if ticket in self._waiting:  # It has had no worker to lose.
+            self._runs[ticket].deadline = self._deadline(ticket, self._runs[ticket].task.work)
+            return
+        self._lose(self._recall(ticket), "it stopped answering")
+        self._assign()
+
+    def _recall(self, ticket: int) -> _Run:
         assert self._connection is not None
         self._connection.send(cancel=ticket)
-        self._settle(ticket, lost="it stopped answering")
-        self._assign()
+        return self._stop(ticket)
 
     def _settle(
         self,
@@ -278,46 +336,65 @@ class Dispatcher:
         unfit: str | None = None,
         for_memory: bool = False,
     ) -> None:
-        node = next((node for node in self._nodes.values() if ticket in node.running), None)
-        if node is None:  # A late answer from a worker that was given up.
+        if ticket not in self._runs:  # A late answer from a worker that was given up.
             return
         if unfit:
+            node = self._runs[ticket].node
             self._refused[node.id] = f"worker {node.host} is refused: {unfit}"
             self._listener(Notice(self._refused[node.id], is_warning=True))
             self._drop(node, lost=None)
             self._watch_for_slots()
             return
-        task = self._stop(node, ticket)
-        self._scheduler.finish(task.slot)
+        run = self._stop(ticket)
         if result is None:
-            task.lacked_memory = for_memory
-            if task.jobs and task.attempts < MAX_ATTEMPTS:
-                notice = f"{task.work.label} lost its worker on {node.host}, and runs again: {lost}"
-                self._listener(Notice(notice, is_warning=True))
-            self._retry(task, lost)
-        else:
-            task.future.set_result(Done(result, task.slot))
-            if not task.jobs:
-                del self._tasks[task.work.name]
+            self._lose(run, lost, for_memory=for_memory)
+            return
+        self._scheduler.finish(run.task.turn)
+        run.task.future.set_result(Done(result, run.slot))
+        if not run.task.jobs:
+            self._forget(run.task)
 
-    def _stop(self, node: _Node, ticket: int) -> _Task:
-        self._deadlines.pop(ticket).cancel()
-        self._listener(TaskEnded(node.running[ticket].slot))
-        return node.running.pop(ticket)
+    def _lose(self, run: _Run, reason: str | None, *, for_memory: bool = False) -> None:
+        task = run.task
+        task.lacked_memory = for_memory
+        if task.jobs and task.attempts < MAX_ATTEMPTS:
+            notice = f"{task.work.label} lost its worker on {run.node.host}, and runs again: {reason}"
+            self._listener(Notice(notice, is_warning=True))
+        self._retry(task, reason)
 
-    def _drop(self, node: _Node, lost: str | None) -> None:
-        del self._nodes[node.id]
-        for slot in node.slots:
-            del self._node_of[slot]
-            self._scheduler.remove_slot(slot)
-        for task in [*(self._stop(node, ticket) for ticket in list(node.running)), *node.waiting]:
+    def _stop(self, ticket: int) -> _Run:
+        run = self._runs.pop(ticket)
+        self._waiting.pop(ticket, None)
+        run.deadline.cancel()
+        self._placement.vacate(run.node, run.slot)
+        self._listener(TaskEnded(run.slot))
+        if not run.node.busy and run.node in self._reserved:
+            self._launch(self._reserved.pop(run.node), run.node)
+        elif run.node.is_reserved and not run.node.busy:
+            self._placement.reserve(run.node, False)
+        return run
+
+    def _drop(self, node: Node, lost: str | None) -> None:
+        """`lost` is None if its tasks were not to blame."""
+        # The tasks that have only a turn give it up, since there are about to be fewer.
+        for task in (*self._due, *([self._reserved.pop(node)] if node in self._reserved else [])):
             self._retry(task, lost)
+        self._due.clear()
+        for ticket in [ticket for ticket, run in self._runs.items() if run.node is node]:
+            is_blameless = lost is None or ticket in self._waiting
+            task = self._stop(ticket).task
+            task.attempts -= is_blameless
+            self._retry(task, lost)
+        self._placement.remove(node)
+        held = {task.turn for task in (*self._reserved.values(), *(run.task for run in self._runs.values()))}
+        spare = [turn for turn in self._turns if turn not in held][-len(node.slots) :]
+        for turn in spare:
+            self._scheduler.remove_slot(turn)
+            self._turns.remove(turn)
 
     def _retry(self, task: _Task, lost: str | None) -> None:
-        """`lost` is None if the task was not to blame."""
-        task.slot = ""
-        if lost is None:
-            task.attempts = max(task.attempts - 1, 0)
+        self._scheduler.finish(task.turn)
+        task.turn = ""
         if task.jobs and task.attempts < MAX_ATTEMPTS:
             for job in task.jobs:
                 self._scheduler.submit(job, task.work.name, task.work.cost, is_urgent=task.work.is_urgent)
@@ -326,13 +403,13 @@ class Dispatcher:
             self._fail(task, OutOfMemoryError(reason) if task.lacked_memory else FarmError(reason))
 
     def _fail(self, task: _Task, error: FarmError) -> None:
-        del self._tasks[task.work.name]
+        self._forget(task)
         task.future.set_exception(error)
         task.future.exception()  # Or asyncio would complain of one that no job waits for any more.
 
     def _fail_all(self, reason: str) -> None:
         self._fatal = reason
-        for node in list(self._nodes.values()):
+        for node in list(self._placement.nodes.values()):
             self._drop(node, lost=None)
         for task in [task for task in self._tasks.values() if not task.future.done()]:
             self._fail(task, FarmError(reason))

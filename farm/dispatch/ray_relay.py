@@ -4,8 +4,9 @@ As a process of its own, it starts Ray while the driver plans, leaves the enviro
 any Ray of the calling program as they were, and cleans up even after the driver is killed with -9.
 
     from the driver    {start: true}    {run: id, node, payload}    {cancel: id}    {backlog: cores}
-    to the driver      {nodes: [{id, host, cores}], join: {address, environment}}    {done: id, payload}
-                       {lost: id, reason, for_memory}    {unfit: id, reason}    {fatal: reason}
+    to the driver      {nodes: [{id, host, cores, taken}], waiting: [id], join: {address, environment}}
+                       {done: id, payload}    {lost: id, reason, for_memory}    {unfit: id, reason}
+                       {stalled: reason}    {fatal: reason}
 
 A cluster is joined at once. A private Ray is only made ready, until `start` comes.
 """
@@ -32,13 +33,15 @@ from urllib.parse import urlsplit
 import msgpack
 import psutil
 
+from farm.dispatch.census import Survey
 from farm.dispatch.lean_ray import make_lean
 from farm.dispatch.ray_settings import QUIET, make_private
+from farm.dispatch.tenancy import Tenancy
 from farm_runtime.engines.cores import usable_cores
 from farm_runtime.errors import FarmError
 from workers.host.lifetime import adopt_orphans, has_exited
 
-_NODE_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.5
 _KNOCK_SECONDS = 5.0
 _OBJECT_STORE_BYTES = 256 << 20
 _ROOM_FOR_LOGS_BYTES = 4 << 20
@@ -46,11 +49,19 @@ _WARM_WORKERS = 4
 _VITAL_SERVICES = ("raylet", "gcs_server")
 
 
-def _work(payload: bytes | None) -> bytes | None:
+def _work(payload: bytes | None, mark: str | None) -> bytes | None:
     """Runs on a worker. It travels by value, so a worker without the project still answers."""
-    from workers.entry import serve_under_watch
+    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
 
-    return serve_under_watch(payload)
+    if mark:
+        _internal_kv_put(mark, b"")
+    try:
+        from workers.entry import serve_under_watch
+
+        return serve_under_watch(payload)
+    finally:
+        if mark:
+            _internal_kv_del(mark)
 
 
 class Relay:
@@ -64,7 +75,10 @@ class Relay:
         self._sending = threading.Lock()
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._running: dict[int, Any] = {}
-        self._nodes: list[dict[str, Any]] | None = None
+        self._task_on: dict[str, Any] = {}
+        """By node. Ray takes a while to check a task's options."""
+        self._reported: tuple[list[dict[str, Any]], list[int]] | None = None
+        self._tenancy = Tenancy(is_client=address.startswith("ray://")) if address else None
         self._environment: dict[str, str] = {}
         self._services: dict[str, int] = {}
         """The pids of the processes that a private Ray cannot do without."""
@@ -153,13 +167,15 @@ class Relay:
         import ray
 
         self._task = ray.remote(num_cpus=1, max_retries=0)(_work)
-        polled = 0.0
+        next_poll = 0.0
         while True:
-            if time.monotonic() - polled > _NODE_POLL_SECONDS:
+            if time.monotonic() >= next_poll:
                 self._report_nodes()
-                polled = time.monotonic()
+                if self._tenancy:
+                    self._tenancy.request(self._backlog)
+                next_poll = time.monotonic() + _POLL_SECONDS
             with contextlib.suppress(queue.Empty):
-                self._obey(self._inbox.get(timeout=_NODE_POLL_SECONDS))
+                self._obey(self._inbox.get(timeout=max(next_poll - time.monotonic(), 0)))
 
     def _report_nodes(self) -> None:
         import ray
@@ -167,55 +183,67 @@ class Relay:
         for name, pid in self._services.items():
             if has_exited(pid):
                 raise FarmError(f"its {name} process ended; is the machine out of memory, or /tmp full?")
+        alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+        cores = {id_: int(node["Resources"].get("CPU", 0)) for id_, node in alive.items()}
+        survey = self._tenancy.survey(cores) if self._tenancy else Survey(dict.fromkeys(cores, 0), [])
         nodes = [
-            {
-                "id": node["NodeID"],
-                "host": node["NodeManagerHostname"],
-                "cores": int(node["Resources"].get("CPU", 0)),
-            }
-            for node in ray.nodes()
-            if node["Alive"]
+            {"id": id_, "host": node["NodeManagerHostname"], "cores": cores[id_], "taken": survey.taken[id_]}
+            for id_, node in alive.items()
         ]
-        if self._nodes is None and self._address:
-            slots = (node["id"] for node in nodes for _ in range(node["cores"]))
-            for node in itertools.islice(slots, _WARM_WORKERS):
-                self._submit(node, None)
-        if nodes != self._nodes:
-            self._nodes = nodes
-            address = ray.get_runtime_context().gcs_address
-            self._send(nodes=nodes, join={"address": address, "environment": self._environment})
+        if self._reported is None and self._tenancy:
+            free = (id_ for id_ in cores for _ in range(cores[id_] - survey.taken[id_]))
+            for node in itertools.islice(free, _WARM_WORKERS):
+                self._tenancy.warming(node, self._submit(node, None, None).future())
+        if (nodes, survey.waiting) != self._reported:
+            self._reported = nodes, survey.waiting
+            address = self._address or ray.get_runtime_context().gcs_address
+            join = {"address": address, "environment": self._environment}
+            self._send(nodes=nodes, waiting=survey.waiting, join=join)
+        if survey.stalled:
+            self._send(stalled=survey.stalled)
 
-    def _submit(self, node: str, payload: bytes | None) -> Any:
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    def _submit(self, node: str, payload: bytes | None, mark: str | None) -> Any:
+        if node not in self._task_on:
+            from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        placement = NodeAffinitySchedulingStrategy(node, soft=False)
-        return self._task.options(scheduling_strategy=placement).remote(payload)
+            placement = NodeAffinitySchedulingStrategy(node, soft=False)
+            self._task_on[node] = self._task.options(scheduling_strategy=placement)
+        return self._task_on[node].remote(payload, mark)
 
     def _obey(self, message: dict[str, Any]) -> None:
-        import ray
-
         if "run" in message:
-            self._running[message["run"]] = result = self._submit(message["node"], message["payload"])
-            result.future().add_done_callback(functools.partial(self._answer, message["run"]))
+            ticket, node = message["run"], message["node"]
+            mark = self._tenancy.sent(ticket, node) if self._tenancy else None
+            self._running[ticket] = result = self._submit(node, message["payload"], mark)
+            result.future().add_done_callback(functools.partial(self._answer, ticket))
         elif "lost" in message:
             self._report_nodes()  # First, or the task might be sent straight back to a dead node.
             self._send(**message)
-        elif "cancel" in message and (running := self._running.get(message["cancel"])) is not None:
-            ray.cancel(running, force=True)
-        elif self._address and message.get("backlog", self._backlog) != self._backlog:
-            from ray.autoscaler.sdk import request_resources
-
+        elif "cancel" in message:
+            self._cancel(message["cancel"])
+        elif "backlog" in message:
             self._backlog = message["backlog"]
-            request_resources(num_cpus=self._backlog)
+
+    def _cancel(self, task: int) -> None:
+        import ray
+
+        if (running := self._running.pop(task, None)) is not None:
+            if self._tenancy:
+                self._tenancy.ended(task, has_run=False)
+            ray.cancel(running, force=True)
 
     def _answer(self, task: int, future: concurrent.futures.Future[bytes]) -> None:
-        from ray.exceptions import OutOfMemoryError
-
-        self._running.pop(task, None)
+        if self._running.pop(task, None) is None:  # It was cancelled.
+            return
         error = future.exception()
+        if self._tenancy:
+            self._tenancy.ended(task, has_run=error is None)
         if error is None:
             self._send(done=task, payload=future.result())
-        elif isinstance(getattr(error, "cause", None), ImportError):
+            return
+        from ray.exceptions import OutOfMemoryError
+
+        if isinstance(getattr(error, "cause", None), ImportError):
             self._send(
                 unfit=task, reason=f"this release of compile-farm is not installed there ({_summary(error)})"
             )
@@ -236,7 +264,7 @@ class Relay:
 
     def _end(self) -> NoReturn:
         try:
-            if self._address and self._nodes is not None:
+            if self._tenancy and self._reported is not None:
                 goodbye = threading.Thread(target=self._leave_cluster, daemon=True)
                 goodbye.start()
                 goodbye.join(timeout=5)
@@ -253,9 +281,10 @@ class Relay:
             os._exit(0)
 
     def _leave_cluster(self) -> None:
-        self._obey({"backlog": 0})
+        assert self._tenancy is not None
         for task in list(self._running):
-            self._obey({"cancel": task})
+            self._cancel(task)
+        self._tenancy.leave()
 
 
 def _knock(address: str) -> None:

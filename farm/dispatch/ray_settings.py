@@ -10,6 +10,8 @@ QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+    # A larger message goes through the object store, which doubles what a task costs the relay.
+    "RAY_max_direct_call_object_size": str(4 << 20),
     "OPENBLAS_NUM_THREADS": "1",
 }
 """For any Ray, before it is imported."""

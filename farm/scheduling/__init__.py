@@ -1,6 +1,7 @@
-"""Decide which slot runs which shard next, with no clock and no Ray. See docs/scheduling.md."""
+"""Decide which task runs next, and where, with no clock and no Ray. See docs/scheduling.md."""
 
+from farm.scheduling.placement import Node, Placement
 from farm.scheduling.ranges import scheduling_ranges
 from farm.scheduling.scheduler import Assignment, Scheduler
 
-__all__ = ["Assignment", "Scheduler", "scheduling_ranges"]
+__all__ = ["Assignment", "Node", "Placement", "Scheduler", "scheduling_ranges"]

@@ -1,6 +1,8 @@
 """The dispatcher alone, on a fake Ray whose tasks end when a test says so."""
 
 import asyncio
+import random
+import sys
 
 import msgpack
 import pytest
@@ -16,7 +18,7 @@ from workers.messages.results import Result
 class Farm:
     def __init__(self, nodes):
         self.ray, self.events, self.started = FakeRay(self._serve, **nodes), [], []
-        self.dispatcher = Dispatcher(None, None, self.events.append)
+        self.dispatcher = Dispatcher("head:6379", None, self.events.append)
         for job in ("first", "second"):
             self.dispatcher.open_job(job)
         self._answers, self.threads = {}, {}
@@ -192,7 +194,7 @@ async def test_losing_ray_fails_running_and_waiting_work(farm):
     await quiet()
     farm.ray.say(fatal="its process ended")
     for each in asked:
-        with pytest.raises(FarmError, match="cannot use the local Ray: its process ended"):
+        with pytest.raises(FarmError, match="cannot use Ray at head:6379: its process ended"):
             await each
 
 
@@ -210,3 +212,138 @@ async def test_a_cluster_with_no_cpu_is_waited_for_but_not_for_ever(farm):
         patch.setattr(module, "NO_SLOT_SECONDS", 0.01)
         await farm.ask("shard")
     assert "waiting for one" in farm.warnings
+
+
+async def joined(farm, **taken):
+    farm.dispatcher.start()
+    farm.ray.survey(**taken)
+    await quiet()
+
+
+@on_nodes(held=4, free=2)
+async def test_work_goes_where_cpus_are_free_and_takes_no_threads_from_others(farm):
+    await joined(farm, held=3)
+    farm.ask("long", cost=99), farm.ask("second"), farm.ask("third")
+    await quiet()
+    assert farm.started == [("long", "held"), ("second", "free"), ("third", "free")]
+    assert farm.threads["long"] == 1 and farm.ray.backlogs == []
+    for name, _ in farm.started:
+        await farm.end(name)
+
+
+@on_nodes(held=3, free=1)
+async def test_one_task_stands_in_line_on_a_held_node_and_leaves_it_for_a_free_cpu(farm):
+    await joined(farm, held=3)
+    asked = [farm.ask(name, cost=cost) for name, cost in (("long", 3), ("middle", 2), ("short", 1))]
+    await quiet()
+    assert farm.started == [("long", "free"), ("short", "held")] and farm.ray.backlogs == [6]
+    farm.ray.survey(waiting=[1], held=3)
+    await farm.end("long")
+    assert farm.ray.cancelled == [1] and farm.started[2:] == [("short", "free"), ("middle", "held")]
+    await farm.end("short")
+    farm.ray.survey(waiting=[3], held=3)
+    await farm.end("middle")
+    assert [(await each).slot for each in asked] == ["free/0"] * 3 and not farm.warnings
+
+
+@on_nodes(a=1, b=1)
+async def test_waiting_is_no_fault_of_the_task_however_long_and_often(farm):
+    asked = farm.ask("shard", seconds=0.05)
+    await quiet()
+    for ticket in range(2 * MAX_ATTEMPTS):
+        farm.ray.survey(waiting=[ticket], **{farm.started[-1][1]: 1})
+        await quiet()
+    farm.ray.survey(waiting=[2 * MAX_ATTEMPTS], a=1, b=1)
+    farm.ray.say(stalled="2 of its 2 CPUs are in use")
+    await asyncio.sleep(0.2)
+    await farm.end("shard")
+    assert await asked and len(farm.started) == 2 * MAX_ATTEMPTS + 1
+    assert farm.warnings == "waiting for Ray at head:6379: 2 of its 2 CPUs are in use"
+
+
+@on_nodes(shared=4, own=2)
+async def test_a_timing_prefers_a_host_that_no_other_program_uses(farm):
+    await joined(farm, shared=1)
+    farm.ask("timing", alone=True, cost=9), farm.ask("one"), farm.ask("two")
+    await quiet()
+    assert farm.started == [("timing", "own"), ("one", "shared"), ("two", "shared")]
+    for name, _ in farm.started:
+        await farm.end(name)
+
+
+@on_nodes(a=1, b=1)
+async def test_an_idle_node_leaves_without_a_warning(farm):
+    await joined(farm)
+    farm.ray.set_nodes(a=1)
+    await quiet()
+    assert farm.dispatcher.slots == 1 and not farm.warnings
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_whatever_nodes_and_other_programs_do_all_work_ends_and_timings_run_alone(seed):
+    rng = random.Random(seed)
+
+    async def scenario(farm):
+        await joined(farm)
+        asked = []
+        for step in range(150):
+            event = rng.choices(["ask", "end", "nodes", "survey"], [5, 4, 1, 2])[0]
+            runs = farm.dispatcher._runs
+            if event == "ask":
+                kind = rng.choices([{}, {"alone": True}, {"is_urgent": True}], [6, 1, 2])[0]
+                asked.append(farm.ask(str(step), cost=rng.random(), **kind))
+            elif event == "end" and runs:
+                await farm.end(rng.choice(list(runs.values())).task.work.name)
+            elif event == "nodes":
+                farm.ray.set_nodes(**{name: size for name, size in sizes.items() if rng.random() < 0.8})
+            elif event == "survey":
+                taken = {name: rng.randint(0, cores) for name, cores in farm.ray.nodes.items()}
+                farm.ray.survey([ticket for ticket in runs if rng.random() < 0.3], **taken)
+            await quiet()
+            assert all(run.node.busy == 1 for run in runs.values() if run.task.work.alone)
+        farm.ray.set_nodes(**sizes)
+        await quiet()
+        while runs:
+            await farm.end(next(iter(runs.values())).task.work.name)
+        assert all(each.done() for each in asked)
+        assert all("lost its worker" in str(each.exception()) for each in asked if each.exception())
+
+    sizes = {"a": 1, "b": 2, "c": 3}
+    on_nodes(**sizes)(scenario)()
+
+
+def test_a_task_costs_about_the_same_on_a_farm_of_any_size():
+    def lines_for_each_task(nodes, jobs_at_once):
+        lines = 0
+
+        def count(frame, *_):
+            nonlocal lines
+            lines += 1
+            return count if frame.f_globals["__name__"].startswith("farm.") else None
+
+        async def play():
+            dispatcher, numbers = Dispatcher("head:6379", None, lambda _: None), iter(range(2 * jobs_at_once))
+
+            async def serve(*_):
+                return Result().pack()
+
+            async def run_jobs():
+                for job in map(str, numbers):
+                    dispatcher.open_job(job)
+                    await dispatcher.run(job, Work(job, "", b"", 1, 600, is_urgent=True))
+                    shards = [Work(f"{job}/{n}", "", b"", n + 1, 600) for n in range(4)]
+                    await asyncio.gather(*(dispatcher.run(job, shard) for shard in shards))
+                    dispatcher.close_job(job)
+
+            with FakeRay(serve, **{f"node{n}": 8 for n in range(nodes)}).in_place():
+                await asyncio.gather(*(run_jobs() for _ in range(jobs_at_once)))
+                await dispatcher.close()
+
+        sys.settrace(count)
+        try:
+            asyncio.run(play())
+        finally:
+            sys.settrace(None)
+        return lines / jobs_at_once
+
+    assert lines_for_each_task(16, 256) < 1.4 * lines_for_each_task(1, 16)

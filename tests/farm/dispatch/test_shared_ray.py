@@ -1,0 +1,83 @@
+"""A real Ray of two nodes, shared with a program whose actors hold CPUs."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+from farm.dispatch.ray_settings import QUIET
+from tests.faults import Gate, RunningBuild, assert_right, chain, manifest, many_nodes, report_in, wait_until
+
+pytestmark = pytest.mark.slow
+
+_OTHER_PROGRAM = """
+import sys, ray
+from ray.experimental.internal_kv import _internal_kv_list
+
+@ray.remote(num_cpus=1)
+class Holder:
+    def ready(self):
+        pass
+
+ray.init(sys.argv[1])
+holders = []
+for line in sys.stdin:
+    if line == "hold\\n":
+        holders.append(Holder.remote())
+        ray.get(holders[-1].ready.remote())
+    elif line == "release\\n":
+        ray.kill(holders.pop())
+    print("marks", len(_internal_kv_list("compile-farm/")), flush=True)
+"""
+
+
+@contextlib.contextmanager
+def shared_ray():
+    """Yields its address, and a function that has the other program "hold" or "release" a CPU, or just "look"."""
+    with many_nodes() as add_node:
+        add_node()
+        address, _ = add_node()
+        command, pipe = [sys.executable, "-c", _OTHER_PROGRAM, address], subprocess.PIPE
+        with subprocess.Popen(command, env=os.environ | QUIET, stdin=pipe, stdout=pipe, text=True) as other:
+
+            def tell(order):
+                print(order, file=other.stdin, flush=True)
+                return int(next(line for line in other.stdout if line.startswith("marks ")).split()[1])
+
+            yield address, tell
+
+
+def building(folder, address, *ops, **options):
+    model = chain(folder, "model", *ops)
+    source = manifest(folder, model, **options)
+    return model, RunningBuild(source, folder / "out", folder / "cache", "--address", address)
+
+
+def test_all_shards_run_on_the_node_that_has_room(tmp_path):
+    with shared_ray() as (address, tell):
+        tell("hold")
+        model, build = building(tmp_path, address, "Relu", "Tanh", "Abs")
+        with build:
+            build.ends_with(0)
+            assert "lost its worker" not in build.said
+        assert tell("look") == 0
+    assert len({record.slot for record in report_in(tmp_path / "out").core_usage.records}) == 1
+    assert_right(tmp_path / "out", model)
+
+
+def test_a_full_cluster_is_explained_and_whichever_cpu_falls_free_is_used(tmp_path):
+    gate = Gate(tmp_path)
+    with shared_ray() as (address, tell):
+        tell("hold"), tell("hold")
+        model, build = building(tmp_path, address, "Relu", "Tanh", compiler=str(gate.path))
+        with build:
+            wait_until(lambda: "2 of its 2 CPUs are in use" in " ".join(build.said.split()))
+            tell("release")
+            gate.holds(1)
+            assert tell("look") == 1
+            gate.open()
+            build.ends_with(0)
+    assert len(gate.arrivals) == 2
+    assert_right(tmp_path / "out", model)
