@@ -3,7 +3,6 @@
 import contextlib
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
@@ -22,6 +21,10 @@ TRANSFER_SECONDS = 120.0
 
 # These show an object only once it is whole, and rename by copying.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss", "memory"}
+_REFUSED = {
+    "ftp": "its driver takes any failure for a missing file, and FTP does not reliably list a file's age",
+    **dict.fromkeys(("zip", "tar", "libarchive"), "an archive cannot take new entries"),
+}
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "updated", "created")
 
 
@@ -33,6 +36,7 @@ class RemoteStore:
         self._url = url
         self._writes_atomically = protocols[-1] in _OBJECT_STORES
         self._connection: tuple[Any, str] | None = None
+        self._one_at_a_time = threading.Lock()
 
     def read(self, name: str, most: int | None = None) -> bytes | None:
         def read(system: Any, root: str) -> bytes | None:
@@ -92,10 +96,16 @@ class RemoteStore:
             except OSError as error:
                 raise ConnectionError(error.strerror or str(error)) from error
         system, root = self._connection
-        return _within(TRANSFER_SECONDS, lambda: request(system, root))
+
+        def in_turn() -> T:
+            # Drivers that are not asynchronous tend to hold one connection, on which two requests would mix.
+            with contextlib.nullcontext() if system.async_impl else self._one_at_a_time:
+                return request(system, root)
+
+        return _within(TRANSFER_SECONDS, in_turn)
 
     def _connect(self) -> tuple[Any, str]:
-        system, root = fsspec.core.url_to_fs(self._url)
+        system, root = fsspec.core.url_to_fs(self._url, skip_instance_cache=True)
         root = root.rstrip("/")
         with contextlib.suppress(FileNotFoundError, PermissionError):
             system.cat_file(f"{root}/{ENTRIES}/absent")
@@ -103,6 +113,10 @@ class RemoteStore:
 
 
 def _require_driver(protocol: str) -> None:
+    if protocol in _REFUSED:
+        raise UsageError(
+            f"the cache cannot be at {protocol}://, because {_REFUSED[protocol]}. Use a folder or an object store"
+        )
     try:
         fsspec.get_filesystem_class(protocol)
     except ImportError as error:
@@ -138,8 +152,8 @@ def _last_part(info: Mapping[str, Any]) -> str:
     return str(info["name"]).rstrip("/").rpartition("/")[2]
 
 
-def _written_at(info: Mapping[str, Any]) -> float:
-    """Each driver has its own name and type for it. A file of unknown age counts as new."""
+def _written_at(info: Mapping[str, Any]) -> float | None:
+    """Each driver has its own name and type for it."""
     for field in _TIME_FIELDS:
         match info.get(field):
             case datetime() as moment:
@@ -149,4 +163,4 @@ def _written_at(info: Mapping[str, Any]) -> float:
             case str() as text:
                 with contextlib.suppress(ValueError):
                     return datetime.fromisoformat(text).timestamp()
-    return time.time()
+    return None

@@ -18,8 +18,8 @@ class StoredFile:
     digest: str
     is_temporary: bool
     size: int
-    last_used: float
-    """Seconds since the epoch. Where reads cannot be recorded, when it was written."""
+    last_used: float | None
+    """Seconds since the epoch. Where reads cannot be recorded, when it was written. Some stores tell neither."""
 
 
 class Store(Protocol):
@@ -50,7 +50,7 @@ def temporary_name(name: str) -> str:
     return f"{name}.{os.urandom(8).hex()}.tmp"
 
 
-def own_file(name: str, size: int, last_used: float) -> StoredFile | None:
+def own_file(name: str, size: int, last_used: float | None) -> StoredFile | None:
     """None for a file that the cache cannot have written."""
     match = _OWN_FILE.fullmatch(name)
     return StoredFile(name, match[2], bool(match[3]), size, last_used) if match else None

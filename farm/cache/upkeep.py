@@ -15,7 +15,7 @@ class Stats:
     entries: int
     total_bytes: int
     least_recent_use: float | None
-    """Seconds since the epoch, as is `most_recent_use`. None in an empty cache."""
+    """Seconds since the epoch, as is `most_recent_use`. None if no entry has a time."""
     most_recent_use: float | None
 
 
@@ -40,17 +40,18 @@ class Verified:
 
 def measure(store: Store) -> Stats:
     entries = [file for file in store.files() if not file.is_temporary]
-    uses = [entry.last_used for entry in entries]
+    uses = [entry.last_used for entry in entries if entry.last_used is not None]
     total_bytes = sum(entry.size for entry in entries)
     return Stats(len(entries), total_bytes, min(uses, default=None), max(uses, default=None))
 
 
 def prune(store: Store, max_bytes: int | None, older_than_seconds: float | None) -> Pruned:
     now = time.time()
-    files = sorted(store.files(), key=lambda file: file.last_used)
-    abandoned = [
-        file for file in files if file.is_temporary and now - file.last_used > _ABANDONED_AFTER_SECONDS
-    ]
+    ages = {file: 0 if file.last_used is None else now - file.last_used for file in store.files()}
+    if older_than_seconds is not None and any(file.last_used is None for file in ages):
+        raise OSError("it does not say how old its files are, so it can be pruned only by size")
+    files = sorted(ages, key=ages.__getitem__, reverse=True)
+    abandoned = [file for file in files if file.is_temporary and ages[file] > _ABANDONED_AFTER_SECONDS]
     for file in abandoned:
         store.remove(file.name)
 
@@ -58,7 +59,7 @@ def prune(store: Store, max_bytes: int | None, older_than_seconds: float | None)
     total_bytes = kept_bytes = sum(entry.size for entry in entries)
     removed = strangers = 0
     for entry in entries:
-        too_old = older_than_seconds is not None and now - entry.last_used > older_than_seconds
+        too_old = older_than_seconds is not None and ages[entry] > older_than_seconds
         too_full = max_bytes is not None and kept_bytes > max_bytes
         if not (too_old or too_full):
             break

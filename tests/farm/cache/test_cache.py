@@ -302,16 +302,45 @@ def test_messages_hold_no_credentials(failing):
         assert "t0ken" not in text
 
 
-def test_a_server_that_refuses_connections():
+def test_a_server_that_refuses_connections(failing):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
-        port = not_listening.getsockname()[1]
-        cache = Cache(f"ftp://me:secret@127.0.0.1:{port}/cache", warn=(warnings := []).append)
+        cache, warnings = failing(lambda _: socket.create_connection(not_listening.getsockname()))
         cache.put(KEY, b"code")
         assert cache.get(KEY) is None
-    assert warnings == [
-        f"cannot read the cache at ftp://127.0.0.1:{port}/cache: Connection refused; going on without it"
-    ]
+    assert warnings == [f"cannot read the cache at {cache.location}: Connection refused; going on without it"]
+
+
+@pytest.mark.parametrize("url", ["ftp://me:secret@127.0.0.1/cache", "zip://cache::file://cache.zip"])
+def test_a_store_that_would_lose_entries_in_silence_is_refused(url):
+    with pytest.raises(UsageError, match=f"cannot be at {url[:6]}, because") as raised:
+        Cache(url, warn=pytest.fail)
+    assert "secret" not in str(raised.value)
+
+
+def test_a_driver_with_one_connection_serves_many_threads(failing):
+    connection = threading.Lock()
+
+    def mix_up(path):
+        if not connection.acquire(blocking=False):
+            raise FileNotFoundError(path)
+        time.sleep(0.005)
+        connection.release()
+
+    cache, warnings = failing(mix_up)
+    cache.put(KEY, b"code")
+    with ThreadPoolExecutor(4) as threads:
+        assert (list(threads.map(cache.get, [KEY] * 8)), warnings) == ([b"code"] * 8, [])
+
+
+def test_a_store_that_tells_no_ages_is_pruned_only_by_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "_TIME_FIELDS", ())
+    cache = Cache(f"local://{tmp_path}", warn=pytest.fail)
+    cache.put(KEY, b"code")
+    assert (cache.stats().entries, cache.stats().least_recent_use) == (1, None)
+    with pytest.raises(FarmError, match="pruned only by size"):
+        cache.prune(older_than=DAY)
+    assert cache.prune(max_bytes=0).removed == 1
 
 
 def test_an_unknown_protocol_or_missing_driver_is_a_usage_error():
