@@ -3,6 +3,8 @@
 import functools
 import re
 
+from farm_runtime.bundle.target import SYNONYMS
+
 CPUS = {
     "x86_64": {
         "x86-64": "Any 64-bit x86 CPU (SSE2)",
@@ -54,16 +56,19 @@ GPUS = {
     "cuda-sm_60": "NVIDIA Pascal",
     "cuda-sm_70": "NVIDIA Volta",
     "cuda-sm_75": "NVIDIA Turing",
-    "cuda-sm_80": "NVIDIA A100; also the choice for H100 and B200, which IREE has no name for",
+    "cuda-sm_80": "NVIDIA A100",
     "cuda-sm_86": "NVIDIA RTX 30 series",
     "cuda-sm_87": "NVIDIA Jetson Orin",
     "cuda-sm_89": "NVIDIA Ada",
+    "cuda-sm_90": "NVIDIA H100 and H200",
+    "cuda-sm_100": "NVIDIA B200",
     "cuda-sm_120": "NVIDIA RTX 50 series",
     "cuda-sm_121": "NVIDIA GB10",
     "hip-gfx908": "AMD MI100",
     "hip-gfx90a": "AMD MI200 series",
     "hip-gfx942": "AMD MI300 series",
     "hip-gfx950": "AMD MI350 series",
+    "hip-gfx1030": "AMD RX 6800 and 6900",
     "hip-gfx1100": "AMD RX 7900",
     "hip-gfx1101": "AMD RX 7700 and 7800",
     "hip-gfx1103": "AMD Radeon 780M",
@@ -86,8 +91,6 @@ GPUS = {
     "vulkan-adreno": "Vulkan on Qualcomm Adreno",
 }
 
-_SYNONYMS = {"native": "host", "cpu": "host", "amd64": "x86-64", "x64": "x86-64", "arm64": "aarch64"}
-
 
 def known_targets() -> list[tuple[str, str]]:
     """Each short name, with a description."""
@@ -106,7 +109,7 @@ def _letters(spelling: str) -> str:
 
 @functools.cache
 def _by_letters() -> dict[str, str]:
-    spellings = {name: name for name, _ in known_targets()} | _SYNONYMS
+    spellings = {name: name for name, _ in known_targets()} | SYNONYMS
     for name in GPUS:
         driver, _, chip = name.partition("-")
         if driver != "vulkan":

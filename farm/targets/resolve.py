@@ -1,5 +1,6 @@
 """Turns a short name, or a user's own IREE flags, into a Target."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from farm.targets.catalogue import CPUS, GPUS, canonical_name, known_targets
@@ -36,6 +37,14 @@ def baseline_target() -> Target:
 def _suggestion(name: str, custom: Mapping[str, Sequence[str]]) -> str:
     if chips := [listed for listed in GPUS if listed.startswith(f"{name.lower().replace('rocm', 'hip')}-")]:
         return f"; name the architecture too: {', '.join(chips)}"
-    prefix = "cuda-" if name.lower().startswith("sm") else "hip-" if name.lower().startswith("gfx") else ""
-    nearest = did_you_mean(prefix + name, [*custom, *(listed for listed, _ in known_targets())])
+    # The name that is spelt most like a chip's is seldom one whose code that chip can run.
+    if chip := re.fullmatch(r"(?:cuda\W?)?sm_?(\d{1,4})[af]?", name.lower()):
+        older = [
+            each for each in GPUS if each.startswith("cuda") and int(each.partition("_")[2]) <= int(chip[1])
+        ]
+        if older:
+            return f'; choose "{older[-1]}", whose code NVIDIA\'s driver compiles for any later GPU'
+    if chip or re.match(r"((hip|rocm)\W?)?gfx", name.lower()):
+        return '; no listed chip\'s code runs on it, but that of "vulkan" may. `farm targets` lists them'
+    nearest = did_you_mean(name, [*custom, *(listed for listed, _ in known_targets())])
     return nearest if nearest.endswith("?") else "; `farm targets` lists them"

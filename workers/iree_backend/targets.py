@@ -14,14 +14,55 @@ _CPU = "--iree-llvmcpu-target-cpu"
 _FEATURES = "--iree-llvmcpu-target-cpu-features"
 _CHIP_FLAGS = {"cuda": "--iree-cuda-target", "hip": "--iree-rocm-target", "vulkan": "--iree-vulkan-target"}
 _VULKAN_BASELINE = "vp_android_baseline_2022"
-# IREE's baseline, plus the 64-bit integers that every ONNX model's ids and masks are. It has no name for this.
-_VULKAN_WITH_INT64 = (
-    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {'
-    f'iree_codegen.target_info = #iree_gpu.target<arch = "{_VULKAN_BASELINE}", features = "spirv:v1.3,cap:Shader",'
-    " wgp = <compute = fp32|int64|int32, storage = b64|b32, subgroup = none, subgroup_size_choices = [64],"
-    " max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128,"
-    " max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]> : !hal.device"
+_ALL_TYPES = (
+    "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = shuffle|arithmetic,"
+    " dot = dp4xi8toi32"
 )
+
+
+def _device(driver: str, backend: str, chip: str, features: str, abilities: str, *settings: str) -> str:
+    described = f'#iree_gpu.target<arch = "{chip}", features = "{features}", wgp = <{abilities}>>'
+    listed = ", ".join([f"iree_codegen.target_info = {described}", *settings])
+    return f'#hal.device.target<"{driver}", [#hal.executable.target<{backend}, {{{listed}}}>]> : !hal.device'
+
+
+def _after_ampere(chip: str, ptx: int) -> str:
+    """Ampere's matrix instructions are the last that IREE knows and these chips have."""
+    abilities = (
+        f"{_ALL_TYPES}, mma = [<NV_MMA_SYNC_F32_16x8x16_F16>, <NV_MMA_SYNC_F16_16x8x16_F16>,"
+        " <NV_MMA_SYNC_F32_16x8x16_BF16>, <NV_WMMA_F32_16x16x16_F16>, <NV_WMMA_F16_16x16x16_F16>],"
+        " subgroup_size_choices = [32], max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024,"
+        " max_workgroup_memory_bytes = 232448, max_workgroup_counts = [2147483647, 65535, 65535]"
+    )
+    return _device("cuda", '"cuda", "cuda-nvptx-fb"', chip, f"+ptx{ptx}", abilities)
+
+
+_UNKNOWN_TO_IREE = {
+    "cuda-sm_90": _after_ampere("sm_90", ptx=78),
+    "cuda-sm_100": _after_ampere("sm_100", ptx=86),
+    "hip-gfx1030": _device(
+        "hip",
+        '"rocm", "rocm-hsaco-fb"',
+        "gfx1030",
+        "",
+        f"{_ALL_TYPES}, subgroup_size_choices = [32, 64], max_workgroup_sizes = [1024, 1024, 1024],"
+        " max_thread_count_per_workgroup = 1024, max_workgroup_memory_bytes = 65536,"
+        " max_workgroup_counts = [2147483647, 2147483647, 2147483647]",
+        'abi = "hip"',
+        "iree.encoding.resolver = #iree_gpu.gpu_encoding_resolver<>",
+        'ukernels = "none"',
+    ),
+    # IREE's baseline, plus the 64-bit integers that every ONNX model's ids and masks are.
+    "vulkan": _device(
+        "vulkan",
+        '"vulkan-spirv", "vulkan-spirv-fb"',
+        _VULKAN_BASELINE,
+        "spirv:v1.3,cap:Shader",
+        "compute = fp32|int64|int32, storage = b64|b32, subgroup = none, subgroup_size_choices = [64],"
+        " max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128,"
+        " max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -35,9 +76,9 @@ class Cpu:
 
 def gpu_target(name: str) -> Target:
     driver, _, chip = name.partition("-")
-    if name == "vulkan":
+    if described := _UNKNOWN_TO_IREE.get(name):
         # Unless it is given a name, IREE names the device's global after all this text.
-        return Target(name=name, driver=driver, flags=(f"--iree-hal-target-device=gpu={_VULKAN_WITH_INT64}",))
+        return Target(name=name, driver=driver, flags=(f"--iree-hal-target-device=gpu={described}",))
     chip = _VULKAN_BASELINE if name == "vulkan-baseline" else chip
     flags = (f"--iree-hal-target-device={driver}", f"{_CHIP_FLAGS[driver]}={chip}")
     return Target(name=name, driver=driver, flags=flags)

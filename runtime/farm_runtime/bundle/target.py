@@ -7,7 +7,20 @@ from pydantic import StringConstraints
 
 from farm_runtime.records import Record
 
-_SYNONYMS = {"native": "host", "cpu": "host", "amd64": "x8664", "x64": "x8664", "arm64": "aarch64"}
+_OTHER_NAMES = {
+    "host": ("native", "cpu"),
+    "x86-64": ("amd64", "x64"),
+    "aarch64": ("arm64",),
+    "cuda-sm_70": ("v100",),
+    "cuda-sm_75": ("t4",),
+    "cuda-sm_80": ("a100",),
+    "cuda-sm_86": ("a10",),
+    "cuda-sm_89": ("l4", "l40", "l40s"),
+    "cuda-sm_90": ("h100", "h200"),
+    "cuda-sm_100": ("b200",),
+    "hip-gfx942": ("mi300x",),
+}
+SYNONYMS = {other: name for name, others in _OTHER_NAMES.items() for other in others}
 
 
 class Target(Record):
@@ -34,4 +47,6 @@ class Target(Record):
 
 def _bare(spelling: str) -> str:
     letters = re.sub(r"[-_:/\s]", "", spelling.lower())
-    return _SYNONYMS.get(letters) or re.sub(r"^(cuda(?=sm\d)|(hip|rocm)(?=gfx\d))", "", letters)
+    if letters in SYNONYMS:
+        return _bare(SYNONYMS[letters])
+    return re.sub(r"^(cuda(?=sm\d)|(hip|rocm)(?=gfx\d))", "", letters)

@@ -1,13 +1,18 @@
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from farm.model.source import Source
 from farm.targets import baseline_target, canonical_name, known_targets, resolve_target
 from farm_runtime.engines import machine
 from farm_runtime.errors import UsageError
+from tests.building import MINILM
 from workers.iree_backend import targets
 from workers.iree_backend.probe import describe_device
+from workers.iree_backend.tools import stock_compiler
 
 CPU = list(machine.CPU_DEVICE_FLAGS)
 NAMES = [name for name, _ in known_targets()]
@@ -38,6 +43,11 @@ def test_no_two_names_share_a_spelling():
         ("CUDA:sm_80", "cuda-sm_80"),
         ("gfx942", "hip-gfx942"),
         ("rocm-gfx90a", "hip-gfx90a"),
+        ("sm_90", "cuda-sm_90"),
+        ("H100", "cuda-sm_90"),
+        ("a100", "cuda-sm_80"),
+        ("sm100", "cuda-sm_100"),
+        ("gfx1030", "hip-gfx1030"),
         ("arm64", "aarch64"),
         ("x86_64", "x86-64"),
         ("x86_64_v3", "x86-64-v3"),
@@ -46,13 +56,40 @@ def test_no_two_names_share_a_spelling():
 )
 def test_natural_spellings(spelling, name):
     assert resolve_target(spelling) == resolve_target(name)
+    assert resolve_target(name).goes_by(spelling)
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "sm_100", "gfx1030"])
+def test_a_chip_that_iree_has_no_name_for_gets_code_of_its_own(chip, tmp_path):
+    product = """func.func @f(%a: tensor<64x64xf16>, %c: tensor<64x64xf32>) -> tensor<64x64xf32> {
+      %r = linalg.matmul ins(%a, %a: tensor<64x64xf16>, tensor<64x64xf16>) outs(%c: tensor<64x64xf32>)
+        -> tensor<64x64xf32>
+      return %r : tensor<64x64xf32>
+    }"""
+    flags = (*resolve_target(chip).flags, f"--iree-hal-dump-executable-binaries-to={tmp_path}")
+    subprocess.run([stock_compiler(), "-", *flags, "-o", "/dev/null"], input=product.encode(), check=True)
+    (code,) = tmp_path.iterdir()
+    assert (f".target {chip}\n" if chip.startswith("sm") else f"-{chip}").encode() in code.read_bytes()
+    if chip.startswith("sm") and shutil.which("ptxas"):
+        listed = subprocess.run(["ptxas", "--help"], capture_output=True, text=True).stdout
+        assert chip not in listed or not subprocess.call(["ptxas", f"-arch={chip}", code, "-o", "/dev/null"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["h100", "sm_100", "gfx1030"])
+def test_minilm_builds_for_those_chips(lab, name):
+    dims = {"batch_size": 1, "sequence_length": 16}
+    assert lab.build(Source.find(MINILM).path, dims=dims, targets=[name]).variant.fallback_nodes == 0
 
 
 @pytest.mark.parametrize(
     ("spelling", "advice"),
     [
         ("vulcan", 'did you mean "vulkan"'),
-        ("gfx941", 'did you mean "hip-gfx942"'),
+        ("gfx941", "no listed chip's code runs on it"),
+        ("sm_52", "no listed chip's code runs on it"),
+        ("sm_103", 'choose "cuda-sm_100"'),
+        ("cuda-sm_90a", 'choose "cuda-sm_90"'),
         ("bord", 'did you mean "board"'),
         ("cuda", "name the architecture too: cuda-sm_60"),
         ("", "`farm targets` lists them"),
