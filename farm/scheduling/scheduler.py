@@ -247,10 +247,10 @@ class Scheduler:
         self._queue.remove(task)
         # An empty queue sheds the rounding errors of the running sum.
         self._queued_cost = self._queued_cost - task.cost if self._queue.items else 0.0
-        for job in map(self._jobs.__getitem__, task.jobs):
-            job.queue.remove(task)
-            if not job.queue.items:
-                self._needy.remove(job)
+        for owner in map(self._jobs.__getitem__, task.jobs):
+            owner.queue.remove(task)
+            if not owner.queue.items:
+                self._needy.remove(owner)
 
     def _job(self, job: str) -> _Job:
         if job not in self._jobs:

@@ -186,11 +186,11 @@ def test_nodes_join_and_die_in_mid_build(tmp_path):
 
 
 def other_iree(folder):
-    """A folder that, on the import path, makes it seem that another release of IREE is installed."""
+    """An import path that makes it seem that another release of IREE is installed."""
     (folder / "other/iree_base_compiler-3.0.0.dist-info").mkdir(parents=True)
     metadata = "Metadata-Version: 2.1\nName: iree-base-compiler\nVersion: 3.0.0\n"
     (folder / "other/iree_base_compiler-3.0.0.dist-info/METADATA").write_text(metadata)
-    return str(folder / "other")
+    return os.pathsep.join(filter(None, [str(folder / "other"), os.environ.get("PYTHONPATH")]))
 
 
 def test_a_cluster_of_another_version_is_refused_by_name(lab):
