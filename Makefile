@@ -20,7 +20,7 @@ SEED ?= 0
 GRAPHS ?= 2000
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
-.PHONY: test-shipped test-cluster test-install fuzz-readers bench models chat clean
+.PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench models chat clean
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -71,6 +71,10 @@ test-cluster: $(VENV)/.installed
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -m slow tests/test_install.py
+
+test-perfetto: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/perfetto perfetto viztracer==1.1.1
+	PYTHONPATH=build/perfetto $(BIN)/pytest -m slow tests/farm/reporting
 
 bench: $(VENV)/.installed models $(DECODERS)
 	$(BIN)/pip install --quiet --no-deps openvino onnxruntime-genai  # Without OpenVINO's telemetry package.

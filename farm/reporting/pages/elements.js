@@ -1,11 +1,15 @@
 // Builds elements. Text from the report only ever becomes text nodes, never markup.
-"use strict";
 
-const ROWS_AT_ONCE = 50;
+const MOST_AT_ONCE = 1000;
+const NARROW_COLUMNS = 3;
+const LONG_NAME = 22;
 
 function filled(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element[name] = value;
+    else element.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child) element.append(child);
   return element;
 }
 
@@ -13,10 +17,28 @@ const html = (tag, attributes, ...children) => filled(document.createElement(tag
 const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+function refill(element, ...children) {
+  element.replaceChildren();
+  return filled(element, {}, children);
+}
+
 const section = (id, title, ...children) => html("section", { id }, html("h2", {}, title), children);
+const part = (title, ...children) => [html("h3", {}, title), children];
 const note = (...children) => html("p", { class: "note" }, children);
+const soft = (...children) => html("span", { class: "soft" }, children);
+const code = (text) => html("code", {}, text);
 const badge = (kind, text) => html("span", { class: `badge ${kind}` }, text);
-const meter = (share) => html("div", { class: "meter" }, html("div", { style: `width:${100 * share || 0}%` }));
+// For the user's own text, which may be one endless word. It breaks at a separator if it can, or else anywhere.
+const named = (text) =>
+  text.length < LONG_NAME
+    ? html("span", { class: "name" }, text)
+    : html("span", { class: "name long" }, text.split(/(?<=[/_])/).map((each) => [each, html("wbr", {})]));
+const meter = (share, kind = "compiled") =>
+  html("div", { class: `meter ${kind}` }, html("div", { style: `width:${100 * share || 0}%` }));
+
+// Rows of [label, value]. A row with no value is left out.
+const facts = (...rows) =>
+  html("dl", {}, rows.map(([label, value]) => value && [html("dt", {}, label), html("dd", {}, value)]));
 
 // Its content is made when it is first opened, so a closed job costs nothing.
 function disclosure(kind, summary, content, open = false) {
@@ -26,64 +48,87 @@ function disclosure(kind, summary, content, open = false) {
   return details;
 }
 
-// Appends the first items to `holder`, and returns a button that appends more.
-function inPortions(holder, items, render, portion = ROWS_AT_ONCE) {
-  const button = html("button", {});
+// Appends the first items to `holder`, and returns a button that appends the rest.
+function inPortions(holder, items, render, portion) {
+  const button = html("button", { class: "rest" });
   let shown = 0;
-  button.onclick = () => {
-    const upTo = shown ? shown * 4 : portion;
-    holder.append(...items.slice(shown, upTo).map((item, place) => render(item, shown + place)));
-    shown = upTo;
-    button.textContent = `Show more (${integer(Math.max(items.length - shown, 0))} left)`;
-    button.hidden = shown >= items.length;
+  const showUpTo = (end) => {
+    const added = items.slice(shown, end).map(render);
+    holder.append(...added);
+    shown += added.length;
+    const left = items.length - shown;
+    button.textContent =
+      left > MOST_AT_ONCE ? `Show ${integer(MOST_AT_ONCE)} more of ${integer(items.length)}` : `Show all ${integer(items.length)}`;
+    button.hidden = !left;
+    return added[0];
   };
-  button.onclick();
+  button.onclick = () => filled(showUpTo(shown + MOST_AT_ONCE), { tabindex: -1 }, []).focus({ preventScroll: true });
+  showUpTo(items.length > portion + 1 ? portion : items.length);
   return button;
 }
 
-// A heading that starts with "#" marks a column of numbers.
-function table(headings, items, cells, portion) {
-  const kinds = headings.map((heading) => ({ class: heading.startsWith("#") ? "number" : "" }));
-  const head = html("tr", {}, headings.map((heading, n) => html("th", kinds[n], heading.replace("#", ""))));
+function list(kind, items, render, portion) {
+  const holder = html("div", { class: kind });
+  return [holder, inPortions(holder, items, render, portion)];
+}
+
+// A heading that starts with "#" marks a column of numbers, and an empty one a column of meters.
+// Where there is no room for many columns, each row becomes a card, in which the cells carry their headings.
+function table(headings, items, cells, portion = 20) {
+  const labels = headings.map((heading) => heading.replace("#", ""));
+  const kinds = headings.map((heading) => (heading.startsWith("#") ? "number" : heading ? "" : "gauge"));
+  const head = html("tr", {}, labels.map((label, n) => html("th", { class: kinds[n] }, label)));
+  const cell = (content, n) => html("td", { class: kinds[n], "data-label": labels[n] }, content);
   const body = html("tbody", {});
-  const row = (item) => html("tr", {}, cells(item).map((cell, n) => html("td", kinds[n], cell)));
-  const more = inPortions(body, items, row, portion);
-  return [html("table", {}, html("thead", {}, head), body), more];
+  const rest = inPortions(body, items, (item) => html("tr", {}, cells(item).map(cell)), portion);
+  // A container query cannot read a variable, but its em is this font size: so the room it asks for is per column.
+  const columns = headings.filter(Boolean).length;
+  const frame = columns > NARROW_COLUMNS ? { class: "table wide", style: `font-size:${columns}px` } : { class: "table" };
+  return [html("div", frame, html("table", {}, html("thead", {}, head), body)), rest];
 }
 
-const sum = (items, measure) => items.reduce((total, item) => total + measure(item), 0);
-const most = (items, measure) => items.reduce((best, item) => Math.max(best, measure(item)), -Infinity);
-const least = (items, measure) => -most(items, (item) => -measure(item));
-
-function grouped(items, key) {
-  const groups = new Map();
-  for (const item of items) {
-    const name = key(item);
-    if (!groups.has(name)) groups.set(name, []);
-    groups.get(name).push(item);
-  }
-  return groups;
+function timeTable(heading, times, portion = 6) {
+  const rows = largestFirst(Object.entries(times), ([, seconds]) => seconds);
+  const cells = ([name, seconds]) => [named(name), duration(seconds), meter(seconds / rows[0][1])];
+  return rows.length ? table([heading, "#Time", ""], rows, cells, portion) : note("Nothing ran.");
 }
 
-const INTEGER = new Intl.NumberFormat("en");
-const integer = (number) => INTEGER.format(number);
-const counted = (number, noun) => `${integer(number)} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (share) => `${Math.round(100 * share)}%`;
-const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
-
-function duration(seconds) {
-  if (seconds === 0) return "0 s";
-  if (seconds < 0.9995) return `${+(1000 * seconds).toPrecision(3)} ms`;
-  if (seconds < 120) return `${+seconds.toFixed(1)} s`;
-  return seconds < 7200 ? `${+(seconds / 60).toFixed(1)} min` : `${+(seconds / 3600).toFixed(1)} h`;
+// A search box over what `draw` makes of the items that match. Each typed word must be in an item's text.
+function searchable(label, noun, items, textOf, draw) {
+  const lowered = remembered((item) => textOf(item).toLowerCase());
+  const results = html("div", {}, draw(items, false));
+  const status = html("span", { class: "note", role: "status" });
+  const oninput = ({ target: { value } }) => {
+    const words = value.toLowerCase().split(/\s+/).filter(Boolean);
+    const found = items.filter((item) => words.every((word) => lowered(item).includes(word)));
+    const count = found.length ? `${integer(found.length)} of ${counted(items.length, noun)}` : "";
+    status.textContent = words.length ? count || `No ${noun} matches “${value.trim()}”.` : "";
+    refill(results, found.length && draw(found, words.length > 0));
+  };
+  const input = html("input", { type: "search", placeholder: label, "aria-label": label, oninput });
+  return [html("div", { class: "tools" }, input, status), results];
 }
 
-function size(bytes) {
-  if (bytes === null) return "dynamic";
-  const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), 4);
-  return `${+(bytes / 1000 ** power).toPrecision(3)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+// Left and right move the focus along a row of buttons; up and down, to the nearest button of the next row.
+function withArrowKeys(holder, rowSelector) {
+  const buttonsOf = (row) => [...(row?.querySelectorAll("button") ?? [])];
+  const onkeydown = (event) => {
+    const [from, row] = [event.target, event.target.closest(rowSelector)];
+    if (!row || event.altKey || event.ctrlKey || event.metaKey) return;
+    const [own, rows] = [buttonsOf(row), [...holder.querySelectorAll(rowSelector)]];
+    const nearest = (step) =>
+      largestFirst(buttonsOf(rows[rows.indexOf(row) + step]), (each) => -Math.abs(each.offsetLeft - from.offsetLeft))[0];
+    const next = {
+      ArrowLeft: () => own[own.indexOf(from) - 1],
+      ArrowRight: () => own[own.indexOf(from) + 1],
+      ArrowUp: () => nearest(-1),
+      ArrowDown: () => nearest(1),
+      Home: () => own[0],
+      End: () => own.at(-1),
+    }[event.key]?.();
+    if (!next) return;
+    event.preventDefault();
+    next.focus();
+  };
+  return filled(holder, { onkeydown }, []);
 }
-
-// No red, which is for failures.
-const JOB_HUES = [218, 172, 266, 42, 196, 312, 100];
-const jobColour = (place) => `hsl(${JOB_HUES[place % JOB_HUES.length]} 55% var(--tone))`;

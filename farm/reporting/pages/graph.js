@@ -1,19 +1,10 @@
 // A variant's clusters, left to right in the order in which they run, with each run of repeats drawn once.
 
 const LONGEST_PERIOD = 64;
-const BOXES_AT_ONCE = 200;
-const BOX = { width: 150, height: 46, gap: 28, top: 24 };
-
-// Gives each cluster its shard, or its share of the fallback nodes, which are listed in the same order.
-function describedClusters(variant) {
-  const shards = new Map(variant.shards.map((shard) => [shard.digest, shard]));
-  let taken = 0;
-  return variant.graph.map((cluster) => {
-    if (cluster.shard) return { ...cluster, kind: cluster.shard, shard: shards.get(cluster.shard) };
-    const fallbacks = variant.fallbacks.slice(taken, (taken += cluster.nodes));
-    return { ...cluster, kind: JSON.stringify(fallbacks.map((each) => each.op)), fallbacks };
-  });
-}
+const BOXES_AT_ONCE = 100;
+const BOX = { width: 156, height: 48, gap: 28, top: 24 };
+// Arrows that pass other boxes run on rails below them.
+const RAIL = { first: 20, apart: 8, most: 10 };
 
 // Splits the clusters into runs {start, period, times}, taking at each place the run that covers most.
 function foldRepeats(clusters) {
@@ -33,7 +24,7 @@ function foldRepeats(clusters) {
 }
 
 function clusterGraph(variant) {
-  const clusters = describedClusters(variant);
+  const clusters = clustersOf(variant);
   const runs = foldRepeats(clusters);
   const boxOf = [];
   let boxes = 0;
@@ -42,42 +33,70 @@ function clusterGraph(variant) {
     run.box = boxes;
     boxes += run.period;
   }
-  const holder = html("div", { class: "scroll graph" });
-  const more = html("button", {});
+  const holder = html("div", {});
+  const rest = html("button", { class: "rest" }, `Draw more of the ${integer(boxes)} boxes`);
   let limit = 0;
-  more.onclick = () => {
+  rest.onclick = () => {
+    const drawn = holder.querySelectorAll(".cluster").length;
     limit = limit ? limit * 4 : BOXES_AT_ONCE;
-    holder.replaceChildren(drawRuns(clusters, runs.filter((run) => run.box < limit), boxOf));
-    more.textContent = `Draw more of the ${integer(boxes)} boxes`;
-    more.hidden = runs.every((run) => run.box < limit);
+    refill(holder, drawRuns(clusters, runs.filter((run) => run.box < limit), boxOf));
+    rest.hidden = runs.every((run) => run.box < limit);
+    if (drawn) holder.querySelectorAll(".cluster")[drawn].focus();
   };
-  more.onclick();
-  return [holder, more];
+  rest.onclick();
+  return [withArrowKeys(holder, ".graph"), rest];
 }
 
 function drawRuns(clusters, runs, boxOf) {
-  const boxes = sum(runs, (run) => run.period);
-  const edges = new Map();
-  clusters.forEach((cluster, place) => {
-    // An edge that does not lead right joins one repeat to the next, which the frame already says.
-    for (const from of (cluster.directly_after ?? cluster.after).map((earlier) => boxOf[earlier])) {
-      const to = boxOf[place];
-      if (from < to && to < boxes) edges.set(from * boxes + to, [from, to]);
-    }
-  });
-  const hasArcs = [...edges.values()].some(([from, to]) => to > from + 1);
-  return svg(
-    "svg",
-    { width: boxLeft(boxes) - BOX.gap + 10, height: BOX.top + BOX.height + (hasArcs ? 34 : 10) },
-    runs.filter((run) => run.times > 1).map(drawFrame),
-    [...edges.values()].map(drawEdge),
-    runs.map((run) =>
-      clusters.slice(run.start, run.start + run.period).map((each, n) => drawBox(each, run.box + n, run.start + n)),
-    ),
-  );
+  const count = sum(runs, (run) => run.period);
+  const boxes = Array.from({ length: count }, () => ({ clusters: [], readers: new Set() }));
+  for (const cluster of clusters.filter(({ place }) => boxOf[place] < count)) {
+    const to = boxOf[cluster.place];
+    boxes[to].clusters.push(cluster);
+    // An arrow that does not lead right joins one repeat to the next, which the frame already says.
+    for (const earlier of cluster.directly_after ?? cluster.after) if (boxOf[earlier] < to) boxes[boxOf[earlier]].readers.add(to);
+  }
+  const { arrows, rails, leftOut } = routed(boxes);
+  const width = boxLeft(count) - BOX.gap + 10;
+  const height = BOX.top + BOX.height + (rails ? RAIL.first + rails * RAIL.apart : 10);
+  const drawing = svg("svg", { width, height }, runs.filter((run) => run.times > 1).map(drawFrame), arrows.map((each) => each.drawn));
+  const light = (box) => () => arrows.forEach((each) => each.drawn.classList.toggle("lit", each.ends.includes(box)));
+  const lighting = (box) => ({ onpointerenter: light(box), onfocus: light(box), onpointerleave: light(), onblur: light() });
+  const buttons = boxes.map((box, n) => filled(drawBox(box.clusters, n), lighting(n), []));
+  return [
+    html("div", { class: "scroll" }, html("div", { class: "graph", style: `width:${width}px` }, drawing, buttons)),
+    leftOut && note(`There is no room for ${counted(leftOut, "long arrow")}. Select a cluster to see all that it reads.`),
+  ];
 }
 
 const boxLeft = (box) => 9 + box * (BOX.width + BOX.gap);
+
+// The long arrows from one box share a stretch of rail, and no other arrow runs along it.
+function routed(boxes) {
+  const [middle, bottom] = [BOX.top + BOX.height / 2, BOX.top + BOX.height];
+  const arrows = [];
+  const add = (ends, line, head) =>
+    arrows.push({ ends, drawn: svg("g", { class: "arrow" }, svg("path", { d: line }), svg("path", { d: head })) });
+  const stretches = boxes.flatMap(({ readers }, from) => {
+    const next = boxLeft(from + 1);
+    if (readers.has(from + 1)) add([from, from + 1], `M${next - BOX.gap} ${middle}H${next - 2}`, `M${next - 1} ${middle}l-6 -3v6z`);
+    const far = [...readers].filter((to) => to > from + 1);
+    return far.length ? [{ start: from, end: most(far, (to) => to), far }] : [];
+  });
+  const rails = packed(stretches);
+  rails.slice(0, RAIL.most).forEach((rail, depth) => {
+    const y = bottom + RAIL.first + depth * RAIL.apart;
+    for (const { start, far } of rail) {
+      for (const to of far) {
+        const [left, right] = [boxLeft(start) + BOX.width - 16, boxLeft(to) + 16 + depth * 11];
+        const line = `M${left} ${bottom}V${y - 6}q0 6 6 6H${right - 6}q6 0 6 -6V${bottom + 6}`;
+        add([start, to], line, `M${right} ${bottom + 1}l-3 6h6z`);
+      }
+    }
+  });
+  const leftOut = sum(rails.slice(RAIL.most).flat(), (stretch) => stretch.far.length);
+  return { arrows, rails: Math.min(rails.length, RAIL.most), leftOut };
+}
 
 function drawFrame(run) {
   const [x, width] = [boxLeft(run.box) - 8, run.period * (BOX.width + BOX.gap) - BOX.gap + 16];
@@ -89,34 +108,15 @@ function drawFrame(run) {
   );
 }
 
-function drawEdge([from, to]) {
-  const [middle, bottom] = [BOX.top + BOX.height / 2, BOX.top + BOX.height];
-  let line = `M${boxLeft(from) + BOX.width} ${middle}H${boxLeft(to)}`;
-  let head = `M${boxLeft(to)} ${middle}l-7 -3.5v7z`;
-  if (to > from + 1) {
-    const [start, end] = [boxLeft(from) + BOX.width - 24, boxLeft(to) + 24];
-    const low = bottom + Math.min(18 + 5 * (to - from), 40);
-    line = `M${start} ${bottom}C${start} ${low} ${end} ${low} ${end} ${bottom + 6}`;
-    head = `M${end} ${bottom}l-3.5 7h7z`;
-  }
-  return [svg("path", { class: "edge", d: line }), svg("path", { class: "arrow", d: head })];
-}
-
-function drawBox({ shard, fallbacks, nodes }, box, place) {
-  const x = boxLeft(box);
-  const ops = shard ? Object.keys(shard.ops) : [...new Set(fallbacks.map((each) => each.op))];
-  const title = shard ? `${shard.digest.slice(0, 6)} · ${counted(nodes, "node")}` : `fallback · ${counted(nodes, "node")}`;
-  const detail = shard
-    ? `shard ${shard.digest.slice(0, 12)}, ${shard.origin}\n${opCounts(shard)}`
-    : fallbacks.slice(0, 10).map((each) => `${each.node}: ${each.reason}`).join("\n");
-  return svg(
-    "g",
-    { class: `cluster ${shard ? shard.origin : "fallback"}` },
-    svg("title", {}, `cluster ${place}, ${detail}`),
-    svg("rect", { x, y: BOX.top, width: BOX.width, height: BOX.height, rx: 6 }),
-    svg("text", { x: x + 10, y: BOX.top + 19 }, title),
-    svg("text", { x: x + 10, y: BOX.top + 35, class: "soft" }, clipped(ops.join(" "), 19)),
+function drawBox(repeats, box) {
+  const [{ shard, fallbacks, nodes, variant }] = repeats;
+  const ops = shard ? Object.keys(shard.ops) : unique(fallbacks.map((each) => each.op));
+  const share = sum(repeats, (cluster) => cluster.share ?? 0);
+  const style = `left:${boxLeft(box)}px;top:${BOX.top}px;width:${BOX.width}px;height:${BOX.height}px;--share:${100 * share}%`;
+  return opens(
+    () => clusterView(repeats[0]),
+    { class: `cluster ${shard ? shard.origin : "fallback"}`, style },
+    html("span", {}, `${shard ? shard.digest.slice(0, 6) : "fallback"} · ${counted(nodes, "node")}`),
+    html("small", {}, hasShares(variant) && html("b", {}, `${percent(share)} `), ops.join(" ")),
   );
 }
-
-const opCounts = (shard) => Object.entries(shard.ops).map(([op, count]) => `${count} ${op}`).join(", ");

@@ -4,7 +4,20 @@ import base64
 import hashlib
 from pathlib import Path
 
-_SCRIPTS = ("elements.js", "graph.js", "timeline.js", "jobs.js", "overview.js")
+_SCRIPTS = (
+    *("formats.js", "elements.js", "report.js", "panel.js"),
+    *(
+        "tasks.js",
+        "timeline.js",
+        "graph.js",
+        "clusters.js",
+        "shards.js",
+        "fallbacks.js",
+        "latency.js",
+        "jobs.js",
+    ),
+    "overview.js",
+)
 
 
 def report_page(report_json: bytes) -> bytes:

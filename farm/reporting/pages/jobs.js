@@ -1,140 +1,99 @@
 // The list of jobs, and all that the report says of each variant.
 
 const OPEN_JOBS = 5;
-const CHECKS = {
-  passed: "passed",
-  passed_on_host: "passed as built for a CPU; this code has not run",
-  partly_checked: "partly checked: a path was not seen",
-};
 
-const variantName = (variant) =>
-  [variant.target, ...Object.entries({ ...variant.dims, ...variant.pins }).map((pair) => pair.join("="))].join(" ");
-const isOnOneCore = (kernel) => kernel.workgroups === 1;
+const jobState = (job) => (job.status === "failed" ? "failed" : job.unchanged ? "up to date" : "built");
+const errorOf = (job) => job.error && html("pre", { class: "failed" }, job.error);
 
-function jobList(report, colourOf) {
-  const isFew = report.jobs.length <= OPEN_JOBS;
-  const jobs = [...report.jobs].sort((one, other) => (one.status === "ok") - (other.status === "ok"));
-  const holder = html("div", {});
-  const search = html("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter jobs" });
-  search.oninput = () => {
-    const matching = jobs.filter((job) => job.name.toLowerCase().includes(search.value.toLowerCase()));
-    const list = html("div", {});
-    const entry = (job, place) =>
-      disclosure("job", jobSummary(job, colourOf), () => jobDetails(job), isFew || place === 0);
-    holder.replaceChildren(list, inPortions(list, matching, entry, 100));
-  };
-  search.oninput();
+function jobList() {
+  const isFew = REPORT.jobs.length <= OPEN_JOBS;
+  const jobs = largestFirst(REPORT.jobs, (job) => job.status !== "ok");
+  // Each job is drawn once, so what was opened in it outlasts a search.
+  const entry = remembered((job) => {
+    const summary = [swatch(job), html("b", {}, named(job.name)), " ", jobBadges(job)];
+    return disclosure("job", summary, () => (job.variants.length ? variantList(job) : errorOf(job)), isFew || job === jobs[0]);
+  });
+  const draw = (found) => list("jobs", found, entry, 30);
   const legend = note(
-    badge("compiled", "compiled"),
-    badge("cached", "from the cache"),
-    badge("fallback", "fallback, on onnxruntime"),
-    "Clusters run from left to right. A frame holds a block that repeats.",
+    [badge("compiled", "compiled"), badge("cached", "from the cache"), badge("fallback", "on onnxruntime")].map((each) => [each, " "]),
+    "Clusters run from left to right, and a frame holds a block that repeats. Select a cluster for its nodes.",
   );
-  return [legend, isFew ? null : search, holder];
+  return [legend, isFew ? draw(jobs) : searchable("Filter jobs by name", "job", jobs, (job) => job.name, draw)];
 }
 
-function jobSummary(job, colourOf) {
-  const outside = sum(job.variants, (variant) => variant.fallback_nodes);
-  const count = (check) => sum(job.variants, (each) => sum(each.shards, (shard) => shard.check === check));
-  const [unchecked, partly] = [count("unchecked"), count("partly_checked")];
+function jobBadges(job) {
+  const count = (measure) => sum(job.variants, measure);
+  const checked = (check) => count((variant) => sum(variant.shards, (shard) => shard.check === check));
+  const warning = (number, noun) => number && badge("fallback", counted(number, noun));
+  const gates = job.variants.flatMap((variant) => variant.gates);
+  const missed = sum(gates, (gate) => !gate.passed);
   return [
-    html("span", { class: "swatch", style: `background:${colourOf(job.name)}` }),
-    html("b", {}, job.name),
-    badge(job.status, job.status === "failed" ? "failed" : job.unchanged ? "up to date" : "built"),
-    outside ? badge("fallback", counted(outside, "fallback node")) : null,
-    unchecked ? badge("fallback", counted(unchecked, "unchecked shard")) : null,
-    partly ? badge("fallback", counted(partly, "partly checked shard")) : null,
-    html("span", { class: "soft" }, `${counted(job.variants.length, "variant")} in ${duration(job.end - job.start)}`),
-  ];
+    badge(job.status, jobState(job)),
+    gates.length && (missed ? badge("failed", `${counted(missed, "gate")} missed`) : badge("ok", `${counted(gates.length, "gate")} passed`)),
+    warning(count((variant) => variant.fallback_nodes), "fallback node"),
+    warning(checked("unchecked"), "unchecked shard"),
+    warning(checked("partly_checked"), "partly checked shard"),
+    soft(job.variants.length ? `${counted(job.variants.length, "variant")} in ${duration(took(job))}` : `after ${duration(took(job))}`),
+  ].map((each) => each && [each, " "]);
 }
 
-function jobDetails(job) {
-  const list = html("div", { class: "variants" });
-  const more = inPortions(list, job.variants, (variant) => variantEntry(job, variant), 8);
-  return [job.error && html("pre", { class: "failed" }, job.error), list, more];
-}
+const variantList = (job) => list("variants", job.variants, variantEntry, 8);
 
-function variantEntry(job, variant) {
-  const counts = [
-    counted(variant.nodes, "node"),
-    counted(variant.clusters, "cluster"),
-    `${integer(variant.distinct_clusters)} distinct`,
-  ];
-  const verified = variant.verified;
-  const verdict = verified && `${verified.ok ? "agrees with" : "differs from"} onnxruntime`;
+function variantEntry(variant) {
+  const { verified, latency } = variant;
+  const counts = `${counted(variant.nodes, "node")}, ${counted(variant.clusters, "compiled cluster")}, ${counted(variant.distinct_clusters, "shard")}`;
   return html(
     "div",
     { class: "variant" },
     html(
       "p",
       {},
-      variantName(variant),
-      " ",
-      verified && filled(badge(verified.ok ? "ok" : "failed", verdict), { title: verified.detail }, []),
+      named(variant.name),
+      verified && [" ", badge(verified.ok ? "ok" : "failed", `${verified.ok ? "agrees with" : "differs from"} onnxruntime`)],
+      latency && [" ", soft(`· ${duration(latency.seconds)} a call `), ratioBadge(latency, " onnxruntime's")],
     ),
     clusterGraph(variant),
-    disclosure("more", counts.join(", "), () => [
-      note(`Model: ${job.model}`),
-      shardTable(variant),
-      fallbackTable(job, variant),
-      memoryTable(variant.memory),
-    ]),
+    gateList(variant.gates),
+    disclosure("more", counts, () => variantDetails(variant)),
   );
 }
 
-function shardTable(variant) {
-  const headings = ["Shard", "#Nodes", "#Uses", "Origin", "#Compile", "Check", "#On one core", "#Allocates"];
-  return table(headings, variant.shards, (shard) => [
-    disclosure("shard", html("code", {}, shard.digest.slice(0, 12)), () => shardDetails(shard)),
-    integer(shard.nodes),
-    integer(shard.uses),
-    badge(shard.origin, shard.origin),
-    duration(shard.compile_seconds),
-    CHECKS[shard.check] ?? `unchecked: ${shard.unchecked_reason}`,
-    `${shard.kernels.filter(isOnOneCore).length} of ${shard.kernels.length}`,
-    size(shard.allocated_bytes),
-  ]);
-}
-
-function shardDetails(shard) {
-  const timed = (candidate) => (candidate.latency === null ? "" : `, ${duration(candidate.latency)} a call`);
-  const spending = (each) => `${each.analysis} spent ${each.spent} of ${each.allowance ?? "any"}${each.capped ? ", capped" : ""}`;
-  const measured = shard.relative_error == null ? "" : `, off by ${(shard.relative_error * 100).toFixed(2)}% in the check`;
-  const parts = [
-    ["Ops", [opCounts(shard)]],
-    ["Paths that the check did not see", shard.unseen_paths ?? []],
-    ["Precision", shard.precision === "bf16" ? [`bfloat16 products${measured}`] : []],
-    ["Why it was compiled", shard.recompiled_because ? [shard.recompiled_because] : []],
-    [`Flags (${shard.recipe})`, shard.flags],
-    ["Candidates", shard.candidates.map((each) => each.recipe + timed(each))],
-    ["Failed attempts", shard.attempts.map((each) => `${each.recipe}, ${each.kind}: ${each.message}`)],
-    ["Analyses", shard.analyses.map(spending)],
-    ["Kernels on one core", shard.kernels.filter(isOnOneCore).map((kernel) => kernel.name)],
-  ];
-  return parts.map(([title, lines]) => (lines.length ? [html("h3", {}, title), html("pre", {}, lines.join("\n"))] : null));
-}
-
-function fallbackTable(job, variant) {
-  if (!variant.fallbacks.length) return null;
-  const causesFirst = [...variant.fallbacks].sort((one, other) => (other.is_cause ?? true) - (one.is_cause ?? true));
-  const groups = [...grouped(causesFirst, (each) => JSON.stringify([each.op, each.reason])).values()];
+function variantDetails(variant) {
   return [
-    html("h3", {}, "Fallbacks"),
-    table(["Op", "#Count", "Why", "Nodes"], groups, (group) => [
-      group[0].op,
-      integer(group.length),
-      [group[0].reason, group[0].reproducer && note(`reproducers/${job.name}/${group[0].reproducer}`)],
-      group.slice(0, 3).map((each) => each.node).join(", ") + (group.length > 3 ? ", …" : ""),
-    ]),
+    facts(["Model", variant.job.model], ["CPU", variant.cpu], ["Verified", variant.verified?.detail]),
+    variant.latency && part("Latency", latencyFacts(variant.latency)),
+    variant.graph.length && part("Clusters", clusterFinder(variant)),
+    variant.shards.length && part("Shards", shardTable(variant)),
+    part("Memory for activations", memoryTable(variant.memory)),
   ];
 }
 
 function memoryTable(memory) {
-  const live = [...memory.live_at_peak].sort((one, other) => other.bytes - one.bytes);
-  const cells = (tensor) => [tensor.name, size(tensor.bytes), meter(tensor.bytes / memory.estimated_peak_bytes)];
+  const live = largestFirst(memory.live_at_peak, (tensor) => tensor.bytes);
+  const peak = memory.estimated_peak_bytes;
+  const cells = (tensor) => [named(tensor.name), size(tensor.bytes), meter(tensor.bytes / (peak ?? live[0].bytes))];
+  const dynamic = "The peak depends on the inputs. Only tensors of a known size are listed, and bars are relative to the largest.";
   return [
-    html("h3", {}, "Memory for activations"),
-    html("p", {}, `Estimated peak: ${size(memory.estimated_peak_bytes)}. IREE allocates: ${size(memory.allocated_bytes)}.`),
-    live.length ? table(["Live at the peak", "#Size", ""], live, cells, 8) : null,
+    facts(["Estimated peak", size(peak)], ["IREE allocates", size(memory.allocated_bytes)]),
+    live.length && [table(["Live at the peak", "#Size", ""], live, cells, 8), peak === null && note(dynamic)],
   ];
+}
+
+function variantView(variant) {
+  const content = [clusterGraph(variant), gateList(variant.gates), variantDetails(variant)];
+  return { title: named(variant.name), subtitle: jobLink(variant.job), content };
+}
+
+function jobView(job) {
+  const tasks = TASKS.filter((task) => task.job === job.name);
+  return {
+    title: [swatch(job), named(job.name)],
+    subtitle: jobBadges(job),
+    content: [
+      facts(["Model", job.model], ["Start", `${startOf(job)} into the build`], ["Took", duration(took(job))]),
+      errorOf(job),
+      variantList(job),
+      tasks.length && part("Its longest tasks", taskTable(tasks, 4)),
+    ],
+  };
 }

@@ -2,138 +2,117 @@
 
 const TOP_ROWS = 6;
 
-const variantsOf = (report) => report.jobs.flatMap((job) => job.variants.map((variant) => ({ job, variant })));
-
-// A shard that several variants or jobs use is one shard, with all their uses.
-function distinctShards(report) {
-  const listed = variantsOf(report).flatMap(({ job, variant }) => variant.shards.map((shard) => ({ ...shard, job })));
-  return [...grouped(listed, (shard) => JSON.stringify(shard.key) + shard.digest).values()].map((same) => ({
-    ...(same.find((shard) => shard.origin === "compiled") ?? same[0]),
-    uses: sum(same, (shard) => shard.uses),
-  }));
-}
-
-function tiles(report, shards) {
-  const tile = (id, label, value, detail) =>
-    html("div", { class: "tile", id }, html("span", { class: "soft" }, label), html("b", {}, value), note(detail));
-  const variants = variantsOf(report).map(({ variant }) => variant);
-  const cached = shards.filter((shard) => shard.origin === "cached");
-  const [nodes, outside] = [sum(variants, (each) => each.nodes), sum(variants, (each) => each.fallback_nodes)];
-  const byRepeats = sum(shards, (shard) => (shard.uses - 1) * shard.compile_seconds);
-  const byCache = sum(cached, (shard) => shard.compile_seconds);
-  const clusters = counted(sum(variants, (each) => each.clusters), "cluster");
-  const usage = report.core_usage;
+function tiles() {
+  const content = (label, value, detail) => [soft(label), html("b", {}, value), html("span", { class: "note" }, detail)];
+  const tile = (id, ...texts) => html("div", { class: "tile", id }, content(...texts));
+  const total = (field) => sum(VARIANTS, (variant) => variant[field]);
+  const spared = sum(DISTINCT_SHARDS, ({ shard }) => (shard.origin === "cached" ? shard.compile_seconds : 0));
+  const [slowest] = largestFirst(TASKS.filter((task) => task.task === "compile"), took);
+  const outside = content("Fallback nodes", integer(total("fallback_nodes")), `of ${counted(total("nodes"), "node")}`);
   return html(
     "div",
     { class: "tiles" },
-    tile("time", "Build time", duration(report.end - report.start), `${duration(usage.cpu_seconds)} of workers' CPU`),
-    tile("compiles", "Shards compiled", integer(report.compiles), `${integer(report.cache_hits)} cached, for ${clusters}`),
-    tile("repeats", "Saved by repeats", `≈ ${duration(byRepeats)}`, "estimate: one compile a cluster"),
-    tile("cache", "Saved by the cache", `≈ ${duration(byCache)}`, "estimate: earlier compile times"),
-    tile("outside", "Fallback nodes", integer(outside), `of ${counted(nodes, "node")}`),
+    tile("time", "Build time", duration(took(REPORT)), `${duration(REPORT.core_usage.cpu_seconds)} of workers' CPU`),
+    tile("compiles", "Shards compiled", integer(REPORT.compiles), `for ${counted(total("clusters"), "cluster")}`),
+    tile("cache", "Shards from the cache", integer(REPORT.cache_hits), spared && `once took ${duration(spared)} to compile`),
+    slowest &&
+      opens(
+        () => taskView(slowest),
+        { class: "tile", id: "slowest" },
+        content("Slowest shard", duration(took(slowest)), `${slowest.shard.slice(0, 6)} on ${slowest.slot}, from ${startOf(slowest)}`),
+      ),
+    html(total("fallback_nodes") ? "a" : "div", { class: "tile", id: "outside", href: "#fallbacks" }, outside),
   );
 }
 
-function timeTable(heading, times) {
-  const rows = Object.entries(times).sort((one, other) => other[1] - one[1]);
-  const cells = ([name, seconds]) => [name, duration(seconds), meter(seconds / rows[0][1])];
-  return rows.length ? table([heading, "#Time", ""], rows, cells, TOP_ROWS) : note("Nothing ran.");
+function failures(jobs) {
+  return list("groups", jobs, (job) => html("div", { class: "group" }, jobLink(job), errorOf(job)), 3);
 }
 
-function coreUse(usage) {
-  if (!usage.records.length) return note("No worker was needed.");
-  const byHost = grouped(usage.records, (record) => record.host);
+function coreUse() {
+  const byHost = grouped(TASKS, (task) => task.host);
   const cells = (host) => [
-    host.host,
+    named(host.host),
     integer(host.slots),
     integer(host.tasks),
     duration(host.cpu_seconds),
-    size(Math.max(0, most(byHost.get(host.host) ?? [], (record) => record.peak_memory_bytes))),
+    size(Math.max(0, most(byHost.get(host.host) ?? [], (task) => task.peak_memory_bytes))),
     percent(host.utilisation),
   ];
   return [
-    table(["Host", "#Slots", "#Tasks", "#CPU", "#Memory", "#Use"], usage.hosts, cells, TOP_ROWS),
+    table(["Host", "#Slots", "#Tasks", "#CPU", "#Memory", "#Use"], REPORT.core_usage.hosts, cells, TOP_ROWS),
     note("Use is CPU time over what the slots could have given, from the first task to the last. Memory is of the largest task."),
   ];
 }
 
-function narrowKernels(shards) {
-  const narrow = (shard) => shard.kernels.filter(isOnOneCore).length;
-  const rows = shards.filter(narrow).sort((one, other) => narrow(other) * other.uses - narrow(one) * one.uses);
-  const cells = (shard) => [
-    shard.job.name,
-    html("code", {}, shard.digest.slice(0, 12)),
-    integer(shard.uses),
-    `${narrow(shard)} of ${shard.kernels.length}`,
-  ];
-  return [
-    html("h3", {}, "Kernels that run on one core only"),
-    rows.length ? table(["Job", "Shard", "#Uses", "#Kernels"], rows, cells, 4) : note("None."),
-  ];
+function oneCoreKernels() {
+  const weight = ({ shard, uses }) => shard.kernels.filter(isOnOneCore).length * uses;
+  const rows = largestFirst(DISTINCT_SHARDS.filter(weight), weight);
+  const cells = ({ shard, uses }) => [shardLink(shard), jobLink(shard.variant.job), integer(uses), narrowKernels(shard)];
+  return rows.length && table(["Shard", "Job", "#Uses", "#Kernels"], rows, cells, TOP_ROWS);
 }
 
-function analyses(report, shards) {
-  const ordering = variantsOf(report).flatMap(({ variant }) => variant.memory.analyses);
-  const runs = [...grouped([...ordering, ...shards.flatMap((shard) => shard.analyses)], (each) => each.analysis)];
+function analyses() {
+  const all = [...VARIANTS.map((variant) => variant.memory), ...DISTINCT_SHARDS.map(({ shard }) => shard)].flatMap((each) => each.analyses);
   const cells = ([name, own]) => {
     const capped = sum(own, (each) => each.capped);
     const fullest = most(own, (each) => (each.capped ? 1 : each.allowance ? each.spent / each.allowance : 0));
     return [name, integer(own.length), capped ? badge("fallback", integer(capped)) : "0", percent(fullest)];
   };
-  if (!runs.length) return note("None ran.");
-  return [
-    table(["Analysis", "#Runs", "#Capped", "#Most spent"], runs, cells),
-    note("A capped analysis stops early with a safe answer, which may use more memory."),
-  ];
+  return (
+    all.length && [
+      table(["Analysis", "#Runs", "#Capped", "#Most spent"], [...grouped(all, (each) => each.analysis)], cells),
+      note("An analysis that spends its allowance is capped: it stops with a safe answer, which may use more memory."),
+    ]
+  );
 }
 
-function memory(report) {
-  const peak = ({ variant }) => variant.memory.estimated_peak_bytes;
-  const rows = variantsOf(report).sort((one, other) => peak(other) - peak(one));
-  const cells = (row) => [
-    [row.job.name, " ", html("span", { class: "note" }, variantName(row.variant))],
-    size(peak(row)),
-    size(row.variant.memory.allocated_bytes),
-  ];
-  return table(["Variant", "#Estimated peak", "#IREE allocates"], rows, cells, TOP_ROWS);
+function memory() {
+  const rows = largestFirst(VARIANTS, (variant) => variant.memory.estimated_peak_bytes);
+  const cells = (variant) => [whereIs(variant), size(variant.memory.estimated_peak_bytes), size(variant.memory.allocated_bytes)];
+  return rows.length && table(["Variant", "#Estimate", "#Allocated"], rows, cells, TOP_ROWS);
 }
 
-function page(report) {
-  const shards = distinctShards(report);
-  const colours = new Map(report.jobs.map((job, n) => [job.name, job.status === "ok" ? jobColour(n) : "var(--failed)"]));
-  const colourOf = (name) => colours.get(name);
-  const failed = sum(report.jobs, (job) => job.status !== "ok");
-  const jobs = counted(report.jobs.length, "job");
-  const when = new Date(1000 * report.start).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+// Of [id, title, content], those that have content.
+const sections = (...listed) => listed.filter(([, , content]) => content).map((each) => section(...each));
+
+function page() {
+  const failed = REPORT.jobs.filter((job) => job.status !== "ok");
+  const timed = VARIANTS.filter((variant) => variant.latency);
+  const main = sections(
+    ["failures", "Failures", failed.length && failures(failed)],
+    ["timeline", "Timeline", timeline()],
+    ["tasks", "Longest tasks", TASKS.length && longestTasks()],
+    ["jobs", "Jobs", jobList()],
+    ["latency", "Latency", timed.length && latencyTable(timed)],
+    ["fallbacks", "Fallback nodes", VARIANTS.some((variant) => variant.fallbacks.length) && fallbackList(REPORT.jobs)],
+  );
+  const minor = sections(
+    ["memory", "Peak memory for activations", memory()],
+    ["narrow", "Kernels that run on one core only", oneCoreKernels()],
+    ["passes", "Pass times, over driver and workers", timeTable("Pass", REPORT.pass_times)],
+    ["compiler", "Inside iree_compile", TASKS.length && timeTable("IREE's passes, which nest", REPORT.compiler_times)],
+    ["cores", "Core use", TASKS.length && coreUse()],
+    ["analyses", "Analyses", analyses()],
+  );
+  const jobs = counted(REPORT.jobs.length, "job");
+  const outcome = failed.length ? `${integer(failed.length)} of ${jobs} failed` : `${jobs} built`;
+  const when = new Date(1000 * REPORT.start).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+  document.title = `Build report: ${outcome}`;
   return [
     html(
       "header",
       {},
       html("h1", {}, "Build report"),
-      failed ? badge("failed", `${integer(failed)} of ${jobs} failed`) : badge("ok", `${jobs} built`),
-      html("span", { class: "soft" }, `${when} · compile-farm ${report.version}`),
+      badge(failed.length ? "failed" : "ok", outcome),
+      soft(`${when} · compile-farm ${REPORT.version}`),
+      html("nav", {}, main.map((each) => html("a", { href: `#${each.id}` }, each.firstChild.textContent))),
     ),
-    tiles(report, shards),
-    section("timeline", "Timeline of jobs and slots", timeline(report, colourOf)),
-    html(
-      "div",
-      { class: "columns" },
-      html(
-        "div",
-        {},
-        section("jobs", "Jobs", jobList(report, colourOf)),
-        section("memory", "Memory for activations", memory(report)),
-        section("compiler", "Inside iree_compile", timeTable("IREE's passes, which nest", report.compiler_times)),
-      ),
-      html(
-        "div",
-        {},
-        section("passes", "Pass times, over driver and workers", timeTable("Pass", report.pass_times)),
-        section("cores", "Core use", coreUse(report.core_usage), narrowKernels(shards)),
-        section("analyses", "Capped analyses", analyses(report, shards)),
-      ),
-    ),
+    tiles(),
+    main,
+    html("div", { class: "columns" }, minor),
   ];
 }
 
-document.querySelector("main").append(...page(JSON.parse(document.getElementById("report").textContent)));
+refill(document.querySelector("main"), page());
+document.body.append(PANEL);

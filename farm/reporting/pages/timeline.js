@@ -1,64 +1,97 @@
-// When each job was open, and what each slot of each host did meanwhile.
+// When each job was open, and what each slot did meanwhile. Places are percentages, so text keeps its size.
 
-const CHART = { width: 1160, labels: 150, axis: 20, tallest: 280 };
+const SPAN = Math.max(REPORT.end, most(TASKS, (task) => task.end)) - ORIGIN || 1;
+const BUSY_STEPS = 600;
+const TICK_PIXELS = 64;
+const DEEPEST_ZOOM = 256;
 
-function timeline(report, colourOf) {
-  const records = report.core_usage.records;
-  // Workers keep their own clocks, so their records may lie outside the driver's span.
-  const start = Math.min(report.start, least(records, (record) => record.start));
-  const span = Math.max(report.end, most(records, (record) => record.end)) - start || 1;
-  const x = (moment) => CHART.labels + ((moment - start) / span) * (CHART.width - CHART.labels - 24);
-  const bar = (item, kind, job, tip) => ({ from: x(item.start), to: x(item.end), kind, fill: colourOf(job), tip });
+const along = (seconds) => `${((100 * seconds) / SPAN).toFixed(4)}%`;
+const lane = (kind, name, ...content) =>
+  html("div", { class: `lane ${kind}` }, html("div", { class: "label" }, name), html("div", { class: "track" }, content));
 
-  const jobLanes = report.jobs.map((job) => ({
-    name: job.name,
-    bars: [bar(job, "span", job.name, `${job.name}: ${job.status}, ${duration(job.end - job.start)}`)],
-  }));
+function bar(span, kind, job, view, text, description) {
+  const style = `left:${along(span.start - ORIGIN)};width:${along(took(span))};--job:${job?.colour ?? "var(--line)"}`;
+  const title = `${description}: ${duration(took(span))}, from ${startOf(span)}`;
+  return opens(view, { class: `bar ${kind}`, style, title, "aria-label": title, tabindex: -1 }, html("span", {}, text));
+}
+
+function jobLane(job) {
+  const state = jobState(job);
+  return lane("bars", job.name, bar(job, "span", job, () => jobView(job), state, `${job.name}, ${state}`));
+}
+
+function slotLane([slot, tasks]) {
+  const taskBar = (task) => {
+    const text = `${task.job} · ${task.task === "compile" ? "" : task.task} ${task.shard.slice(0, 6)}`;
+    const description = `${task.job}, ${taskName(task)} on ${slot}`;
+    return bar(task, `task ${task.task}`, JOBS.get(task.job), () => taskView(task), text, description);
+  };
+  return lane("bars", slot, tasks.map(taskBar));
+}
+
+// The one lane that shows a whole farm, however many slots it has.
+function busyLane(slots) {
+  const busy = new Array(BUSY_STEPS).fill(0);
+  for (const task of TASKS) {
+    const [from, to] = [task.start, task.end].map((moment) => ((moment - ORIGIN) / SPAN) * BUSY_STEPS);
+    for (let step = Math.floor(from); step < to; step++) busy[step] += Math.min(to, step + 1) - Math.max(from, step);
+  }
+  const outline = busy.map((count, step) => `V${(slots - count).toFixed(2)}H${step + 1}`).join("");
+  const frame = { viewBox: `0 0 ${BUSY_STEPS} ${slots}`, preserveAspectRatio: "none", "aria-hidden": true };
+  return lane("busy", `Busy, of ${counted(slots, "slot")}`, svg("svg", frame, svg("path", { d: `M0 ${slots}${outline}V${slots}z` })));
+}
+
+function drawTicks(chart, axis) {
+  const room = Math.max(axis.clientWidth / TICK_PIXELS, 2);
+  const [unit, suffix] = SPAN / room > 60 ? [60, "min"] : [1, "s"];
+  const rough = SPAN / unit / room;
+  const decade = 10 ** Math.floor(Math.log10(rough));
+  const step = decade * [1, 2, 5, 10].find((factor) => decade * factor >= rough);
+  const count = Math.floor((SPAN / unit - rough * 0.7) / step) + 1;
+  const tick = (_, n) => html("span", { style: `left:${along(n * step * unit)}` }, `${+(n * step).toPrecision(6)} ${suffix}`);
+  refill(axis, Array.from({ length: count }, tick));
+  chart.style.setProperty("--tick", along(step * unit));
+}
+
+function zoomButtons(frame, chart) {
+  let zoom = 1;
+  const button = (text, factor) => {
+    const onclick = () => {
+      const middle = (frame.scrollLeft + frame.clientWidth / 2) / frame.scrollWidth;
+      zoom = Math.min(Math.max(zoom * factor, 1), DEEPEST_ZOOM);
+      chart.style.width = `${100 * zoom}%`;
+      frame.scrollLeft = middle * frame.scrollWidth - frame.clientWidth / 2;
+    };
+    return html("button", { onclick }, text);
+  };
+  return [button("Zoom in", 2), button("Zoom out", 0.5)];
+}
+
+function timeline() {
   const byName = new Intl.Collator("en", { numeric: true }).compare;
-  const slotLanes = [...grouped(records, (record) => record.slot)]
-    .sort(([one], [other]) => byName(one, other))
-    .map(([name, own]) => ({ name, bars: own.map((r) => bar(r, `task ${r.task}`, r.job, taskTip(r))) }));
+  const slots = [...grouped(TASKS, (task) => task.slot)].sort(([one], [other]) => byName(one, other));
+  const rows = slots.flatMap(([slot, tasks]) => packed(tasks).map((row) => [slot, row]));
+  const axis = lane("axis", "");
+  const chart = html(
+    "div",
+    { class: "chart" },
+    axis,
+    list("lanes", REPORT.jobs, jobLane, 12),
+    TASKS.length && [busyLane(Math.max(REPORT.core_usage.slots, rows.length)), list("lanes", rows, slotLane, 16)],
+  );
+  new ResizeObserver(() => drawTicks(chart, axis.lastChild)).observe(axis.lastChild);
 
-  const jobs = drawLanes(jobLanes, CHART.axis, 15, CHART.tallest / 2);
-  const slots = drawLanes(slotLanes, jobs.bottom + 8, 24, CHART.tallest);
-  const ticks = tickTimes(span).map((time) => [
-    svg("line", { class: "grid", x1: x(start + time), x2: x(start + time), y1: 15, y2: slots.bottom }),
-    svg("text", { class: "soft", x: x(start + time), y: 11, "text-anchor": "middle" }, `${time} s`),
-  ]);
-  const chart = svg("svg", { viewBox: `0 0 ${CHART.width} ${slots.bottom}` }, ticks, jobs.drawn, slots.drawn);
-  return [html("div", { class: "scroll" }, chart), records.length ? null : note("No worker was needed.")];
-}
-
-// Lanes get thinner as they get more, and then only some are labelled.
-function drawLanes(lanes, top, roomy, tallest) {
-  const height = Math.max(Math.min(roomy, tallest / lanes.length), 1);
-  const thickness = height > 6 ? Math.round(height * 0.7) : height;
-  const labelEvery = Math.ceil(13 / height);
-  const drawn = lanes.map((lane, place) => {
-    const y = top + place * height;
-    const label = { class: "soft", x: CHART.labels - 10, y: y + thickness / 2 + 4, "text-anchor": "end" };
-    const name = lane.name.length > 22 ? `${lane.name.slice(0, 10)}…${lane.name.slice(-11)}` : lane.name;
-    return [
-      place % labelEvery ? null : svg("text", label, name),
-      lane.bars.map(({ from, to, kind, fill, tip }) => {
-        const shape = { x: from, y, width: Math.max(to - from - 1, 1), height: thickness, rx: 2 };
-        return svg("rect", { class: kind, style: `fill:${fill}`, ...shape }, svg("title", {}, tip));
-      }),
-    ];
+  // Tab stops at one bar only, so that a thousand of them do not stand in the way.
+  let stop = chart.querySelector(".bar");
+  if (stop) stop.tabIndex = 0;
+  chart.addEventListener("focusin", ({ target }) => {
+    if (!target.matches(".bar")) return;
+    stop.tabIndex = -1;
+    stop = target;
+    stop.tabIndex = 0;
   });
-  return { drawn, bottom: top + lanes.length * height };
-}
 
-function tickTimes(span) {
-  const decade = 10 ** Math.floor(Math.log10(span / 8));
-  const step = decade * [1, 2, 5, 10].find((factor) => span / (decade * factor) <= 10);
-  return Array.from({ length: Math.floor(span / step) + 1 }, (_, n) => +(n * step).toPrecision(6));
-}
-
-function taskTip(record) {
-  return [
-    `${record.job}: ${record.task} ${record.shard.slice(0, 12)} (${record.target}, ${record.recipe})`,
-    `${duration(record.end - record.start)} on ${record.slot}, ${counted(record.threads, "thread")}`,
-    `${duration(record.cpu_seconds)} of CPU, ${size(record.peak_memory_bytes)} at peak`,
-  ].join("\n");
+  const frame = withArrowKeys(html("div", { class: "scroll" }, chart), ".bars");
+  const hint = TASKS.length ? "Select a bar for its details. The arrow keys move between bars." : "No worker was needed.";
+  return [frame, html("div", { class: "tools" }, note(hint), zoomButtons(frame, chart))];
 }

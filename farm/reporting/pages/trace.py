@@ -1,53 +1,78 @@
 """`trace.json`, in the Trace Event format that Perfetto opens: a process a host, and a thread a slot."""
 
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from farm.reporting.report import Report
+from pydantic_core import to_json
+
+from farm.reporting.report import CoreRecord, Report
 
 _DRIVER = 1
+_SHOWN_BY_THE_LANE = ("task", "host", "slot")
+
+Event = dict[str, Any]
 
 
 def report_trace(report: Report) -> bytes:
-    return json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(report))}).encode()
+    # A later build knows the file by these first bytes. pydantic writes the rest, which is faster.
+    head = json.dumps(
+        {"displayTimeUnit": "ms", "traceEvents": [_name("process", _DRIVER, _DRIVER, "driver")]}
+    )
+    events = to_json(list(_events(report)))[1:-1]
+    return b"".join((head.removesuffix("]}").encode(), b"," if events else b"", events, b"]}"))
 
 
-def _events(report: Report) -> Iterator[dict[str, Any]]:
+def _events(report: Report) -> Iterator[Event]:
     records = report.core_usage.records
     origin = min([report.start, *(record.start for record in records)])  # A worker's clock may be behind.
+    numbers = itertools.count(_DRIVER + 1)  # Perfetto takes processes and threads from one range.
 
-    def span(
-        name: str, kind: str, pid: int, tid: int, start: float, end: float, **args: Any
-    ) -> dict[str, Any]:
-        first, last = (round((moment - origin) * 1e6) for moment in (start, end))
-        place = {"pid": pid, "tid": tid, "ts": first, "dur": last - first}
-        return {"ph": "X", "name": name, "cat": kind, **place, "args": args}
+    def span(name: str, kind: str, pid: int, tid: int, start: float, end: float, args: Event) -> Event:
+        first, last = round((start - origin) * 1e6), round((end - origin) * 1e6)
+        return {
+            "ph": "X",
+            "name": name,
+            "cat": kind,
+            "pid": pid,
+            "tid": tid,
+            "ts": first,
+            "dur": last - first,
+            "args": args,
+        }
 
-    yield _name("process", _DRIVER, _DRIVER, "driver")
-    # Perfetto takes processes and threads from one range of numbers.
-    numbers: dict[tuple[str, str], int] = {}
-
-    def number(kind: str, name: str) -> int:
-        return numbers.setdefault((kind, name), _DRIVER + 1 + len(numbers))
-
-    for job in report.jobs:
-        lane = number("job", job.name)
-        yield _name("thread", _DRIVER, lane, job.name)
-        yield span(job.name, "job", _DRIVER, lane, job.start, job.end, status=job.status)
-    for host in sorted({record.host for record in records}):
-        yield _name("process", number("host", host), number("host", host), host)
-    for host, slot in sorted({(record.host, record.slot) for record in records}):
-        yield _name("thread", number("host", host), number("slot", slot), slot)
-    for record in records:
-        yield span(
-            f"{record.task} {record.shard[:12]}",
-            record.task,
-            number("host", record.host),
-            number("slot", record.slot),
-            **record.model_dump(exclude={"task", "host", "slot"}),
-        )
+    for job, tid in zip(report.jobs, numbers, strict=False):
+        yield _name("thread", _DRIVER, tid, job.name)
+        yield span(job.name, "job", _DRIVER, tid, job.start, job.end, {"status": job.status})
+    hosts = dict(zip(sorted({record.host for record in records}), numbers, strict=False))
+    for host, pid in hosts.items():
+        yield _name("process", pid, pid, host)
+    for lane, tid in zip(_lanes(records), numbers, strict=False):
+        pid = hosts[lane[0].host]
+        yield _name("thread", pid, tid, lane[0].slot)
+        for record in lane:
+            name = f"{record.task} {record.shard[:12] or record.job}"
+            args = {
+                k: v for k, v in vars(record).items() if v not in ("", None) and k not in _SHOWN_BY_THE_LANE
+            }
+            yield span(name, record.task, pid, tid, record.start, record.end, args)
 
 
-def _name(kind: str, pid: int, tid: int, name: str) -> dict[str, Any]:
+def _lanes(records: Sequence[CoreRecord]) -> Iterator[list[CoreRecord]]:
+    """One for each slot, and more where its tasks overlap: Perfetto wants the slices of a thread to nest."""
+    slots: dict[tuple[str, str], list[list[CoreRecord]]] = {}
+    for record in sorted(records, key=lambda record: record.start):
+        lanes = slots.setdefault((record.host, record.slot), [])
+        for lane in lanes:
+            if lane[-1].end <= record.start:
+                lane.append(record)
+                break
+        else:
+            lanes.append([record])
+    for slot in sorted(slots):
+        yield from slots[slot]
+
+
+def _name(kind: str, pid: int, tid: int, name: str) -> Event:
     return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": name}}
