@@ -20,7 +20,7 @@ SEED ?= 0
 GRAPHS ?= 2000
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
-.PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench models chat clean
+.PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -85,6 +85,9 @@ bench: $(VENV)/.installed models $(DECODERS)
 		$(BIN)/farm build --quiet $$export/model.onnx -o build/generation \
 			&& $(BIN)/python -m benchmarks.generation $$export build/generation/model || exit; \
 	done
+
+picture: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.report_picture
 
 models: $(MODELS)/.exported
 

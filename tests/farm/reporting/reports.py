@@ -1,6 +1,7 @@
 """Reports to look at: of real builds, and one made up at a size that no test could build."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -22,10 +23,11 @@ COPIES = 18
 _LAYERED = {"dims": {"batch": 1}, "options": {"opt_out": ["Softmax"]}}
 SMALL = [
     {**_LAYERED, "name": MARKED_JOB, "model": "marked.onnx", "dims": {f"dim{MARKUP}": 1}},
-    {**_LAYERED, "name": "plain", "model": "plain.onnx", "targets": ["host"]},
+    {**_LAYERED, "name": "plain", "model": "plain.onnx"},
 ]
 FAILING = [
-    SMALL[1],
+    {**SMALL[1], "name": "timed", "expect": {"max_latency_ratio": 1e6}},
+    {**SMALL[1], "name": "gated", "expect": {"max_fallback_nodes": 3, "allowed_fallback_ops": ["Softmax"]}},
     {"name": "damaged", "model": "damaged.onnx"},
     {**SMALL[1], "name": "strict", "options": {"opt_out": ["Softmax"], "fallback": False}},
 ]
@@ -54,7 +56,7 @@ def save_models(folder):
 def build(folder, name, jobs):
     manifest = folder / f"{name}.yaml"
     manifest.write_text(yaml.safe_dump({"options": {"min_cluster_size": 1}, "jobs": jobs}))
-    with local_workers(2):
+    with local_workers(2), mock.patch("farm.measuring.latency.SECONDS", 0.05):
         return farm.build(manifest, output=folder / name, cache=folder / "cache")
 
 

@@ -206,8 +206,34 @@ def test_failures_come_first_with_their_errors(read, made):
     reader = read("failed")
     assert reader.find("section").first.get_attribute("id") == "failures"
     assert reader.texts("#failures pre") == [job.error for job in made["failed"].jobs[1:]]
-    assert reader.texts(".job > summary b") == ["damaged", "strict", "plain"]
-    assert reader.page.title() == "Build report: 2 of 3 jobs failed"
+    assert reader.texts(".job > summary b") == ["gated", "damaged", "strict", "timed"]
+    assert reader.page.title() == "Build report: 3 of 4 jobs failed"
+
+
+def test_gates_are_listed_with_the_missed_ones_first(read, made):
+    reader, (missed, passed) = read("failed"), made["failed"].jobs[1].variants[0].gates
+    assert reader.find(".job", "gated").locator(".gates li").all_inner_texts() == [
+        f"missed max_fallback_nodes {missed.detail}",
+        f"passed allowed_fallback_ops {passed.detail}",
+    ]
+
+
+def test_latency_stands_beside_onnxruntimes_with_each_clusters_share(read, made):
+    reader, latency = read("failed", "finger"), made["failed"].jobs[0].variants[0].latency
+    (row,) = reader.rows("#latency")
+    assert seconds(row["Bundle"]) == rounded(latency.seconds)
+    assert seconds(row["onnxruntime"]) == rounded(latency.onnxruntime_seconds)
+    assert float(row["Ratio"][:-1]) == rounded(latency.seconds / latency.onnxruntime_seconds)
+
+    reader.choose(reader.find("#latency .link", "host"))
+    shares = [100 * each / sum(latency.cluster_seconds) for each in latency.cluster_seconds]
+    rows = [row for row in reader.rows("dialog") if "Share of a call" in row]
+    shown = {row["Cluster"]: float(row["Share of a call"][:-1]) for row in rows}
+    assert shown == pytest.approx({f"Cluster {n}": share for n, share in enumerate(shares)}, abs=0.51)
+    assert len(shown) == 8 and list(shown.values()) == sorted(shown.values(), reverse=True)
+    boxes = [float(text.strip(" %")) for text in reader.texts("dialog .cluster b")]
+    assert boxes == pytest.approx([sum(shares[::2]), sum(shares[1::2])], abs=0.51)
+    assert reader.flaws() == []
 
 
 def test_a_tuned_shard_ranks_its_candidates(read, made):
