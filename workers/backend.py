@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from farm_runtime.bundle.layout import block_of, functions_of
 from farm_runtime.bundle.target import Target
+from workers.iree_backend.kernels import reach
 from workers.iree_backend.link import link_text
 from workers.iree_backend.probe import ProbeError
 from workers.iree_backend.targets import cpu_target, custom_target, gpu_target, host_target
@@ -30,6 +31,7 @@ __all__ = [
     "custom_target",
     "gpu_target",
     "has_bfloats",
+    "has_kernels",
     "host_target",
     "identify",
     "ladder",
@@ -64,6 +66,11 @@ def has_bfloats(target: Target) -> bool:
     from workers.iree_backend import precision
 
     return precision.has_bfloats(target)
+
+
+def has_kernels(target: Target) -> bool:
+    """Whether the farm has kernels of its own for it."""
+    return reach.has_kernels(target.architecture, target.features)
 
 
 def ladder(

@@ -2,17 +2,19 @@
 
 import asyncio
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from farm.building.families import Family, NeedsStatic, families_of
 from farm.building.gates import warn_if_mostly_fallback
 from farm.building.lookup import find_plan
 from farm.building.ready import ReadyVariant, make_ready
+from farm.building.stored_plan import MadePlan
 from farm.compiling.context import BuildContext
 from farm.compiling.ledger import Ledger, shard_id
 from farm.events import Listener, Notice
-from farm.manifest import Job, Pins
+from farm.manifest import Job
 from farm.model.skeleton import Skeleton
 from farm.reporting.explain import MissExplainer
 from farm.reporting.report import VariantReport
@@ -28,15 +30,44 @@ class LinkableVariant:
 
 
 async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> list[LinkableVariant]:
-    async def plan(target: Target, dims: Mapping[str, int], pins: Pins) -> LinkableVariant:
-        ready = make_ready(await find_plan(context, job, skeleton, dims, pins, target), dims, target)
-        warn_if_mostly_fallback(job, ready.report, context.listener)
-        return LinkableVariant(target, dict(dims), ready)
+    """By target, and then in the order of the job's bindings."""
+    tasks: dict[tuple[int, int], asyncio.Task[LinkableVariant]] = {}
 
-    wanted = itertools.product(job.targets, zip(job.bindings, job.pins, strict=True))
+    async def variant(
+        target: Target, family: Family, place: int, shared: MadePlan | NeedsStatic | None
+    ) -> LinkableVariant:
+        dims = family.members[place]
+        note: dict[str, object]
+        if isinstance(shared, MadePlan):
+            made, note = shared, {"shared_dims": family.varying}
+        else:
+            made = await find_plan(context, job, skeleton, dims, family.pins, target)
+            note = {"static_because": shared and shared.why}
+        ready = make_ready(made, dims, target)
+        warn_if_mostly_fallback(job, ready.report, context.listener)
+        return LinkableVariant(
+            target, dict(dims), replace(ready, report=ready.report.model_copy(update=note))
+        )
+
+    async def plan(number: int, target: Target, family: Family) -> None:
+        plans = await _shared_plans(context, job, skeleton, target, family)
+        for place, shared in zip(family.members, plans, strict=True):
+            tasks[number, place] = group.create_task(variant(target, family, place, shared))
+
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(plan(target, dims, pins)) for target, (dims, pins) in wanted]
-    return [task.result() for task in tasks]
+        for (number, target), family in itertools.product(enumerate(job.targets), families_of(job)):
+            group.create_task(plan(number, target, family))
+    return [tasks[place].result() for place in sorted(tasks)]
+
+
+async def _shared_plans(
+    context: BuildContext, job: Job, skeleton: Skeleton, target: Target, family: Family
+) -> Sequence[MadePlan | NeedsStatic | None]:
+    if not family.varying:
+        return [None] * len(family.members)
+    from farm.building.sharing import Sharing  # Most builds have no family, and need not wait for it.
+
+    return await Sharing(context, job, skeleton, target, family).plans()
 
 
 def report_variants(

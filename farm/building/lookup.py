@@ -2,11 +2,10 @@
 
 import asyncio
 import importlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
 
 from farm.building.plan_place import PlanPlace
-from farm.building.stored_plan import MadePlan, StoredPlan
+from farm.building.stored_plan import FirstCut, MadePlan, StoredPlan
 from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
@@ -16,10 +15,7 @@ from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.target import Target
 from workers.messages.results import Compiled, Verdict
 
-if TYPE_CHECKING:
-    from passes.shards import Shard
-
-Accept = Callable[[Sequence["Shard"], int], bool]
+Accept = Callable[[FirstCut], bool]
 
 
 async def find_plan(
@@ -31,7 +27,7 @@ async def find_plan(
     target: Target,
     accept: Accept | None = None,
 ) -> MadePlan:
-    """Raises PlanDeclined if `accept` says no to the first cut: its distinct shards, and how many nodes fall back."""
+    """Raises PlanDeclined if `accept` says no to the first cut. A cached plan is not put to it."""
     key = keys.plan_key(skeleton.digest, job, dims, target, context.host, pins)
     place = PlanPlace(context, skeleton, key)
     async with context.making(key), context.variants.place():

@@ -2,12 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from farm.cache import Key
 from farm.model.reliance import Reliance
+from farm_runtime.guarding.sizes import symbols_of
 from farm_runtime.records import Record
 from workers.messages.results import Code, Verdict
 from workers.planning.plan import VariantPlan
+
+if TYPE_CHECKING:
+    from passes.shapes import Facts
+    from passes.shards import Shard
 
 
 class PlanDeclined(Exception):  # noqa: N818
@@ -26,6 +32,14 @@ class StoredKey(Record):
         return Key(self.kind, self.ingredients)
 
 
+class StoredBuild(Record):
+    """What a worker needs to check dynamic code at further sizes."""
+
+    code_key: StoredKey
+    subject: bytes
+    """A packed `Subject`, which a build with nothing to check need not open."""
+
+
 class ShardHistory(Record):
     """How a shard's code was chosen and checked."""
 
@@ -42,12 +56,37 @@ class ShardHistory(Record):
     """Each recipe that did not work, with the kind of its failure and the message."""
     rivals: tuple[tuple[str, tuple[str, ...], float | None], ...]
     """Each candidate of the tuning, with its flags and its latency."""
+    builds: tuple[StoredBuild, ...] = ()
+    """For a dynamic shard: its own, and then that of the CPU which stood in for the target, if one did."""
+
+
+class FirstCut(Record):
+    """How a graph was cut, before the compiler had its say."""
+
+    shards: int
+    """The distinct ones."""
+    outside: int
+    """How many nodes fall back."""
+    has_unforeseen_sizes: bool
+    """Some shard's results have a size that its inputs' do not give."""
+
+    @classmethod
+    def of(cls, shards: Sequence["Shard"], outside: int) -> "FirstCut":
+        unforeseen = any(not symbols_in(each.outputs) <= symbols_in(each.inputs) for each in shards)
+        return cls(shards=len(shards), outside=outside, has_unforeseen_sizes=unforeseen)
+
+
+def symbols_in(tensors: Sequence["Facts | None"]) -> set[str]:
+    stated = {text for facts in tensors if facts for text in (*facts.shape, *(facts.value or ()))}
+    return {name for text in stated if not text.isdigit() for name in symbols_of(text)}
 
 
 class StoredPlan(Record):
     plan: VariantPlan
     histories: dict[str, ShardHistory]
     """By the digest of each compiled shard."""
+    first_cut: FirstCut | None = None
+    """None if it gave no shard."""
 
 
 @dataclass(frozen=True)

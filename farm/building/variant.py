@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 
 from farm.building.history import history_of
 from farm.building.planners import DriverPlanner, WorkerPlanner
-from farm.building.stored_plan import MadePlan, PlanDeclined, StoredPlan
+from farm.building.stored_plan import FirstCut, MadePlan, PlanDeclined, StoredPlan
 from farm.compiling.ladder import Ladder, LadderResult
 from farm.compiling.ledger import shard_id
 from farm.compiling.tasks import Tasks, allowances
@@ -29,7 +29,7 @@ async def plan_variant(
     dims: Mapping[str, int],
     pins: Pins,
     target: Target,
-    accept: Callable[[Sequence[Shard], int], bool] | None = None,
+    accept: Callable[[FirstCut], bool] | None = None,
 ) -> MadePlan:
     """If a pass cannot handle the model, all of it is left to onnxruntime."""
     context, job = tasks.context, tasks.job
@@ -69,9 +69,10 @@ class _Planning:
     skeleton: Skeleton
     order: PlanOrder
     target: Target
-    accept: Callable[[Sequence[Shard], int], bool] | None
+    accept: Callable[[FirstCut], bool] | None
     _settling: dict[str, asyncio.Task[tuple[Shard, LadderResult]]] = field(default_factory=dict)
     _outcomes: dict[str, Outcome] = field(default_factory=dict)
+    _first_cut: FirstCut | None = None
 
     async def run(self) -> MadePlan:
         context, job, skeleton = self.tasks.context, self.tasks.job, self.skeleton
@@ -91,8 +92,10 @@ class _Planning:
         """None if the planner had to give up."""
         while isinstance(reached := await planner.step(dict(self._outcomes)), WantedShards):
             shards = [each.shard for each in reached.shards]
-            if not self._settling and self.accept and not self.accept(shards, reached.outside):
-                raise PlanDeclined
+            if self._first_cut is None:
+                self._first_cut = FirstCut.of(shards, reached.outside)
+                if self.accept and not self.accept(self._first_cut):
+                    raise PlanDeclined
             await self._settle(reached.shards, until_a_failure=planner.is_cheap_to_step)
         return reached
 
@@ -122,7 +125,9 @@ class _Planning:
         used = {step.call.shard: settled[step.call.shard] for step in planned.plan.steps if step.is_compiled}
         return MadePlan(
             StoredPlan(
-                plan=planned.plan, histories={digest: history_of(*each) for digest, each in used.items()}
+                plan=planned.plan,
+                histories={digest: history_of(*each) for digest, each in used.items()},
+                first_cut=self._first_cut,
             ),
             {digest: code for digest, (_, result) in used.items() if (code := result.tried.code)},
             all(result.is_repeatable for _, result in settled.values()) and not planned.has_weights,

@@ -19,7 +19,7 @@ from farm_runtime.records import Record
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
-_REMEMBERED_KINDS = ("code", "verdict", "tuning")
+_REMEMBERED_KINDS = ("code", "verdict", "size", "tuning")
 """What only a worker can make again."""
 _REMEMBERED_BYTES = 16 << 20
 _LEAST_IN_FLIGHT = 4

@@ -55,6 +55,11 @@ def verdict_key(code: Key) -> Key:
     return Key("verdict", {"code": code.digest} | _checker())
 
 
+def size_key(code: Key, sizes: object, *, check: bool) -> Key:
+    """Of the figures of dynamic code at some sizes and, with `check`, of its verdict there."""
+    return Key("size", {"code": code.digest, "sizes": _text(sizes)} | (_checker() if check else {}))
+
+
 def kernel_key(signature: str, code: Key) -> Key:
     """Of a kernel's best choice. `code` is any shard's that holds the kernel; nothing of that shard is kept."""
     of_the_shard = ("graph", "opsets", "boundary", "allowances", "onnx", "onnx-ir")
@@ -85,6 +90,11 @@ def plan_key(
         "planner": f"{__version__} {PLANNER.digest}",
     }
     return Key("plan", ingredients | toolchain(job.options, target) | _lowering() | _checker())
+
+
+def cut_key(plan: Key) -> Key:
+    """Of the counts of a cut that was not compiled."""
+    return Key("cut", {"plan": plan.digest})
 
 
 def link_key(functions: str, pieces: Mapping[str, Piece], target: Target) -> Key:

@@ -30,6 +30,8 @@ class LadderResult:
     is_repeatable: bool = True
     """Nothing that depends on the machine or the moment shaped it."""
     verdict_keys: tuple[Key, ...] = ()
+    stand_in: RecipeResult | None = None
+    """That build."""
 
 
 @dataclass(frozen=True)
@@ -151,4 +153,5 @@ def _vouched(own: LadderResult, stand_in: LadderResult | None) -> LadderResult:
         on_host=True,
         is_repeatable=own.is_repeatable and stand_in.is_repeatable,
         verdict_keys=stand_in.verdict_keys,
+        stand_in=stand_in.tried,
     )

@@ -19,8 +19,8 @@ from farm_runtime.bundle.target import Target
 from passes.analyses import Allowances
 from passes.shapes import Facts
 from passes.shards import Shard
-from workers.messages.requests import Limits, Recipe, Request
-from workers.messages.results import Code, Compiled, Failure, Result, SetupError, Verdict
+from workers.messages.requests import Limits, Recipe, Request, Subject
+from workers.messages.results import AtSize, Code, Compiled, Failure, Result, SetupError, Verdict
 
 _SECONDS_TO_START = 0.8
 _SECONDS_PER_NODE = 0.05
@@ -36,6 +36,7 @@ _TIMED_STEPS = 12
 class RecipeResult:
     """One recipe on one shard. With no code and no failure, it is yet to be compiled."""
 
+    target: Target
     recipe: Recipe
     key: Key
     compiled: Compiled | None
@@ -98,7 +99,7 @@ class Tasks:
     async def compile(self, shard: Shard, target: Target, recipe: Recipe, *, check: bool) -> RecipeResult:
         """Raises SetupError if the job's compiler or flags can compile nothing."""
         key = keys.code_key(shard, target, recipe, self.options, self._toolchain(target))
-        known = await self._look_up(recipe, key, check=check)
+        known = await self._look_up(target, recipe, key, check=check)
         needs_verdict = check and not known.verdict and not known.failure
         if not self.context.compiling or (known.compiled and not needs_verdict):
             return known
@@ -107,7 +108,7 @@ class Tasks:
         for _ in range(_TRIES_IF_INTERRUPTED):
             result = await self._run(request, "check" if known.code else "compile")
             tried = RecipeResult(
-                recipe, known.key, result.compiled or known.compiled, result.verdict or known.verdict
+                target, recipe, known.key, result.compiled or known.compiled, result.verdict or known.verdict
             )
             if not (tried.failure and tried.failure.kind == "interrupted"):
                 break
@@ -133,17 +134,17 @@ class Tasks:
             )
             self.context.listener(Notice(message, is_warning=True))
 
-    async def _look_up(self, recipe: Recipe, key: Key, *, check: bool) -> RecipeResult:
+    async def _look_up(self, target: Target, recipe: Recipe, key: Key, *, check: bool) -> RecipeResult:
         context, verdict_key = self.context, keys.verdict_key(key)
         if self.options.dump_pass_ir and context.compiling:
-            return RecipeResult(recipe, key, None, None)
+            return RecipeResult(target, recipe, key, None, None)
         compiled, verdict = await asyncio.gather(
             context.get(key, Compiled), context.get(verdict_key, Verdict)
         )
         # Another job may have finished it meanwhile.
         compiled = compiled or context.recall(key, Compiled)
         verdict = verdict or context.recall(verdict_key, Verdict)
-        return RecipeResult(recipe, key, compiled, verdict if check and compiled else None)
+        return RecipeResult(target, recipe, key, compiled, verdict if check and compiled else None)
 
     async def _store(self, key: Key, result: Result) -> None:
         answers = {key: result.compiled, keys.verdict_key(key): result.verdict}
@@ -154,6 +155,19 @@ class Tasks:
                 if answer and _is_repeatable(answer)
             )
         )
+
+    async def at_sizes(
+        self, subject: Subject, code: Code, key: Key, sizes: Sequence[dict[str, int]], *, check: bool
+    ) -> tuple[AtSize, ...]:
+        """Checks code that has passed at each of these sizes too, and gives its figures. `key` names the task."""
+        wanted = {"code": code, "sizes": tuple(sizes), "check": check}
+        request = self._request(subject.shard, subject.target, subject.recipe, key).model_copy(update=wanted)
+        for _ in range(_TRIES_IF_INTERRUPTED):
+            result = await self._run(request, "check")
+            answers = result.at_sizes or (AtSize(verdict=result.verdict),) * len(sizes)
+            if not any(each.failure and each.failure.kind == "interrupted" for each in answers):
+                break
+        return answers
 
     async def time_whole(
         self, shard: Shard, target: Target, rivals: Sequence[RecipeResult]
@@ -204,7 +218,7 @@ class Tasks:
             label=f"{task} {shard.digest[:8]} ({shard.nodes} nodes, {request.target.name}, {request.recipe.name})",
             request=request.pack(),
             cost=estimated_seconds(shard),
-            seconds=request.limits.seconds * (_TIMED_STEPS + len(request.rivals)) + 120,
+            seconds=request.limits.seconds * (_TIMED_STEPS + len(request.rivals) + len(request.sizes)) + 120,
             step_seconds=request.limits.seconds,
             alone=task == "measure",
         )

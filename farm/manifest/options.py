@@ -33,6 +33,8 @@ class Options(BaseModel):
     scopes: Annotated[dict[str, tuple[str, ...]], Effect.PLAN] = {}
     """Glob patterns by scope name. Nodes of different scopes never share a cluster."""
 
+    share_lengths: Annotated[bool, Effect.PLAN] = True
+    """Compile once for all the sizes that a job gives a dim. Off, each size gets static code of its own."""
     data_tiling: Annotated[bool, Effect.PLAN] = True
     """Repack weights for the CPU's vector units at load. Off, they stay mapped from disk and run slower."""
     precision: Annotated[Literal["exact", "bf16"], Effect.PLAN] = "exact"

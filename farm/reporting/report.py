@@ -142,6 +142,10 @@ class VariantReport(Record):
     cpu: str = ""
     dims: dict[str, int]
     pins: dict[str, bool | int | float] = {}
+    shared_dims: tuple[str, ...] = ()
+    """Those of `dims` for whose other sizes the same code serves."""
+    static_because: str | None = None
+    """Why it has code of its own, although the job gives one of its dims several sizes."""
     nodes: int
     fallback_nodes: int
     clusters: int

@@ -56,21 +56,25 @@ class ShapeAnalysis:
         `assuming` replaces some symbols first.
         """
         infos = [self._inference.info(value) for value in values]
-        contents = [None if info.from_weight else info.integers() for info in infos]
-        exprs = [
-            e for i, known in zip(infos, contents, strict=True) for e in (*(i.shape or ()), *(known or ()))
-        ]
-        assumed = {expr: expr.substitute(assuming) if assuming else expr for expr in dict.fromkeys(exprs)}
+        assumed = _stated(infos, assuming)
         renamed = canonical_symbols(list(assumed.values()))
         text = {expr: str(each.substitute(renamed)) for expr, each in assumed.items()}
         answers: list[Facts | Unknown] = []
-        for info, known in zip(infos, contents, strict=True):
+        for info in infos:
+            known = _contents(info)
             if info.dtype is None or info.shape is None:
                 answers.append(Unknown(info.reason or "its type is unknown"))
             else:
                 printed = None if known is None else tuple(text[element] for element in known)
                 answers.append(Facts(int(info.dtype), tuple(text[dim] for dim in info.shape), printed))
         return answers
+
+    def renamed_symbols(
+        self, values: Sequence[ir.Value], assuming: Mapping[str, Expr] | None = None
+    ) -> dict[str, str]:
+        """For each symbol in the `facts` of these values, the name that it has here."""
+        assumed = _stated([self._inference.info(value) for value in values], assuming)
+        return {twin.name: name for name, twin in canonical_symbols(list(assumed.values())).items()}
 
     def info(self, value: ir.Value) -> Info:
         """The whole record, floats and partly known contents included. For the passes of this package."""
@@ -79,3 +83,13 @@ class ShapeAnalysis:
     def has_data_dependent_sizes(self) -> bool:
         """Whether any answer so far needed a symbol that is no input's dim."""
         return self._inference.symbols.data_dependent > 0
+
+
+def _contents(info: Info) -> tuple[Expr, ...] | None:
+    return None if info.from_weight else info.integers()
+
+
+def _stated(infos: Sequence[Info], assuming: Mapping[str, Expr] | None) -> dict[Expr, Expr]:
+    """Each expression that facts would state, with what it becomes."""
+    exprs = (expr for info in infos for expr in (*(info.shape or ()), *(_contents(info) or ())))
+    return {expr: expr.substitute(assuming) if assuming else expr for expr in dict.fromkeys(exprs)}

@@ -1,11 +1,10 @@
 """Binding a model's named input dims to sizes."""
 
-import re
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from passes.shapes.expr import Expr
+from passes.shapes.binding import size_of_dim
 
 
 def bind_dims(model: ir.Model, dims: Mapping[str, int]) -> None:
@@ -16,15 +15,5 @@ def bind_dims(model: ir.Model, dims: Mapping[str, int]) -> None:
 
 
 def _bound(dim: int | ir.SymbolicDim, dims: Mapping[str, int]) -> int | ir.SymbolicDim:
-    if isinstance(dim, int) or not dim.value:
-        return dim
-    if dim.value in dims:
-        return dims[dim.value]
-    # The parts need not be identifiers, so they are replaced as text, the longest first.
-    parts = "|".join(map(re.escape, sorted(dims, key=len, reverse=True)))
-    text, count = re.subn(rf"(?<!\w)(?:{parts or '(?!)'})(?!\w)", lambda m: f"({dims[m[0]]})", dim.value)
-    try:
-        size = Expr.parse(text).constant if count else None
-    except ValueError:  # a name, not a formula
-        return dim
-    return dim if size is None or size < 0 else size
+    size = None if isinstance(dim, int) or not dim.value else size_of_dim(dim.value, dims)
+    return dim if size is None else size

@@ -7,7 +7,7 @@ import zlib
 import msgpack
 
 from farm.building.linking import Linked
-from farm.building.stored_plan import StoredPlan
+from farm.building.stored_plan import FirstCut, StoredPlan
 from farm.cache import Cache
 from farm.cache.entry_format import FORMAT, MAX_PAYLOAD_BYTES, decode, encode, seal
 from farm.cache.store import entry_name
@@ -16,9 +16,17 @@ from farm.model.reliance import Reliance
 from tests.readers.current import build_without_compiling
 from tests.readers.mutation import NUMBERS, changed_bytes, changed_tree
 from tests.releases.stored import RELEASED
-from workers.messages.results import Compiled, Verdict
+from workers.messages.results import AtSize, Compiled, Verdict
 
-_RECORDS = {"code": Compiled, "verdict": Verdict, "plan": StoredPlan, "link": Linked, "reliance": Reliance}
+_RECORDS = {
+    "code": Compiled,
+    "verdict": Verdict,
+    "plan": StoredPlan,
+    "link": Linked,
+    "reliance": Reliance,
+    "size": AtSize,
+    "cut": FirstCut,
+}
 _TOKENS = [
     b"\x91",
     b"\x81\x01",

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable, Sequence
 
+import msgpack
 import numpy as np
 import onnx_ir as ir
 
@@ -14,6 +15,7 @@ from workers.check.forcing import Probe
 from workers.check.oracle import element_types
 from workers.check.paths import Path, find_paths
 from workers.check.schedule import ForcedSchedule, Schedule
+from workers.check.sizes import Sizes
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.messages.results import Failure, UnseenPath, Verdict
@@ -62,6 +64,29 @@ class Checker:
                 return Verdict(failure=failure)
         told = tuple(UnseenPath(node=path.place, what=str(path)) for path in unseen)
         return verdict.model_copy(update={"unseen": told})
+
+    def verdicts_at(self, sizes: Sequence[Sizes], sandbox: Sandbox) -> list[Verdict]:
+        """For code that has had its `verdict`. One child process, and one set of weights, serve all the sizes."""
+        progress = np.frombuffer(mmap.mmap(-1, 16), np.int64)
+        examination = Examination(
+            lambda: Schedule(self._shard, self._model, self._shapes, (), self._threads),
+            self._load,
+            progress,
+            narrows=self._narrows,
+        )
+        ended = sandbox.call(
+            lambda: msgpack.packb([examination.verdict_at(each).pack() for each in sizes]), _is_refusal
+        )
+        if ended.trouble is None:
+            return list(map(Verdict.unpack, msgpack.unpackb(ended.value)))
+        if len(sizes) > 1:  # To tell which of them is at fault.
+            return [verdict for each in sizes for verdict in self.verdicts_at([each], sandbox)]
+        message = ended.output.strip()[:1000]
+        if ended.trouble not in ("refused", "crashed"):
+            return [Verdict(failure=Failure(kind=ended.trouble, message=message))]
+        if examination.stage is Stage.IN_REFERENCE:
+            return [Verdict(unchecked=f"no reference result: {message}")]
+        return [Verdict(failure=Failure(kind="run_failed", message=message))]
 
     def _forced(
         self, paths: list[Path], build: Builder, sandbox: Sandbox

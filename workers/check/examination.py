@@ -17,6 +17,7 @@ from workers.check.exact_products import may_round_input
 from workers.check.paths import Path
 from workers.check.rounding import Rerounded
 from workers.check.schedule import Schedule
+from workers.check.sizes import Sizes
 from workers.check.trials import Trial
 from workers.check.values import Style
 from workers.iree_backend.reproducer import run_files
@@ -68,6 +69,14 @@ class Examination:
         self._progress[0] = Stage.PASSED
         handles_empty = not any(map(self._failure, schedule.empty_trials()))
         return Verdict(handles_empty=handles_empty, narrowing_error=self._error)
+
+    def verdict_at(self, sizes: Sizes) -> Verdict:
+        """A failure has no reproducer: these sizes get static code instead."""
+        self._progress[0], self._error = Stage.IN_REFERENCE, None
+        for trial in self._schedule.trials_at(sizes):
+            if failure := self._failure(trial):
+                return Verdict(failure=failure.model_copy(update={"reproducer": {}}))
+        return Verdict(unchecked=self._schedule.unchecked, narrowing_error=self._error)
 
     def crash(self, message: str) -> Failure:
         """Draws the trials again, up to the one that took the child down."""

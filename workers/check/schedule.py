@@ -12,6 +12,7 @@ from workers.check.compare import TOLERANCES, Array, difference, is_float
 from workers.check.coverage import Coverage
 from workers.check.forcing import Probe
 from workers.check.paths import Path
+from workers.check.sizes import Sizes
 from workers.check.trials import Trial, Trials
 from workers.check.values import Style
 
@@ -30,6 +31,7 @@ class Schedule:
         self.unchecked: str | None = None
         """After the last trial: why they do not amount to a check."""
         self._weights: Sequence[Array] = ()
+        self._weights_by_style: dict[Style, Sequence[Array]] = {}
         self._branching: dict[bytes, Mapping[str, Array]] = {}
         """Scalar inputs that led into a branch."""
 
@@ -47,11 +49,34 @@ class Schedule:
                 if self.source.steady:
                     yield from self.source.drawn([Style.EXACT], self.source.weights(Style.EXACT))
                 return
-            self.unchecked = (
-                "onnxruntime gave only NaN on the generated inputs"
-                if tried
-                else f"onnxruntime took none of the generated inputs: {self.source.refusal}"
-            )
+            self.unchecked = self._why_unchecked(tried=tried)
+
+    def trials_at(self, sizes: Sizes) -> Iterator[Trial]:
+        """Few, since `trials` has tried the values. They do not depend on the sizes that were asked for earlier."""
+        informative: set[int] = set()
+        tried = False
+        for style in (Style.ORDINARY, Style.SMALL):
+            for trial in self.source.at(sizes, style, self._lasting_weights(style)):
+                tried = True
+                yield trial
+                informative |= {index for index, array in enumerate(trial.expected) if _is_informative(array)}
+            if len(informative) == len(self.shard.outputs):
+                self.unchecked = None
+                if self.source.steady:
+                    yield from self.source.at(sizes, Style.EXACT, self._lasting_weights(Style.EXACT))
+                return
+        self.unchecked = self._why_unchecked(tried=tried)
+
+    def _lasting_weights(self, style: Style) -> Sequence[Array]:
+        if style not in self._weights_by_style:
+            self.source.start_afresh()
+            self._weights_by_style[style] = self.source.weights(style)
+        return self._weights_by_style[style]
+
+    def _why_unchecked(self, *, tried: bool) -> str:
+        if tried:
+            return "onnxruntime gave only NaN on the generated inputs"
+        return f"onnxruntime took none of the generated inputs: {self.source.refusal}"
 
     def empty_trials(self) -> Iterable[Trial]:
         return self.source.empty(self._weights)

@@ -76,7 +76,6 @@ class Trials:
         ]
         self._inputs, self._parameters = described[: len(shard.inputs)], described[len(shard.inputs) :]
         self._oracle = Oracle(shard.graph, model, shapes, threads)
-        self._generator, self._turns = Generator(seed=0), Turns(model.graph, shapes)
         self._symbols = sorted(
             {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}
         )
@@ -98,6 +97,11 @@ class Trials:
         """Why the last trial that was left out was not valid."""
         self.pinned: Mapping[str, Array] = {}
         """Inputs that keep these values in every trial."""
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """What is drawn next does not depend on what was drawn before."""
+        self._generator, self._turns = Generator(seed=0), Turns(self._model.graph, self._shapes)
         self._valid_sizes: list[Sizes] = []
         self._fit = Fit()
         """Of the guess that was valid. It applies to all sizes that are asked for."""
@@ -167,6 +171,20 @@ class Trials:
                     yield trial
                 return
         self._fit = known
+
+    def at(self, given: Sizes, style: Style, weights: Sequence[Array]) -> Iterator[Trial]:
+        """With some symbols at exactly these sizes, however large. A decoder gets padded rows too."""
+        self.start_afresh()
+        free = [symbol for symbol in self._symbols if symbol not in given]
+        for guess in guesses(free, [each.shape for each in self._inputs], self._model.graph, self._shapes):
+            stretched = {name: dim for name, dim in guess.fit.stretched.items() if name in free}
+            self._fit = Fit({**guess.fit.fixed, **given}, stretched, guess.fit.small)
+            for sizes in ({**guess.unequal, **given}, {**guess.even, **given})[: 1 + bool(free)]:
+                if trial := self._draw(sizes, style, weights, exactly=given):
+                    yield trial
+                    if self._turns and style is Style.ORDINARY:
+                        yield from filter(None, [self._draw(sizes, Style.MASKED, weights, exactly=given)])
+                    return
 
     def typical(self, weights: Sequence[Array]) -> Trial:
         """At sizes that are worth timing. Of several dynamic dims, the first is taken for a batch."""
@@ -260,6 +278,7 @@ class Trials:
         style: Style,
         weights: Sequence[Array],
         landmarks: Mapping[str, Sequence[Landmark]] | None = None,
+        exactly: Mapping[str, int] = {},
     ) -> Trial | None:
         try:
             sizes = self._turns.fitted(self._fit(asked))
@@ -269,7 +288,10 @@ class Trials:
         if any(dim < 0 for shape in shapes for dim in shape) or not self._turns.are_valid(sizes):
             return None
         elements = sum(map(math.prod, shapes))
-        if sizes and max(sizes.values()) > max(UNEQUAL_SIZES) and elements > _MAX_DYNAMIC_ELEMENTS:
+        if not exactly.items() <= sizes.items():
+            return None
+        chosen = [size for name, size in sizes.items() if name not in exactly]
+        if max(chosen, default=0) > max(UNEQUAL_SIZES) and elements > _MAX_DYNAMIC_ELEMENTS:
             return None
         # Axes, sizes and counts given at run time are valid only in some combinations.
         guessing = any(each.value is None and each.dtype.kind == "i" for each in self._inputs)

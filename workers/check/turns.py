@@ -35,6 +35,9 @@ class Turns:
         self._turns = {node: turn for node, turn in found.items() if turn}
         self._random = np.random.default_rng(0)
 
+    def __bool__(self) -> bool:
+        return bool(self._turns)
+
     def fitted(self, asked: Sizes) -> Sizes:
         """The nearest sizes that are valid, as far as the graph leaves them open."""
         sizes = dict(asked)

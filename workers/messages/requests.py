@@ -33,6 +33,14 @@ class Recipe(Record):
     """The code is right only if no dynamic dim broadcasts, so a bundle must guard against one that does."""
 
 
+class Subject(Record):
+    """One build of a shard."""
+
+    shard: Shard
+    target: Target
+    recipe: Recipe
+
+
 class Request(Record):
     shard: Shard
     target: Target
@@ -48,6 +56,8 @@ class Request(Record):
     code: Code | None = None
     """Already compiled: only check it."""
     check: bool = True
+    sizes: tuple[dict[str, int], ...] = ()
+    """Sizes for some of the shard's symbols. Only check `code` at each of these, and give its figures there."""
     rivals: tuple[Code, ...] = ()
     """Only time these, each against the first."""
     by_kernel: bool = False

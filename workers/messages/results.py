@@ -1,4 +1,4 @@
-"""What a worker sends back. `Compiled` and `Verdict` are also what the cache holds."""
+"""What a worker sends back. `Compiled`, `Verdict` and `AtSize` are also what the cache holds."""
 
 import errno
 import traceback
@@ -167,6 +167,41 @@ class Verdict(Record):
     """For code that narrows: its error on ordinary inputs over the size of its results, in root mean square."""
 
 
+class Figures(Record):
+    """Of one call of a shard's code, as in `Inferred` and `Code`."""
+
+    peak_bytes: int | None
+    live_at_peak: tuple[tuple[int, int], ...]
+    allocated_bytes: int | None
+    kernels: tuple[Kernel, ...]
+
+    @classmethod
+    def of(cls, code: Code) -> "Figures":
+        return cls(
+            peak_bytes=code.inferred.peak_bytes,
+            live_at_peak=code.inferred.live_at_peak,
+            allocated_bytes=code.allocated_bytes,
+            kernels=code.kernels,
+        )
+
+
+class AtSize(Record):
+    """What is known of code for dynamic dims, at one set of sizes for them."""
+
+    figures: Figures | None = None
+    verdict: Verdict | None = None
+    """None if the check is off. It is `unchecked` if the shard cannot take these sizes."""
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.verdict.failure if self.verdict else None
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it would come out the same on any machine, at any time. Only then is it cached."""
+        return self.failure.is_verdict if self.failure else not (self.verdict and self.verdict.cannot_run)
+
+
 class Usage(Record):
     host: str
     threads: int
@@ -183,6 +218,7 @@ class Result(Record):
     """Seconds for one call of each rival, or None where it could not be run."""
     kernel_seconds: tuple[dict[str, float] | None, ...] = ()
     """The same for each rival's tunable kernels, by signature."""
+    at_sizes: tuple[AtSize, ...] = ()
     answer: bytes | None = None
     """Of a task that plans or links: a packed record, which the driver opens only if it has to."""
     pass_times: dict[str, float] = {}

@@ -71,6 +71,8 @@ class PlannedStep(Record):
     dims_that_may_be_zero: tuple[str, ...] = ()
     may_be_empty_unforeseen: bool = False
     """One of its inputs has a dim that the run decides, and that may be 0."""
+    symbols: dict[str, str] = {}
+    """For each symbol of its shard, the variant's name for that size."""
 
 
 class SizeAssumption(Record):
@@ -104,6 +106,23 @@ class IndexAssumptions(Record):
     constants: dict[int, int] = {}
 
 
+class StepTensors(Record):
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    inside: tuple[str, ...]
+    """The first result of each of its nodes, if it is compiled."""
+
+
+class Footprint(Record):
+    """The tensors between a variant's steps, by name."""
+
+    sizes: dict[str, int | str | None]
+    """In bytes."""
+    kept: tuple[str, ...]
+    """Those that stay live to the end."""
+    steps: tuple[StepTensors, ...]
+
+
 class Peak(Record):
     """Of activations. Each size is None where it depends on the inputs."""
 
@@ -111,6 +130,8 @@ class Peak(Record):
     allocated_bytes: int | None = None
     largest: tuple[tuple[str, int], ...] = ()
     spending: tuple[Spent, ...] = ()
+    footprint: Footprint | None = None
+    """If some input is dynamic: what gives these figures once it has a size."""
 
 
 class VariantPlan(Record):
@@ -126,6 +147,8 @@ class VariantPlan(Record):
     """No node falls back, and compiled code can take every input and output."""
     symbols: dict[str, tuple[int, int]] = {}
     """The input value and axis that give each symbol its size."""
+    input_symbols: dict[str, tuple[int, int]] = {}
+    """The same for every dynamic dim of an input, whether or not an assumption names it."""
     sizes: tuple[SizeAssumption, ...] = ()
     indices: tuple[tuple[int | None, IndexAssumptions, IndexAssumptions], ...] = ()
     """For the main graph, as None, and for bodies: those that the inputs' shapes decide, and their contents."""

@@ -9,6 +9,7 @@ from farm_runtime.bundle.control import Body, Control, Order, within
 from passes.assumptions.indexing import CheapValues
 from passes.opsets.randomness import is_seed
 from passes.shapes import Unknown
+from passes.shards import Use
 from workers import backend
 from workers.planning.assuming import Assuming
 from workers.planning.controls import ControlWriter
@@ -58,6 +59,7 @@ class Wiring:
             shards=numbering.shards,
             is_all_compiled=ends_fit and controls_fit and not any(each.outside for each in placed),
             symbols=self._assuming.symbols,
+            input_symbols=self._input_symbols(),
             sizes=sizes,
             indices=indices,
             peak=peak,
@@ -68,6 +70,21 @@ class Wiring:
                 for name, content in item.reproducer.items()
             },
         )
+
+    def _input_symbols(self) -> dict[str, tuple[int, int]]:
+        found: dict[str, tuple[int, int]] = {}
+        for value in self._model.graph.inputs:
+            shape = self._shapes.shape(value)
+            for axis, dim in enumerate(() if isinstance(shape, Unknown) else shape):
+                if symbol := dim.singleton():
+                    found.setdefault(symbol.name, (self._numbering.number(value), axis))
+        return found
+
+    def _shard_symbols(self, use: Use) -> dict[str, str]:
+        if not self._prepared.dynamic_inputs:
+            return {}
+        assumed = self._prepared.equalities(use.nodes).sizes
+        return self._shapes.renamed_symbols([*use.inputs, *use.outputs], assumed)
 
     def _order(self, main: ir.Graph) -> Order:
         writer, steps = ControlWriter(self._shapes, self._cheap, self._numbering.number), itertools.count()
@@ -123,6 +140,7 @@ class Wiring:
             directly_after=directly,
             dims_that_may_be_zero=tuple(self._assuming.written(dim) for dim in doubtful if doubtful[dim]),
             may_be_empty_unforeseen=not all(doubtful.values()),
+            symbols=self._shard_symbols(placed.use) if placed.part else {},
         )
 
 

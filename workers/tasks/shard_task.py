@@ -1,4 +1,4 @@
-"""One task on a worker: compile the shard and check it, or time its rival builds."""
+"""One task on a worker: compile the shard and check it, check it at given sizes, or time its rival builds."""
 
 import errno
 import functools
@@ -8,18 +8,21 @@ from typing import TypeVar
 from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.machine import why_not_runnable
 from passes.runner import PassRunner
+from passes.shapes import ShapeError
 from passes.shards import Shard
 from workers.check.checker import Checker, Loader
+from workers.check.sizes import Sizes
 from workers.check.trials import Trials
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.iree_backend.link import Call, Function, link_text
 from workers.iree_backend.tools import serialise
 from workers.messages.requests import Request
-from workers.messages.results import Code, Compiled, Failure, Result, SetupError, Verdict
+from workers.messages.results import AtSize, Code, Compiled, Failure, Result, SetupError, Verdict
 from workers.tasks.compile_step import CompileStep, with_reproducer
 from workers.tasks.core_usage import Meter
 from workers.tasks.kernel_timing import time_kernels
+from workers.tasks.size_figures import figures_at
 from workers.tasks.timing import time_rivals
 
 T = TypeVar("T")
@@ -35,7 +38,12 @@ class ShardTask:
     def run(self) -> Result:
         """Raises SetupError if the job's set-up is bad, and OSError if this machine is unfit for any job."""
         request, meter = self._request, Meter(self._sandbox, self._threads)
-        answers = self._measure(request.rivals) if request.rivals else self._compile_and_check()
+        if request.rivals:
+            answers = self._measure(request.rivals)
+        elif request.sizes and request.code:
+            answers = self._at_sizes(request.code)
+        else:
+            answers = self._compile_and_check()
         accounts = {
             "pass_times": self._runner.timer.seconds,
             "compiler_times": self._compiling.compiler_times,
@@ -58,16 +66,51 @@ class ShardTask:
         )
 
     def _check(self, code: Code) -> Verdict | Failure:
-        shard = self._request.shard
-        if obstacle := why_not_runnable(self._request.target):
-            return Verdict(unchecked=f"the worker cannot run it: {obstacle}", cannot_run=True)
+        if unable := self._cannot_run():
+            return unable
         with self._runner.running("check"):
-            load = self._loader(shard, code)
-            checker = Checker(
-                shard, *open_shard(shard), load, self._threads, self._build_probe, narrows=code.narrows
-            )
-            verdict = checker.verdict(self._sandbox)
+            verdict = self._checker(code).verdict(self._sandbox)
         return with_reproducer(self._request, verdict.failure, code.mlir) if verdict.failure else verdict
+
+    def _cannot_run(self) -> Verdict | None:
+        obstacle = why_not_runnable(self._request.target)
+        return (
+            Verdict(unchecked=f"the worker cannot run it: {obstacle}", cannot_run=True) if obstacle else None
+        )
+
+    def _checker(self, code: Code) -> Checker:
+        shard = self._request.shard
+        load = self._loader(shard, code)
+        return Checker(
+            shard, *open_shard(shard), load, self._threads, self._build_probe, narrows=code.narrows
+        )
+
+    def _at_sizes(self, code: Code) -> Result:
+        request = self._request
+
+        def measured(sizes: Sizes) -> AtSize:
+            try:
+                return AtSize(figures=figures_at(request.shard, code, sizes, request.allowances))
+            except (ShapeError, ZeroDivisionError) as error:
+                return AtSize(verdict=Verdict(unchecked=str(error)))
+
+        def examined() -> Result:
+            with self._runner.running("size_figures"):
+                answers = list(map(measured, request.sizes))
+            valid = [place for place, each in enumerate(answers) if each.figures and request.check]
+            verdicts = self._check_at(code, [request.sizes[place] for place in valid]) if valid else []
+            for place, verdict in zip(valid, verdicts, strict=True):
+                answers[place] = answers[place].model_copy(update={"verdict": verdict})
+            return Result(at_sizes=tuple(answers))
+
+        result = _or_failure(examined)
+        return request.failed(result) if isinstance(result, Failure) else result
+
+    def _check_at(self, code: Code, sizes: Sequence[Sizes]) -> list[Verdict]:
+        if unable := self._cannot_run():
+            return [unable] * len(sizes)
+        with self._runner.running("check_sizes"):
+            return self._checker(code).verdicts_at(sizes, self._sandbox)
 
     def _build_probe(self, probe: Shard) -> Loader | Failure:
         """Compiles a changed copy of the shard for the check. Nothing of it is kept."""

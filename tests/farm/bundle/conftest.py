@@ -66,4 +66,4 @@ def embedder(shop):
             "w": random.standard_normal((256, 256), np.float32) / 16,
         },
     )
-    return shop.build(model, variants=[{"n": "dynamic"}, {"n": [2, 4]}])
+    return shop.build(model, variants=[{"n": "dynamic"}, {"n": [2, 4]}], options={"share_lengths": False})

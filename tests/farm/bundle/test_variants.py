@@ -26,7 +26,12 @@ def loads(monkeypatch):
 
 @pytest.fixture(scope="module")
 def two_machines(shop):
-    return shop.build(NEGATE, variants=[{"a": 1, "b": 2}, {"a": 3, "b": 4}], targets=[FOREIGN, "host"])
+    return shop.build(
+        NEGATE,
+        variants=[{"a": 1, "b": 2}, {"a": 3, "b": 4}],
+        targets=[FOREIGN, "host"],
+        options={"share_lengths": False},
+    )
 
 
 def module_of(built, target="host", **dims):

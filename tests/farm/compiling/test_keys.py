@@ -24,6 +24,7 @@ OTHER_VALUES = {
     "force": ("a",),
     "opt_out": ("a",),
     "scopes": {"a": ("b",)},
+    "share_lengths": False,
     "data_tiling": False,
     "compiler_flags": ("--b",),
     "compiler": sys.executable,
