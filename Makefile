@@ -56,8 +56,9 @@ fuzz-readers: $(VENV)/.installed
 test-kernels: $(VENV)/.installed
 	$(BIN)/pytest -m slow tests/workers/iree_backend/kernels
 
-test-models: $(VENV)/.installed models
-	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/passes tests/farm/bundle tests/farm/targets \
+test-models: $(VENV)/.installed $(EXPORT_VENV)/.installed models
+	FARM_TEST_MODELS=$(MODELS) FARM_TEST_EXPORT_VENV=$(EXPORT_VENV) \
+		$(BIN)/pytest -m slow tests/passes tests/farm/bundle tests/farm/targets tests/farm/model \
 		tests/farm/test_exported_models.py tests/farm/test_unbound_models.py tests/farm/test_quantised_models.py
 
 test-shipped: $(VENV)/.installed $(SHIPPED)

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 Sample = StrPath | Mapping[str, Any]
 """An `.npz` file, or arrays by input name."""
+Model = Any
+"""An `onnx.ModelProto`, an `onnx_ir.Model` or a `torch.onnx.ONNXProgram`, whose packages may not be imported here."""
 DEFAULT_OUTPUT = "build"
 
 
 def build(
-    source: StrPath,
+    source: StrPath | Model,
     *,
     dims: Mapping[str, int | Sequence[int]] | None = None,
     pins: Mapping[str, object] | None = None,
@@ -30,6 +32,8 @@ def build(
     options: Mapping[str, object] | None = None,
     expect: Mapping[str, object] | None = None,
     jobs: str | Sequence[str] = (),
+    name: str | None = None,
+    inputs: Sample | Sequence[Sample] = (),
     output: StrPath = DEFAULT_OUTPUT,
     cache: StrPath | None = None,
     cache_read_only: bool = False,
@@ -45,10 +49,14 @@ def build(
     Raises UsageError for a bad manifest, or a lone job's bad model or dims. Any other failure of a job is
     in the report. With no `address`, it uses the Ray that this program has joined, or else a private one.
     """
+    from dataclasses import replace
+
     from farm.building.driver import Driver
 
+    batch = _jobs(source, dims, pins, targets, options, expect, jobs, name)
+    samples = tuple(each if isinstance(each, Mapping) else _path(each) for each in _samples(inputs))
     driver = Driver(
-        _jobs(source, dims, pins, targets, options, expect, jobs),
+        [replace(job, inputs=samples or job.inputs) for job in batch],
         listener or _ignore,
         cache=None if cache is None else os.fspath(cache),
         cache_read_only=cache_read_only,
@@ -60,7 +68,7 @@ def build(
 
 
 def plan(
-    source: StrPath,
+    source: StrPath | Model,
     *,
     dims: Mapping[str, int | Sequence[int]] | None = None,
     pins: Mapping[str, object] | None = None,
@@ -68,13 +76,14 @@ def plan(
     options: Mapping[str, object] | None = None,
     expect: Mapping[str, object] | None = None,
     jobs: str | Sequence[str] = (),
+    name: str | None = None,
     cache: StrPath | None = None,
     listener: Listener | None = None,
 ) -> Report:
     """What `build` would do. It compiles nothing and writes nothing; shards still to compile are "pending"."""
     from farm.building.driver import Driver
 
-    batch = _jobs(source, dims, pins, targets, options, expect, jobs)
+    batch = _jobs(source, dims, pins, targets, options, expect, jobs, name)
     return Driver(batch, listener or _ignore, cache=None if cache is None else os.fspath(cache)).plan()
 
 
@@ -96,7 +105,6 @@ def verify(
     from farm.manifest import read_expect
     from farm.verifying.verify import verify_bundle
 
-    samples = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
     asked = {
         "tolerance": tolerance,
         "min_cosine": min_cosine,
@@ -104,7 +112,9 @@ def verify(
         "outputs": outputs or None,
     }
     expect = read_expect({key: value for key, value in asked.items() if value is not None})
-    return verify_bundle(_path(bundle), samples, None if model is None else os.fspath(model), target, expect)
+    return verify_bundle(
+        _path(bundle), _samples(inputs), None if model is None else os.fspath(model), target, expect
+    )
 
 
 def export(
@@ -123,26 +133,32 @@ def export(
 
 
 def _jobs(
-    source: StrPath,
+    source: object,
     dims: Mapping[str, int | Sequence[int]] | None,
     pins: Mapping[str, object] | None,
     targets: str | Sequence[str],
     options: Mapping[str, object] | None,
     expect: Mapping[str, object] | None,
     only: str | Sequence[str],
+    name: str | None,
 ) -> tuple[Job, ...]:
     from farm.manifest import read_jobs
 
     targets, only = ([each] if isinstance(each, str) else each for each in (targets, only))
     return read_jobs(
-        os.fspath(source),
+        source,
         dims=dims or {},
         pins=pins or {},
         targets=targets,
         options=options or {},
         expect=expect or {},
         only=only,
+        name=name,
     ).jobs
+
+
+def _samples(inputs: Sample | Sequence[Sample]) -> Sequence[Sample]:
+    return [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
 
 
 def _path(path: StrPath) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from farm.building.job_variants import LinkableVariant
 from farm.manifest import Job
-from farm.output.file_set import replace_files
+from farm.output.file_set import FileSet
 from farm.output.folder import OutputFolder
 from farm.output.ownership import starts_like
 
@@ -25,33 +25,46 @@ _is_dump = starts_like(rb"<\s+ir_version=|module\b|#\w+ = ")
 
 def write_diagnostics(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> list[str]:
     """Returns the warnings to give."""
-    kept = _write_reproducers(output, job, variants)
+    kept = reproducers_of(output, job.name).replace(_reproducers(variants))
     if job.options.dump_pass_ir:
-        kept += _write_dumps(output, job, variants)
+        kept += dumps_of(output, job.name, job.options.dump_ir_dir).replace(_dumps(variants))
     if not kept:
         return []
     more = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
     return [f"did not write {kept[0]}{more}: a file that is not as a build left it is in the way"]
 
 
-def _write_reproducers(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> list[Path]:
-    root = output.path / REPRODUCERS / job.name
-    files = {
-        "/".join(map(_file_name, name.split("/"))): content
-        for each in variants
-        for name, content in each.planned.reproducers.items()
-    }
+def reproducers_of(output: OutputFolder, job: str) -> FileSet:
+    root = output.path / REPRODUCERS / job
 
     def looks_own(name: str) -> bool:
         found = _REPRODUCER_FILE.fullmatch(name)
         return found is not None and _is_script(root / found[1] / "reproduce.sh")
 
-    return replace_files(root, files, output.note(job.name, "reproducers"), looks_own)
+    return FileSet(root, output.note(job, "reproducers"), looks_own)
 
 
-def _write_dumps(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> list[Path]:
-    root = Path(job.options.dump_ir_dir or output.path / "ir") / job.name
-    files = {
+def dumps_of(output: OutputFolder, job: str, dump_ir_dir: str | None) -> FileSet:
+    root = Path(dump_ir_dir or output.path / "ir") / job
+
+    def looks_own(name: str) -> bool:
+        return _DUMP_FILE.fullmatch(name) is not None and _is_dump(root / name)
+
+    # Each folder of dumps has a listing of its own.
+    folder = hashlib.sha256(os.fsencode(dump_ir_dir or "")).hexdigest()[:16]
+    return FileSet(root, output.note(job, f"dumps-{folder}"), looks_own)
+
+
+def _reproducers(variants: Sequence[LinkableVariant]) -> dict[str, bytes]:
+    return {
+        "/".join(map(_file_name, name.split("/"))): content
+        for each in variants
+        for name, content in each.planned.reproducers.items()
+    }
+
+
+def _dumps(variants: Sequence[LinkableVariant]) -> dict[str, bytes]:
+    return {
         "/".join(
             map(_file_name, (f"{number}-{variant.target.name}", maker, f"{turn:02}-{name}"))
         ): text.encode()
@@ -59,13 +72,6 @@ def _write_dumps(output: OutputFolder, job: Job, variants: Sequence[LinkableVari
         for maker, dumps in variant.planned.dumps.items()
         for turn, (name, text) in enumerate(dumps)
     }
-
-    def looks_own(name: str) -> bool:
-        return _DUMP_FILE.fullmatch(name) is not None and _is_dump(root / name)
-
-    # Each folder of dumps has a listing of its own.
-    folder = hashlib.sha256(os.fsencode(job.options.dump_ir_dir or "")).hexdigest()[:16]
-    return replace_files(root, files, output.note(job.name, f"dumps-{folder}"), looks_own)
 
 
 def _file_name(text: str) -> str:

@@ -8,7 +8,7 @@ from farm.events import Listener, Notice
 from farm.manifest import Expect, Job
 from farm.manifest.options import Options
 from farm.reporting.report import Gate, Latency, VariantReport, unmeasured
-from farm.reporting.text import beside, counted, duration, listed_shapes
+from farm.reporting.text import beside, counted, duration, listed_counts, listed_shapes
 from farm_runtime.errors import FarmError
 
 _LISTED = 5
@@ -45,8 +45,7 @@ def _fallback_gates(variant: VariantReport, expect: Expect) -> Iterator[Gate]:
 
 
 def _on_onnxruntime(ops: Sequence[str]) -> str:
-    counts = [f"{count:,} {op}" for op, count in Counter(ops).most_common()]
-    which = f" ({', '.join(counts[:_LISTED])}{', ...' * (len(counts) > _LISTED)})" if ops else ""
+    which = f" ({listed_counts(Counter(ops))})" if ops else ""
     return f"{counted(len(ops), 'node')} {'falls' if len(ops) == 1 else 'fall'} back{which}"
 
 

@@ -5,6 +5,7 @@ import contextlib
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from farm.building.diagnostics import write_diagnostics
@@ -17,7 +18,7 @@ from farm.manifest import Expect, Job
 from farm.model.skeleton import Skeleton, read_skeleton
 from farm.model.source import Source
 from farm.model.stamp import Stamp
-from farm.output.folder import OutputFolder, Receipt
+from farm.output.folder import KEPT_MODELS, OutputFolder, Receipt
 from farm.output.staging import Stage
 from farm.output.weights import WeightArchive
 from farm.reporting.report import Gate, VariantReport
@@ -37,13 +38,34 @@ class JobBuild:
     unchanged: bool = False
 
     async def plan(self) -> None:
-        await self._plan(await self._read_model(), None)
+        job = self.job
+        find = partial(Source.temporary, job.in_memory) if job.in_memory else partial(Source.find, job.model)
+        await self._plan(await self._read_model(await asyncio.to_thread(find)), None)
         require_gates(self.variants)
 
     async def build(self, output: OutputFolder, *, verify: bool, bench: bool) -> None:
+        output.require_replaceable(self.job.name)
+        with contextlib.ExitStack() as held:
+            source = await asyncio.to_thread(self._find_source, output, held)
+            await self._build(output, await self._read_model(source), verify=verify, bench=bench)
+
+    def _find_source(self, output: OutputFolder, held: contextlib.ExitStack) -> Source:
+        """A model with no ONNX file gets one in the output folder. One that an earlier build made may go."""
         job = self.job
-        output.require_replaceable(job.name)
-        skeleton = await self._read_model()
+        found = job.in_memory or Source.locate(job.model)
+        model = found.unconverted() or found if isinstance(found, Source) else found
+        if isinstance(model, Source) and not output.note(job.name, KEPT_MODELS).exists():
+            return model
+        from farm.output.kept_models import KeptModels
+
+        kept = KeptModels(output, job.name)
+        held.callback(kept.prune)
+        return (
+            model if isinstance(model, Source) else Source(model.name, kept.keep(model, held), is_made=True)
+        )
+
+    async def _build(self, output: OutputFolder, skeleton: Skeleton, *, verify: bool, bench: bool) -> None:
+        job = self.job
         receipt = output.current_receipt(job.name, skeleton.stamps)
         async with self._staging(output, skeleton, eagerly=receipt is None) as staging:
             digest = await self._stage(output, skeleton, staging, receipt)
@@ -58,8 +80,7 @@ class JobBuild:
                 stamps = skeleton.stamps if skeleton.is_settled else None
                 await asyncio.to_thread(output.publish, staging.stage, job.name, digest, stamps)
 
-    async def _read_model(self) -> Skeleton:
-        source = await asyncio.to_thread(Source.find, self.job.model)
+    async def _read_model(self, source: Source) -> Skeleton:
         with self.context.ledger.passes.timed("read_model"):
             return await asyncio.to_thread(read_skeleton, source)
 

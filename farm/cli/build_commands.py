@@ -1,13 +1,14 @@
-"""`farm build` and `farm plan`."""
+"""The commands about whole builds: `farm build`, `farm plan`, `farm diff` and `farm clean`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from farm.api import DEFAULT_OUTPUT
 from farm.cli.flags import CacheFlag, Dims, Gates, Jobs, Json, Pins, Settings, Source, Targets
 from farm.cli.streams import show, show_json, silence_libraries
+from farm_runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from farm.manifest import Job
@@ -96,6 +97,48 @@ def plan(
     else:
         show(plan_summary(report, _tuned(jobs)))
     raise Exit(0 if report.ok else 1)
+
+
+def diff(
+    old: Annotated[Path, Argument(help="The earlier build's report.json, or its folder.")],
+    new: Annotated[Path, Argument(help="The later build's.")],
+    threshold: Annotated[
+        float, Option(min=0, metavar="PERCENT", help="The least change in latency or memory that counts.")
+    ] = 5.0,
+    markdown: Annotated[bool, Option("--markdown", help="Print a table for a CI summary.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Say what changed between two builds. Exits 1 if something got worse."""
+    from farm.cli.diff_text import markdown_diff, plain_diff
+    from farm.reporting.diff import diff_reports, read_report
+
+    if markdown and as_json:
+        raise UsageError("give either --markdown or --json")
+    if not threshold >= 0:
+        raise UsageError("--threshold should be a number")
+    found = diff_reports(read_report(old.expanduser()), read_report(new.expanduser()), threshold / 100)
+    if as_json:
+        show_json(found.model_dump_json(indent=1))
+    else:
+        show(markdown_diff(found) if markdown else plain_diff(found))
+    raise Exit(1 if found.is_worse else 0)
+
+
+def clean(
+    manifests: Annotated[list[str], Argument(help="Every manifest that builds into the folder.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="The builds' output folder.")
+    ] = Path(DEFAULT_OUTPUT),
+    dry_run: Annotated[bool, Option("--dry-run", "-n", help="Only say what would be removed.")] = False,
+) -> None:
+    """Remove the bundles of jobs that have left the manifest."""
+    from farm.building import cleaning
+    from farm.cli.summary import clean_summary
+    from farm.manifest import read_job_names
+
+    jobs = {name for manifest in manifests for name in read_job_names(manifest)}
+    for line in clean_summary(cleaning.clean(output.expanduser(), jobs, dry_run=dry_run), dry_run=dry_run):
+        show([line])
 
 
 def _jobs(

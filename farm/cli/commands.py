@@ -39,6 +39,8 @@ def farm(
 for _command in (
     build_commands.build,
     build_commands.plan,
+    build_commands.diff,
+    build_commands.clean,
     bundle_commands.run,
     bundle_commands.verify,
     bundle_commands.export,

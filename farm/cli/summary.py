@@ -1,14 +1,18 @@
 """A report in a few lines. `tuned` names the jobs whose `tuning` option asks to see flags."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from farm.building.diagnostics import REPRODUCERS
 from farm.output.publishing import PAGE
-from farm.reporting.report import JobReport, Report, ShardReport, VariantReport
-from farm.reporting.text import counted, duration
+from farm.reporting.report import JobReport, Report, ShardReport, VariantReport, why_failed
+from farm.reporting.text import counted, duration, listed_counts, size
 from farm_runtime.bundle.format import describe_variant
+
+if TYPE_CHECKING:
+    from farm.building.cleaning import Cleaned
 
 _SLOWEST = 5
 _MOST_LINES = 5
@@ -58,10 +62,22 @@ def plan_summary(report: Report, tuned: Collection[str] = ()) -> Iterator[str]:
     yield f"{counted(len(pending), 'shard')} to compile, {report.cache_hits:,} in the cache{work}"
 
 
+def clean_summary(folders: Iterable["Cleaned"], *, dry_run: bool) -> Iterator[str]:
+    verb, is_clean = "would remove" if dry_run else "removed", True
+    for each in folders:
+        is_clean &= not each.files
+        if not each.files:
+            yield f"left {each.folder} alone: it is a link to a bundle elsewhere"
+        elif each.stays:
+            yield f"{verb} {counted(each.files, 'file')} from {each.folder} ({size(each.bytes)}); your own stay there"
+        else:
+            yield f"{verb} {each.folder} ({size(each.bytes)})"
+    if is_clean:
+        yield "nothing to remove"
+
+
 def _failed(job: JobReport) -> str:
-    missed = dict.fromkeys(gate.gate for variant in job.variants for gate in variant.gates if not gate.passed)
-    cause = f"it misses {', '.join(missed)}" if missed else _brief(job.error or "")
-    return f"{job.name}: failed: {cause}"
+    return f"{job.name}: failed: {_brief(why_failed(job))}"
 
 
 def _variant(variant: VariantReport) -> Iterator[str]:
@@ -77,8 +93,7 @@ def _variant(variant: VariantReport) -> Iterator[str]:
     ops = Counter(each.op for each in causes).most_common()
     yield from _first_few([f"on onnxruntime: {count:,} {op} ({_brief(reasons[op])})" for op, count in ops])
     if neighbours := Counter(each.op for each in variant.fallbacks if not each.is_cause):
-        listed = ", ".join(f"{count:,} {op}" for op, count in neighbours.most_common(_MOST_LINES))
-        listed += ", ..." if len(neighbours) > _MOST_LINES else ""
+        listed = listed_counts(neighbours)
         if causes:
             yield f"    and with them: {listed}"
         else:

@@ -2,7 +2,7 @@
 
 from farm.manifest.flags import parse_dim_flags, parse_expect_flags, parse_pin_flags, parse_set_flags
 from farm.manifest.job import Batch, Job, Pins
-from farm.manifest.read import read_expect, read_jobs, read_pins
+from farm.manifest.read import read_expect, read_job_names, read_jobs, read_pins
 from farm.manifest.sections import Expect, manifest_schema
 from farm.manifest.starter import starter_manifest
 
@@ -17,6 +17,7 @@ __all__ = [
     "parse_pin_flags",
     "parse_set_flags",
     "read_expect",
+    "read_job_names",
     "read_jobs",
     "read_pins",
     "starter_manifest",

@@ -4,12 +4,16 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from farm.manifest.limits import MAX_NAME_BYTES
 from farm.manifest.options import Options
 from farm.manifest.sections import Expect
 from farm_runtime.bundle.target import Target
 from workers.planning.given import JobBrief, PinValue
+
+if TYPE_CHECKING:
+    from farm.model.unsaved import Unsaved
 
 Pins = Mapping[str, PinValue]
 """By the name of an input: the one value that a variant takes for it."""
@@ -22,19 +26,20 @@ class Job:
     name: str
     """Safe as the name of a folder."""
     model: str
-    """An absolute path, or hf://owner/repo/file."""
+    """An absolute path, or hf://owner/repo/file. For a model in memory, the name of its kind."""
     bindings: tuple[Mapping[str, int], ...]
     """One for each combination of dims and pins. A dim that is absent stays dynamic."""
     input_shapes: Mapping[str, tuple[int | str, ...]]
     """New dims, as sizes or names, by the name of an input."""
     targets: tuple[Target, ...]
     options: Options
-    inputs: tuple[Path, ...]
-    """Sample inputs, as .npz files."""
+    inputs: tuple[Path | Mapping[str, Any], ...]
+    """Sample inputs, as .npz files or as arrays by name."""
     pins: tuple[Pins, ...] = ({},)
     """One for each of `bindings`."""
     expect: Expect = field(default_factory=Expect)
     """Its `reference` is given as `model` is."""
+    in_memory: "Unsaved | None" = field(default=None, repr=False)
     place: str = field(default="", compare=False, repr=False)
     places_of_dims: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 

@@ -4,7 +4,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from farm.manifest.job import Batch, Pins, folder_identity, why_unfit_for_folder
@@ -29,7 +29,7 @@ class _Draft:
 
 
 def read_jobs(
-    source: str | Path,
+    source: object,
     *,
     dims: Mapping[str, int | Sequence[int]] = {},
     pins: Mapping[str, object] = {},
@@ -37,16 +37,26 @@ def read_jobs(
     options: Mapping[str, object] = {},
     expect: Mapping[str, object] = {},
     only: Sequence[str] = (),
+    name: str | None = None,
 ) -> Batch:
-    """`source` is a manifest or one model. `dims`, `pins`, `targets`, `options` and `expect` override every job's.
+    """`source` is a manifest, or one model whose job gets `name`. `dims`, `pins`, `targets`, `options` and
+    `expect` override every job's.
 
     `only` chooses jobs by name or glob pattern. Raises one UsageError, with a line for each problem.
     """
-    source = os.fspath(source)
-    problems = Problems()
-    from_manifest = source.lower().endswith(_MANIFEST_SUFFIXES) and "://" not in source
+    problems, model = Problems(), None
+    if isinstance(source, str | os.PathLike):
+        path = os.fsdecode(source)
+    else:
+        from farm.model.unsaved import in_memory
+
+        path, model = "", in_memory(source)
+    if (from_manifest := _is_manifest(path)) and name is not None:
+        raise UsageError(f"{path} is a manifest, which names its own jobs; `name` is for one model")
+    if not path and not model:
+        raise UsageError("name a manifest or a model")
     drafts, custom_targets = (
-        _read_manifest(source, problems) if from_manifest else ([_lone_model(source)], {})
+        _read_manifest(path, problems) if from_manifest else ([_lone_model(path, name)], {})
     )
     _check_names(drafts, problems)
 
@@ -58,7 +68,22 @@ def read_jobs(
     chosen = _chosen(drafts, listed(only), problems)
     jobs = tuple(maker.make(draft.name, draft.place, (*draft.layers, *flags)) for draft in chosen)
     problems.raise_any()
+    if model:
+        jobs = tuple(replace(job, model=model.name, in_memory=model) for job in jobs)
     return Batch(jobs, from_manifest)
+
+
+def read_job_names(manifest: str) -> list[str]:
+    """Neither the jobs' files nor their targets need exist here."""
+    if not _is_manifest(manifest):
+        raise UsageError(
+            f"{manifest} is no manifest: the name of one ends in {', '.join(_MANIFEST_SUFFIXES)}"
+        )
+    problems = Problems()
+    drafts, _ = _read_manifest(manifest, problems)
+    _check_names(drafts, problems)
+    problems.raise_any()
+    return [draft.name for draft in drafts]
 
 
 def read_pins(pins: Mapping[str, object]) -> Sequence[Pins]:
@@ -92,11 +117,14 @@ def _flag_layers(
     return [Layer(validated(Settings, place, problems), place, Path.cwd()) for place in places]
 
 
-def _lone_model(model: str) -> _Draft:
-    if not model:
-        raise UsageError("name a manifest or a model")
-    nowhere = Located(None, "")
-    return _Draft(stem_of(model), nowhere, (Layer(Settings(model=model), nowhere, Path.cwd()),))
+def _is_manifest(source: str) -> bool:
+    return source.lower().endswith(_MANIFEST_SUFFIXES) and "://" not in source
+
+
+def _lone_model(model: str, name: str | None) -> _Draft:
+    """`model` is empty for one in memory."""
+    nowhere, name = Located(None, ""), stem_of(model or "model") if name is None else str(name)
+    return _Draft(name, nowhere, (Layer(Settings(model=model), nowhere, Path.cwd()),))
 
 
 def _read_manifest(source: str, problems: Problems) -> tuple[list[_Draft], Mapping[str, Sequence[str]]]:
@@ -182,9 +210,7 @@ def _check_names(drafts: Sequence[_Draft], problems: Problems) -> None:
     for draft in drafts:
         place = draft.place.at("name")
         if cause := why_unfit_for_folder(draft.name):
-            advice = (
-                'choose another "name"' if place.line else "rename the file, or name the job in a manifest"
-            )
+            advice = 'choose another "name"' if place.line else "rename the file, or give the job a name"
             problems.add(place, f'job name "{draft.name}" {cause}, so it cannot name a bundle; {advice}')
         elif (other := first.setdefault(folder_identity(draft.name), draft)) is not draft:
             line = other.place.at("name").line

@@ -10,7 +10,7 @@ from farm_runtime.errors import UsageError
 _HEAD_BYTES = 512
 _CONVERT = 'convert it with `python -c "import onnx; onnx.save(onnx.load(IN, format=%r), OUT)"`'
 _EXPORT = "export the model with `torch.onnx.export` or `optimum-cli export onnx`"
-_TORCH = f"a PyTorch checkpoint; {_EXPORT}"
+_TORCH = f"a PyTorch checkpoint; {_EXPORT}. If `torch.export.save` wrote it, end its name in .pt2"
 _PICKLE = f"a Python pickle, such as a PyTorch checkpoint; {_EXPORT}, or with skl2onnx"
 _SAFETENSORS = f"a safetensors file, which has weights and no graph; {_EXPORT}"
 _ORT = "in onnxruntime's own .ort format; give the .onnx file that it was converted from"
@@ -35,7 +35,7 @@ _BY_CONTENT = (
 _BY_SUFFIX = {
     ".ort": _ORT,
     ".safetensors": _SAFETENSORS,
-    **dict.fromkeys((".pt", ".pth", ".pt2", ".pte", ".ckpt"), _TORCH),
+    **dict.fromkeys((".pt", ".pth", ".pte", ".ckpt"), _TORCH),
     **dict.fromkeys((".onnxtxt", ".onnxtext"), _TEXT),
     **dict.fromkeys((".textproto", ".txtpb", ".pbtxt", ".prototxt"), _TEXT_PROTO),
     **dict.fromkeys((".tflite", ".keras", ".h5"), _TENSORFLOW),
@@ -54,6 +54,8 @@ def not_a_model(source: Source, cause: str) -> UsageError:
     with contextlib.suppress(OSError), source.path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     name = PurePosixPath(source.name.lower())
+    if name.suffix == ".pt2" and head.startswith(b"PK"):
+        return UsageError(f"{source.name}: this .pt2 archive is damaged or cut short")
     kind = (
         next((kind for pattern, kind in _BY_CONTENT if re.match(pattern, head, re.DOTALL)), None)
         or (_TENSORFLOW if name.name == "saved_model.pb" else _BY_SUFFIX.get(name.suffix))

@@ -4,9 +4,13 @@ import os
 import posixpath
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from farm.model.hub import HUB, HubFile, cache_holding
 from farm_runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from farm.model.unsaved import Unsaved
 
 __all__ = ["HUB", "Source"]
 
@@ -18,9 +22,31 @@ class Source:
     path: Path
     on_hub: HubFile | None = None
     """At one commit, from which the external data comes too."""
+    is_made: bool = False
+    """The file was written for a model that had none."""
 
     @classmethod
     def find(cls, name: str) -> "Source":
+        """An ONNX file: one that is converted lasts as long as the result."""
+        source = cls.locate(name)
+        return cls.temporary(unsaved) if (unsaved := source.unconverted()) else source
+
+    @classmethod
+    def temporary(cls, model: "Unsaved") -> "Source":
+        import shutil
+        import tempfile
+        import weakref
+
+        from farm.model.unsaved import MODEL_FILE
+
+        folder = tempfile.mkdtemp(prefix="farm-")
+        source = cls(model.name, Path(folder, MODEL_FILE), is_made=True)
+        weakref.finalize(source, shutil.rmtree, folder, ignore_errors=True)
+        model.save(source.path)
+        return source
+
+    @classmethod
+    def locate(cls, name: str) -> "Source":
         if name.startswith(HUB):
             if (file := HubFile.parse(name)) is None:
                 raise UsageError(f'model "{name}" should be a path, or hf://owner/repo/file')
@@ -32,7 +58,17 @@ class Source:
     @property
     def lasting_name(self) -> str:
         """Still names this version after its branch has moved on."""
-        return str(self.on_hub or self.name)
+        return str(self.path if self.is_made else self.on_hub or self.name)
+
+    def unconverted(self) -> "Unsaved | None":
+        """None unless the file is one that `torch.export.save` wrote."""
+        if not self.name.lower().endswith(".pt2"):
+            return None
+        import zipfile
+
+        from farm.model.unsaved import exported_program
+
+        return exported_program(self.name, self.path) if zipfile.is_zipfile(self.path) else None
 
     def data_file(self, location: str) -> Path:
         """A file of external data, which must be in the model's folder."""

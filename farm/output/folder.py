@@ -14,16 +14,21 @@ from pathlib import Path
 
 from farm.model.stamp import Stamp
 from farm.output.ownership import REPORT_FILES, bundle_files, is_receipt
-from farm.output.renaming import private_name, write_over_own
+from farm.output.renaming import private_name, remove_own, write_over_own
 from farm.output.staging import Stage, require_replaceable
+from farm_runtime.bundle.format import CLUSTERS, INDEX
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
+
+KEPT_MODELS = "models"
+"""The subject of the note that is a folder of models: see kept_models.py."""
 
 _OWN = ".farm"
 _LOCK = "lock"
 _SCRATCH = re.compile(r"building-[0-9a-f]{16}")
 _STAGE = re.compile(r"\.farm-[0-9a-f]{16}")
-_FIRST_RELEASES_STAGE = re.compile(r"[0-9a-f]{16}(\.old)?")
+_DRAFT = re.compile(r"[0-9a-f]{16}(\.old)?")
+"""The first release named its stages so too."""
 
 
 class Receipt(Record):
@@ -51,7 +56,7 @@ class OutputFolder:
                 raise self._in_the_way(name)
         try:
             self._own.mkdir(parents=True, exist_ok=True)
-            with _locked(self._own / _LOCK):
+            with self.locked():
                 self._clear_abandoned()
                 self._scratch.mkdir()
                 self._held.enter_context(_locked(self._scratch / _LOCK))
@@ -63,8 +68,23 @@ class OutputFolder:
         with self._held, contextlib.suppress(OSError):
             _clear(self._scratch)
 
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Against all other builds into this folder, and this one's other threads."""
+        self._own.mkdir(exist_ok=True)
+        return _locked(self._own / _LOCK)
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[Path]:
+        """An empty folder from which files can be renamed into the output. A later build clears a killed one's."""
+        folder = self._scratch / secrets.token_hex(8)
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
     def require_replaceable(self, job: str) -> None:
-        with _locked(self._own / _LOCK):
+        with self.locked():
             require_replaceable(self._real(job), self.path / job)
 
     @contextlib.contextmanager
@@ -89,7 +109,7 @@ class OutputFolder:
 
     def publish(self, stage: Stage, job: str, contents: str, sources: tuple[Stamp, ...] | None) -> None:
         """`sources` is None if their stamps cannot be trusted."""
-        with _locked(self._own / _LOCK):
+        with self.locked():
             place, names = stage.place, sorted(bundle_files(stage.folder))
             self._swapped.add(place)
             stage.publish(self.path / job)
@@ -99,6 +119,23 @@ class OutputFolder:
                 files=tuple(Stamp.of(self.path / job / name) for name in names),
             )
             write_over_own(self.note(job, "receipt"), receipt.pack(), is_receipt)
+
+    def remove_bundle(self, job: str) -> None:
+        """The index goes first, so no reader opens half a bundle. The map of clusters marks what is left."""
+        place = self.path / job
+        with self.locked():
+            for name in sorted(bundle_files(place), key=lambda name: (name != INDEX, name == CLUSTERS)):
+                remove_own(place / name, Path.is_file)
+            with contextlib.suppress(OSError):
+                place.rmdir()
+
+    def forget(self, job: str) -> None:
+        remove_own(self.note(job, "receipt"), is_receipt)
+
+    def noted_jobs(self) -> set[str]:
+        """All that builds have left a note for."""
+        names = (path.name.rpartition(".")[0] for path in self._own.glob("*.*"))
+        return {*filter(None, names)}
 
     def after_swaps(self, stamp: Stamp) -> Stamp:
         """A file that lies in a bundle's folder gets a new change time when that bundle is replaced."""
@@ -122,7 +159,7 @@ class OutputFolder:
         return self._own / f"{job}.{subject}"
 
     def write_report(self, name: str, content: bytes) -> None:
-        with _locked(self._own / _LOCK):
+        with self.locked():
             if not write_over_own(self._real(name), content, REPORT_FILES[name]):
                 raise self._in_the_way(name)
 
@@ -146,7 +183,7 @@ def _clear(scratch: Path) -> None:
         if _STAGE.fullmatch(path.name):
             Stage(path.readlink() if path.is_symlink() else path).clear()
             path.unlink(missing_ok=True)
-        elif _FIRST_RELEASES_STAGE.fullmatch(path.name):
+        elif _DRAFT.fullmatch(path.name):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     (scratch / _LOCK).unlink()
     scratch.rmdir()

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -42,24 +43,27 @@ class MissExplainer:
         if not self._earlier:
             return "it was not in the cache, and there is no earlier bundle to compare with"
         if variant not in self._ancestors:
-            words = set(variant.split())
-            nearest = max(self._earlier, key=lambda each: len(words & set(each.variant.split())))
-            self._ancestors[variant] = _ancestors(nearest, clusters)
+            earlier = {each.variant: each for each in self._earlier}
+            nearest = earlier[nearest_variant(variant, earlier)]
+            self._ancestors[variant] = ancestor_keys(nearest, clusters)
         before, now = self._ancestors[variant].get(shard), clusters.keys[shard]
         if before is None:
             return "it was not in the cache, and the last build had no shard like it"
-        changed = [name for name in sorted({*before, *now}) if before.get(name) != now.get(name)]
-        if "graph" in changed and ("boundary" in changed or "opsets" in changed):
-            changed.remove("graph")  # Its digest covers those too.
-        if not changed:
+        if not (changed := key_changes(before, now)):
             return (
                 "its key is unchanged: this cache never had it or has lost it,"
                 " or `tuning` or `dump_pass_ir` asked for a compile"
             )
-        return "changed since the last build: " + "; ".join(_change(name, before, now) for name in changed)
+        return f"changed since the last build: {changed}"
 
 
-def _ancestors(earlier: ClusterMap, clusters: ClusterMap) -> dict[str, dict[str, str] | None]:
+def nearest_variant(variant: str, others: Iterable[str]) -> str:
+    """The one that shares most of its target, dims and pins."""
+    words = set(variant.split())
+    return max(others, key=lambda other: (other == variant, len(words & set(other.split()))))
+
+
+def ancestor_keys(earlier: ClusterMap, clusters: ClusterMap) -> dict[str, dict[str, str] | None]:
     """For each shard, the earlier key of itself, of the shard with most of its nodes, or of the one in its place."""
     holders = {node: group.shard for group in earlier.groups for node in group.nodes}
     by_place = {group.cluster: group.shard for group in earlier.groups}
@@ -72,6 +76,14 @@ def _ancestors(earlier: ClusterMap, clusters: ClusterMap) -> dict[str, dict[str,
         shard: earlier.keys.get(shard) or earlier.keys.get(own.most_common(1)[0][0] or "")
         for shard, own in votes.items()
     }
+
+
+def key_changes(before: dict[str, str], now: dict[str, str]) -> str:
+    """Empty if there are none."""
+    changed = [name for name in sorted({*before, *now}) if before.get(name) != now.get(name)]
+    if "graph" in changed and ("boundary" in changed or "opsets" in changed):
+        changed.remove("graph")  # Its digest covers those too.
+    return "; ".join(_change(name, before, now) for name in changed)
 
 
 def _change(name: str, before: dict[str, str], now: dict[str, str]) -> str:

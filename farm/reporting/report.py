@@ -169,6 +169,15 @@ def pack_members(clusters: Sequence[Sequence[tuple[str, str]]]) -> str:
     return base64.b64encode(zlib.compress(json.dumps(clusters).encode(), 1)).decode()
 
 
+def unpack_members(members: str) -> list[tuple[tuple[str, str], ...]]:
+    """Empty for a report that has none."""
+    try:
+        clusters = json.loads(zlib.decompress(base64.b64decode(members)))
+        return [tuple((str(name), str(op)) for name, op in nodes) for nodes in clusters]
+    except (ValueError, TypeError, zlib.error):
+        return []
+
+
 class JobReport(Record):
     name: str
     status: Literal["ok", "failed"]
@@ -180,6 +189,12 @@ class JobReport(Record):
     start: float
     end: float
     variants: tuple[VariantReport, ...] = ()
+
+
+def why_failed(job: JobReport) -> str:
+    """In one line."""
+    missed = dict.fromkeys(gate.gate for variant in job.variants for gate in variant.gates if not gate.passed)
+    return f"it misses {', '.join(missed)}" if missed else (job.error or "").partition("\n")[0]
 
 
 class CoreRecord(Record):

@@ -1,8 +1,10 @@
 """Numbers as they are shown to people."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 _MOST_SHAPES = 4
+_MOST_COUNTS = 5
 
 
 def counted(number: int, noun: str) -> str:
@@ -33,6 +35,11 @@ def beside(figure: float, limit: float, digits: int = 3) -> str:
     texts = (f"{figure:.{count}g}" for count in range(max(digits, whole), 18))
     side = (figure < limit, figure > limit)
     return next(text for text in texts if (float(text) < limit, float(text) > limit) == side)
+
+
+def listed_counts(counts: Counter[str]) -> str:
+    listed = ", ".join(f"{count:,} {name}" for name, count in counts.most_common(_MOST_COUNTS))
+    return listed + (", ..." if len(counts) > _MOST_COUNTS else "")
 
 
 def listed_shapes(shapes: Mapping[str, Sequence[int]]) -> str:

@@ -1,15 +1,14 @@
 """A bundle's source model, in a form that onnxruntime can load."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 
+from farm.model.proto_tensors import tensors_of
 from farm.model.source import Source
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.errors import UsageError
-from farm_runtime.serving.randomness import all_nodes
 
 
 def find_source(files: BundleFiles, moved_to: str | None) -> Source:
@@ -25,7 +24,7 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, str | None]:
     onnxruntime follows no link out of that folder, and in the Hub's cache every file is one.
     """
     model = onnx.load(source.path, format="protobuf", load_external_data=False)
-    entries = [e for tensor in _tensors(model) for e in tensor.external_data if e.key == "location"]
+    entries = [e for tensor in tensors_of(model) for e in tensor.external_data if e.key == "location"]
     files = {place: source.data_file(place).resolve() for place in {e.value for e in entries}}
     folder = os.path.commonpath([file.parent for file in files.values()]) if files else None
     for entry in entries:
@@ -40,11 +39,3 @@ def loadable_model(source: Source, scratch: Path) -> tuple[Path, str | None]:
         return source.path, None
     (scratch / "model.onnx").write_bytes(model.SerializeToString())
     return scratch / "model.onnx", folder
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
-    for node in all_nodes(model):
-        for held in node.attribute:
-            yield from (held.t, *held.tensors)
-            yield from (tensor for body in (held.g, *held.graphs) for tensor in body.initializer)

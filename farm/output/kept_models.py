@@ -1,0 +1,80 @@
+"""The ONNX files that a build makes of a model that has none, such as one in memory.
+
+They stay in the output folder for as long as the job's bundle names them as its source, so that `farm verify` and
+`farm bench` find them. Each is named by its content, so a model that has not changed keeps its files and their stamps.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from farm.model.unsaved import FILE_NAMES, MODEL_FILE, Unsaved, digest_of
+from farm.output.folder import KEPT_MODELS, OutputFolder
+from farm_runtime.bundle.format import read_index
+from farm_runtime.errors import UsageError
+
+_SETTLING_SECONDS = 0.025
+"""The stamp of a younger file is not trusted, and the next build would write the bundle again."""
+_DIGEST = re.compile("[0-9a-f]{16}")
+
+
+class KeptModels:
+    """A build holds a shared lock on the folder of the model that it uses, which keeps others from pruning it."""
+
+    def __init__(self, output: OutputFolder, job: str) -> None:
+        self._output, self._bundle, self._root = output, output.path / job, output.note(job, KEPT_MODELS)
+
+    def keep(self, model: Unsaved, held: contextlib.ExitStack) -> Path:
+        """The model's file. It is safe from `prune` until `held` is closed, and then if the bundle names it."""
+        digest = model.digest()
+        if digest is None or not self._take(digest, None, held):
+            with self._output.draft() as draft:
+                model.save(draft / MODEL_FILE)
+                digest = digest or digest_of(sorted(draft.iterdir()))
+                self._take(digest, draft, held)
+            time.sleep(_SETTLING_SECONDS)
+        return self._root / digest / MODEL_FILE
+
+    def prune(self) -> None:
+        with self._output.locked(), contextlib.suppress(FileNotFoundError):
+            used = self._used()
+            for folder in list(self._root.iterdir()):
+                if _DIGEST.fullmatch(folder.name) and folder.name != used and not folder.is_symlink():
+                    with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                        for name in FILE_NAMES:
+                            (folder / name).unlink(missing_ok=True)
+                        folder.rmdir()
+            with contextlib.suppress(OSError):
+                self._root.rmdir()
+
+    def _take(self, digest: str, draft: Path | None, held: contextlib.ExitStack) -> bool:
+        folder = self._root / digest
+        with self._output.locked():
+            if not (folder / MODEL_FILE).exists():
+                if draft is None:
+                    return False
+                folder.mkdir(parents=True, exist_ok=True)
+                for file in sorted(draft.iterdir(), key=lambda file: file.name == MODEL_FILE):
+                    file.rename(folder / file.name)
+            held.enter_context(_locked(folder, fcntl.LOCK_SH))
+        return True
+
+    def _used(self) -> str | None:
+        """By its folder's name alone, since the output folder may have moved."""
+        with contextlib.suppress(UsageError):
+            return Path(read_index(self._bundle).source).parent.name
+        return None
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, flags: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, flags)
+        yield
+    finally:
+        os.close(descriptor)
