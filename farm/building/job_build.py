@@ -40,7 +40,11 @@ class JobBuild:
     async def plan(self) -> None:
         job = self.job
         find = partial(Source.temporary, job.in_memory) if job.in_memory else partial(Source.find, job.model)
-        await self._plan(await self._read_model(await asyncio.to_thread(find)), None)
+        source = await asyncio.to_thread(find)
+        try:
+            await self._plan(await self._read_model(source), None)
+        finally:
+            source.discard()
         require_gates(self.variants)
 
     async def build(self, output: OutputFolder, *, verify: bool, bench: bool) -> None:

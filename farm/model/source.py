@@ -2,7 +2,9 @@
 
 import os
 import posixpath
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,15 +26,18 @@ class Source:
     """At one commit, from which the external data comes too."""
     is_made: bool = False
     """The file was written for a model that had none."""
+    discard: Callable[[], object] = field(default=lambda: None, compare=False)
+    """Removes the file if it is temporary."""
 
     @classmethod
     def find(cls, name: str) -> "Source":
-        """An ONNX file: one that is converted lasts as long as the result."""
+        """An ONNX file. One that had to be converted is temporary."""
         source = cls.locate(name)
         return cls.temporary(unsaved) if (unsaved := source.unconverted()) else source
 
     @classmethod
     def temporary(cls, model: "Unsaved") -> "Source":
+        """Its file lasts until `discard`, or else as long as the result."""
         import shutil
         import tempfile
         import weakref
@@ -40,8 +45,9 @@ class Source:
         from farm.model.unsaved import MODEL_FILE
 
         folder = tempfile.mkdtemp(prefix="farm-")
-        source = cls(model.name, Path(folder, MODEL_FILE), is_made=True)
-        weakref.finalize(source, shutil.rmtree, folder, ignore_errors=True)
+        discard = partial(shutil.rmtree, folder, ignore_errors=True)
+        source = cls(model.name, Path(folder, MODEL_FILE), is_made=True, discard=discard)
+        weakref.finalize(source, discard)
         model.save(source.path)
         return source
 
