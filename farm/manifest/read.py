@@ -194,13 +194,14 @@ def _job_places(root: Located, problems: Problems) -> list[Located]:
 
 
 def _check_custom_names(place: Located, manifest: Manifest, problems: Problems) -> None:
+    """A name may hide a listed one, or each target that a release adds would break someone's manifest."""
     seen = set()
     for name in manifest.custom_targets:
         if not re.fullmatch(r"\w[\w.+-]{0,63}", name):
             problems.add(
                 place.at(name), f'a target\'s name has up to 64 letters, digits and "._+-", unlike "{name}"'
             )
-        elif canonical_name(name) or name.lower() in seen:
+        elif canonical_name(name) == "host" or name.lower() in seen:
             problems.add(place.at(name), f'there is already a target "{name}"; choose another name')
         seen.add(name.lower())
 

@@ -58,14 +58,13 @@ def test_tuning_shows_flags(cli, built, tuning, has_alternatives):
 
 def test_a_plan_tells_cached_from_pending_and_writes_nothing(cli, built):
     before = sorted(Path().rglob("*"))
-    ran = cli("plan", "model.onnx", "--dim", "batch=1,2", "-o", "elsewhere")
+    plan = ("plan", "model.onnx", "--dim", "batch=1,2", "--set", "share_lengths=false")
+    ran = cli(*plan, "-o", "elsewhere")
     assert ran.status == 0
     assert "used 1x, cached\n" in ran.out
     assert "used 1x, to compile, about " in ran.out
     assert "1 shard to compile, 1 in the cache; an estimated " in ran.out
-    variants = json.loads(cli("plan", "model.onnx", "--dim", "batch=1,2", "--json").out)["jobs"][0][
-        "variants"
-    ]
+    variants = json.loads(cli(*plan, "--json").out)["jobs"][0]["variants"]
     assert [variant["shards"][0]["origin"] for variant in variants] == ["cached", "pending"]
     assert sorted(Path().rglob("*")) == before
 

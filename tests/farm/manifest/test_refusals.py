@@ -90,7 +90,7 @@ def test_one_bad_line_gives_one_message(refusal, line, message):
         ("jobs: [{model: m.onnx, name: é}, {model: m.onnx, name: E\u0301}]", "duplicate job name"),
         ("targets: host\njobs: [{model: m.onnx}]", 'put "targets" in a job, or under "defaults"'),
         ("defaults: {targets: hots}\njobs: [{model: m.onnx, targets: host}]", 'unknown target "hots"'),
-        ("custom_targets: {arm64: --iree-x}\njobs: [{model: m.onnx}]", 'already a target "arm64"'),
+        ("custom_targets: {Host: --iree-x}\njobs: [{model: m.onnx}]", 'already a target "Host"'),
         ("custom_targets: {../a: --iree-x}\njobs: [{model: m.onnx}]", "a target's name has"),
         ("format: 2\nlater: 1", "jobs.yaml:1: this release reads only manifests of format 1"),
         ("jobs:\n\t- model: m.onnx", "indent with spaces"),
