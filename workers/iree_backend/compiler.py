@@ -11,7 +11,7 @@ import onnx
 from farm_runtime.records import Record
 from passes.runner import PassRunner
 from workers.host.isolation import Ended, Sandbox
-from workers.iree_backend import kernel_origins, subnormals
+from workers.iree_backend import front_end, kernel_origins, subnormals
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.relocate import ShardModule
 from workers.iree_backend.tools import stock_compiler
@@ -22,13 +22,15 @@ _LOWERING_ERROR = re.compile(r"'(torch|torch_c|func)\.[\w.]+'|!torch\.")
 _TIMING_ROW = re.compile(r"^\s+(?:[\d.]+ \(\s*[\d.]+%\)\s+)*([\d.]+) \(\s*[\d.]+%\)( +)(\S.*)$", re.MULTILINE)
 _KILLED_LINKER = re.compile(r"returned exit code (9|15|35072|36608)\b")
 """SIGKILL and SIGTERM, as `system` reports them with and without a shell in between."""
-_CONTROL = """
+_CONTROL = b"""
 func.func @main(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32> {
   %y = torch.aten.neg %x : !torch.vtensor<[4],f32> -> !torch.vtensor<[4],f32>
   return %y : !torch.vtensor<[4],f32>
 }
 """
 """A program that any working compiler takes."""
+_VERIFY_ONCE = "--verify=false"
+"""The input and the output are still verified as they are parsed, but not the whole module after each pass."""
 
 
 class Built(Record):
@@ -53,12 +55,12 @@ class Compiler:
         return ended.value.decode()
 
     def build(
-        self, mlir: str, flags: tuple[str, ...], prefix: str
+        self, mlir: str, flags: tuple[str, ...], prefix: str, *, all_kernels: bool = False
     ) -> tuple[Built | Failure, dict[str, float]]:
         """Also returns the seconds of IREE's own passes."""
         with _scratch() as folder:
             with self.runner.running("iree_compile"):
-                ended = self._run(self.executable, mlir, flags, folder)
+                ended = self._compile(mlir, flags, folder, all_kernels=all_kernels)
             if ended.trouble:
                 return _failure(ended), {}
             with self.runner.running("relocate"):
@@ -89,9 +91,24 @@ class Compiler:
         options = " and ".join(f'{name}="{value}"' for name, value in chosen.items() if value)
         raise SetupError(f"nothing can be compiled with {options}: {failure.message}")
 
-    def _run(self, executable: str | None, mlir: str, flags: tuple[str, ...], folder: str) -> Ended:
+    def _compile(self, mlir: str, flags: tuple[str, ...], folder: str, *, all_kernels: bool) -> Ended:
+        """Takes the short cuts that give the same code. A verdict against the shard never comes from one."""
+        if self.executable is None and front_end.is_worth_trying(mlir, flags, all_kernels=all_kernels):
+            ended = self.sandbox.call(
+                lambda: front_end.in_core_dialects(mlir, all_kernels=all_kernels), _is_from_iree
+            )
+            if ended.value:
+                quick = (*front_end.FLAGS, *([_VERIFY_ONCE] if all_kernels else []))
+                ended = self._run(None, ended.value, (*quick, *flags), folder)
+                if not ended.trouble:
+                    return ended
+            if ended.trouble not in (None, "refused", "crashed"):
+                return ended
+        return self._run(self.executable, mlir.encode(), flags, folder)
+
+    def _run(self, executable: str | None, mlir: bytes, flags: tuple[str, ...], folder: str) -> Ended:
         """Its value is the module in IREE's VM dialect."""
-        Path(folder, "shard.mlir").write_text(mlir)
+        Path(folder, "shard.mlir").write_bytes(mlir)
         for name, content in subnormals.files(flags).items():
             Path(folder, name).write_bytes(content)
         command = [

@@ -27,8 +27,8 @@ def with_fused_nodes(kernels: Iterable[Kernel], folder: Path) -> tuple[Kernel, .
     fused: dict[str, set[int]] = {}
     for file in (folder / _FOLDER).glob("*.mlir"):
         source = file.read_text(errors="replace")
-        for name in _EXPORT.findall(source):
-            fused[name.removeprefix("main$async_")] = nodes_at("".join(_COMPUTING.findall(source)))
+        names = [name.removeprefix("main$async_") for name in _EXPORT.findall(source)]
+        fused |= dict.fromkeys(names, nodes_at("".join(_COMPUTING.findall(source))))
 
     def nodes(kernel: Kernel) -> tuple[int, ...]:
         named = map(int, _NAMED.findall(kernel.name))

@@ -10,6 +10,7 @@ from workers.host.isolation import OutOfTime, Sandbox, within_time
 from workers.inference import infer, open_shard
 from workers.iree_backend import subnormals
 from workers.iree_backend.compiler import Compiler
+from workers.iree_backend.front_end import is_all_kernels
 from workers.iree_backend.kernels.placing import narrows_products, tunable_kernels
 from workers.iree_backend.lowering import lower
 from workers.iree_backend.reproducer import reproducer
@@ -40,7 +41,9 @@ class CompileStep:
         mlir = compiler.to_mlir(model, len(request.shard.inputs))
         if isinstance(mlir, Failure):
             return with_reproducer(request, mlir, "")
-        built, self.compiler_times = compiler.build(mlir, _flags(request), f"s{request.key[:16]}")
+        built, self.compiler_times = compiler.build(
+            mlir, _flags(request), f"s{request.key[:16]}", all_kernels=is_all_kernels(model)
+        )
         if isinstance(built, Failure):
             return with_reproducer(request, self._after_control(compiler, built), mlir)
         _proven.add(self._setup)

@@ -1,0 +1,96 @@
+"""The short cuts through the compiler must give the very code that the long way gives."""
+
+import random
+import subprocess
+from collections import Counter
+
+import onnx_ir as ir
+import pytest
+
+from passes.folding import fold_shapes
+from passes.runner import PassRunner
+from passes.shards import encapsulate
+from tests.building import parse
+from tests.sweep.cases import all_cases
+from tests.sweep.packs import host, prepared, rungs
+from workers.host.isolation import Sandbox
+from workers.inference import open_shard
+from workers.iree_backend import front_end
+from workers.iree_backend.compiler import Compiler
+from workers.iree_backend.importer import import_shard
+from workers.iree_backend.lowering import lower
+from workers.iree_backend.tools import stock_compiler
+from workers.messages.requests import Limits
+
+WEIGHTS = f"<float[4,4] w = {{{', '.join(map(str, range(16)))}}}>"
+ALL_KERNELS = f"g (float[n,4] x) => (float[n,4] y) {WEIGHTS} {{ p = MatMul(x, w) y = Relu(p) }}"
+STATIC = "g (float[3,4] x, int64[2] i) => (float[2,4] y) { r = Gather(x, i) y = Softplus(r) }"
+DYNAMIC = STATIC.replace("[3,4]", "[n,4]")
+
+
+def imported(proto, *, kernels=True):
+    """The MLIR of the first recipe, its flags, and whether it is all kernels."""
+    model = ir.serde.deserialize_model(proto)
+    (use,) = encapsulate(model, fold_shapes(model), [list(model.graph)])
+    recipe = rungs([proto], kernels=kernels)[0]
+    lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, host())
+    flags = (*host().flags, *recipe.flags)
+    return import_shard(lowered, len(use.inputs)), flags, front_end.is_all_kernels(lowered)
+
+
+def built(text, flags, all_kernels, executable=None):
+    compiler = Compiler(Sandbox(Limits()), PassRunner(), threads=1, executable=executable)
+    return compiler.build(text, flags, "s", all_kernels=all_kernels)
+
+
+@pytest.mark.parametrize("model", [ALL_KERNELS, STATIC], ids=["all kernels", "static"])
+def test_gives_the_compilers_own_code_without_inferring_shapes(model):
+    shard = imported(parse(model))
+    short, short_passes = built(*shard)
+    long, long_passes = built(*shard, executable=stock_compiler())
+
+    assert shard[2] == (model == ALL_KERNELS)
+    assert "ReifyShapeCalculations" in long_passes.keys() - short_passes.keys()
+    assert short == long and short.piece.body
+
+
+def test_leaves_open_shapes_and_the_users_flags_to_the_compiler():
+    static, dynamic = (imported(parse(model))[0] for model in (STATIC, DYNAMIC))
+    assert front_end.is_worth_trying(static, ["--iree-opt-level=O2"], all_kernels=False)
+    assert not front_end.is_worth_trying(static, ["--iree-torch-allow-non-finites=0"], all_kernels=False)
+    assert not front_end.is_worth_trying(dynamic, [], all_kernels=False)
+    assert not front_end.in_core_dialects(dynamic, all_kernels=False)
+
+
+def test_a_refusal_is_the_compilers_own():
+    text, flags, _ = imported(parse(STATIC))
+    unknown = text.replace('"onnx.Gather"', '"onnx.Gathering"')
+    failure, _ = built(unknown, flags, False)
+    assert failure == built(unknown, flags, False, stock_compiler())[0]
+    assert (failure.kind, failure.culprit, failure.in_lowering) == ("refused", 0, True)
+
+
+def tidied(module):
+    """As the compiler's next passes see it."""
+    command = [stock_compiler(), "-", "--compile-to=preprocessing", "--mlir-disable-threading"]
+    flags = ["--iree-input-demote-f64-to-f32=false", *host().flags]
+    done = subprocess.run([*command, *flags], input=module, capture_output=True)
+    return done.returncode or done.stdout
+
+
+@pytest.mark.slow
+def test_agrees_with_the_compilers_front_end_on_every_op():
+    by_op = {case.op: case for case in random.Random(0).sample(all_cases(), len(all_cases()))}
+    different, counts = [], Counter()
+    for case in by_op.values():
+        if isinstance(model := prepared(case), str) or not model.graph.node:
+            continue
+        text, flags, _ = imported(model, kernels=False)
+        if front_end.is_worth_trying(text, flags, all_kernels=False):
+            short = Sandbox(Limits()).call(
+                lambda text=text: front_end.in_core_dialects(text, all_kernels=False)
+            )
+            counts[bool(short.value)] += 1
+            if short.value and tidied(short.value) != tidied(text.encode()):
+                different.append(str(case))
+    assert not different and counts[True] > counts[False]
