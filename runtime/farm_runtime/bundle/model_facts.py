@@ -1,9 +1,11 @@
 """What a bundle remembers of its model only to tell a caller: the metadata, and the names of dims."""
 
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from farm_runtime.bundle.protos import Message
 from farm_runtime.records import Record
+
+if TYPE_CHECKING:
+    from farm_runtime.bundle.protos import Message
 
 
 class ModelFacts(Record):
@@ -21,6 +23,8 @@ class ModelFacts(Record):
 
     @classmethod
     def of(cls, serialised_model: bytes) -> Self:
+        from farm_runtime.bundle.protos import Message  # It needs numpy, which an up-to-date build does not.
+
         model = Message(serialised_model)
         graph = model.message(7)
         ports = (*graph.messages(12), *graph.messages(11))
@@ -37,6 +41,6 @@ class ModelFacts(Record):
         )
 
 
-def _dim_names(value_info: Message) -> tuple[str | None, ...]:
+def _dim_names(value_info: "Message") -> tuple[str | None, ...]:
     shape = value_info.message(2).message(1).message(2)
     return tuple(dim.text(2) or None for dim in shape.messages(1))

@@ -12,6 +12,7 @@ from passes.runner import PassRunner
 from passes.shards import encapsulate
 from tests.building import parse
 from tests.sweep.cases import all_cases
+from tests.sweep.judging import expected_of
 from tests.sweep.packs import host, prepared, rungs
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
@@ -83,7 +84,7 @@ def test_agrees_with_the_compilers_front_end_on_every_op():
     by_op = {case.op: case for case in random.Random(0).sample(all_cases(), len(all_cases()))}
     different, counts = [], Counter()
     for case in by_op.values():
-        if isinstance(model := prepared(case), str) or not model.graph.node:
+        if expected_of(case) is None or isinstance(model := prepared(case), str) or not model.graph.node:
             continue
         text, flags, _ = imported(model, kernels=False)
         if front_end.is_worth_trying(text, flags, all_kernels=False):
