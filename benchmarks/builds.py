@@ -1,5 +1,7 @@
 """Build times: cold, in a batch, and after a change, beside the whole-graph compiler."""
 
+import compileall
+import importlib
 import json
 import shutil
 import time
@@ -46,6 +48,7 @@ COLD_HEAD = (
 
 def cold(bench: Workbench, name: str) -> ColdBuild:
     """The three take turns, so that a drifting machine treats them alike."""
+    _compile_sources()
     result, whole = ColdBuild(name), bench.whole(name)
     for _ in range(bench.runs):
         if not result.whole or result.whole[0] < _LONG_SECONDS:
@@ -55,6 +58,12 @@ def cold(bench: Workbench, name: str) -> ColdBuild:
             result.ray_running.append(_cold_farm(bench, name, result, ["--address", address]))
         result.ray_included.append(_cold_farm(bench, name, result, []))
     return result
+
+
+def _compile_sources() -> None:
+    """As pip does for a wheel, the baseline's included. A checkout has no bytecode under PYTHONDONTWRITEBYTECODE."""
+    for package in ("farm", "farm_runtime", "passes", "workers"):
+        compileall.compile_dir(importlib.import_module(package).__path__[0], quiet=1)
 
 
 def _whole_graph(bench: Workbench, whole: WholeGraph, result: ColdBuild) -> float:
@@ -78,6 +87,7 @@ def _cold_farm(bench: Workbench, name: str, result: ColdBuild, flags: Sequence[s
 
 
 def after_changes(bench: Workbench, name: str, whole_seconds: float | None) -> Iterator[str]:
+    _compile_sources()
     model, dims = _copy(bench.model(name), bench.fresh("changing")), usual_dims(name)
     cache, output = bench.scratch / f"cache-{name}", bench.fresh("out")
     bench.build(model, dims, cache, output)
