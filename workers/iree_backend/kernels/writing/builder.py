@@ -9,6 +9,7 @@ import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import MethodType
 
 from passes.shapes import Expr
 from passes.shapes.atoms import Atom, Symbol
@@ -339,23 +340,19 @@ class Code:
     def call(self, write: Callable[..., None], *arguments: Pointer | Index) -> None:
         """Calls `write` to write a function of these arguments, and then calls that.
 
-        All kernels of a shard that call equal functions share one copy, which is compiled once.
+        `write` is a method of a frozen record that holds all that the function depends on. All kernels of a shard
+        that call equal functions share one copy, which is written and compiled once.
         """
-        inner = Code(self.index)
         given = [
             each.address if isinstance(each, Pointer) else self.value(each, self.index) for each in arguments
         ]
-        own = [Value(inner, inner.name(), each.element) for each in given]
-        write(
-            *(
-                Pointer(v, a.element) if isinstance(a, Pointer) else v
-                for a, v in zip(arguments, own, strict=True)
-            )
+        kinds = tuple(
+            (value.element, each.element if isinstance(each, Pointer) else None)
+            for each, value in zip(arguments, given, strict=True)
         )
-        signature = ", ".join(f"{each.name}: {each.type}" for each in own)
-        text = f"({signature}) attributes {{no_inline, {AS_WRITTEN}}} {{\n{inner.text}\nreturn\n}}"
-        name = f"shared_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-        self.functions[name] = f"func.func private @{name}{text}"
+        assert isinstance(write, MethodType)
+        name, text = _shared_function(write.__func__, write.__self__, self.index, kinds)
+        self.functions[name] = text
         names, types = (", ".join(getattr(each, part) for each in given) for part in ("name", "type"))
         self.line(f"func.call @{name}({names}) : ({types}) -> ()")
 
@@ -441,3 +438,17 @@ def _literal(number: float, element: str) -> str:
     if element == "bf16":
         return "0x" + struct.pack(">f", number)[:2].hex()
     return str(int(number))
+
+
+@functools.lru_cache
+def _shared_function(
+    write: Callable[..., None], record: object, index: str, kinds: tuple[tuple[str, str | None], ...]
+) -> tuple[str, str]:
+    """Its name and its text. `kinds` has each argument's element type and, for a pointer, what it points to."""
+    code = Code(index)
+    own = [(Value(code, code.name(), element), pointee) for element, pointee in kinds]
+    write(record, *(Pointer(value, pointee) if pointee else value for value, pointee in own))
+    signature = ", ".join(f"{value.name}: {value.type}" for value, _ in own)
+    text = f"({signature}) attributes {{no_inline, {AS_WRITTEN}}} {{\n{code.text}\nreturn\n}}"
+    name = f"shared_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    return name, f"func.func private @{name}{text}"
