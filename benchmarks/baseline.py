@@ -13,7 +13,7 @@ import onnx_ir as ir
 from passes.folding import fold_shapes
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import annotate, bind_dims
-from workers.iree_backend.tools import stock_compiler
+from workers.iree_backend.tools import CPU_ONLY, stock_compiler
 
 _IMPORTER = str(Path(sys.executable).with_name("iree-import-onnx"))
 
@@ -50,7 +50,8 @@ class WholeGraph:
         ]
 
     def compile_command(self, flags: Sequence[str], name: str = "model") -> list[str]:
-        return [stock_compiler(), str(self.folder / "model.mlir"), *flags, "-o", str(self.module(name))]
+        source = str(self.folder / "model.mlir")
+        return [stock_compiler(), source, *CPU_ONLY, *flags, "-o", str(self.module(name))]
 
     def module(self, name: str = "model") -> Path:
         return self.folder / f"{name}.vmfb"

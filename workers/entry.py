@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgpack
 
-from workers.host.late_sympy import put_off_sympy
+from workers.host.late_imports import import_less
 from workers.messages.results import Result, SetupError
 from workers.version import versions
 
@@ -35,9 +35,11 @@ def warm_up() -> None:
     # A fork leaves threads behind, and nothing here multiplies matrices with numpy.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()
-    put_off_sympy()
+    import_less()
     versions()  # Of the code that is about to be imported, whatever is installed over it later.
-    importlib.import_module("workers.tasks.shard_task")
+    # NumPy imports its parts on first use, which would be anew in each child that checks a shard.
+    for module in ("workers.tasks.shard_task", "numpy.ma", "numpy.random"):
+        importlib.import_module(module)
     gc.freeze()
     gc.enable()
 

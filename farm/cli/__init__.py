@@ -6,7 +6,7 @@ import sys
 
 from farm.cli.streams import tell
 from farm_runtime.errors import FarmError, UsageError
-from workers.host.late_sympy import put_off_sympy
+from workers.host.late_imports import import_less
 
 _INTERRUPTED = 130
 
@@ -14,7 +14,7 @@ _INTERRUPTED = 130
 def main() -> None:
     # A graph is millions of objects that all stay alive, and the default would scan them over and over.
     gc.set_threshold(200_000, 50, 100)
-    put_off_sympy()
+    import_less()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         from farm.cli.commands import app

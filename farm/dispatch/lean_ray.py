@@ -32,9 +32,17 @@ def make_lean(folder: Path, closing: Sequence[int]) -> Nursery | None:
 
     if not ray.__version__.startswith(RELEASE):
         return None
+    _serialise_only_bytes()
     nursery = Nursery(folder, closing, _run_worker)
     _leave_out_services(nursery)
     return nursery
+
+
+def _serialise_only_bytes() -> None:
+    """Nothing else crosses. To pickle other libraries' objects, each process would first import those libraries."""
+    from ray.util import serialization_addons
+
+    setattr(serialization_addons, "apply", lambda _: None)  # noqa: B010
 
 
 def _run_worker(arguments: Sequence[str]) -> None:

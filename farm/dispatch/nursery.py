@@ -1,7 +1,7 @@
 """Forks the private Ray's workers from one process that has already paid for their imports."""
 
+import ast
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -17,11 +17,12 @@ from workers.host.watchdog import watchdog
 RunWorker = Callable[[Sequence[str]], None]
 
 # Ray runs this in place of a worker. A worker registers under its own pid, so Ray still controls it.
+# It uses only modules written in C, since importing `json` or `socket` takes longer than Python's start.
 _ASK_FOR_WORKER = """
-import json, os, socket, sys
-nursery = socket.socket(socket.AF_UNIX)
+import _socket, posix, sys
+nursery = _socket.socket(_socket.AF_UNIX)
 nursery.connect(sys.argv[1])
-nursery.sendall(json.dumps([sys.argv[2:], dict(os.environ)]).encode())
+nursery.sendall(ascii((sys.argv[2:], posix.environ)).encode())
 """
 
 
@@ -64,17 +65,17 @@ def _serve(door: socket.socket, run_worker: RunWorker) -> NoReturn:
     while True:
         caller, _ = door.accept()
         with caller, caller.makefile("rb") as request:
-            arguments, environment = json.load(request)
+            arguments, environment = ast.literal_eval(request.read().decode())
         if os.fork() == 0:
             door.close()
             _be_worker(run_worker, arguments, environment)
 
 
-def _be_worker(run_worker: RunWorker, arguments: list[str], environment: dict[str, str]) -> NoReturn:
+def _be_worker(run_worker: RunWorker, arguments: list[str], environment: dict[bytes, bytes]) -> NoReturn:
     os.setpgid(0, 0)  # Ray ends a worker's whole process group.
     die_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    os.environ.update(environment)
+    os.environb.update(environment)
     watchdog()
     run_worker(arguments)
     os._exit(0)

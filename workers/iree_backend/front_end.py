@@ -4,6 +4,7 @@ The compiler's own front end infers shapes twice, and each time parses a library
 torch's dialect loaded, whose patterns every later clean-up collects again. Together that is a quarter of a compile.
 """
 
+import contextlib
 import io
 import re
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from iree.compiler import ir as mlir
 from iree.compiler.passmanager import PassManager
 
 from passes.shapes.rules import opaque
+from workers.iree_backend.contexts import new_context
 
 FLAGS = ("--iree-input-type=none",)
 """For compiling what `in_core_dialects` returns."""
@@ -37,9 +39,8 @@ def is_worth_trying(text: str, flags: Sequence[str], *, all_kernels: bool) -> bo
 
 
 def in_core_dialects(text: str, *, all_kernels: bool) -> bytes:
-    """As MLIR's bytecode. Empty if lowering the ops leaves the inference something to do."""
-    with mlir.Context() as context:
-        context.enable_multithreading(False)
+    """As MLIR's bytecode. Empty if lowering the ops fails, or leaves the inference something to do."""
+    with new_context(), contextlib.suppress(mlir.MLIRError):
         module = mlir.Module.parse(text)
         # The compiler keeps some ops whole, to lower them itself.
         [decompose] = _DECOMPOSITION.findall(str(PassManager.parse("builtin.module(torch-to-iree)")))
@@ -56,6 +57,7 @@ def in_core_dialects(text: str, *, all_kernels: bool) -> bytes:
         written = io.BytesIO()
         module.operation.write_bytecode(written)
         return written.getvalue()
+    return b""
 
 
 def _needs_inference(module: mlir.Module) -> bool:

@@ -9,6 +9,7 @@ from iree.compiler.extras import onnx_importer
 from iree.compiler.passmanager import PassManager
 
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
+from workers.iree_backend.contexts import new_context
 from workers.iree_backend.formulas import with_formulas
 from workers.iree_backend.kernels.placing import with_kernels
 
@@ -25,8 +26,7 @@ class _InlineConstants(onnx_importer.ContextCache):  # type: ignore[misc]
 
 def import_shard(model: onnx.ModelProto, inputs: int) -> str:
     """MLIR for a fully annotated `model`, whose graph inputs past the first `inputs` are parameters."""
-    context = mlir.Context()
-    context.enable_multithreading(False)
+    context = new_context("func", "stream", "torch", "torch_c", "util")
     model.graph.name = "main"
     info = onnx_importer.ModelInfo(model)
     module = info.create_module(context)

@@ -17,6 +17,7 @@ from iree.compiler import ir as mlir
 from farm_runtime.bundle.parameters import KEY_LENGTH, parameter_index
 from workers.iree_backend import vm_ops as ops
 from workers.iree_backend.arena import move_into_arena
+from workers.iree_backend.contexts import new_context
 from workers.iree_backend.kernel_origins import nodes_at
 from workers.iree_backend.sharing import share_packed_weights
 from workers.iree_backend.slots import allocation_count
@@ -51,8 +52,7 @@ class ShardModule:
     """The output of `--compile-to=vm` for one shard."""
 
     def __init__(self, bytecode: bytes) -> None:
-        self._context = mlir.Context()
-        self._context.enable_multithreading(False)
+        self._context = new_context()
         self._top = mlir.Module.parse(bytecode, self._context)
         self._module = self._top.body.operations[0].operation
         self._symbols = {_name(op): op for op in ops.children(self._module) if "sym_name" in op.attributes}

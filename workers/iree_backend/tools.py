@@ -7,6 +7,13 @@ from pathlib import Path
 
 from workers.version import installed
 
+_IDLE_ON_A_CPU = (
+    *("hal_target_cuda", "hal_target_metal_spirv", "hal_target_rocm", "hal_target_vulkan_spirv"),
+    *("input_stablehlo", "input_tosa"),
+)
+CPU_ONLY = tuple(f"--iree-plugin=-{plugin}" for plugin in _IDLE_ON_A_CPU)
+"""They do not change the code. Each plug-in loads dialects, whose patterns every clean-up pass collects anew."""
+
 
 class LinkError(Exception):
     """IREE did not accept the linked module."""

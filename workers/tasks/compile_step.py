@@ -15,6 +15,7 @@ from workers.iree_backend.kernels.placing import narrows_products, tunable_kerne
 from workers.iree_backend.lowering import lower
 from workers.iree_backend.reproducer import reproducer
 from workers.iree_backend.toolchain import identify
+from workers.iree_backend.tools import CPU_ONLY
 from workers.messages.requests import Request
 from workers.messages.results import Code, Failure, Inferred, SetupError
 
@@ -96,7 +97,10 @@ class CompileStep:
 
 
 def _flags(request: Request) -> tuple[str, ...]:
-    return subnormals.kept(request.target, (*request.target.flags, *request.recipe.flags))
+    target = request.target
+    return subnormals.kept(
+        target, (*target.flags, *(CPU_ONLY if target.is_cpu else ()), *request.recipe.flags)
+    )
 
 
 def with_reproducer(request: Request, failure: Failure, mlir: str) -> Failure:

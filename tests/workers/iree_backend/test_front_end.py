@@ -20,7 +20,7 @@ from workers.iree_backend import front_end
 from workers.iree_backend.compiler import Compiler
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.lowering import lower
-from workers.iree_backend.tools import stock_compiler
+from workers.iree_backend.tools import CPU_ONLY, stock_compiler
 from workers.messages.requests import Limits
 
 WEIGHTS = f"<float[4,4] w = {{{', '.join(map(str, range(16)))}}}>"
@@ -46,11 +46,11 @@ def built(text, flags, all_kernels, executable=None):
 
 @pytest.mark.parametrize("model", [ALL_KERNELS, STATIC], ids=["all kernels", "static"])
 def test_gives_the_compilers_own_code_without_inferring_shapes(model):
-    shard = imported(parse(model))
-    short, short_passes = built(*shard)
-    long, long_passes = built(*shard, executable=stock_compiler())
+    text, flags, all_kernels = imported(parse(model))
+    short, short_passes = built(text, (*flags, *CPU_ONLY), all_kernels)
+    long, long_passes = built(text, flags, all_kernels, stock_compiler())
 
-    assert shard[2] == (model == ALL_KERNELS)
+    assert all_kernels == (model == ALL_KERNELS)
     assert "ReifyShapeCalculations" in long_passes.keys() - short_passes.keys()
     assert short == long and short.piece.body
 
@@ -63,20 +63,22 @@ def test_leaves_open_shapes_and_the_users_flags_to_the_compiler():
     assert not front_end.in_core_dialects(dynamic, all_kernels=False)
 
 
-def test_a_refusal_is_the_compilers_own():
+@pytest.mark.parametrize("op", ["Gathering", "Sqrt"], ids=["unknown", "not lowered"])
+def test_a_refusal_is_the_compilers_own(op):
     text, flags, _ = imported(parse(STATIC))
-    unknown = text.replace('"onnx.Gather"', '"onnx.Gathering"')
+    unknown = text.replace('"onnx.Gather"', f'"onnx.{op}"')
     failure, _ = built(unknown, flags, False)
     assert failure == built(unknown, flags, False, stock_compiler())[0]
     assert (failure.kind, failure.culprit, failure.in_lowering) == ("refused", 0, True)
 
 
 def tidied(module):
-    """As the compiler's next passes see it."""
+    """As the compiler's next passes see it, but for the order of its constants."""
     command = [stock_compiler(), "-", "--compile-to=preprocessing", "--mlir-disable-threading"]
     flags = ["--iree-input-demote-f64-to-f32=false", *host().flags]
     done = subprocess.run([*command, *flags], input=module, capture_output=True)
-    return done.returncode or done.stdout
+    lines = done.stdout.splitlines()
+    return done.returncode, sorted(lines, key=lambda line: line if b" = arith.constant " in line else b"")
 
 
 @pytest.mark.slow

@@ -3,9 +3,9 @@ import sys
 
 OWN_PROCESS = """
 import sys
-from workers.host.late_sympy import put_off_sympy
+from workers.host.late_imports import import_less
 
-put_off_sympy()
+import_less()
 import onnx_ir
 print("sympy.core" in sys.modules)
 print((onnx_ir.SymbolicDim("max(n, 3)") + 1).evaluate({"n": 7}))
