@@ -16,7 +16,7 @@ from workers.version import versions
 TaskKind = Literal["shard", "plan", "link"]
 
 
-def envelope(request: bytes, threads: int, step_seconds: float, kind: TaskKind = "shard") -> bytes:
+def envelope(request: bytes, threads: int, step_seconds: float, kind: TaskKind) -> bytes:
     packed: bytes = msgpack.packb(
         {
             "versions": versions(),

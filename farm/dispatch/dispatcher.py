@@ -19,6 +19,7 @@ NO_SLOT_SECONDS = 600.0
 """Long enough for an autoscaler to bring up a first worker."""
 _MAX_THREADS = 8
 _CLEARLY_LONGER = 1.2
+_SECONDS_TO_FOLLOW_UP = 0.001
 _DEMAND_PRECISION = 0.1
 
 
@@ -198,7 +199,8 @@ class Dispatcher:
                     self._fail_all(f"cannot use {self._ray}: {message['fatal']}")
                     return
                 self._hear(message)
-                self._assign()
+                if not self._will_assign:
+                    self._assign()
         except Exception as error:  # Nothing awaits this, so every job would wait for ever.
             self._fail_all(f"internal error in talking to {self._ray}: {describe_bug(error)}")
 
@@ -297,7 +299,7 @@ class Dispatcher:
         task.attempts += 1
         if work.alone:
             self._placement.reserve(node, True)
-        payload = envelope(work.request, self._threads(node, work), work.step_seconds)
+        payload = envelope(work.request, self._threads(node, work), work.step_seconds, work.kind)
         self._connection.send(run=ticket, node=node.id, payload=payload)
         self._runs[ticket] = run = _Run(
             task, node, self._placement.occupy(node), self._deadline(ticket, work)
@@ -351,6 +353,10 @@ class Dispatcher:
             return
         self._scheduler.finish(run.task.turn)
         run.task.future.set_result(Done(result, run.slot))
+        if run.task.work.kind == "plan" and not self._will_assign:
+            # Its next step follows at once, and is cheapest on the worker that still has the graph.
+            self._will_assign = True
+            asyncio.get_running_loop().call_later(_SECONDS_TO_FOLLOW_UP, self._assign)
         if not run.task.jobs:
             self._forget(run.task)
 
