@@ -58,7 +58,7 @@ class Sharing:
         return None
 
     def _is_dim(self, name: str) -> bool:
-        declared = ModelFacts.of(self.skeleton.graph).dim_names | dict(self.job.input_shapes)
+        declared = ModelFacts.of(self.skeleton.header).dim_names | dict(self.job.input_shapes)
         part = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)")
         return any(isinstance(dim, str) and part.search(dim) for dims in declared.values() for dim in dims)
 
