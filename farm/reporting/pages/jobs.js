@@ -51,9 +51,10 @@ function variantEntry(variant) {
       named(variant.name),
       verified && [" ", badge(verified.ok ? "ok" : "failed", `${verified.ok ? "agrees with" : "differs from"} onnxruntime`)],
       latency && [" ", soft(`· ${duration(latency.seconds)} a call `), ratioBadge(latency, " onnxruntime's")],
+      variant.gates.map(({ gate, passed }) => passed && [" ", badge("ok", `passes ${gate}`)]),
     ),
     clusterGraph(variant),
-    gateList(variant.gates),
+    gateList(variant.gates.filter((gate) => !gate.passed)),
     disclosure("more", counts, () => variantDetails(variant)),
   );
 }
@@ -61,6 +62,7 @@ function variantEntry(variant) {
 function variantDetails(variant) {
   return [
     facts(["Model", variant.job.model], ["CPU", variant.cpu], ["Verified", variant.verified?.detail]),
+    variant.gates.length && part("Gates", gateList(variant.gates)),
     variant.latency && part("Latency", latencyFacts(variant.latency)),
     variant.graph.length && part("Clusters", clusterFinder(variant)),
     variant.shards.length && part("Shards", shardTable(variant)),
@@ -71,8 +73,8 @@ function variantDetails(variant) {
 function memoryTable(memory) {
   const live = largestFirst(memory.live_at_peak, (tensor) => tensor.bytes);
   const peak = memory.estimated_peak_bytes;
-  const cells = (tensor) => [named(tensor.name), size(tensor.bytes), meter(tensor.bytes / (peak ?? live[0].bytes))];
-  const dynamic = "The peak depends on the inputs. Only tensors of a known size are listed, and bars are relative to the largest.";
+  const cells = (tensor) => [named(tensor.name), size(tensor.bytes), peak && meter(tensor.bytes / peak)];
+  const dynamic = "The peak depends on the inputs, so only the tensors of a known size are listed.";
   return [
     facts(["Estimated peak", size(peak)], ["IREE allocates", size(memory.allocated_bytes)]),
     live.length && [table(["Live at the peak", "#Size", ""], live, cells, 8), peak === null && note(dynamic)],
@@ -80,7 +82,7 @@ function memoryTable(memory) {
 }
 
 function variantView(variant) {
-  const content = [clusterGraph(variant), gateList(variant.gates), variantDetails(variant)];
+  const content = [clusterGraph(variant), variantDetails(variant)];
   return { title: named(variant.name), subtitle: jobLink(variant.job), content };
 }
 

@@ -39,5 +39,5 @@ function latencyFacts(latency) {
 function gateList(gates) {
   const entry = ({ gate, passed, detail }) =>
     html("li", {}, badge(passed ? "ok" : "failed", passed ? "passed" : "missed"), " ", code(gate), " ", soft(detail));
-  return gates.length && html("ul", { class: "gates", "aria-label": "Gates" }, largestFirst(gates, (each) => !each.passed).map(entry));
+  return gates.length && html("ul", { class: "gates" }, largestFirst(gates, (each) => !each.passed).map(entry));
 }

@@ -17,14 +17,14 @@ function bar(span, kind, job, view, text, description) {
 
 function jobLane(job) {
   const state = jobState(job);
-  return lane("bars", job.name, bar(job, "span", job, () => jobView(job), state, `${job.name}, ${state}`));
+  return lane("bars", job.name, bar(job, "span pale", job, () => jobView(job), `${state} · ${duration(took(job))}`, `${job.name}, ${state}`));
 }
 
 function slotLane([slot, tasks]) {
   const taskBar = (task) => {
     const text = `${task.job} · ${task.task === "compile" ? "" : task.task} ${task.shard.slice(0, 6)}`;
     const description = `${task.job}, ${taskName(task)} on ${slot}`;
-    return bar(task, `task ${task.task}`, JOBS.get(task.job), () => taskView(task), text, description);
+    return bar(task, task.task === "compile" ? "task" : "task pale", JOBS.get(task.job), () => taskView(task), text, description);
   };
   return lane("bars", slot, tasks.map(taskBar));
 }

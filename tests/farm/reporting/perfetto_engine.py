@@ -17,6 +17,7 @@ _EXCHANGE = """async ([request, answers]) => {
   worker.postMessage(channel.port1, [channel.port1]);
   channel.port2.postMessage(Uint8Array.fromBase64(request));
   await new Promise((done, fail) => {
+    setTimeout(() => fail(new Error(`no end after ${chunks.length} answers`)), 100_000);
     worker.onerror = (event) => fail(new Error(event.message));
     channel.port2.onmessage = ({ data }) => {
       chunks.push(data);
@@ -46,19 +47,14 @@ def ask_perfetto(trace, *queries):
         _exchange(stream.SerializeToString())
     ).msg
     assert not appended.append_result.error
-    results, batches = [], []
-    for result in (answer.query_result for answer in answers):
-        assert not result.error
-        batches.extend(result.batch)
-        if batches[-1].is_last_batch:
-            columns = list(result.column_names)
-            results.append(
-                [
-                    tuple(getattr(row, name) for name in columns)
-                    for row in QueryResultIterator(columns, batches)
-                ]
-            )
-            batches = []
+    results, whole = [], protos.QueryResult()
+    for answer in answers:
+        whole.MergeFrom(answer.query_result)  # A long result comes in parts.
+        assert not whole.error
+        if whole.batch[-1].is_last_batch:
+            rows = QueryResultIterator(whole.column_names, whole.batch)
+            results.append([tuple(vars(row).values()) for row in rows])
+            whole.Clear()
     return results[:-1]
 
 

@@ -210,12 +210,14 @@ def test_failures_come_first_with_their_errors(read, made):
     assert reader.page.title() == "Build report: 3 of 4 jobs failed"
 
 
-def test_gates_are_listed_with_the_missed_ones_first(read, made):
+def test_a_missed_gate_shows_its_figures_at_once_and_a_passed_one_on_request(read, made):
     reader, (missed, passed) = read("failed"), made["failed"].jobs[1].variants[0].gates
-    assert reader.find(".job", "gated").locator(".gates li").all_inner_texts() == [
-        f"missed max_fallback_nodes {missed.detail}",
-        f"passed allowed_fallback_ops {passed.detail}",
-    ]
+    lines = [f"missed max_fallback_nodes {missed.detail}", f"passed allowed_fallback_ops {passed.detail}"]
+    job = reader.find(".job", "gated")
+    assert job.locator(".gates li").all_inner_texts() == lines[:1]
+    assert "passes allowed_fallback_ops" in job.inner_text()
+    reader.choose(job.locator(".more > summary"))
+    assert job.locator(".more .gates li").all_inner_texts() == lines
 
 
 def test_latency_stands_beside_onnxruntimes_with_each_clusters_share(read, made):
@@ -302,11 +304,9 @@ def test_a_vast_report_opens_small_and_all_of_it_can_be_reached(read):
 
     reader.search("#jobs > .tools", "job-42")
     reader.unfold()
-    # With a dynamic peak, tensors are drawn against the largest.
-    assert reader.find(".more .meter div").evaluate_all("all => all.map((m) => m.style.width)") == [
-        "100%",
-        "25%",
-    ]
+    # No tensor has a share of a dynamic peak.
+    assert [row["Size"] for row in reader.rows(".more") if "Size" in row] == ["400 B", "100 B"]
+    assert reader.find(".more .meter").count() == 0
     # Long arrows that leave different boxes never share a stretch.
     paths = reader.find(".arrow :first-child").evaluate_all(
         "all => all.map((path) => path.getAttribute('d'))"
