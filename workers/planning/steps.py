@@ -66,9 +66,10 @@ def predecessors(items: Sequence[Placement | Entered]) -> list[tuple[int, ...]]:
 
 def direct_predecessors(after: Sequence[tuple[int, ...]]) -> Sequence[tuple[int, ...]]:
     """Without the edges that a longer path implies, such as those from a mask to every layer."""
-    if len(after) > _MOST_STEPS_REDUCED or all(len(earlier) < 2 for earlier in after):
+    if len(after) > _MOST_STEPS_REDUCED:
         return after
-    import networkx
-
-    direct = networkx.transitive_reduction(networkx.DiGraph(dict(enumerate(after))))
-    return [tuple(sorted(direct[number])) for number in range(len(after))]
+    # Not by networkx: nearly every model comes here, and its import would hold up the end of each cold build.
+    indirect: dict[int, set[int]] = {}
+    for step in sources_first(range(len(after)), after.__getitem__):
+        indirect[step] = set().union(*(indirect[earlier].union(after[earlier]) for earlier in after[step]))
+    return [tuple(sorted(set(earlier) - indirect[step])) for step, earlier in enumerate(after)]
