@@ -14,6 +14,7 @@ from farm.building.job_build import JobBuild
 from farm.cache import Cache
 from farm.compiling.context import BuildContext
 from farm.compiling.spool import Spool
+from farm.dispatch.connection import Connection
 from farm.dispatch.dispatcher import Dispatcher
 from farm.events import BuildStarted, JobEnded, JobStarted, Listener, Notice
 from farm.manifest import Job
@@ -57,6 +58,8 @@ class Driver:
     address: str | None = None
     slots: int | None = None
     verbose: bool = False
+    ahead: Connection | None = None
+    """To a private Ray that is already getting ready."""
 
     def build(self, folder: Path, *, verify: bool, bench: bool = False) -> Report:
         with OutputFolder(folder) as output:
@@ -76,7 +79,7 @@ class Driver:
             loop.call_soon_threadsafe(listener, Notice(message, is_warning=True))
 
         cache = Cache(self.cache, read_only=self.cache_read_only or folder is None, warn=warn)
-        dispatcher = Dispatcher(self.address, self.slots, listener, verbose=self.verbose)
+        dispatcher = Dispatcher(self.address, self.slots, listener, verbose=self.verbose, ahead=self.ahead)
         context = BuildContext(cache, dispatcher, listener, compiling=folder is not None)
         async with contextlib.AsyncExitStack() as workers:
             workers.push_async_callback(context.close)
@@ -173,8 +176,11 @@ def _first(error: BaseException) -> BaseException:
 
 
 def _wait_for(running: Awaitable[Report]) -> Report:
-    async def awaited() -> Report:
-        return await running
+    reports = []
+
+    async def awaited() -> None:
+        """Python 3.11's `asyncio.run` would format the `repr` of a whole report that it returned."""
+        reports.append(await running)
 
     try:
         asyncio.get_running_loop()
@@ -182,5 +188,7 @@ def _wait_for(running: Awaitable[Report]) -> Report:
         pass
     else:  # A notebook's own loop holds this thread.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, awaited()).result()
-    return asyncio.run(awaited())
+            thread.submit(asyncio.run, awaited()).result()
+        return reports[0]
+    asyncio.run(awaited())
+    return reports[0]

@@ -46,24 +46,28 @@ def build(
     ] = False,
 ) -> None:
     """Build a bundle for each job."""
-    from farm.building.driver import Driver
-    from farm.cli.progress import progress
-    from farm.cli.summary import build_summary
+    from farm.cli.head_start import head_start
 
     if not verbose:
         silence_libraries()
-    jobs, output = _jobs(source, dim, pin, target, settings, expect, job), output.expanduser()
-    with progress(quiet=quiet, live=not verbose) as listener:
-        driver = Driver(
-            jobs,
-            listener,
-            cache=cache,
-            cache_read_only=cache_read_only,
-            address=address,
-            slots=slots,
-            verbose=verbose,
-        )
-        report = driver.build(output.absolute(), verify=verify, bench=bench)
+    with head_start(cache, address, slots, verbose=verbose) as ahead:
+        from farm.building.driver import Driver
+        from farm.cli.progress import progress
+        from farm.cli.summary import build_summary
+
+        jobs, output = _jobs(source, dim, pin, target, settings, expect, job), output.expanduser()
+        with progress(quiet=quiet, live=not verbose) as listener:
+            driver = Driver(
+                jobs,
+                listener,
+                cache=cache,
+                cache_read_only=cache_read_only,
+                address=address,
+                slots=slots,
+                verbose=verbose,
+                ahead=ahead,
+            )
+            report = driver.build(output.absolute(), verify=verify, bench=bench)
     if as_json:
         show_json(report.model_dump_json(indent=1))
     elif not quiet:

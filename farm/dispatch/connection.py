@@ -76,13 +76,17 @@ class Connection:
 
     async def close(self) -> None:
         """Returns once every process of a private Ray is gone."""
+        if self._writer is not None and not self._writer.is_closing():
+            self._writer.abort()
+        await asyncio.to_thread(self.end)
+
+    def end(self) -> None:
+        """`close`, outside the event loop, for a connection that is closed already or was never listened to."""
         if self._writer is None:
             assert self._process.stdin is not None
             self._process.stdin.close()
-        elif not self._writer.is_closing():
-            self._writer.abort()
         try:
-            await asyncio.to_thread(self._process.wait, _GOODBYE_SECONDS)
+            self._process.wait(_GOODBYE_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

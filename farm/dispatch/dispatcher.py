@@ -82,8 +82,16 @@ class Dispatcher:
     """Starts Ray only when asked to, or when the first task arrives."""
 
     def __init__(
-        self, address: str | None, slots: int | None, listener: Listener, *, verbose: bool = False
+        self,
+        address: str | None,
+        slots: int | None,
+        listener: Listener,
+        *,
+        verbose: bool = False,
+        ahead: Connection | None = None,
     ) -> None:
+        """`ahead` is a connection with these settings that the caller has already made."""
+        self._ahead = ahead
         self._address = None if address == "local" else address or address_of_own_ray()
         self._local_slots, self._listener, self._verbose = slots, listener, verbose
         self._scheduler, self._placement = Scheduler(), Placement()
@@ -137,7 +145,9 @@ class Dispatcher:
     def prepare(self) -> Connection:
         """Work may be coming: joins the cluster, or pays for a private Ray's imports without starting it."""
         if self._connection is None:
-            self._connection = Connection(self._address, self._local_slots, verbose=self._verbose)
+            self._connection = self._ahead or Connection(
+                self._address, self._local_slots, verbose=self._verbose
+            )
             self._listening = asyncio.create_task(self._listen(self._connection))
         return self._connection
 

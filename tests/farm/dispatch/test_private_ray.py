@@ -166,3 +166,16 @@ def test_a_bad_address_is_a_clear_error(tmp_path, address, cause):
     said = done.stdout + done.stderr
     assert done.returncode == 1
     assert f"cannot use Ray at {address}" in said and cause in said and "Traceback" not in said
+
+
+def test_a_ray_that_got_ready_for_a_bad_manifest_leaves_nothing_behind(tmp_path):
+    scratch, source = tmp_path / "scratch", tmp_path / "jobs.yaml"
+    scratch.mkdir()
+    source.write_text("jobs: 3")
+    environment = in_the_relay(tmp_path, f"import os; os.mkdir(f'{tmp_path}/relay-{{os.getpid()}}')")
+    places = ("-o", tmp_path / "out", "--cache", tmp_path / "cache")
+    done = command("build", source, *places, env={**environment, "TMPDIR": str(scratch)})
+    assert done.returncode == 2 and "Ray" not in done.stderr
+    (relay,) = tmp_path.glob("relay-*")
+    assert not Path("/proc", relay.name.removeprefix("relay-")).exists()
+    assert not any(scratch.iterdir())
