@@ -61,7 +61,13 @@ function variantEntry(variant) {
 
 function variantDetails(variant) {
   return [
-    facts(["Model", variant.job.model], ["CPU", variant.cpu], ["Verified", variant.verified?.detail]),
+    facts(
+      ["Model", variant.job.model],
+      ["CPU", variant.cpu],
+      ["Shared code", variant.shared_dims?.length && `It also serves the other sizes of ${variant.shared_dims.join(" and ")}.`],
+      ["Own code", variant.static_because],
+      ["Verified", variant.verified?.detail],
+    ),
     variant.gates.length && part("Gates", gateList(variant.gates)),
     variant.latency && part("Latency", latencyFacts(variant.latency)),
     variant.graph.length && part("Clusters", clusterFinder(variant)),

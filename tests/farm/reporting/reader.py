@@ -3,6 +3,7 @@
 from pathlib import Path
 
 WIDTHS = {"mouse": 1280, "keyboard": 1280, "finger": 390}
+_HEIGHT = 600
 _MOST_KEYS = 400
 _FLAWS = Path(__file__).with_name("flaws.js").read_text()
 # The key that brings the focus nearer to an element. Tab stops at one bar of the timeline, and arrows go on from it.
@@ -20,17 +21,18 @@ _NEXT_KEY = """(target) => {
 
 
 class Reader:
-    def __init__(self, browser, path, hand):
-        self.hand, self.complaints = hand, []
-        self.page = browser.new_page(
-            viewport={"width": WIDTHS[hand], "height": 844}, has_touch=hand == "finger", offline=True
-        )
+    def __init__(self, browser, hand):
+        self.hand, self.complaints, self._address = hand, [], None
+        self.page = browser.new_page(has_touch=hand == "finger", offline=True)
         self.page.on("pageerror", lambda error: self.complaints.append(error.stack))
         self.page.on("console", lambda message: self.complaints.append(message.text))
-        self.page.on(
-            "request", lambda request: request.url == path.as_uri() or self.complaints.append(request.url)
-        )
-        self.page.goto(path.as_uri())
+        self.page.on("request", lambda asked: asked.url == self._address or self.complaints.append(asked.url))
+
+    def open(self, path):
+        self._address = path.as_uri()
+        self.page.set_viewport_size({"width": WIDTHS[self.hand], "height": _HEIGHT})
+        self.page.goto(self._address)
+        return self
 
     def find(self, selector, text=None):
         return self.page.locator(selector, has_text=text)
@@ -80,7 +82,7 @@ class Reader:
 
     def flaws(self, width=None):
         if width:
-            self.page.set_viewport_size({"width": width, "height": 844})
+            self.page.set_viewport_size({"width": width, "height": _HEIGHT})
             self._settle()
         return self.page.evaluate(_FLAWS)
 

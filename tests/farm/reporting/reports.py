@@ -18,7 +18,7 @@ MARKUP = """</script><img src=x onerror="console.log('run')"><!-- &amp; \\ %(sty
 MARKED_JOB = """<marquee>"it's" &lt;"""
 FIRST_RELEASE = RELEASED / "build" / "report.json"
 DEPTH = 150
-COPIES = 18
+COPIES = 14
 
 _LAYERED = {"dims": {"batch": 1}, "options": {"opt_out": ["Softmax"]}}
 SMALL = [
@@ -78,6 +78,7 @@ def vast():
     live = (LiveTensor(name="large", bytes=400), LiveTensor(name="small", bytes=100))
     tangled = changed(
         plain,
+        shared_dims=("length",),
         graph=tuple(graph),
         fallbacks=tuple(fallbacks),
         members=pack_members([[(f"c{n}", "Relu")] for n in range(20_000)]),

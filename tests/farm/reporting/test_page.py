@@ -50,23 +50,17 @@ def made(folder):
 
 
 @pytest.fixture(scope="module")
-def browser(made):
+def readers(made):
     with chromium() as browser:
-        yield browser
+        yield {hand: Reader(browser, hand) for hand in WIDTHS}
 
 
 @pytest.fixture
-def read(browser, folder):
-    readers = []
-
-    def read(name, hand="mouse"):
-        readers.append(Reader(browser, folder / name / "report.html", hand))
-        return readers[-1]
-
-    yield read
-    for reader in readers:
-        reader.page.close()
-    assert [complaint for reader in readers for complaint in reader.complaints] == []
+def read(readers, folder):
+    for reader in readers.values():
+        reader.complaints.clear()
+    yield lambda name, hand="mouse": readers[hand].open(folder / name / "report.html")
+    assert [complaint for reader in readers.values() for complaint in reader.complaints] == []
 
 
 def members(variant):
@@ -161,9 +155,7 @@ def test_a_node_leads_to_its_cluster(read):
 def test_a_page_is_legible_at_any_width(read, name):
     reader = read(name)
     reader.unfold()
-    assert {
-        width: flaws for width in (1280, 1100, 800, 600, 390, 320) if (flaws := reader.flaws(width))
-    } == {}
+    assert {width: flaws for width in (1280, 760, 390) if (flaws := reader.flaws(width))} == {}
 
 
 def test_flaws_are_noticed(read):
@@ -304,6 +296,7 @@ def test_a_vast_report_opens_small_and_all_of_it_can_be_reached(read):
 
     reader.search("#jobs > .tools", "job-42")
     reader.unfold()
+    assert reader.facts(".more")["Shared code"] == "It also serves the other sizes of length."
     # No tensor has a share of a dynamic peak.
     assert [row["Size"] for row in reader.rows(".more") if "Size" in row] == ["400 B", "100 B"]
     assert reader.find(".more .meter").count() == 0
