@@ -56,17 +56,16 @@ class JobBuild:
     def _find_source(self, output: OutputFolder, held: contextlib.ExitStack) -> Source:
         """A model with no ONNX file gets one in the output folder. One that an earlier build made may go."""
         job = self.job
-        found = job.in_memory or Source.locate(job.model)
-        model = found.unconverted() or found if isinstance(found, Source) else found
+        model = job.in_memory or Source.locate(job.model)
         if isinstance(model, Source) and not output.note(job.name, KEPT_MODELS).exists():
             return model
         from farm.output.kept_models import KeptModels
 
         kept = KeptModels(output, job.name)
         held.callback(kept.prune)
-        return (
-            model if isinstance(model, Source) else Source(model.name, kept.keep(model, held), is_made=True)
-        )
+        if isinstance(model, Source):
+            return model
+        return Source(model.name, kept.keep(model, held), is_made=True)
 
     async def _build(self, output: OutputFolder, skeleton: Skeleton, *, verify: bool, bench: bool) -> None:
         job = self.job

@@ -32,8 +32,20 @@ class Source:
     @classmethod
     def find(cls, name: str) -> "Source":
         """An ONNX file. One that had to be converted is temporary."""
-        source = cls.locate(name)
-        return cls.temporary(unsaved) if (unsaved := source.unconverted()) else source
+        found = cls.locate(name)
+        return found if isinstance(found, Source) else cls.temporary(found)
+
+    @classmethod
+    def locate(cls, name: str) -> "Source | Unsaved":
+        """A file that `torch.export.save` wrote is still to be converted."""
+        source = cls._of_file(name)
+        if not name.lower().endswith(".pt2"):
+            return source
+        import zipfile
+
+        from farm.model.unsaved import exported_program
+
+        return exported_program(name, source.path) if zipfile.is_zipfile(source.path) else source
 
     @classmethod
     def temporary(cls, model: "Unsaved") -> "Source":
@@ -52,7 +64,7 @@ class Source:
         return source
 
     @classmethod
-    def locate(cls, name: str) -> "Source":
+    def _of_file(cls, name: str) -> "Source":
         if name.startswith(HUB):
             if (file := HubFile.parse(name)) is None:
                 raise UsageError(f'model "{name}" should be a path, or hf://owner/repo/file')
@@ -65,16 +77,6 @@ class Source:
     def lasting_name(self) -> str:
         """Still names this version after its branch has moved on."""
         return str(self.path if self.is_made else self.on_hub or self.name)
-
-    def unconverted(self) -> "Unsaved | None":
-        """None unless the file is one that `torch.export.save` wrote."""
-        if not self.name.lower().endswith(".pt2"):
-            return None
-        import zipfile
-
-        from farm.model.unsaved import exported_program
-
-        return exported_program(self.name, self.path) if zipfile.is_zipfile(self.path) else None
 
     def data_file(self, location: str) -> Path:
         """A file of external data, which must be in the model's folder."""

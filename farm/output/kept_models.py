@@ -14,11 +14,14 @@ from pathlib import Path
 
 from farm.model.unsaved import FILE_NAMES, MODEL_FILE, Unsaved, digest_of
 from farm.output.folder import KEPT_MODELS, OutputFolder
+from farm.output.ownership import content_of
 from farm_runtime.bundle.format import read_index
-from farm_runtime.errors import UsageError
+from farm_runtime.errors import FarmError, UsageError
 
 _SETTLING_SECONDS = 0.025
 """The stamp of a younger file is not trusted, and the next build would write the bundle again."""
+_SEAL = "digest"
+"""A file with the digest of the others. Without it, a damaged copy would go into every later bundle."""
 _DIGEST = re.compile("[0-9a-f]{16}")
 
 
@@ -30,14 +33,22 @@ class KeptModels:
 
     def keep(self, model: Unsaved, held: contextlib.ExitStack) -> Path:
         """The model's file. It is safe from `prune` until `held` is closed, and then if the bundle names it."""
-        digest = model.digest()
-        if digest is None or not self._take(digest, None, held):
-            with self._output.draft() as draft:
-                model.save(draft / MODEL_FILE)
-                digest = digest or digest_of(sorted(draft.iterdir()))
-                self._take(digest, draft, held)
-            time.sleep(_SETTLING_SECONDS)
-        return self._root / digest / MODEL_FILE
+        known = model.digest()
+        if known and _is_sound(folder := self._hold(known, held)):
+            return folder / MODEL_FILE
+        with self._output.draft() as draft:
+            model.save(draft / MODEL_FILE)
+            if known and model.digest() != known:
+                raise FarmError(f"{model.name} changed during the build; build again")
+            (draft / _SEAL).write_text(content := _digest_in(draft))
+            folder = self._hold(known or content, held)
+            # Twice, since another build may be saving the same model, and the lock should not be held for long.
+            if not _is_sound(folder):
+                with self._output.locked():
+                    for file in [] if _is_sound(folder) else list(draft.iterdir()):
+                        file.rename(folder / file.name)
+                time.sleep(_SETTLING_SECONDS)
+        return folder / MODEL_FILE
 
     def prune(self) -> None:
         with self._output.locked(), contextlib.suppress(FileNotFoundError):
@@ -45,29 +56,33 @@ class KeptModels:
             for folder in list(self._root.iterdir()):
                 if _DIGEST.fullmatch(folder.name) and folder.name != used and not folder.is_symlink():
                     with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                        for name in FILE_NAMES:
+                        for name in (*FILE_NAMES, _SEAL):
                             (folder / name).unlink(missing_ok=True)
                         folder.rmdir()
             with contextlib.suppress(OSError):
                 self._root.rmdir()
 
-    def _take(self, digest: str, draft: Path | None, held: contextlib.ExitStack) -> bool:
+    def _hold(self, digest: str, held: contextlib.ExitStack) -> Path:
         folder = self._root / digest
         with self._output.locked():
-            if not (folder / MODEL_FILE).exists():
-                if draft is None:
-                    return False
-                folder.mkdir(parents=True, exist_ok=True)
-                for file in sorted(draft.iterdir(), key=lambda file: file.name == MODEL_FILE):
-                    file.rename(folder / file.name)
+            folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(_locked(folder, fcntl.LOCK_SH))
-        return True
+        return folder
 
     def _used(self) -> str | None:
         """By its folder's name alone, since the output folder may have moved."""
         with contextlib.suppress(UsageError):
             return Path(read_index(self._bundle).source).parent.name
         return None
+
+
+def _digest_in(folder: Path) -> str:
+    return digest_of(folder / name for name in FILE_NAMES if (folder / name).exists())
+
+
+def _is_sound(folder: Path) -> bool:
+    seal = content_of(folder / _SEAL)
+    return seal is not None and seal == _digest_in(folder).encode()
 
 
 @contextlib.contextmanager

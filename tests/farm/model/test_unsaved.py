@@ -76,6 +76,28 @@ def test_only_the_model_that_the_bundle_names_is_kept():
     assert kept() == []
 
 
+def test_a_damaged_copy_is_written_again():
+    build(layered_model())
+    onnx.save(layered_model(2), kept()[0] / unsaved.MODEL_FILE)
+    assert build(layered_model()).variants[0].nodes == 20
+
+
+def test_a_conversion_is_kept_only_if_its_source_stood_still():
+    digests, saved = iter("11123"), []
+
+    def save(path):
+        saved.append(path)
+        onnx.save(layered_model(), path)
+
+    model = unsaved.Unsaved("m.pt2", save, lambda: next(digests) * 16)
+    with OutputFolder(Path("build").absolute()) as output, contextlib.ExitStack() as held:
+        models = KeptModels(output, "model")
+        assert models.keep(model, held) == models.keep(model, held)
+        assert len(saved) == 1
+        with pytest.raises(farm.FarmError, match="changed during the build"):
+            models.keep(model, held)
+
+
 def test_a_model_that_another_build_is_using_is_not_pruned():
     with OutputFolder(Path("build").absolute()) as output, contextlib.ExitStack() as held:
         path = KeptModels(output, "model").keep(unsaved.in_memory(layered_model(2)), held)
