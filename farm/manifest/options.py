@@ -1,5 +1,8 @@
 """Every option, with its type, default and meaning."""
 
+import ast
+import inspect
+import itertools
 from enum import Enum
 from typing import Annotated, Any, Literal
 
@@ -16,7 +19,7 @@ class Effect(Enum):
 class Options(BaseModel):
     """Layered: these defaults, then the manifest's, then the job's, then `--set`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     min_cluster_size: Annotated[int, Effect.PLAN] = Field(4, ge=1)
     """A smaller cluster that borders only fallback nodes falls back with them."""
@@ -74,3 +77,13 @@ class Options(BaseModel):
     def affecting_plan(self) -> dict[str, Any]:
         names = {name for name, field in type(self).model_fields.items() if Effect.PLAN in field.metadata}
         return self.model_dump(mode="json", include=names)
+
+
+def option_meanings() -> dict[str, str]:
+    """Each option's docstring. Pydantic would read them from the source at every start, which is slow."""
+    [definition] = ast.parse(inspect.getsource(Options)).body
+    return {
+        ast.unparse(option.target): inspect.cleandoc(ast.literal_eval(text.value))
+        for option, text in itertools.pairwise(ast.iter_child_nodes(definition))
+        if isinstance(option, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
