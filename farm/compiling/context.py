@@ -42,6 +42,9 @@ class Window:
 
     def leave(self) -> None:
         self._inside -= 1
+        self.look_again()
+
+    def look_again(self) -> None:
         self._left.set()
 
     @contextlib.asynccontextmanager
@@ -61,6 +64,7 @@ class BuildContext:
         self.ledger = Ledger()
         self.jobs = Window(self._in_flight)
         self.variants = Window(self._in_flight)
+        dispatcher.on_growth += [self.jobs.look_again, self.variants.look_again]
         # Graph passes hold the GIL, so a second thread would only make the first job late.
         self._planner = PlannerThread()
         # Spares later jobs a compile when the cache is read-only or out of reach.

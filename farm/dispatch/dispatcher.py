@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,6 +100,8 @@ class Dispatcher:
         self._listening: asyncio.Task[None] | None = None
         self._tasks: dict[str, _Task] = {}
         self._wanted_by: dict[str, set[_Task]] = {}
+        self._planned_on: dict[str, Node] = {}
+        """By job, the node of its last step of planning."""
         self._outstanding = 0.0
         """The cost of the tasks that are not urgent."""
         self._turns: list[str] = []
@@ -115,6 +118,8 @@ class Dispatcher:
         self._demand = 0
         self._is_started = self._is_answered = self._will_assign = False
         self._fatal: str | None = None
+        self.on_growth: list[Callable[[], None]] = []
+        """Each is called when a node has joined."""
         self.slots_by_host: dict[str, int] = {}
         """Of every host that was ever there."""
 
@@ -137,6 +142,7 @@ class Dispatcher:
 
     def close_job(self, job: str) -> None:
         self._scheduler.close_job(job)
+        self._planned_on.pop(job, None)
         for task in self._wanted_by.pop(job):
             del task.jobs[job]
             if not task.jobs and (task.future.done() or not task.turn):
@@ -246,6 +252,8 @@ class Dispatcher:
                 self._scheduler.add_slot(self._turns[-1])
             present = sum(len(other.slots) for other in nodes.values() if other.host == node.host)
             self.slots_by_host[node.host] = max(self.slots_by_host.get(node.host, 0), present)
+            for call in self.on_growth:
+                call()
         for id_, listing in alive.items():
             self._placement.set_taken(nodes[id_], listing["taken"])
         if left or joined or not self._is_answered:
@@ -297,6 +305,9 @@ class Dispatcher:
             connection.send(backlog=demand)
 
     def _place(self, task: _Task, node: Node) -> None:
+        if task.work.kind == "plan":
+            for job in task.jobs:
+                node = self._planned_on[job] = self._placement.with_room(self._planned_on.get(job)) or node
         if task.work.alone and (node := self._placement.quietest()).busy:
             self._placement.reserve(node, True)
             self._reserved[node] = task

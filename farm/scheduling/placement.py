@@ -48,9 +48,9 @@ class Placement:
         self.reserve(node, True)
         del self.nodes[node.id]
 
-    def with_room(self) -> Node | None:
-        """A node where a task would start at once. Such nodes take turns."""
-        return next(iter(self._with_room), None)
+    def with_room(self, preferred: Node | None = None) -> Node | None:
+        """A node where a task would start at once. Unless one is preferred, such nodes take turns."""
+        return preferred if preferred in self._with_room else next(iter(self._with_room), None)
 
     def with_empty_line(self) -> Node | None:
         """A node that is full because of other programs, and where none of this build's tasks waits yet."""

@@ -12,6 +12,7 @@ from farm.cache import Cache
 from farm.cache.entry_format import FORMAT, MAX_PAYLOAD_BYTES, decode, encode, seal
 from farm.cache.store import entry_name
 from farm.compiling.context import BuildContext
+from farm.dispatch.dispatcher import Dispatcher
 from farm.model.reliance import Reliance
 from tests.readers.current import build_without_compiling
 from tests.readers.mutation import NUMBERS, changed_bytes, changed_tree
@@ -51,7 +52,8 @@ class Entries:
         for entry in [*self._current, *(each for each in self._stored() if each.key.kind != "plan")]:
             self._by_kind.setdefault(entry.key.kind, []).append(entry)
         self._loop = asyncio.new_event_loop()
-        self._context = BuildContext(Cache(self._root, warn=_fail), None, None, compiling=False)
+        idle = Dispatcher(None, None, _fail)
+        self._context = BuildContext(Cache(self._root, warn=_fail), idle, None, compiling=False)
         deflater = zlib.compressobj(1)
         block = deflater.compress(bytes(1 << 20)) + deflater.flush(zlib.Z_FULL_FLUSH)
         self._bomb = block + block[2:] * (4 * MAX_PAYLOAD_BYTES >> 20)

@@ -7,6 +7,7 @@ import sys
 import msgpack
 import pytest
 
+from farm.compiling.context import BuildContext
 from farm.dispatch import dispatcher as module
 from farm.dispatch.dispatcher import MAX_ATTEMPTS, Dispatcher, OutOfMemoryError, Work
 from farm.events import Notice, TaskEnded, TaskStarted
@@ -269,6 +270,26 @@ async def test_a_timing_prefers_a_host_that_no_other_program_uses(farm):
     assert farm.started == [("timing", "own"), ("one", "shared"), ("two", "shared")]
     for name, _ in farm.started:
         await farm.end(name)
+
+
+@on_nodes(a=2, b=2)
+async def test_the_steps_of_a_plan_stay_on_one_node_while_it_has_room(farm):
+    for step in ("one", "two"):
+        farm.ask(step, kind="plan", is_urgent=True)
+        await farm.end(step)
+        await asyncio.sleep(0.01)
+    assert farm.started == [("one", "a"), ("two", "a")]
+
+
+@on_nodes(a=1)
+async def test_more_jobs_open_as_soon_as_a_node_joins(farm):
+    await joined(farm)
+    context = BuildContext(None, farm.dispatcher, farm.events.append, compiling=True)
+    entering = [asyncio.create_task(context.jobs.enter()) for _ in range(10)]
+    await quiet()
+    assert sum(each.done() for each in entering) == 4
+    farm.ray.set_nodes(a=1, b=4)
+    await asyncio.gather(*entering)
 
 
 @on_nodes(a=1, b=1)
