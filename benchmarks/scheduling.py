@@ -1,20 +1,20 @@
-"""Simulate a large batch on 8 to 1,024 slots, from the shard times that real builds measured.
+"""Simulate a large batch on 8 to 1,024 slots, from the task times that real builds measured and the driver's costs.
 
-    python -m benchmarks.scheduling build/report.json ...
+    python -m benchmarks.scheduling build/report.json ... --job-ms MS --task-ms MS
 
-Every job of the batch is drawn from the reports' jobs, with shards of its own, and all arrive at once.
+Every job of the batch is drawn from the reports' jobs, with tasks of its own, and all arrive at once.
 Exits 1 if the farm's scheduler ends a batch more than 15% after its lower bound.
 """
 
 import argparse
 import heapq
+import itertools
 import json
 import random
 import statistics
-import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -22,26 +22,43 @@ from farm.scheduling import Assignment, Scheduler
 
 SLOT_COUNTS = (8, 16, 32, 64, 128, 256, 512, 1024)
 MOST_OVER_BOUND = 1.15
+_OPEN_JOBS_PER_SLOT = 2
 
 
 @dataclass(frozen=True)
-class Shard:
-    job: str
+class Task:
     seconds: float
     estimate: float
+    is_urgent: bool
+
+
+Job = list[list[Task]]
+"""Its stages. The tasks of one may run together, once all of the stage before have ended."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    """In seconds. It does one thing at a time, and its relay's work is counted as its own."""
+
+    for_job: float
+    """All that a job costs but for sending its tasks and taking their answers."""
+    for_task: float
+
+    def cost_of(self, job: Job) -> float:
+        return self.for_job + self.for_task * sum(map(len, job))
 
 
 class Policy(Protocol):
     def add_slot(self, slot: str) -> None: ...
     def open_job(self, job: str) -> None: ...
     def close_job(self, job: str) -> None: ...
-    def submit(self, job: str, task: str, cost: float) -> None: ...
+    def submit(self, job: str, task: str, cost: float, *, is_urgent: bool) -> None: ...
     def assign(self) -> list[Assignment]: ...
     def finish(self, slot: str) -> None: ...
 
 
 class FirstCome:
-    """Every free slot goes to the oldest job that has work, for its longest shard."""
+    """Every free slot goes to the oldest job that has work, for its longest task."""
 
     def __init__(self) -> None:
         self._idle: list[str] = []
@@ -61,7 +78,7 @@ class FirstCome:
     def close_job(self, job: str) -> None:
         del self._running[job]
 
-    def submit(self, job: str, task: str, cost: float) -> None:
+    def submit(self, job: str, task: str, cost: float, *, is_urgent: bool) -> None:
         heapq.heappush(self._queues.setdefault(job, []), (-cost, task))
 
     def assign(self) -> list[Assignment]:
@@ -96,80 +113,131 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 }
 
 
-def measured_jobs(reports: Sequence[Path]) -> list[list[float]]:
-    """The CPU seconds that each shard took, by job. A slot is one core."""
-    jobs = defaultdict(list)
+def measured_jobs(reports: Sequence[Path]) -> list[Job]:
+    """A task lasts its CPU time, since a slot is one core. Shards that follow one another are a stage."""
+    jobs: defaultdict[tuple[Path, str], Job] = defaultdict(list)
     for path in reports:
-        for record in json.loads(path.read_text())["core_usage"]["records"]:
-            jobs[path, record["job"]].append(record["cpu_seconds"])
+        for record in sorted(json.loads(path.read_text())["core_usage"]["records"], key=lambda r: r["start"]):
+            job, seconds = jobs[path, record["job"]], record["cpu_seconds"]
+            task = Task(seconds, seconds, is_urgent=record["task"] in ("plan", "link"))
+            if job and not task.is_urgent and not job[-1][0].is_urgent:
+                job[-1].append(task)
+            else:
+                job.append([task])
     return list(jobs.values())
 
 
-def draw_batch(measured: list[list[float]], jobs: int, estimate_error: float, seed: int) -> dict[str, Shard]:
+def draw_batch(measured: list[Job], jobs: int, estimate_error: float, seed: int) -> list[Job]:
     rng = random.Random(seed)
-    return {
-        f"{job}/{index}": Shard(str(job), seconds, seconds * rng.lognormvariate(0, estimate_error))
-        for job, times in enumerate(rng.choices(measured, k=jobs))
-        for index, seconds in enumerate(times)
-    }
+
+    def blurred(task: Task) -> Task:
+        return replace(task, estimate=task.seconds * rng.lognormvariate(0, estimate_error))
+
+    return [[list(map(blurred, stage)) for stage in job] for job in rng.choices(measured, k=jobs)]
 
 
-def lower_bound(batch: dict[str, Shard], slots: int) -> float:
-    """No schedule ends before the longest shard, or before the work would if it were spread evenly."""
-    seconds = [shard.seconds for shard in batch.values()]
-    return max(*seconds, sum(seconds) / slots)
+def work_of(batch: Sequence[Job]) -> float:
+    return sum(task.seconds for job in batch for stage in job for task in stage)
 
 
-def simulate(policy: Policy, batch: dict[str, Shard], slots: int) -> list[float]:
-    """How long each job waits for its last shard to end, shortest wait first."""
-    for slot in range(slots):
-        policy.add_slot(str(slot))
-    shards_left: defaultdict[str, int] = defaultdict(int)
-    for task, shard in batch.items():
-        if shard.job not in shards_left:
-            policy.open_job(shard.job)
-        shards_left[shard.job] += 1
-        policy.submit(shard.job, task, shard.estimate)
-
-    now = 0.0
-    running: list[tuple[float, str, str]] = []
-    waits = []
-    for _ in batch:
-        for assignment in policy.assign():
-            shard = batch[assignment.task]
-            heapq.heappush(running, (now + shard.seconds, assignment.slot, shard.job))
-        now, freed, job = heapq.heappop(running)
-        policy.finish(freed)
-        shards_left[job] -= 1
-        if not shards_left[job]:
-            policy.close_job(job)
-            waits.append(now)
-    return waits
+def lower_bound(batch: Sequence[Job], slots: int, driver: Driver) -> float:
+    """No schedule ends before its longest job alone, its work spread evenly, or the driver's work."""
+    longest = max(sum(max(task.seconds for task in stage) for stage in job) for job in batch)
+    return max(longest, work_of(batch) / slots, sum(map(driver.cost_of, batch)))
 
 
-def compare(batch: dict[str, Shard]) -> bool:
-    print("| slots | lower bound | ranges' end / bound |", " | ".join(POLICIES), "| ranges' CPU per shard |")
+class Simulation:
+    """The driver pays half a job's cost to open it and half to end it, and a task's cost before its slot is free.
+
+    Between any two pieces of work for jobs, it takes all the answers that have come.
+    """
+
+    def __init__(self, policy: Policy, batch: Sequence[Job], slots: int, driver: Driver) -> None:
+        self._policy, self._driver, self._now = policy, driver, 0.0
+        for slot in range(slots):
+            policy.add_slot(str(slot))
+        self._unopened = deque((str(number), deque(job)) for number, job in enumerate(batch))
+        self._places = _OPEN_JOBS_PER_SLOT * slots
+        self._stages: dict[str, deque[list[Task]]] = {}
+        self._left: dict[str, int] = {}
+        self._queued: dict[str, tuple[str, Task]] = {}
+        self._running: list[tuple[float, str, str]] = []
+        self._ending: deque[str] = deque()
+        self._names = map(str, itertools.count())
+
+    def waits(self) -> list[float]:
+        """When each job ends, the earliest first."""
+        waits = []
+        while self._unopened or self._stages:
+            may_open = self._unopened and len(self._stages) < self._places
+            if self._running and (self._running[0][0] <= self._now or not (self._ending or may_open)):
+                self._take_answer()
+            elif self._ending:
+                self._now += self._driver.for_job / 2
+                self._policy.close_job(job := self._ending.popleft())
+                del self._stages[job]
+                waits.append(self._now)
+            else:
+                self._now += self._driver.for_job / 2
+                job, self._stages[job] = self._unopened.popleft()
+                self._policy.open_job(job)
+                self._advance(job)
+            for assignment in self._policy.assign():
+                job, task = self._queued.pop(assignment.task)
+                heapq.heappush(self._running, (self._now + task.seconds, assignment.slot, job))
+        return waits
+
+    def _take_answer(self) -> None:
+        end, slot, job = heapq.heappop(self._running)
+        self._now = max(self._now, end) + self._driver.for_task
+        self._policy.finish(slot)
+        self._left[job] -= 1
+        if not self._left[job]:
+            self._advance(job)
+
+    def _advance(self, job: str) -> None:
+        if not self._stages[job]:
+            self._ending.append(job)
+            return
+        stage = self._stages[job].popleft()
+        self._left[job] = len(stage)
+        for task, name in zip(stage, self._names, strict=False):
+            self._queued[name] = job, task
+            self._policy.submit(job, name, task.estimate, is_urgent=task.is_urgent)
+
+
+def compare(batch: Sequence[Job], driver: Driver) -> bool:
+    print("| Slots | Lower bound | Ranges' end / bound | Slots busy |", " | ".join(POLICIES).title(), "|")
     print("|---" * (4 + len(POLICIES)) + "|")
     within_bound = True
     for slots in SLOT_COUNTS:
-        waits, cpu_seconds = {}, {}
-        for name, policy in POLICIES.items():
-            start = time.process_time()
-            waits[name] = simulate(policy(), batch, slots)
-            cpu_seconds[name] = time.process_time() - start
-        bound = lower_bound(batch, slots)
-        over_bound = waits["ranges"][-1] / bound
-        within_bound &= over_bound <= MOST_OVER_BOUND
+        waits = {
+            name: Simulation(policy(), batch, slots, driver).waits() for name, policy in POLICIES.items()
+        }
+        bound, end = lower_bound(batch, slots, driver), waits["ranges"][-1]
+        within_bound &= end / bound <= MOST_OVER_BOUND
         cells = " | ".join(f"{statistics.mean(times):.1f} / {times[-1]:.1f}" for times in waits.values())
-        cpu_ms = 1000 * cpu_seconds["ranges"] / len(batch)
-        print(f"| {slots} | {bound:.1f} | {over_bound:.3f} | {cells} | {cpu_ms:.2f} ms |", flush=True)
+        busy = work_of(batch) / (slots * end)
+        print(f"| {slots:,} | {bound:.1f} | {end / bound:.3f} | {busy:.0%} | {cells} |", flush=True)
     return within_bound
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Replay measured shard times through the scheduler.")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("reports", nargs="+", type=Path, metavar="report.json")
     parser.add_argument("--jobs", type=int, default=1000, help="jobs in the simulated batch")
+    parser.add_argument(
+        "--job-ms",
+        type=float,
+        required=True,
+        help="all that a job costs the driver and its relay, from benchmarks.driver_cost",
+    )
+    parser.add_argument(
+        "--task-ms",
+        type=float,
+        required=True,
+        help="the part of that which each task costs, from benchmarks.task_cost",
+    )
     parser.add_argument(
         "--estimate-error",
         type=float,
@@ -188,14 +256,15 @@ def main() -> None:
         parser.error("these builds compiled nothing; build with an empty --cache")
 
     batch = draw_batch(measured, arguments.jobs, arguments.estimate_error, arguments.seed)
-    times = [seconds for job in measured for seconds in job]
-    print(
-        f"Measured: {len(times)} shards of {len(measured)} jobs, {min(times):.1f} to {max(times):.1f} s each."
-    )
-    print(
-        f"Simulated: {len(batch)} shards of {arguments.jobs} jobs. Jobs' mean / worst waiting, in seconds.\n"
-    )
-    if not compare(batch):
+    tasks, work = sum(len(stage) for job in batch for stage in job) / len(batch), work_of(batch) / len(batch)
+    if not 0 <= arguments.task_ms * tasks <= arguments.job_ms:
+        parser.error(f"--job-ms includes a job's {tasks:.1f} tasks, so it cannot be less than they cost")
+    driver = Driver((arguments.job_ms - arguments.task_ms * tasks) / 1000, arguments.task_ms / 1000)
+    print(f"Simulated: {len(batch)} jobs, each of {tasks:.1f} tasks and {work:.2f} s of work on average.")
+    if arguments.job_ms:
+        print(f"The driver becomes the limit at {1000 * work / arguments.job_ms:.0f} slots.")
+    print("Jobs' mean / worst waiting, in seconds.\n")
+    if not compare(batch, driver):
         raise SystemExit(f"a batch ended more than {MOST_OVER_BOUND - 1:.0%} after its lower bound")
 
 

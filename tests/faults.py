@@ -1,17 +1,13 @@
-"""Real parts that can be stopped in mid-build: a compiler with a gate, a running `farm build`, more nodes."""
+"""Real parts that can be stopped in mid-build: a compiler with a gate, and a running `farm build`."""
 
 import contextlib
-import json
 import os
-import secrets
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -19,7 +15,7 @@ import psutil
 import pytest
 import yaml
 
-from farm.dispatch.ray_settings import QUIET
+from benchmarks import standing_ray
 from farm.reporting.report import Report
 from tests.building import FARM, Built, parse
 from workers.iree_backend.tools import stock_compiler
@@ -89,7 +85,7 @@ def unshare(*flags):
 class Gate:
     """IREE's compiler, behind a gate that holds each shard with `word` in its MLIR until it is opened."""
 
-    def __init__(self, folder, word="torch"):
+    def __init__(self, folder, word="torch", then=None):
         self.path, self._log, self._open = folder / "gated-compile", folder / "held", folder / "open"
         self._log.touch()
         log, opened = shlex.quote(str(self._log)), shlex.quote(str(self._open))
@@ -100,7 +96,7 @@ class Gate:
             f"  echo $$ $! $PPID $PWD >> {log}\n"
             "  wait\n"
             "fi\n"
-            f'exec {shlex.quote(stock_compiler())} "$@"\n'
+            f'exec {shlex.quote(str(then or stock_compiler()))} "$@"\n'
         )
         self.path.chmod(0o755)
 
@@ -150,53 +146,5 @@ class RunningBuild:
         assert "Traceback" not in self.said, self.said
 
 
-_CLUSTER = """
-import json, sys
-from ray.cluster_utils import Cluster
-
-cluster = Cluster()
-for line in sys.stdin:
-    node = cluster.add_node(num_cpus=1, include_dashboard=False, temp_dir=sys.argv[1], env_vars=json.loads(line))
-    print("added", cluster.address, node.all_processes["raylet"][0].process.pid, flush=True)
-"""
-
-
 def kill_family(parent):
-    processes = [parent, *parent.children(recursive=True)]
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    wait_until_gone(processes)
-
-
-@contextlib.contextmanager
-def many_nodes():
-    """Ray's own test cluster, on loopback. Yields a function that adds a node of one CPU.
-
-    It takes the node's environment variables, and returns the cluster's address and the node's raylet.
-    """
-    shared = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp") as home,
-        mock.patch.dict(os.environ, shared, RAY_AUTH_TOKEN=secrets.token_hex()),
-    ):
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        owner = psutil.Popen(
-            [sys.executable, "-c", _CLUSTER, f"{home}/ray"],
-            env={**os.environ, **QUIET, "HOME": home, "RAY_TMPDIR": home, "TMPDIR": home},
-            cwd=home,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-        def add_node(**environment):
-            print(json.dumps(environment), file=owner.stdin, flush=True)
-            _, address, pid = next(line for line in owner.stdout if line.startswith("added ")).split()
-            return address, psutil.Process(int(pid))
-
-        try:
-            yield add_node
-        finally:
-            kill_family(owner)
-            owner.wait()
+    wait_until_gone(standing_ray.kill_family(parent))

@@ -16,9 +16,13 @@ QUIET = {
 }
 """For any Ray, before it is imported."""
 
-_PRIVATE = {
+LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on loopback.
     "RAY_AUTH_MODE": "token",
+}
+"""For a Ray that only this machine may reach."""
+
+_PRIVATE = LOOPBACK | {
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_metrics_collection": "0",

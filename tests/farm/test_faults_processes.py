@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.standing_ray import standing_ray
+from benchmarks.standing_ray import many_nodes, standing_ray
 from farm.dispatch.dispatcher import MAX_ATTEMPTS
 from farm.targets import resolve_target
 from tests.building import command
@@ -21,7 +21,6 @@ from tests.faults import (
     chain,
     kill_family,
     manifest,
-    many_nodes,
     report_in,
     unshare,
     wait_until,

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
+from benchmarks.standing_ray import many_nodes
 from farm.dispatch.ray_settings import QUIET
-from tests.faults import Gate, RunningBuild, assert_right, chain, manifest, many_nodes, report_in, wait_until
+from tests.faults import Gate, RunningBuild, assert_right, chain, manifest, report_in, wait_until
 
 pytestmark = pytest.mark.slow
 
