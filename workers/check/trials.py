@@ -30,6 +30,7 @@ _MAX_DYNAMIC_ELEMENTS = 1 << 22
 _DRAWS = 40
 _FEW_ELEMENTS = 256
 _FEW_NODES = 8
+_FEW_ROWS = (2, 4)
 _USUAL_STYLES = (Style.ORDINARY, Style.SMALL, Style.LARGE, Style.TIES)
 _AT_EACH_TURN = (Style.ORDINARY, Style.MASKED)
 """A decoder's rows are as long as they can be in the first, and padded in the second."""
@@ -169,6 +170,7 @@ class Trials:
                 yield from self._with_each(1, even, weights)
                 if len(self._symbols) > 1 and (trial := self._draw(guess.least, Style.SMALL, weights)):
                     yield trial
+                yield from self._with_few_rows(guess.least, weights)
                 return
         self._fit = known
 
@@ -264,6 +266,12 @@ class Trials:
         return self._with_each(
             0, {name: size if size > max(UNEQUAL_SIZES) else 4 for name, size in usual.items()}, weights
         )
+
+    def _with_few_rows(self, least: Sizes, weights: Sequence[Array]) -> Iterator[Trial]:
+        """A product has code of its own for these."""
+        for symbol, size in itertools.product(self._symbols[-1:], _FEW_ROWS):
+            if trial := self._draw({**least, symbol: size}, Style.ORDINARY, weights):
+                yield trial
 
     def _with_each(self, size: int, others: Sizes, weights: Sequence[Array]) -> Iterator[Trial]:
         for symbol in self._symbols:

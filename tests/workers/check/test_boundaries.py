@@ -107,7 +107,9 @@ def test_a_dim_that_is_a_small_share_of_another_shards_input_is_not_left_empty()
     frames = dataclasses.replace(shard.inputs[0], shape=("s0//320 - 1", "8"))
     assert {shapes[0][0] for shapes in shapes_tried(dataclasses.replace(shard, inputs=(frames,)))} == {
         1,
+        2,
         3,
+        4,
         8,
     }
 

@@ -230,6 +230,7 @@ class _Workgroup:
             is_short=words == unroll,
             is_long=words * self.taps > LONGEST_SUM and self.tile.dot.total != INT32,
             prefetches=self._prefetches(),
+            may_be_few=kernel._places.constant is None and not kernel._places.is_known_not_one(),
         )
         following = (panel + self.panels.length).of("i8")
         code.call(

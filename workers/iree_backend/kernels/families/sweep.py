@@ -11,6 +11,7 @@ from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
 CACHE_LINE = 64
 LONGEST_SUM = 8192
 """A float that sums more products than this at once drifts, if they have one sign."""
+_LOW_TILES = (1, 2, 4)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Sweep:
     is_long: bool
     prefetches: int
     """How many tiles, at the least, share the fetching of the next panel. With 0, none do."""
+    may_be_few: bool = False
+    """The rows are dynamic, and may be too few for one tile."""
 
     def write(
         self,
@@ -73,8 +76,14 @@ class Sweep:
         Some are a row shorter than the rest: one much shorter would have too few sums to hide an add's latency.
         """
         code, height = rows.code, self.tile.rows
-        tiles = ceiling(rows, height)
-        tall = code.most(rows - tiles * (height - 1), 0)
+        tiles, lower = ceiling(rows, height), 0
+        # A whole tile would compute its overhang for nothing, which doubles the work for a few rows.
+        for low in (low for low in _LOW_TILES if self.may_be_few and low < height - 1):
+            fits = code.compare(rows - (lower + 1), "ult", low - lower)
+            with code.when(fits):
+                yield 0, 0, low
+            tiles, lower = code.select(fits, 0, tiles), low
+        tall = code.least(code.most(rows - tiles * (height - 1), 0), tiles)
         for number in code.range(0, tall):
             yield number, number * height, height
         for number in code.range(tall, tiles) if height > 1 else ():
