@@ -1,6 +1,6 @@
 """Measures the farm beside its peers, and prints the tables of docs/performance.md.
 
-python -m benchmarks [cold] [changes] [batch] [latency] [footprint] [--only MODEL...]
+python -m benchmarks [cold] [changes] [batch] [lengths] [latency] [footprint] [--only MODEL...]
 """
 
 import argparse
@@ -8,11 +8,11 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks import builds, footprint, latency
+from benchmarks import builds, footprint, latency, lengths
 from benchmarks.chart import depth_chart
 from benchmarks.workbench import DEPTHS, REAL, Workbench
 
-SECTIONS = ("cold", "changes", "batch", "latency", "footprint")
+SECTIONS = ("cold", "changes", "batch", "lengths", "latency", "footprint")
 DECODERS = tuple(f"decoder-{depth}" for depth in DEPTHS)
 
 
@@ -65,6 +65,10 @@ def _measure(
     if "latency" in sections:
         _say("")
         for row in latency.table(bench, names, flags):
+            _say(row)
+    if "lengths" in sections:
+        # Any encoder of tokens will do, if it is named alone.
+        for row in ("", *lengths.tables(bench, "bert" if "bert" in names else names[0])):
             _say(row)
     _say("\n| Case | Measured |\n|---|---|")
     for name in [name for name in ("decoder-126", "bert") if name in names and "changes" in sections]:

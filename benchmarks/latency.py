@@ -113,7 +113,7 @@ def _measured(name: str, bundle: Path, model: Path, feeds: Feeds) -> Latency:
         except (ImportError, RuntimeError) as error:
             runners.pop(peer, None)
             print(f"{peer} did not run {name}: {str(error)[:300]}", file=sys.stderr)
-    return Latency(name, verdict, _take_turns(runners))
+    return Latency(name, verdict, take_turns(runners))
 
 
 def _onnxruntime(model: Path, feeds: Feeds) -> Runner:
@@ -136,12 +136,13 @@ def _openvino(model: Path, feeds: Feeds) -> Runner:
 PEERS = {"onnxruntime": _onnxruntime, "OpenVINO": _openvino}
 
 
-def _take_turns(runners: Mapping[str, Runner]) -> dict[str, Samples]:
+def take_turns(runners: Mapping[str, Runner]) -> dict[str, Samples]:
     """A short call gets one more before it, which wakes the threads and refills the CPU's caches."""
-    calls = int(_SECONDS_OF_A_TURN / min(timeit.repeat(runners["farm"], number=1, repeat=2)))
+    first = next(iter(runners))
+    calls = int(_SECONDS_OF_A_TURN / min(timeit.repeat(runners[first], number=1, repeat=2)))
     medians: dict[str, list[float]] = {label: [] for label in runners}
     order, end = random.Random(0), time.perf_counter() + _SECONDS_OF_A_MODEL
-    while len(medians["farm"]) < _LEAST_ROUNDS or time.perf_counter() < end:
+    while len(medians[first]) < _LEAST_ROUNDS or time.perf_counter() < end:
         for label in order.sample(list(runners), len(runners)):
             time.sleep(_SPINNING_SECONDS)
             medians[label].append(
