@@ -19,6 +19,8 @@ def history_of(shard: Shard, outcome: LadderResult) -> ShardHistory:
         flags=tried.recipe.flags,
         assumes_no_broadcast=tried.recipe.assumes_no_broadcast,
         handles_empty=is_static or bool(tried.verdict and tried.verdict.handles_empty),
+        uses_kernels=tried.recipe.kernels,
+        is_second_best=outcome.is_second_best,
         verdict=tried.verdict,
         is_verdict_of_host=outcome.on_host,
         estimated_seconds=estimated_seconds(shard),

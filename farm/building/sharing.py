@@ -24,6 +24,7 @@ from workers.messages.results import SetupError
 
 _FEW_SHARDS = 8
 _MOST_TIMES_THE_SHARDS = 2
+_CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "FusedConv", "QLinearConv")
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,11 @@ def _why_unfit(made: MadePlan, cut: FirstCut) -> str | None:
     if sum(len(step.nodes) for step in steps if not step.is_compiled) > cut.outside:
         return "some nodes failed to compile or to pass the check"
     for step in {step.call.shard: step for step in steps if step.is_compiled and step.symbols}.values():
-        history = made.stored.histories[step.call.shard]
+        history, shard = made.stored.histories[step.call.shard], f"shard {step.call.shard[:12]}"
         if history.verdict and history.verdict.unchecked:
-            return f"shard {step.call.shard[:12]} could not be checked: {history.verdict.unchecked}"
+            return f"{shard} could not be checked: {history.verdict.unchecked}"
+        if history.is_second_best:
+            return f"{shard} needed the slower recipe {history.recipe}"
+        if not history.uses_kernels and any(node.op in _CONVOLUTIONS for node in step.nodes):
+            return f"none of the farm's kernels fits the convolutions of {shard}"
     return None

@@ -67,9 +67,8 @@ def _derived(made: MadePlan, binding: Binding, answers: Mapping[_Call, AtSize]) 
     own = [(call[0], answers.get(call)) for call in dict.fromkeys(calls) if call]
     # A shard that is used at several sizes is reported at the largest.
     for shard, answer in sorted(own, key=lambda pair: _peak(pair[1])):
-        verdict = answer.verdict if answer else None
-        if verdict and (cause := verdict.failure.describe() if verdict.failure else verdict.unchecked):
-            return NeedsStatic(f"shard {shard[:12]} did not pass its check at these sizes: {cause}")
+        if answer and (cause := _why_unfit(answer)):
+            return NeedsStatic(f"shard {shard[:12]} {cause}")
         histories[shard] = _checked(stored.histories[shard], answer)
         if answer and answer.figures:
             codes[shard] = _measured(made.codes[shard], answer.figures)
@@ -80,6 +79,15 @@ def _derived(made: MadePlan, binding: Binding, answers: Mapping[_Call, AtSize]) 
     ]
     changes = {"plan": binding.plan(figures), "histories": histories}
     return replace(made, stored=stored.model_copy(update=changes), codes=codes)
+
+
+def _why_unfit(answer: AtSize) -> str | None:
+    verdict, figures = answer.verdict, answer.figures
+    if verdict and (cause := verdict.failure.describe() if verdict.failure else verdict.unchecked):
+        return f"did not pass its check at these sizes: {cause}"
+    if figures and figures.peak_bytes is not None and figures.allocated_bytes is None:
+        return "works out its sizes in kernels, so only a run could tell what it allocates"
+    return None
 
 
 def _peak(answer: AtSize | None) -> int:

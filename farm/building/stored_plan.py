@@ -49,6 +49,8 @@ class ShardHistory(Record):
     flags: tuple[str, ...]
     assumes_no_broadcast: bool
     handles_empty: bool
+    uses_kernels: bool
+    is_second_best: bool
     verdict: Verdict | None
     is_verdict_of_host: bool
     estimated_seconds: float

@@ -30,6 +30,8 @@ class LadderResult:
     is_repeatable: bool = True
     """Nothing that depends on the machine or the moment shaped it."""
     verdict_keys: tuple[Key, ...] = ()
+    is_second_best: bool = False
+    """A faster recipe failed, and not merely because no kernel fits the shard."""
     stand_in: RecipeResult | None = None
     """That build."""
 
@@ -69,15 +71,16 @@ class Ladder:
     async def _descend(self, target: Target, *, expand: bool) -> LadderResult:
         """A rung with the farm's own kernels has a lowering of its own. Its failure says nothing of the rest."""
         attempts: list[Attempt] = []
-        is_repeatable, retries = True, self.tasks.options.max_retries
+        is_repeatable, is_second_best, retries = True, False, self.tasks.options.max_retries
         narrows = self.tasks.options.precision == "bf16" and backend.has_bfloats(target)
         for recipe in self._rungs(target, expand=expand, narrows=narrows):
-            outcome = await self._try(target, recipe)
+            outcome = replace(await self._try(target, recipe), is_second_best=is_second_best)
             is_repeatable &= outcome.is_repeatable
             failure = outcome.tried.failure
             if failure is None:
                 break
             attempts.append(Attempt(recipe=recipe.name, kind=failure.kind, message=failure.message))
+            is_second_best |= not (recipe.kernels and failure.in_lowering)
             if not recipe.kernels:
                 if failure.in_lowering or retries == 0:
                     break

@@ -25,6 +25,7 @@ def main():
     parser.add_argument(
         "--options", type=json.loads, default={}, help='as JSON; {"fuel": 0} tries the passes alone'
     )
+    parser.add_argument("--bind", action="store_true", help="build a variant for the sizes of each feed")
     parser.add_argument("--ray", action="store_true", help="build on a Ray, which any release can")
     parser.add_argument("--show", action="store_true", help="print the graphs, and build nothing")
     arguments = parser.parse_args()
@@ -35,7 +36,7 @@ def main():
         return 0
     kinds = Counter()
     with tempfile.TemporaryDirectory() as folder, workers(arguments.ray) as address:
-        trial = Trial(Path(folder), arguments.options, address)
+        trial = Trial(Path(folder), arguments.options, address, arguments.bind)
         for _, pack in itertools.groupby(
             seeds, lambda seed: (seed // FAMILY, seed % FAMILY // arguments.pack)
         ):

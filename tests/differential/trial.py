@@ -1,5 +1,6 @@
 """Builds graphs with the public API, and compares their bundles with onnxruntime."""
 
+import json
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
@@ -25,6 +26,8 @@ class Trial:
     folder: Path
     options: dict = field(default_factory=dict)
     address: str | None = None
+    binds: bool = False
+    """Give the job a variant for the sizes of each feed."""
     counts: Counter = field(default_factory=Counter)
 
     def findings(self, graphs):
@@ -41,7 +44,10 @@ class Trial:
 
     def _try(self, graphs, counts):
         seeds, path, events = tuple(graph.seed for graph in graphs), self.folder / "pack.onnx", []
-        onnx.save(packed(graphs), path)
+        onnx.save(model := packed(graphs), path)
+        feeds = [{k: v for graph in graphs for k, v in graph.feeds[feed].items()} for feed in range(FEEDS)]
+        if self.binds:
+            path = _with_variants(path, model, feeds)
         places = {"output": self.folder / "out", "cache": self.folder / "cache", "address": self.address}
         try:
             (job,) = farm.build(path, options=self.options, listener=events.append, **places).jobs
@@ -49,9 +55,6 @@ class Trial:
                 return [Finding("refused", seeds, job.error)]
             session = farm.load(self.folder / "out" / job.name)
             names = [name for graph in graphs for name in graph.expected]
-            feeds = [
-                {k: v for graph in graphs for k, v in graph.feeds[feed].items()} for feed in range(FEEDS)
-            ]
             answers = [dict(zip(names, session.run(names, each), strict=True)) for each in feeds]
         except farm.FarmError as error:
             return [Finding("refused", seeds, str(error))]
@@ -59,6 +62,8 @@ class Trial:
             if "all of variant" in warning:
                 return [Finding("last resort", seeds, warning)]
         self._count(job.variants[0], counts)
+        counts.update("variants that share code" for each in job.variants if each.shared_dims)
+        counts.update("variants that need static code" for each in job.variants if each.static_because)
         return [finding for graph in graphs if (finding := _wrong(graph, answers))]
 
     def _count(self, variant, counts):
@@ -67,6 +72,22 @@ class Trial:
         for each in variant.fallbacks:
             if each.reproducer:  # No finding, but each costs a user's build a bisection.
                 print(f'IREE failed on {each.op} "{each.node}": {each.reason[:300]!r}', file=sys.stderr)
+
+
+def _with_variants(path, model, feeds):
+    def dims(given):
+        return {
+            dim.dim_param: size
+            for value in model.graph.input
+            if value.name in given
+            for dim, size in zip(value.type.tensor_type.shape.dim, given[value.name].shape, strict=False)
+            if dim.dim_param
+        }
+
+    variants = list({str(each): each for each in map(dims, feeds)}.values())
+    manifest = path.with_suffix(".json")
+    manifest.write_text(json.dumps({"jobs": [{"model": path.name, "variants": variants}]}))
+    return manifest
 
 
 def _wrong(graph, answers):

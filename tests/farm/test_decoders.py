@@ -67,6 +67,15 @@ def test_one_variant_serves_a_whole_chat_in_compiled_code(built, monkeypatch):
             np.testing.assert_allclose(decoder._cache[name][:, :, : peer.length], cache, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_prompts_of_several_lengths_share_code(built, lab):
+    bound = lab.build(built.model, dims={"b": 1, "new": [3, 40]}, verify=True)
+    assert bound.report.ok, bound.report.jobs[0].error
+    assert [(each.shared_dims, each.shards[0].check) for each in bound.report.jobs[0].variants] == [
+        (("new",), "passed")
+    ] * 2
+
+
 def test_only_a_bound_cache_grows_in_place(built):
     session = farm.load(built.bundle)
     bound, plain = InPlaceDecoder(session, HEAD, 9), Decoder(session, HEAD, room=9)

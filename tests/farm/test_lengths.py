@@ -189,6 +189,23 @@ def test_a_size_that_broadcasts_gets_static_code(lab):
     built.assert_agrees(*({**floats(4), "z": floats(n)["x"]} for n in (1, 4)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("graph", "cause"),
+    [
+        ("y = Conv(x, w)", "none of the farm's kernels fits the convolutions"),
+        ("y = MaxPool<kernel_shape = [3], strides = [2]>(x)", "only a run could tell what it allocates"),
+    ],
+)
+def test_a_shard_whose_dynamic_code_is_poor_gets_static_code(lab, graph, cause):
+    built = lab.build(
+        f"g (float[1,2,n] x, float[2,2,3] w) => (float[1,2,m] y) {{ {graph} }}",
+        dims={"n": [8, 9]},
+        verify=True,
+    )
+    assert all(cause in each.static_because and each.memory.allocated_bytes for each in variants(built))
+
+
 @pytest.mark.parametrize(
     ("graph", "arguments", "cause"),
     [

@@ -58,6 +58,17 @@ def with_kernels(monkeypatch, *targets):
     monkeypatch.setattr(backend, "ladder", rungs)
 
 
+@pytest.mark.parametrize(
+    ("rung", "in_lowering", "expected"),
+    [("none", False, False), ("kernels", True, False), ("kernels", False, True)],
+)
+def test_code_is_second_best_only_if_faster_code_was_possible(
+    ladder, monkeypatch, rung, in_lowering, expected
+):
+    with_kernels(monkeypatch, "host")
+    assert ladder.settle(on([rung], fails("refused", in_lowering=in_lowering))).is_second_best == expected
+
+
 def test_the_first_rung_that_passes_is_used_and_never_asked_for_again(ladder):
     first = ladder.settle()
     assert (ladder.asked(), first.attempts, first.is_repeatable) == (RUNGS[:1], (), True)
