@@ -60,7 +60,7 @@ test-models: $(VENV)/.installed $(EXPORT_VENV)/.installed models
 	FARM_TEST_MODELS=$(MODELS) FARM_TEST_EXPORT_VENV=$(EXPORT_VENV) \
 		$(BIN)/pytest -m slow tests/passes tests/farm/bundle tests/farm/targets tests/farm/model \
 		tests/farm/test_exported_models.py tests/farm/test_unbound_models.py tests/farm/test_quantised_models.py \
-		tests/farm/test_lengths.py tests/farm/test_decoders.py
+		tests/farm/test_lengths.py tests/farm/test_decoders.py tests/farm/test_fallback.py
 
 test-shipped: $(VENV)/.installed $(SHIPPED)
 	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/farm/test_shipped_models.py

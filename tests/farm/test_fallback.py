@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import farm
-from tests.building import FARM, OTHER_CPU, Built
+from tests.building import FARM, OTHER_CPU, Built, parse
 from tests.fake_worker import FakeWorker, fails
 from workers.iree_backend.tools import stock_compiler
 
@@ -160,3 +160,18 @@ def test_a_shard_that_no_generated_input_fits_is_unchecked_and_not_remembered(la
         assert shard.check == "unchecked" and "took none of the generated inputs" in shard.unchecked_reason
         assert built.report.core_usage.records
     built.assert_agrees({**X, "id": np.array([1003, 1000])})
+
+
+@pytest.mark.parametrize("width", [300, pytest.param(17_000, marks=pytest.mark.slow)])
+def test_a_fallback_step_may_hold_more_weights_than_a_protobuf_message(lab, width):
+    model = parse(f"g (float[1,{width}] x) => (float[1,{width}] y) {{ h = MatMul(x, a)  y = MatMul(h, b) }}")
+    for name, scale in (("a", 2), ("b", 3)):
+        tensor = model.graph.initializer.add(
+            name=name, data_type=1, dims=[width] * 2, data_location="EXTERNAL"
+        )
+        tensor.external_data.add(key="location", value=name)
+        np.fill_diagonal(np.memmap(lab.folder / name, np.float32, "w+", shape=(width, width)), scale)
+    x = np.arange(width, dtype=np.float32)[None]
+    session = farm.load(lab.build(model, opt_out="*").bundle)
+    for _ in range(2):
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], 6 * x)

@@ -21,9 +21,21 @@ class OnnxRuntimeError(Exception):
 
 class Reference:
     def __init__(
-        self, model: bytes | str, *, optimise: bool = False, threads: int = 0, data_folder: str | None = None
+        self,
+        model: bytes | str,
+        *,
+        optimise: bool = False,
+        threads: int = 0,
+        data_folder: str | None = None,
+        data_files: Mapping[str, bytes] = {},
     ) -> None:
+        """The model's external data lie in `data_folder`, or are the `data_files` of those names."""
         options = onnxruntime.SessionOptions()
+        if data_files:
+            contents = list(data_files.values())
+            options.add_external_initializers_from_files_in_memory(
+                list(data_files), contents, list(map(len, contents))
+            )
         options.log_severity_level = 4
         options.intra_op_num_threads = threads
         options.enable_cpu_mem_arena = optimise

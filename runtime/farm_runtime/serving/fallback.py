@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _WORTH_THREADS = 1 << 16
 """Bytes of weights. A pool of threads for each of hundreds of small steps would cost more than it gains."""
+_MOST_INLINE_BYTES = 1 << 16
+"""Of one weight. Larger ones lie beside the graph, which as a protobuf message can hold only 2 GB."""
 _OPS_NAMED = 5
 
 
@@ -60,6 +62,7 @@ class Fallback:
     def _open(self, step: ProgramStep) -> tuple["Reference", bool]:
         """With the weights as initializers, so that onnxruntime packs them once."""
         graph, is_random = self._files.shard(step.shard), False
+        beside: dict[str, bytes] = {}
         with needing_extra(_purpose(step, graph)):
             from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
@@ -69,25 +72,32 @@ class Fallback:
                 model = onnx.load_from_string(graph)
                 del model.graph.input[len(step.inputs) :]
                 for place, number in enumerate(step.parameters):
-                    model.graph.initializer.append(self._tensor(number, f"p{place}"))
+                    model.graph.initializer.append(self._tensor(number, f"p{place}", beside))
                 # onnxruntime seeds an op by its place in the graph, so two steps would draw the same numbers.
                 is_random = seed_random_ops(model, self._next_seed)
                 graph = model.SerializeToString()
         weight_bytes = sum(self._files.index.parameters[number].length for number in step.parameters)
         try:
             return Reference(
-                graph, threads=self._threads() if weight_bytes > _WORTH_THREADS else 1
+                graph, threads=self._threads() if weight_bytes > _WORTH_THREADS else 1, data_files=beside
             ), is_random
         except OnnxRuntimeError as error:
             raise FarmError(f"onnxruntime cannot load shard {step.shard[:12]}: {error}") from None
 
-    def _tensor(self, number: int, name: str) -> "onnx.TensorProto":
+    def _tensor(self, number: int, name: str, beside: dict[str, bytes]) -> "onnx.TensorProto":
         import onnx
 
         parameter, data = self._files.index.parameters[number], self._files.parameter_bytes(number)
-        if parameter.dtype != STRING:
-            return onnx.TensorProto(name=name, data_type=parameter.dtype, dims=parameter.shape, raw_data=data)
-        tensor = onnx.TensorProto.FromString(data)
+        if parameter.dtype == STRING:
+            tensor = onnx.TensorProto.FromString(data)
+        elif len(data) <= _MOST_INLINE_BYTES:
+            tensor = onnx.TensorProto(data_type=parameter.dtype, dims=parameter.shape, raw_data=data)
+        else:
+            tensor = onnx.TensorProto(
+                data_type=parameter.dtype, dims=parameter.shape, data_location="EXTERNAL"
+            )
+            tensor.external_data.add(key="location", value=name)
+            beside[name] = data
         tensor.name = name
         return tensor
 
