@@ -54,7 +54,7 @@ fuzz-readers: $(VENV)/.installed
 	$(BIN)/python -m tests.readers model manifest bundle entry --seconds 600
 
 test-kernels: $(VENV)/.installed
-	$(BIN)/pytest -m slow tests/workers/iree_backend/kernels
+	$(BIN)/pytest -m slow tests/workers/iree_backend
 
 test-models: $(VENV)/.installed $(EXPORT_VENV)/.installed models
 	FARM_TEST_MODELS=$(MODELS) FARM_TEST_EXPORT_VENV=$(EXPORT_VENV) \

@@ -13,13 +13,15 @@ from passes.shards import encapsulate
 from tests.building import parse
 from tests.sweep.cases import all_cases
 from tests.sweep.judging import expected_of
-from tests.sweep.packs import host, prepared, rungs
+from tests.sweep.packs import host, prepared
+from tests.workers.iree_backend.kernels.cases import FAMILIES, Cases
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.iree_backend import front_end
 from workers.iree_backend.compiler import Compiler
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.lowering import lower
+from workers.iree_backend.recipes import ladder
 from workers.iree_backend.tools import CPU_ONLY, stock_compiler
 from workers.messages.requests import Limits
 
@@ -29,11 +31,11 @@ STATIC = "g (float[3,4] x, int64[2] i) => (float[2,4] y) { r = Gather(x, i) y = 
 DYNAMIC = STATIC.replace("[3,4]", "[n,4]")
 
 
-def imported(proto, *, kernels=True):
-    """The MLIR of the first recipe, its flags, and whether it is all kernels."""
+def imported(proto, ops=()):
+    """The MLIR of the first recipe for `ops`, its flags, and whether it is all kernels."""
     model = ir.serde.deserialize_model(proto)
     (use,) = encapsulate(model, fold_shapes(model), [list(model.graph)])
-    recipe = rungs([proto], kernels=kernels)[0]
+    recipe = ladder(host(), ops, data_tiling=True, extra=())[0]
     lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, host())
     flags = (*host().flags, *recipe.flags)
     return import_shard(lowered, len(use.inputs)), flags, front_end.is_all_kernels(lowered)
@@ -46,13 +48,24 @@ def built(text, flags, all_kernels, executable=None):
 
 @pytest.mark.parametrize("model", [ALL_KERNELS, STATIC], ids=["all kernels", "static"])
 def test_gives_the_compilers_own_code_without_inferring_shapes(model):
-    text, flags, all_kernels = imported(parse(model))
+    text, flags, all_kernels = imported(parse(model), ops=["MatMul"] if model == ALL_KERNELS else [])
     short, short_passes = built(text, (*flags, *CPU_ONLY), all_kernels)
     long, long_passes = built(text, flags, all_kernels, stock_compiler())
 
     assert all_kernels == (model == ALL_KERNELS)
     assert "ReifyShapeCalculations" in long_passes.keys() - short_passes.keys()
     assert short == long and short.piece.body
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gives_the_compilers_own_code_for_each_family_of_kernels(family):
+    cases = Cases(0)
+    for _ in range(2):
+        FAMILIES[family](cases)
+    text, flags, all_kernels = imported(cases.model(), ops=["MatMul"])
+    short, _ = built(text, (*flags, *CPU_ONLY), all_kernels)
+    assert short.piece == built(text, flags, all_kernels, stock_compiler())[0].piece
 
 
 def test_leaves_open_shapes_and_the_users_flags_to_the_compiler():
@@ -88,7 +101,7 @@ def test_agrees_with_the_compilers_front_end_on_every_op():
     for case in by_op.values():
         if expected_of(case) is None or isinstance(model := prepared(case), str) or not model.graph.node:
             continue
-        text, flags, _ = imported(model, kernels=False)
+        text, flags, _ = imported(model)
         if front_end.is_worth_trying(text, flags, all_kernels=False):
             short = Sandbox(Limits()).call(
                 lambda text=text: front_end.in_core_dialects(text, all_kernels=False)
