@@ -4,8 +4,7 @@ Every rule here looks only at the job, the graph, the target and the check's ver
 """
 
 import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from farm.building.families import Family, NeedsStatic
@@ -19,6 +18,7 @@ from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.model_facts import ModelFacts
 from farm_runtime.bundle.target import Target
 from farm_runtime.errors import UsageError
+from passes.shapes.binding import bindable
 from workers import backend
 from workers.messages.results import SetupError
 
@@ -54,14 +54,16 @@ class Sharing:
             return NeedsStatic(
                 f"{cause} none of the farm's kernels, and IREE's own are faster at fixed sizes"
             )
-        if unknown := [name for name in self.family.varying if not self._is_dim(name)]:
-            return NeedsStatic(f'the model has no dim "{unknown[0]}"')  # Static planning gives the error.
-        return None
+        try:
+            declared = ModelFacts.of(self.skeleton.header).dim_names | dict(self.job.input_shapes)
+        except ValueError:
+            declared = {}
+        return self._missing_dim(declared.values())  # So that a slip of the pen waits for no compile.
 
-    def _is_dim(self, name: str) -> bool:
-        declared = ModelFacts.of(self.skeleton.header).dim_names | dict(self.job.input_shapes)
-        part = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)")
-        return any(isinstance(dim, str) and part.search(dim) for dims in declared.values() for dim in dims)
+    def _missing_dim(self, shapes: Iterable[Sequence[object] | None]) -> NeedsStatic | None:
+        """Static planning then gives the error."""
+        known = bindable(dim for shape in shapes for dim in shape or () if isinstance(dim, str))
+        return None if known.issuperset(self.family.varying) else NeedsStatic("no input has one of its dims")
 
     async def _shared_plan(self) -> MadePlan | NeedsStatic:
         """The static graph is cut only if there is doubt, and then only to count."""
@@ -77,8 +79,9 @@ class Sharing:
             made = made or (await self._plan(common, if_cut=lambda _: True))[1]
         if cut is None or made is None:
             return NeedsStatic("nothing of the model can be compiled with dynamic dims")
-        cause = _why_unfit(made, cut)
-        return NeedsStatic(f"with dynamic dims, {cause}") if cause else made
+        if cause := _why_unfit(made, cut):
+            return NeedsStatic(f"with dynamic dims, {cause}")
+        return self._missing_dim(each.shape for each in made.stored.plan.inputs) or made
 
     async def _plan(
         self, dims: Mapping[str, int], *, if_cut: Callable[[FirstCut], bool]

@@ -1,9 +1,20 @@
 """Gives sizes to dims that are held as text. It needs no graph, and none of ONNX's libraries."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from passes.shapes.expr import Expr
+
+_FORMULA = re.compile("[-+*/]")
+
+
+def bindable(names: Iterable[str]) -> set[str]:
+    """The names by which a job can bind these dims. One called "past + 1" is bound through its parts too."""
+    return {
+        part
+        for name in names
+        for part in (name, *(re.findall(r"\w+", name) if _FORMULA.search(name) else ()))
+    }
 
 
 def size_of_dim(name: str, dims: Mapping[str, int]) -> int | None:

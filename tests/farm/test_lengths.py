@@ -163,6 +163,21 @@ def test_a_misspelt_dim_is_an_error_before_any_compile(lab):
     assert not list(lab.cache.glob("entries/*/*"))
 
 
+def test_a_dim_that_only_an_output_has_is_an_error(lab):
+    with pytest.raises(farm.UsageError, match='no dim "m"'):
+        farm.plan(
+            lab.save("g (float[n] x) => (float[m] y) { y = Neg(x) }"), dims={"m": [2, 3]}, cache=lab.cache
+        )
+
+
+def test_a_dim_that_is_named_as_a_formula_gets_its_size(lab):
+    model = lab.save('g (float[n] x, float["n + 1"] z) => (float[m] y) { y = Concat<axis = 0>(x, z) }')
+    (job,) = farm.plan(model, dims={"n": [2, 3]}, cache=lab.cache).jobs
+    assert [(each.shared_dims, dict(each.memory.live_at_peak[0])) for each in job.variants] == [
+        (("n",), {"name": "y", "bytes": 4 * size}) for size in (5, 7)
+    ]
+
+
 def test_code_for_another_cpu_is_checked_through_the_host(again):
     built = again(dims={"n": [7, 32]}, targets=["cortex-a76" if OTHER_CPU == "aarch64" else "x86-64-v3"])
     assert tasks(built).count("compile") == 1

@@ -1,7 +1,6 @@
 """Binds one variant's graph, and makes it ready to be cut."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +13,7 @@ from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
+from passes.shapes.binding import bindable
 from passes.shapes.branch_inputs import BranchInputs, free_branch_inputs
 from passes.shapes.exactness import LARGEST_DIM
 from passes.shards import Use, encapsulate
@@ -116,11 +116,7 @@ def dim_names(graph: ir.Graph) -> list[str]:
 
 def require_dims(graph: ir.Graph, dims: Mapping[str, int], job: JobBrief) -> None:
     names = dim_names(graph)
-    # A dim called "past + 1" is bound through its parts.
-    known = {
-        *names,
-        *(part for name in names if re.search("[-+*/]", name) for part in re.findall(r"\w+", name)),
-    }
+    known = bindable(names)
     advice = {value.name: "; that is an input, whose value a variant can pin" for value in graph.inputs}
     problems = [
         f'{_at(job.where(name))}job "{job.name}" has no dim "{name}"'
