@@ -117,6 +117,12 @@ def test_a_further_size_is_only_checked_and_then_needs_no_worker(again):
     assert tasks(again(dims={"n": [19, 1]})) == []
 
 
+def test_a_cached_family_gives_the_same_bundle(first, again):
+    built = again(dims={"n": [1, 7, 32]})
+    assert (built.bundle / "bundle.json").read_bytes() == (first.bundle / "bundle.json").read_bytes()
+    assert [each.memory for each in variants(built)] == [each.memory for each in variants(first)]
+
+
 def test_a_plan_says_which_sizes_are_yet_to_be_checked(home, first):
     (job,) = farm.plan(
         home[1], dims={"n": [7, 11]}, options={"min_cluster_size": 1}, cache=home[0].cache

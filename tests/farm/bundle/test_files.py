@@ -59,7 +59,9 @@ print(farm.load({str(moved)!r}).run(None, {{"x": [10, 20]}})[0].tolist())
 
 
 def test_the_same_model_and_cache_give_the_same_bytes(shop, embedder):
-    again = shop.build(embedder.model, variants=[{"n": "dynamic"}, {"n": [2, 4]}])
+    again = shop.build(
+        embedder.model, variants=[{"n": "dynamic"}, {"n": [2, 4]}], options={"share_lengths": False}
+    )
     assert contents(again.bundle) == contents(embedder.bundle)
 
 
