@@ -38,45 +38,41 @@ class Schedule:
     def trials(self) -> Iterator[Trial]:
         for weights in self._weight_sets():
             self._weights = weights
-            informative: set[int] = set()
-            tried = False
-            for trial in self._with(weights):
-                tried = True
-                yield trial
-                informative |= {index for index, array in enumerate(trial.expected) if _is_informative(array)}
-            if len(informative) == len(self.shard.outputs):
-                self.unchecked = None
+            yield from self._judged(self._with(weights))
+            if not self.unchecked:
                 if self.source.steady:
                     yield from self.source.drawn([Style.EXACT], self.source.weights(Style.EXACT))
                 return
-            self.unchecked = self._why_unchecked(tried=tried)
 
     def trials_at(self, sizes: Sizes) -> Iterator[Trial]:
         """Few, since `trials` has tried the values. They do not depend on the sizes that were asked for earlier."""
-        informative: set[int] = set()
-        tried = False
         for style in (Style.ORDINARY, Style.SMALL):
-            for trial in self.source.at(sizes, style, self._lasting_weights(style)):
-                tried = True
-                yield trial
-                informative |= {index for index, array in enumerate(trial.expected) if _is_informative(array)}
-            if len(informative) == len(self.shard.outputs):
-                self.unchecked = None
+            yield from self._judged(self.source.at(sizes, style, self._lasting_weights(style)))
+            if not self.unchecked:
                 if self.source.steady:
                     yield from self.source.at(sizes, Style.EXACT, self._lasting_weights(Style.EXACT))
                 return
-        self.unchecked = self._why_unchecked(tried=tried)
+
+    def _judged(self, trials: Iterable[Trial]) -> Iterator[Trial]:
+        """After the last of them, sets `unchecked`."""
+        informative: set[int] = set()
+        tried = False
+        for trial in trials:
+            tried = True
+            yield trial
+            informative |= {index for index, array in enumerate(trial.expected) if _is_informative(array)}
+        if len(informative) == len(self.shard.outputs):
+            self.unchecked = None
+        elif tried:
+            self.unchecked = "onnxruntime gave only NaN on the generated inputs"
+        else:
+            self.unchecked = f"onnxruntime took none of the generated inputs: {self.source.refusal}"
 
     def _lasting_weights(self, style: Style) -> Sequence[Array]:
         if style not in self._weights_by_style:
             self.source.start_afresh()
             self._weights_by_style[style] = self.source.weights(style)
         return self._weights_by_style[style]
-
-    def _why_unchecked(self, *, tried: bool) -> str:
-        if tried:
-            return "onnxruntime gave only NaN on the generated inputs"
-        return f"onnxruntime took none of the generated inputs: {self.source.refusal}"
 
     def empty_trials(self) -> Iterable[Trial]:
         return self.source.empty(self._weights)
