@@ -112,7 +112,9 @@ class Sharing:
 
 
 def _is_beyond_doubt(cut: FirstCut) -> bool:
-    return cut.shards <= _FEW_SHARDS and not (cut.outside or cut.has_unforeseen_sizes)
+    return cut.shards <= _FEW_SHARDS and not (
+        cut.outside or cut.has_unforeseen_sizes or cut.has_dynamic_images
+    )
 
 
 def _why_worse(shared: FirstCut, static: FirstCut) -> str | None:
@@ -122,6 +124,8 @@ def _why_worse(shared: FirstCut, static: FirstCut) -> str | None:
         return f"it would have {shared.shards:,} distinct shards, against {static.shards:,}"
     if shared.has_unforeseen_sizes and not static.has_unforeseen_sizes:
         return "the sizes of some tensors cannot be told before a run"
+    if shared.has_dynamic_images and not static.has_dynamic_images:
+        return "its convolutions would not know the height or width of their images, which makes them slower"
     return None
 
 

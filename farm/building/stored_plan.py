@@ -13,7 +13,7 @@ from workers.planning.plan import VariantPlan
 
 if TYPE_CHECKING:
     from passes.shapes import Facts
-    from passes.shards import Shard
+    from workers.planning.messages import WantedShards
 
 
 class PlanDeclined(Exception):  # noqa: N818
@@ -71,11 +71,25 @@ class FirstCut(Record):
     """How many nodes fall back."""
     has_unforeseen_sizes: bool
     """Some shard's results have a size that its inputs' do not give."""
+    has_dynamic_images: bool
+    """Some shard with convolutions takes an image whose height or width is dynamic."""
 
     @classmethod
-    def of(cls, shards: Sequence["Shard"], outside: int) -> "FirstCut":
+    def of(cls, wanted: "WantedShards") -> "FirstCut":
+        shards = [each.shard for each in wanted.shards]
+        convolved = (
+            facts for each in wanted.shards if "Conv" in each.ops for facts in each.shard.inputs if facts
+        )
+        images = any(
+            not dim.isdigit() for facts in convolved if len(facts.shape) > 3 for dim in facts.shape[2:]
+        )
         unforeseen = any(not symbols_in(each.outputs) <= symbols_in(each.inputs) for each in shards)
-        return cls(shards=len(shards), outside=outside, has_unforeseen_sizes=unforeseen)
+        return cls(
+            shards=len(shards),
+            outside=wanted.outside,
+            has_unforeseen_sizes=unforeseen,
+            has_dynamic_images=images,
+        )
 
 
 def symbols_in(tensors: Sequence["Facts | None"]) -> set[str]:

@@ -91,9 +91,8 @@ class _Planning:
     async def _follow(self, planner: DriverPlanner | WorkerPlanner) -> Planned | None:
         """None if the planner had to give up."""
         while isinstance(reached := await planner.step(dict(self._outcomes)), WantedShards):
-            shards = [each.shard for each in reached.shards]
             if self._first_cut is None:
-                self._first_cut = FirstCut.of(shards, reached.outside)
+                self._first_cut = FirstCut.of(reached)
                 if self.accept and not self.accept(self._first_cut):
                     raise PlanDeclined
             await self._settle(reached.shards, until_a_failure=planner.is_cheap_to_step)

@@ -253,3 +253,10 @@ def test_the_rule_needs_no_compile(lab, graph, arguments, cause):
     (job,) = farm.plan(model, dims={"n": [4, 9]}, cache=lab.cache, **{**arguments, "options": options}).jobs
     for variant in job.variants:
         assert cause in variant.static_because if cause else variant.shared_dims == ("n",)
+
+
+@pytest.mark.parametrize(("dims", "shared"), [({"b": [1, 2], "h": 8}, ("b",)), ({"b": 1, "h": [8, 9]}, ())])
+def test_images_share_code_over_batches_but_not_over_heights(lab, dims, shared):
+    model = lab.save("g (float[b,2,h,8] x, float[2,2,3,3] w) => (float[b,2,?,6] y) { y = Conv(x, w) }")
+    (job,) = farm.plan(model, dims=dims, cache=lab.cache, options={"min_cluster_size": 1}).jobs
+    assert [variant.shared_dims for variant in job.variants] == [shared] * 2
