@@ -13,7 +13,7 @@ from typing import IO, NoReturn
 
 import psutil
 
-from workers.host.lifetime import die_with_parent, guard, has_exited
+from workers.host.lifetime import die_with_parent, guarded_group, has_exited
 from workers.messages.requests import Limits
 from workers.messages.results import FailureKind, describe_bug
 
@@ -69,7 +69,7 @@ class Sandbox:
             # Relative, because IREE gives these paths to a shell unquoted, and the folder's may hold a space.
             os.execve(command[0], list(command), {**os.environ, **_QUICK_CRASH, "TMPDIR": "."})
 
-        with guard(folder) as enlist:
+        with guarded_group() as enlist:
             return self.call(become_command, lambda error: isinstance(error, OSError))
 
     def call(

@@ -5,12 +5,11 @@ import ctypes
 import os
 import signal
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# In a subshell, because a Ray worker that exits kills its own children first.
-_GUARD = '(read -r group; read -r _ || { kill -9 "-$group"; rm -rf -- "$0"; }); exit'
 
 
 def die_with_parent() -> None:
@@ -26,22 +25,37 @@ def has_exited(child: int) -> bool:
 
 
 @contextlib.contextmanager
-def guard(folder: str) -> Iterator[Callable[[], None]]:
+def guarded_group() -> Iterator[Callable[[], None]]:
     """Yields a function for a forked leader of a process group to call.
 
-    If this process dies within the block, that group is killed and `folder` is removed.
+    If this process dies within the block, that group is killed.
     """
-    with subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD, folder], stdin=subprocess.PIPE, bufsize=0, process_group=0
-    ) as shell:
-        assert shell.stdin is not None
-        tell = shell.stdin.write
+    with _guard('read -r group; read -r _ || kill -9 "-$group"') as tell:
 
         def enlist() -> None:
             tell(b"%d\n" % os.getpid())
 
+        yield enlist
+
+
+@contextlib.contextmanager
+def guarded_folder() -> Iterator[str]:
+    """A temporary folder that is removed even if this process dies within the block, or while it removes it."""
+    folder = tempfile.TemporaryDirectory(prefix="farm-")
+    # The second try is for files that a command wrote just before it was killed.
+    with _guard('read -r _ || rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }', folder.name), folder:
+        yield folder.name
+
+
+@contextlib.contextmanager
+def _guard(script: str, *arguments: str) -> Iterator[Callable[[bytes], object]]:
+    """Yields a function that writes to the script. It reads two empty lines after the block, and none after a death."""
+    # In a subshell, because a Ray worker that exits kills its own children first.
+    command = ["/bin/sh", "-c", f"({script}); exit", *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, process_group=0) as shell:
+        assert shell.stdin is not None
         try:
-            yield enlist
+            yield shell.stdin.write
         finally:
             with contextlib.suppress(BrokenPipeError):
-                tell(b"\n\n")
+                shell.stdin.write(b"\n\n")

@@ -1,7 +1,6 @@
 """Takes a lowered shard through IREE. Each step that runs IREE's own code has a child process."""
 
 import re
-import tempfile
 import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ import onnx
 from farm_runtime.records import Record
 from passes.runner import PassRunner
 from workers.host.isolation import Ended, Sandbox
+from workers.host.lifetime import guarded_folder
 from workers.iree_backend import front_end, kernel_origins, subnormals
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.relocate import ShardModule
@@ -58,7 +58,7 @@ class Compiler:
         self, mlir: str, flags: tuple[str, ...], prefix: str, *, all_kernels: bool = False
     ) -> tuple[Built | Failure, dict[str, float]]:
         """Also returns the seconds of IREE's own passes."""
-        with _scratch() as folder:
+        with guarded_folder() as folder:
             with self.runner.running("iree_compile"):
                 ended = self._compile(mlir, flags, folder, all_kernels=all_kernels)
             if ended.trouble:
@@ -78,7 +78,7 @@ class Compiler:
 
         Raises SetupError if it does not and the stock one does, and OSError if neither works on this machine.
         """
-        with self.runner.running("control_compile"), _scratch() as folder:
+        with self.runner.running("control_compile"), guarded_folder() as folder:
             ended = self._run(self.executable, _CONTROL, (*target_flags, *user_flags), folder)
             if not ended.trouble:
                 return None
@@ -123,10 +123,6 @@ class Compiler:
         if not module.is_file() or not module.stat().st_size:
             return Ended("refused", b"", "the compiler wrote no module")
         return replace(ended, value=module.read_bytes())
-
-
-def _scratch() -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix="farm-")
 
 
 def _is_from_iree(error: BaseException) -> bool:
