@@ -81,6 +81,7 @@ test-perfetto: $(VENV)/.installed
 bench: $(VENV)/.installed models $(DECODERS)
 	$(BIN)/pip install --quiet --no-deps openvino onnxruntime-genai  # Without OpenVINO's telemetry package.
 	$(BIN)/python -m benchmarks --models $(MODELS) --chart docs/depth.svg
+	$(BIN)/python -m benchmarks.driver_cost
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.serving
 	for export in $(dir $(DECODERS)); do \

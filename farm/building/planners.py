@@ -1,6 +1,7 @@
 """The two places where a variant can be planned: a thread of the driver, and the workers. Both give the same plan."""
 
 import uuid
+import zlib
 from collections.abc import Mapping
 
 from farm.compiling.context import BuildContext
@@ -50,7 +51,7 @@ class WorkerPlanner:
         self._request = PlanRequest(
             name=uuid.uuid4().hex,
             order=order,
-            graph=skeleton.graph,
+            graph=zlib.compress(skeleton.graph, 1),
             lengths=tuple(tensor.length for tensor in skeleton.weights),
             likenesses=skeleton.likenesses,
             contents={},

@@ -1,5 +1,8 @@
 """Planning and linking on the workers: the same bundles as on the driver, and no weight leaves it."""
 
+import zlib
+
+import msgpack
 import numpy as np
 import pytest
 
@@ -9,6 +12,7 @@ from tests.building import Lab, parse
 from tests.fake_ray import LostError
 from tests.farm.model.test_weights_stay_out import FEEDS, fine_tune, gated
 from tests.local_workers import _Worker
+from workers.planning.messages import PlanRequest
 
 FORGETFUL = "from workers.tasks import plan_task; plan_task._MOST_PAUSED = 0"
 REFUSES_SIN = """
@@ -23,9 +27,16 @@ CompileStep.run = lambda step: refusal if b"Sin" in step.request.shard.graph els
 def sent(monkeypatch):
     """From here on every plan and link goes to a worker. Gives all that the workers get."""
     payloads, ask = [], _Worker.ask
-    monkeypatch.setattr(
-        _Worker, "ask", lambda worker, payload: payloads.append(payload) or ask(worker, payload)
-    )
+
+    def noted(worker, payload):
+        message = msgpack.unpackb(payload)
+        is_plan = message["kind"] == "plan"
+        payloads.append(
+            payload + (zlib.decompress(PlanRequest.unpack(message["request"]).graph) if is_plan else b"")
+        )
+        return ask(worker, payload)
+
+    monkeypatch.setattr(_Worker, "ask", noted)
     monkeypatch.setattr(context.BuildContext, "farms_out", lambda self, errand: self.compiling)
     return payloads
 

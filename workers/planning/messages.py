@@ -76,6 +76,7 @@ class PlanRequest(Record):
     """The same for each request of one planning."""
     order: PlanOrder
     graph: bytes
+    """Compressed with zlib, because it travels with every request."""
     lengths: tuple[int, ...]
     likenesses: dict[int, int]
     contents: dict[int, bytes]

@@ -1,5 +1,6 @@
 """One task on a worker: take the planning of a variant as far as the request allows."""
 
+import zlib
 from collections import OrderedDict
 
 from passes.timer import PassTimer
@@ -14,13 +15,14 @@ from workers.tasks.core_usage import Meter
 
 _MOST_PAUSED = 4
 _MOST_PAUSED_BYTES = 4 << 20
-"""Of their graphs as they were sent. Loaded, a graph takes about fifty times as much."""
+"""Of their graphs as protobuf messages. Loaded, a graph takes dozens of times as much."""
 
 
 class _Planning:
     def __init__(self, request: PlanRequest) -> None:
-        self.size, self.runner = len(request.graph), PlanningRunner()
-        self._outline = LentOutline(request.graph, request.lengths, request.likenesses, {})
+        graph = zlib.decompress(request.graph)
+        self.size, self.runner = len(graph), PlanningRunner()
+        self._outline = LentOutline(graph, request.lengths, request.likenesses, {})
         self._outcomes: dict[str, Outcome] = {}
         self._steps = Planner(self._outline, request.order, self._outcomes, self.runner).steps()
 
