@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from farm_runtime.serving.randomness import all_nodes
+from farm_runtime.bundle.nodes import all_nodes
 
 
 def tensors_of(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

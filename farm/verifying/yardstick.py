@@ -13,8 +13,9 @@ from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.verifying.branches import TAKEN, has_branches, watch_branches
 from farm.verifying.source_model import read_model
+from farm_runtime.bundle.nodes import all_nodes
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
-from farm_runtime.serving.randomness import all_nodes, seed_random_ops
+from farm_runtime.serving.randomness import seed_random_ops
 from passes.graph.inlining import inline_functions
 from passes.opsets.randomness import spell_out_randomness
 from workers.check.compare import is_float

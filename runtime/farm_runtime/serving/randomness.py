@@ -1,7 +1,9 @@
 """Seeds the random ops of a model that onnxruntime is about to run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from farm_runtime.bundle.nodes import all_nodes
 
 if TYPE_CHECKING:
     import onnx
@@ -30,16 +32,6 @@ def seed_random_ops(model: "onnx.ModelProto", seed: Callable[[], int]) -> bool:
             else:
                 attribute.type, attribute.f = attribute.FLOAT, seed()
     return bool(found)
-
-
-def all_nodes(model: "onnx.ModelProto") -> Iterator["onnx.NodeProto"]:
-    pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    while pending:
-        node = pending.pop()
-        yield node
-        pending += [
-            inner for held in node.attribute for body in (held.g, *held.graphs) for inner in body.node
-        ]
 
 
 def _is_random(node: "onnx.NodeProto") -> bool:
