@@ -35,7 +35,8 @@ class MissExplainer:
     @cached_property
     def _earlier(self) -> tuple[ClusterMap, ...]:
         try:
-            return read_cluster_maps(self._bundle) if self._bundle else ()
+            # A reader pauses for a bundle that is not there, in case a build is swapping it in.
+            return read_cluster_maps(self._bundle) if self._bundle and self._bundle.exists() else ()
         except UsageError:
             return ()
 
