@@ -23,6 +23,7 @@ from farm.scheduling import Assignment, Scheduler
 SLOT_COUNTS = (8, 16, 32, 64, 128, 256, 512, 1024)
 MOST_OVER_BOUND = 1.15
 _OPEN_JOBS_PER_SLOT = 2
+_LEAST_OPEN_JOBS = 4
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,8 @@ class Simulation:
         for slot in range(slots):
             policy.add_slot(str(slot))
         self._unopened = deque((str(number), deque(job)) for number, job in enumerate(batch))
-        self._places = _OPEN_JOBS_PER_SLOT * slots
+        self._slots = slots
+        self._with_shards: set[str] = set()
         self._stages: dict[str, deque[list[Task]]] = {}
         self._left: dict[str, int] = {}
         self._queued: dict[str, tuple[str, Task]] = {}
@@ -169,13 +171,14 @@ class Simulation:
         """When each job ends, the earliest first."""
         waits = []
         while self._unopened or self._stages:
-            may_open = self._unopened and len(self._stages) < self._places
+            may_open = self._unopened and len(self._stages) < self._jobs_wanted()
             if self._running and (self._running[0][0] <= self._now or not (self._ending or may_open)):
                 self._take_answer()
             elif self._ending:
                 self._now += self._driver.for_job / 2
                 self._policy.close_job(job := self._ending.popleft())
                 del self._stages[job]
+                self._with_shards.discard(job)
                 waits.append(self._now)
             else:
                 self._now += self._driver.for_job / 2
@@ -186,6 +189,11 @@ class Simulation:
                 job, task = self._queued.pop(assignment.task)
                 heapq.heappush(self._running, (self._now + task.seconds, assignment.slot, job))
         return waits
+
+    def _jobs_wanted(self) -> int:
+        """As in a build: see `Dispatcher.jobs_wanted`."""
+        wanted = len(self._with_shards) + max(self._slots - len(self._queued), 0)
+        return max(_LEAST_OPEN_JOBS, min(wanted, _OPEN_JOBS_PER_SLOT * self._slots))
 
     def _take_answer(self) -> None:
         end, slot, job = heapq.heappop(self._running)
@@ -201,13 +209,19 @@ class Simulation:
             return
         stage = self._stages[job].popleft()
         self._left[job] = len(stage)
+        if not stage[0].is_urgent:
+            self._with_shards.add(job)
         for task, name in zip(stage, self._names, strict=False):
             self._queued[name] = job, task
             self._policy.submit(job, name, task.estimate, is_urgent=task.is_urgent)
 
 
 def compare(batch: Sequence[Job], driver: Driver) -> bool:
-    print("| Slots | Lower bound | Ranges' end / bound | Slots busy |", " | ".join(POLICIES).title(), "|")
+    print(
+        "| Slots | Lower bound | Ranges' end / bound | Slots busy |",
+        " | ".join(map(str.capitalize, POLICIES)),
+        "|",
+    )
     print("|---" * (4 + len(POLICIES)) + "|")
     within_bound = True
     for slots in SLOT_COUNTS:

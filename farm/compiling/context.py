@@ -62,9 +62,9 @@ class BuildContext:
         self.compiling = compiling
         """False for `farm plan`, which only looks in the cache."""
         self.ledger = Ledger()
-        self.jobs = Window(self._in_flight)
+        self.jobs = Window(self._open_jobs)
         self.variants = Window(self._in_flight)
-        dispatcher.on_growth += [self.jobs.look_again, self.variants.look_again]
+        dispatcher.on_hunger += [self.jobs.look_again, self.variants.look_again]
         # Graph passes hold the GIL, so a second thread would only make the first job late.
         self._planner = PlannerThread()
         # Spares later jobs a compile when the cache is read-only or out of reach.
@@ -135,6 +135,9 @@ class BuildContext:
     async def close(self) -> None:
         self._planner.close()
         await self.dispatcher.close()
+
+    def _open_jobs(self) -> int:
+        return max(_LEAST_IN_FLIGHT, min(self.dispatcher.jobs_wanted, self._in_flight()))
 
     def _in_flight(self) -> int:
         return max(_LEAST_IN_FLIGHT, 2 * self.dispatcher.slots)

@@ -100,6 +100,8 @@ class Dispatcher:
         self._listening: asyncio.Task[None] | None = None
         self._tasks: dict[str, _Task] = {}
         self._wanted_by: dict[str, set[_Task]] = {}
+        self._with_shards: set[str] = set()
+        """The open jobs that have asked for work that is not urgent."""
         self._planned_on: dict[str, Node] = {}
         """By job, the node of its last step of planning."""
         self._outstanding = 0.0
@@ -118,8 +120,8 @@ class Dispatcher:
         self._demand = 0
         self._is_started = self._is_answered = self._will_assign = False
         self._fatal: str | None = None
-        self.on_growth: list[Callable[[], None]] = []
-        """Each is called when a node has joined."""
+        self.on_hunger: list[Callable[[], None]] = []
+        """Each is called when `jobs_wanted` may have risen."""
         self.slots_by_host: dict[str, int] = {}
         """Of every host that was ever there."""
 
@@ -133,6 +135,14 @@ class Dispatcher:
         return bool(self._turns)
 
     @property
+    def jobs_wanted(self) -> int:
+        """How many open jobs keep about one task queued for each slot. One with no shards yet counts as a task.
+
+        If a job opened only as another ended, a batch would move in waves, with idle slots between them.
+        """
+        return len(self._with_shards) + max(self.slots - self._scheduler.backlog, 0)
+
+    @property
     def is_private(self) -> bool:
         return self._address is None
 
@@ -143,6 +153,7 @@ class Dispatcher:
     def close_job(self, job: str) -> None:
         self._scheduler.close_job(job)
         self._planned_on.pop(job, None)
+        self._with_shards.discard(job)
         for task in self._wanted_by.pop(job):
             del task.jobs[job]
             if not task.jobs and (task.future.done() or not task.turn):
@@ -184,6 +195,8 @@ class Dispatcher:
             self._outstanding += 0 if work.is_urgent else work.cost
         task.jobs[job] = None
         self._wanted_by[job].add(task)
+        if not work.is_urgent:
+            self._with_shards.add(job)
         if not task.future.done():
             self._scheduler.submit(job, work.name, work.cost, is_urgent=work.is_urgent)
         if not self._will_assign:
@@ -252,8 +265,6 @@ class Dispatcher:
                 self._scheduler.add_slot(self._turns[-1])
             present = sum(len(other.slots) for other in nodes.values() if other.host == node.host)
             self.slots_by_host[node.host] = max(self.slots_by_host.get(node.host, 0), present)
-            for call in self.on_growth:
-                call()
         for id_, listing in alive.items():
             self._placement.set_taken(nodes[id_], listing["taken"])
         if left or joined or not self._is_answered:
@@ -293,6 +304,9 @@ class Dispatcher:
             self._launch(self._due.pop(), node)
         if self._due and not self._runs and (node := self._placement.with_empty_line()):
             self._launch(self._due.popleft(), node)
+        if self._scheduler.backlog < self.slots:
+            for call in self.on_hunger:
+                call()
         if not self.is_private:
             self._tell_demand(self._connection)
 

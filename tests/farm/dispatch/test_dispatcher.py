@@ -282,14 +282,23 @@ async def test_the_steps_of_a_plan_stay_on_one_node_while_it_has_room(farm):
 
 
 @on_nodes(a=1)
-async def test_more_jobs_open_as_soon_as_a_node_joins(farm):
+async def test_jobs_open_as_nodes_join_and_as_the_backlog_shrinks(farm):
+    async def opened():
+        await quiet(), await quiet()
+        return sum(each.done() for each in entering)
+
     await joined(farm)
     context = BuildContext(None, farm.dispatcher, farm.events.append, compiling=True)
-    entering = [asyncio.create_task(context.jobs.enter()) for _ in range(10)]
-    await quiet()
-    assert sum(each.done() for each in entering) == 4
-    farm.ray.set_nodes(a=1, b=4)
-    await asyncio.gather(*entering)
+    entering = [asyncio.create_task(context.jobs.enter()) for _ in range(20)]
+    assert await opened() == 4
+    farm.ray.set_nodes(a=1, b=5)
+    assert await opened() == 6
+    for number in range(8):
+        farm.ask(str(number), ("first", "second")[number % 2])
+    assert await opened() == 6
+    while running := [run.task.work.name for run in farm.dispatcher._runs.values()]:
+        await farm.end(running[0])
+    assert await opened() == 8
 
 
 @on_nodes(a=1, b=1)
