@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXPORT_VENV ?= .venv-export
 OPTIMUM_VENV ?= .venv-optimum
+RAY_VENVS ?= .venv-ray
 MODELS ?= models
 WEED ?= $(or $(shell command -v weed),build/seaweedfs/bin/weed)
 
@@ -21,6 +22,7 @@ GRAPHS ?= 2000
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
 .PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
+.PHONY: test-ray test-earlier-ray
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -70,6 +72,16 @@ test-faults: $(VENV)/.installed $(WEED)
 
 test-cluster: $(VENV)/.installed
 	$(BIN)/python -m tests.cluster
+
+# Ray Jobs needs Ray's dashboard, so these run where no network but loopback exists.
+WITHOUT_NETWORK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
+RAY_TESTS := -m 'slow or not slow' tests/cluster tests/farm/dispatch
+
+test-ray: $(RAY_VENVS)/2.61/.installed
+	$(WITHOUT_NETWORK) $(<D)/bin/pytest $(RAY_TESTS)
+
+test-earlier-ray: $(RAY_VENVS)/2.60/.installed
+	$(WITHOUT_NETWORK) $(<D)/bin/pytest $(RAY_TESTS) tests/farm/test_faults_processes.py
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -m slow tests/test_install.py
@@ -130,6 +142,11 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev,s3]'
 	touch $@
 
+$(RAY_VENVS)/%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . pytest 'ray[default,client]==$*.*'
+	touch $@
+
 $(EXPORT_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(EXPORT_VENV)
 	$(EXPORT_VENV)/bin/pip install --quiet --editable '.[export]'
@@ -142,4 +159,4 @@ $(OPTIMUM_VENV)/.installed:
 	touch $@
 
 clean:
-	rm -rf build dist $(VENV) $(EXPORT_VENV) $(OPTIMUM_VENV)
+	rm -rf build dist $(VENV) $(EXPORT_VENV) $(OPTIMUM_VENV) $(RAY_VENVS)

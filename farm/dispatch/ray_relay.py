@@ -308,8 +308,10 @@ def _summary(error: BaseException) -> str:
     if isinstance(error, FarmError):
         return str(error)
     cause = getattr(error, "cause", None) or error
-    lines = str(cause).strip().splitlines()
-    return f"{type(cause).__name__}: {lines[0][:300] if lines else ''}"
+    first, *rest = str(cause).strip().splitlines() or [""]
+    if rest and first.endswith(":"):  # It introduces another process's traceback.
+        first = f"{first} {rest[-1].strip()}"
+    return f"{type(cause).__name__}: {first[:400]}"
 
 
 if __name__ == "__main__":

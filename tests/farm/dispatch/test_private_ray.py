@@ -1,6 +1,7 @@
 """The Ray that a build starts for itself, and the ones that it finds."""
 
 import os
+import platform
 import re
 import shutil
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from farm.dispatch import lean_ray
 from farm.dispatch.ray_settings import QUIET
 from tests.building import FARM, command
 from tests.faults import assert_right, chain, manifest, report_in, unshare
@@ -70,7 +72,7 @@ def test_stays_on_loopback_and_leaves_nothing_behind(tmp_path, is_patched):
     (folder,) = set(re.findall(r'sun_path="(/tmp/farm-\w+)/', calls))
     assert not Path(folder).exists()
     assert [*home.iterdir(), *scratch.iterdir()] == []
-    assert (f"{folder}/nursery" in calls) == is_patched
+    assert (f"{folder}/nursery" in calls) == (is_patched and installed("ray").startswith(lean_ray.RELEASE))
 
 
 def test_needs_neither_tmp_nor_a_home_and_has_one_slot_on_one_core(tmp_path):
@@ -103,14 +105,17 @@ def test_a_broken_install_is_an_error_not_a_hang(tmp_path):
     assert done.returncode == 1 and "workers.tasks.shard_task" in done.stderr
 
 
-def test_a_cluster_of_another_ray_is_refused_with_both_releases(lab):
+@pytest.mark.parametrize("other", ["Ray", pytest.param("Python", marks=pytest.mark.slow)])
+def test_a_cluster_of_another_release_is_refused_with_both_releases(lab, other):
     source, address = manifest(lab.folder, chain(lab.folder, "model", "Relu")), lab.address
-    older = f"import os; os.environ.update({QUIET}); import ray; ray.__version__ = '2.0.1'"
+    real = installed("ray"), platform.python_version()
+    mocked = ("2.0.1", real[1]) if other == "Ray" else (real[0], f"{real[1]}0")
+    older = f"import os; os.environ.update({QUIET}); import ray; "
+    older += f"ray._private.utils.compute_version_info = lambda: {mocked}"
     done = lab.command(source, env=in_the_relay(lab.folder, older))
     assert done.returncode == 1 and f"cannot use Ray at {address}" in done.stderr
-    assert re.search(
-        rf"Ray: {installed('ray')} Python: .* Ray: 2.0.1 Python: .* Run the build with", done.stderr
-    )
+    both = "Ray: {} Python: {} .* Ray: {} Python: {}. Run the build with".format(*real, *mocked)
+    assert re.search(both, done.stderr)
 
 
 _PROGRAM_WITH_ITS_OWN_RAY = """
