@@ -100,6 +100,9 @@ bench: $(VENV)/.installed models $(DECODERS)
 		$(BIN)/farm build --quiet $$export/model.onnx -o build/generation \
 			&& $(BIN)/python -m benchmarks.generation $$export build/generation/model || exit; \
 	done
+	$(BIN)/python -m benchmarks.task_cost
+	$(BIN)/python -m benchmarks.emulation --nodes 2
+	$(BIN)/python -m benchmarks.emulation
 
 picture: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.report_picture

@@ -106,7 +106,7 @@ def _batch(checkout: Path, jobs: list[dict[str, object]]) -> Cost:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--against", default=FIRST_RELEASE, metavar="COMMIT")
-    parser.add_argument("--jobs", type=int, default=46, help=f"in the large batch; the small one has {_FEW}")
+    parser.add_argument("--jobs", type=int, default=30, help=f"in the large batch; the small one has {_FEW}")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="farm-bench-") as scratch:
         earlier = Path(scratch, "earlier")

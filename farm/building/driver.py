@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ from farm.reporting.report import JobReport, Report
 from farm_runtime.errors import FarmError, UsageError
 from workers.messages.results import SetupError
 from workers.version import __version__
+
+_OBJECTS_PER_COLLECTION = 200_000
 
 Action = Callable[[JobBuild], Awaitable[None]]
 
@@ -175,6 +178,18 @@ def _first(error: BaseException) -> BaseException:
     return error
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Graphs and plans are many objects that stay alive for a while, and by default each is scanned over and over."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_PER_COLLECTION), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_seldom()
 def _wait_for(running: Awaitable[Report]) -> Report:
     reports = []
 

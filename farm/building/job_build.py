@@ -196,7 +196,7 @@ class _Staging:
     async def _copy(self) -> WeightArchive:
         with self._context.ledger.passes.timed("copy_weights"):
             archive = await asyncio.to_thread(WeightArchive, self._skeleton.weights)
-            await asyncio.to_thread(archive.copy_weights, self.folder / WEIGHTS, self._cancelled)
+            await self._context.copy(archive.copy_weights, self.folder / WEIGHTS, self._cancelled)
         return archive
 
 

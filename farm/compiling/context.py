@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Literal, TypeVar
 
@@ -24,6 +25,7 @@ _REMEMBERED_KINDS = ("code", "verdict", "size", "tuning")
 _REMEMBERED_BYTES = 16 << 20
 _LEAST_IN_FLIGHT = 4
 _KEPT_ERRANDS = 4
+_COPIES_AT_ONCE = 4
 
 
 class Window:
@@ -67,6 +69,8 @@ class BuildContext:
         dispatcher.on_hunger += [self.jobs.look_again, self.variants.look_again]
         # Graph passes hold the GIL, so a second thread would only make the first job late.
         self._planner = PlannerThread()
+        # In the loop's own pool, a few long copies would hold up every look-up in the cache.
+        self._copiers = ThreadPoolExecutor(_COPIES_AT_ONCE, "copier")
         # Spares later jobs a compile when the cache is read-only or out of reach.
         self._recent: OrderedDict[str, bytes] = OrderedDict()
         self._recent_bytes = 0
@@ -93,6 +97,9 @@ class BuildContext:
         if self.compiling:  # A graph is opened only when its plan is not cached, so shards may follow.
             self.dispatcher.prepare()
         return await self._planner.run(work)
+
+    def copy(self, work: Callable[..., None], *arguments: object) -> Awaitable[None]:
+        return asyncio.get_running_loop().run_in_executor(self._copiers, work, *arguments)
 
     async def get(self, key: Key, kind: type[R]) -> R | None:
         packed = self._recent.get(key.digest) or await asyncio.to_thread(self.cache.get, key)
@@ -134,6 +141,7 @@ class BuildContext:
 
     async def close(self) -> None:
         self._planner.close()
+        self._copiers.shutdown(wait=False)
         await self.dispatcher.close()
 
     def _open_jobs(self) -> int:

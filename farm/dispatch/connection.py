@@ -55,19 +55,25 @@ class Connection:
 
     async def messages(self) -> AsyncIterator[dict[str, Any]]:
         """Ends with a `fatal` message when the relay does. Nothing may be sent before the first one."""
-        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+        assert self._process.stdout is not None
+        loop, readable, pipe = asyncio.get_running_loop(), asyncio.Event(), self._process.stdout.fileno()
         self._writer, _ = await loop.connect_write_pipe(asyncio.Protocol, self._process.stdin)
-        pipe, _ = await loop.connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), self._process.stdout
-        )
+        unpacker = msgpack.Unpacker(max_buffer_size=0)
+        os.set_blocking(pipe, False)
+        loop.add_reader(pipe, readable.set)
         try:
-            unpacker = msgpack.Unpacker(max_buffer_size=0)
-            while chunk := await reader.read(1 << 20):
-                unpacker.feed(chunk)
-                for message in unpacker:
-                    yield message
+            while await readable.wait():
+                readable.clear()
+                # All that has come, at once. A stream takes 256 KiB in each turn of a busy loop, while slots idle.
+                with contextlib.suppress(BlockingIOError):
+                    while chunk := os.read(pipe, _PIPE_BYTES):
+                        unpacker.feed(chunk)
+                        for message in unpacker:
+                            yield message
+                    break
         finally:
-            pipe.close()
+            loop.remove_reader(pipe)
+            self._process.stdout.close()
         yield {"fatal": self._last_words()}
 
     def send(self, **message: Any) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
+from mmap import MADV_RANDOM, PROT_READ, mmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,6 +87,8 @@ class TensorReader:
     def __init__(self, path: Path, data: Data, external: Callable[[str, int, int], Extent]) -> None:
         """`external` checks a location, an offset and a length."""
         self._path, self._data, self._external = path, data, external
+        self._beside: tuple[Path, mmap] | None = None
+        """The data file that was read last. A system call for each small tensor would keep handing over the GIL."""
 
     def dense(self, field: Field) -> Tensor | bytes:
         """A tensor that holds no numbers, such as one of strings, comes back as its message."""
@@ -159,7 +162,13 @@ class TensorReader:
 
     def outside(self, location: bytes, offset: int, length: int) -> Stored:
         extent = self._external(location.decode(errors="surrogateescape"), offset, length)
-        return extent if extent.length > _MOST_HELD_BYTES else Held(extent.read())
+        if extent.length > _MOST_HELD_BYTES:
+            return extent
+        if self._beside is None or self._beside[0] != extent.path:
+            with extent.path.open("rb") as file:
+                self._beside = extent.path, mmap(file.fileno(), 0, prot=PROT_READ)
+            self._beside[1].madvise(MADV_RANDOM)
+        return Held(self._beside[1][offset : offset + length])
 
     def _parts(
         self, field: Field, wire_types: Mapping[int, tuple[int, ...]]

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from farm.model.storage import Extent, Held, Stored, Varints
@@ -30,11 +30,14 @@ class WeightArchive:
     def copy_weights(self, path: Path, cancelled: threading.Event) -> None:
         """Needs no plan, so it runs while the shards compile."""
         with path.open("wb", buffering=0) as archive:
+            for file, runs in _runs(self._offsets).items():
+                with file.open("rb", buffering=0) as source:
+                    for offset, run in runs:
+                        archive.seek(offset)
+                        _send(run, source.fileno(), archive.fileno(), cancelled)
             for tensor, offset in self._offsets.items():
-                archive.seek(offset)
-                if isinstance(tensor, Extent):
-                    _send(tensor, archive.fileno(), cancelled)
-                else:
+                if not isinstance(tensor, Extent):
+                    archive.seek(offset)
                     _decode(tensor, archive.fileno(), cancelled)
 
     def lay_out(self, constants: Sequence[Constant]) -> tuple[Parameter, ...]:
@@ -61,16 +64,27 @@ class WeightArchive:
                 archive.write(part)
 
 
-def _send(extent: Extent, archive: int, cancelled: threading.Event) -> None:
-    with extent.path.open("rb", buffering=0) as source:
-        done = 0
-        while done < extent.length and not cancelled.is_set():
-            sent = os.sendfile(
-                archive, source.fileno(), extent.offset + done, min(_CHUNK, extent.length - done)
-            )
-            if not sent:
-                raise FarmError(f"{extent.path} was cut short during the build")
-            done += sent
+def _runs(offsets: Mapping[Stored, int]) -> dict[Path, list[tuple[int, Extent]]]:
+    """By file, with their offsets in the archive. Tensors that are neighbours on both sides are copied as one."""
+    by_file: dict[Path, list[tuple[int, Extent]]] = {}
+    for tensor, offset in offsets.items():
+        if isinstance(tensor, Extent):
+            runs = by_file.setdefault(tensor.path, [])
+            start, last = runs[-1] if runs else (0, tensor)
+            if offset - start == tensor.offset - last.offset == last.length:
+                runs[-1] = start, Extent(last.path, last.offset, last.length + tensor.length)
+            else:
+                runs.append((offset, tensor))
+    return by_file
+
+
+def _send(extent: Extent, source: int, archive: int, cancelled: threading.Event) -> None:
+    done = 0
+    while done < extent.length and not cancelled.is_set():
+        sent = os.sendfile(archive, source, extent.offset + done, min(_CHUNK, extent.length - done))
+        if not sent:
+            raise FarmError(f"{extent.path} was cut short during the build")
+        done += sent
 
 
 def _decode(tensor: Stored, archive: int, cancelled: threading.Event) -> None:
