@@ -24,7 +24,9 @@ from ray.cluster_utils import Cluster
 cluster = Cluster()
 for line in sys.stdin:
     cores, variables = json.loads(line)
-    node = cluster.add_node(num_cpus=cores, include_dashboard=False, temp_dir=sys.argv[1], env_vars=variables)
+    node = cluster.add_node(
+        num_cpus=cores, include_dashboard=False, include_log_monitor=False, temp_dir=sys.argv[1], env_vars=variables
+    )
     print("added", cluster.address, node.all_processes["raylet"][0].process.pid, flush=True)
 """
 

@@ -36,6 +36,8 @@ class Census:
     def __init__(self) -> None:
         self._sent: dict[int, _Sent] = {}
         self._counts: Counter[str] = Counter()
+        self._most: Counter[str] = Counter()
+        """The highest that each count has been since the last survey."""
         self._share: dict[str, int] = {}
         """By node, how many tasks of this build could run at the last survey."""
         self._seemed_taken: dict[str, int] = {}
@@ -49,6 +51,7 @@ class Census:
 
     def sent(self, ticket: int, node: str, now: float) -> None:
         self._counts[node] += 1
+        self._most[node] = max(self._most[node], self._counts[node])
         is_in_line = self._counts[node] > self._share.get(node, 0)
         self._sent[ticket] = _Sent(node, now if is_in_line else now + SECONDS_TO_BEGIN)
 
@@ -66,13 +69,15 @@ class Census:
                 self._sent[ticket].has_begun = True
         waiting = [ticket for ticket, sent in self._sent.items() if not sent.has_begun and now >= sent.due]
         lines = Counter(self._sent[ticket].node for ticket in waiting)
-        ours = self._counts - lines
-        # A node where a task waits has no room, whatever Ray counts there.
+        # A node where a task waits has no room, whatever Ray counts there. Elsewhere Ray's counts lag, and it keeps
+        # a worker for a while after its task, so a CPU that this build has lately left is not yet called free.
         seems = {
-            node: max(count - ours[node] - (0 if lines[node] else int(free.get(node, count))), 0)
+            node: count - (self._counts[node] - lines[node])
+            if lines[node]
+            else count - self._most[node] - int(free.get(node, count))
             for node, count in cores.items()
         }
-        # Ray's counts lag, so a CPU that this build has just left looks taken once.
+        seems, self._most = {node: max(count, 0) for node, count in seems.items()}, self._counts.copy()
         taken = {
             node: count if lines[node] else min(count, self._seemed_taken.get(node, count))
             for node, count in seems.items()

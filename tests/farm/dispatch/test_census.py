@@ -22,6 +22,19 @@ def test_a_cpu_that_was_just_left_is_not_taken_until_it_seems_so_twice():
     assert census.survey(CORES, {"a": 4, "b": 2}, [], 3).taken["a"] == 0
 
 
+def test_a_build_that_is_alone_and_ends_tasks_faster_than_ray_counts_finds_nothing_taken():
+    census, _ = census_of(a=4, b=2)
+    for now in range(1, 6):
+        tickets = range(4 * now, 4 * now + 4)
+        for ticket in tickets:
+            census.sent(ticket, "a", now)
+        for ticket in tickets[1:]:
+            census.ended(ticket, has_run=True)
+        survey = census.survey(CORES, {"a": 0, "b": 2}, [], now)
+        assert (survey.taken["a"], survey.waiting) == (0, [])
+        census.ended(tickets[0], has_run=True)
+
+
 def test_a_task_whose_cpu_another_program_got_first_is_found_waiting():
     census, _ = census_of(a=4, b=2)
     census.sent(0, "b", 0), census.sent(1, "b", 0)
