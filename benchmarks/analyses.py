@@ -14,11 +14,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import onnx_ir as ir
 
 from benchmarks.graphs import chain, fan, random_graph
+from farm.model.source import Source
 from passes.analyses import ANALYSES, Allowances, MemoryPlan, Step, plan_memory
 
 NODE_COUNTS = (1_000, 10_000, 100_000)
@@ -126,16 +126,16 @@ def measure_scaling(limit: float) -> bool:
     return near_linear
 
 
-def measure_models(paths: list[Path]) -> None:
+def measure_models(names: list[str]) -> None:
     _print_header("model", "nodes", "CPU time", *ANALYSES, "arena / peak")
-    for path in paths:
-        problem = _problem(ir.load(path))
-        print(f"| {path.stem} | {len(problem.steps):,} |", _describe(_best_run(problem, Allowances())), "|")
+    for name in names:
+        problem = _problem(ir.load(Source.find(name).path))
+        print(f"| {name} | {len(problem.steps):,} |", _describe(_best_run(problem, Allowances())), "|")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the memory analyses, with and without their caps.")
-    parser.add_argument("models", nargs="*", type=Path)
+    parser.add_argument("models", nargs="*")
     parser.add_argument("--limit", type=float, default=20, help="CPU seconds for each uncapped run")
     arguments = parser.parse_args()
     if arguments.models:

@@ -9,6 +9,7 @@ large batch are built cold, and the difference in CPU time is divided by the dif
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -48,7 +49,7 @@ async def measured_close(self):
 archive.copy_weights, Dispatcher.close = timed_copy, measured_close
 report = farm.build(sys.argv[1], output="out", cache="cache")
 assert report.ok and report.cache_hits == 0 and all(job.variants[0].fallback_nodes == 0 for job in report.jobs)
-driver = time.process_time() - spent.pop("copying")
+driver = time.process_time() - spent["copying"]
 print(json.dumps({**spent, "driver": driver, "workers": report.core_usage.cpu_seconds}))
 """
 
@@ -62,13 +63,15 @@ class Cost:
     linker: float
     """IREE's serialiser, where the driver runs it. It is not counted as the driver's."""
     workers: float
+    copying: float
+    """Of the weights, by the driver. It is not counted as the driver's either."""
 
     @property
     def own(self) -> float:
         return self.driver + self.relay
 
     def row(self, name: str) -> str:
-        parts = (self.driver, self.relay, self.own, self.linker, self.workers)
+        parts = (self.driver, self.relay, self.own, self.copying, self.linker, self.workers)
         return f"| {name} | {' | '.join(f'{1000 * seconds:,.0f} ms' for seconds in parts)} |"
 
 
@@ -85,12 +88,13 @@ def write_jobs(folder: Path, count: int) -> list[dict[str, object]]:
     ]
 
 
-def further_job(checkout: Path, jobs: list[dict[str, object]]) -> Cost:
-    few, many = (astuple(_batch(checkout, batch)) for batch in (jobs[:_FEW], jobs))
+def further_job(checkout: Path, jobs: list[dict[str, object]], report: Path) -> Cost:
+    """Leaves the large batch's report at `report`."""
+    few, many = (astuple(_batch(checkout, batch, report)) for batch in (jobs[:_FEW], jobs))
     return Cost(*((more - less) / (len(jobs) - _FEW) for less, more in zip(few, many, strict=True)))
 
 
-def _batch(checkout: Path, jobs: list[dict[str, object]]) -> Cost:
+def _batch(checkout: Path, jobs: list[dict[str, object]], report: Path) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "jobs.yaml").write_text(yaml.safe_dump({"jobs": jobs}))
         done = subprocess.run(
@@ -100,6 +104,7 @@ def _batch(checkout: Path, jobs: list[dict[str, object]]) -> Cost:
             stdout=subprocess.PIPE,
             check=True,
         )
+        shutil.copy(Path(folder, "out/report.json"), report)
     return Cost(**json.loads(done.stdout))
 
 
@@ -107,6 +112,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--against", default=FIRST_RELEASE, metavar="COMMIT")
     parser.add_argument("--jobs", type=int, default=30, help=f"in the large batch; the small one has {_FEW}")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder to write report.json and job-ms in, for benchmarks.scheduling"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="farm-bench-") as scratch:
         earlier = Path(scratch, "earlier")
@@ -116,10 +124,12 @@ def main() -> None:
         )
         subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
         jobs = write_jobs(Path(scratch), arguments.jobs)
-        before, now = further_job(earlier, jobs), further_job(_ROOT, jobs)
-    print(
-        "| Each further job | Driver | Relay | Both | Linker on the driver | Workers |\n|---|---|---|---|---|---|"
-    )
+        keep = arguments.keep or Path(scratch)
+        keep.mkdir(parents=True, exist_ok=True)
+        before, now = (further_job(checkout, jobs, keep / "report.json") for checkout in (earlier, _ROOT))
+        (keep / "job-ms").write_text(f"{1000 * (now.own + now.copying):.0f}")
+    print("| Each further job | Driver | Relay | Both | Copying weights | Linker on the driver | Workers |")
+    print(f"|{'---|' * 7}")
     print(before.row(f"Commit `{arguments.against}`"), now.row("Now"), sep="\n")
     print(f"\nThe driver and its relay take {now.own / before.own:.2f} of what they did.")
 

@@ -1,6 +1,6 @@
 """Builds a batch with the real driver on a real Ray of 64 slots, whose workers only replay. The result is emulated.
 
-    python -m benchmarks.emulation [--jobs 1000] [--nodes 4] [--cores 16]
+    python -m benchmarks.emulation [--jobs 600] [--nodes 4] [--cores 16]
 
 A few 30-layer decoders are built for real, and each task's answer and CPU time are recorded. The batch is made of
 copies of them. Each copy has a compiler flag of its own, which changes every key and no code, so they share no work.
@@ -135,10 +135,9 @@ def describe(report: Report) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--jobs", type=int, default=1000)
+    parser.add_argument("--jobs", type=int, default=600)
     parser.add_argument("--nodes", type=int, default=4)
     parser.add_argument("--cores", type=int, default=16, help="slots on each node")
-    parser.add_argument("--report", type=Path, help="keep the batch's report here, for benchmarks.scheduling")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="farm-bench-") as name:
         scratch = Path(name)
@@ -151,8 +150,6 @@ def main() -> None:
         replay.install(scratch / "stand-in", recording)
         with emulated_cluster(arguments.nodes, arguments.cores, scratch / "stand-in") as address:
             report = build_copies(models, arguments.jobs, scratch / "emulated", address)
-    if arguments.report:
-        arguments.report.write_text(report.model_dump_json())
     print(describe(report))
     if report.core_usage.utilisation < LEAST_BUSY:
         raise SystemExit(f"that is less than {LEAST_BUSY:.0%}")

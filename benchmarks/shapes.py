@@ -17,6 +17,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from benchmarks import graphs
+from farm.model.source import Source
 from passes.folding import fold_shapes
 from passes.shapes import ShapeAnalysis, Unknown
 
@@ -98,23 +99,24 @@ def _foreign_names(shape: Sequence[object], inputs: set[str]) -> set[str]:
     return {name for name in names - inputs if name.lower() not in functions}
 
 
-def _compare(path: Path) -> None:
+def _compare(name: str) -> None:
+    path = Source.find(name).path
     model = _load(path)
     inputs = {
         str(dim) for value in model.graph.inputs for dim in value.shape or () if not isinstance(dim, int)
     }
     count = len(_values(model))
     folding = min(_fold(_load(path))[0] for _ in range(_REPEATS))
-    print(f"{path.stem}: {count} values; folding takes {folding:.2f} s")
-    for name, tool in _TOOLS.items():
+    print(f"{name}: {count} values; folding takes {folding:.2f} s")
+    for label, tool in _TOOLS.items():
         try:
             seconds, shapes = min((tool(_load(path)) for _ in range(_REPEATS)), key=lambda run: run[0])
         except Exception as error:
-            print(f"  {name:22} failed: {error!r:.80}")
+            print(f"  {label:22} failed: {error!r:.80}")
             continue
         foreign = [_foreign_names(shape, inputs) for shape in shapes if shape is not None]
         print(
-            f"  {name:22}{foreign.count(set()):6} resolved{len(foreign):6} with a rank"
+            f"  {label:22}{foreign.count(set()):6} resolved{len(foreign):6} with a rank"
             f"{len(set().union(*foreign)):6} other symbols{seconds:8.3f} s"
         )
 
@@ -135,12 +137,12 @@ def _scale() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", type=Path)
-    paths = parser.parse_args().models
+    parser.add_argument("models", nargs="*")
+    names = parser.parse_args().models
     logging.disable(logging.WARNING)
-    for path in paths:
-        _compare(path)
-    if not paths:
+    for name in names:
+        _compare(name)
+    if not names:
         _scale()
 
 
