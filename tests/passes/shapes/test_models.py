@@ -26,6 +26,7 @@ def bindings(model):
         sizes = {}
         for index, name in enumerate(names):
             kinds = {"batch": batch, "total": past + length, "past": past, "decoder": length + index % 3}
+            kinds["samples"] = 401 * length  # wav2vec2's convolutions need 400 for one frame.
             sizes[name] = next((size for kind, size in kinds.items() if kind in name), length)
         yield sizes
 
