@@ -31,10 +31,12 @@ def fenced(*arguments):
 
 def in_the_relay(folder, code):
     """The environment in which the process that talks to Ray runs `code` first."""
+    return in_every_process(folder, f"if 'farm.dispatch.ray_relay' in sys.orig_argv:\n    {code}")
+
+
+def in_every_process(folder, code):
     (folder / "planted").mkdir()
-    (folder / "planted/sitecustomize.py").write_text(
-        f"import sys\nif 'farm.dispatch.ray_relay' in sys.orig_argv:\n    {code}\n"
-    )
+    (folder / "planted/sitecustomize.py").write_text(f"import sys\n{code}\n")
     path = filter(None, [str(folder / "planted"), os.environ.get("PYTHONPATH")])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
 
@@ -100,7 +102,7 @@ def test_needs_neither_tmp_nor_a_home_and_has_one_slot_on_one_core(tmp_path):
 
 def test_a_broken_install_is_an_error_not_a_hang(tmp_path):
     places = ("-o", tmp_path / "out", "--cache", tmp_path / "cache")
-    broken = in_the_relay(tmp_path, "sys.modules['workers.tasks.shard_task'] = None")
+    broken = in_every_process(tmp_path, "sys.modules['workers.tasks.shard_task'] = None")
     done = command("build", manifest(tmp_path, chain(tmp_path, "model", "Relu")), *places, env=broken)
     assert done.returncode == 1 and "workers.tasks.shard_task" in done.stderr
 
