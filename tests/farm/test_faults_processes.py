@@ -177,9 +177,9 @@ def test_nodes_join_and_die_in_mid_build(tmp_path):
             _, raylet = add_node()
             gate.holds(2)
             kill_family(raylet)
+            wait_until(lambda: "left; its shards go to the others" in build.said)
             gate.open()
             build.ends_with(0)
-            assert "left; its shards go to the others" in build.said
     assert len(gate.arrivals) == 3
     assert_right(output, model)
 
@@ -212,9 +212,14 @@ def test_the_others_do_a_refused_workers_share(tmp_path, fault):
     with many_nodes() as add_node:
         address, _ = add_node()
         add_node(PYTHONPATH=path)
-        places = ("-o", output, "--cache", tmp_path / "cache", "--address", address)
-        done = command("build", manifest(tmp_path, model), *places)
-    assert ("it has iree-base-compiler 3.0.0" if fault == "version" else "not installed there") in done.stderr
+        # The sound worker is held, or it might do both shards before the other has started.
+        gate = Gate(tmp_path)
+        source = manifest(tmp_path, model, compiler=str(gate.path))
+        refusal = "it has iree-base-compiler 3.0.0" if fault == "version" else "not installed there"
+        with RunningBuild(source, output, tmp_path / "cache", "--address", address) as build:
+            wait_until(lambda: refusal in build.said)
+            gate.open()
+            build.ends_with(0)
     assert_right(output, model)
 
 
