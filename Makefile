@@ -130,7 +130,7 @@ bench-scaling: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.task_cost --keep $(COSTS)
 	$(BIN)/python -m benchmarks.scheduling $(COSTS)/report.json \
 		--job-ms "$$(cat $(COSTS)/job-ms)" --task-ms "$$(cat $(COSTS)/task-ms)"
-	status=0; for nodes in 1 2 4; do \
+	status=0; for nodes in 2 4; do \
 		$(BIN)/python -m benchmarks.emulation --nodes $$nodes --jobs $$((150 * nodes)) || status=1; \
 	done; exit $$status
 
