@@ -23,7 +23,7 @@ class WeightArchive:
         self._tensors = _first_equal(tensors)
         # Those in memory get a place only if a program reads them. Most are shapes.
         copied = dict.fromkeys(tensor for tensor in self._tensors if not isinstance(tensor, Held))
-        self._offsets = {tensor: self._layout.reserve(tensor.length) for tensor in copied}
+        self._offsets: dict[Stored, int] = {tensor: self._layout.reserve(tensor.length) for tensor in copied}
         self._rest: list[tuple[int, bytes]] = []
         self.length = 0
 
