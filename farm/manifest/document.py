@@ -16,7 +16,7 @@ from farm.manifest.places import LinedDict, LinedList, Located, Problems
 from farm_runtime.errors import UsageError
 
 _NULLS = ("", "~", "null", "Null", "NULL")
-_SURROGATE_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+_SURROGATE_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})")
 
 
 def parse_document(text: bytes, source: str, problems: Problems) -> Located:

@@ -128,6 +128,12 @@ def test_names_that_cannot_be_a_bundle(refusal, name):
     assert "cannot name a bundle" in refusal(text, "jobs.json")
 
 
+@pytest.mark.parametrize("escape", [r"\Ud83d\ude9c", r"\ud83d\Ude9c", r"\ud83d", r"\\ud83d\ude9c"])
+def test_a_json_escape_that_is_no_character(refusal, escape):
+    text = f'{{"jobs": [{{"name": "{escape}", "model": "m.onnx"}}]}}'
+    assert refusal(text, "jobs.json").startswith("jobs.json:1: ")
+
+
 @pytest.mark.parametrize("source", ["absent.yaml", "absent.onnx", "absent/m.onnx"])
 def test_a_missing_source(read, source):
     with pytest.raises(UsageError, match=f'{source}" does not exist'):
