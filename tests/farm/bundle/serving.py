@@ -12,6 +12,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +97,11 @@ def packs_once(bundle):
 
 def count_threads(bundle, threads):
     farm_runtime.load(bundle, threads=int(threads)).run(None, IDS)
-    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    others = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != os.getpid()]
+    # A thread names itself, which on a busy machine it may not have had the turn to do.
+    while any("(running)" in (task / "status").read_text() for task in others):
+        time.sleep(0.01)
+    names = [(task / "comm").read_text() for task in others]
     print(sum(name.startswith("iree-worker") for name in names))
 
 
