@@ -39,6 +39,7 @@ _SIGNED_INTEGERS = (3, 5, 6, 7)
 BITS = {
     **dict.fromkeys((25, 26), 2),
     **dict.fromkeys((21, 22, 23), 4),
+    **dict.fromkeys((27, 28), 6),
     **dict.fromkeys((2, 3, 9, 17, 18, 19, 20, 24), 8),
     **dict.fromkeys((4, 5, 10, 16), 16),
     **dict.fromkeys((1, 6, 12), 32),
@@ -114,6 +115,10 @@ class TensorReader:
             stored = self._typed(parts.get(_TYPED_FIELD[dtype], ()), dtype, length)
         if stored.length != length:
             raise WireError(f"tensor {name!r} needs {length} bytes and has {stored.length}")
+        if BITS[dtype] == 6 and length and isinstance(stored, Held):
+            # onnx ignores the bits after the last element, and onnx_ir refuses them.
+            content, spare = content_of(stored), 8 * length - 6 * math.prod(dims)
+            stored = Held(content[:-1] + bytes([content[-1] & 0xFF >> spare]))
         return Tensor(name, dtype, dims, stored)
 
     def listed(self, parts: Iterable[Field], dtype: int, *, is_scalar: bool) -> Tensor:
@@ -212,6 +217,8 @@ class TensorReader:
     def _typed(self, parts: Sequence[Field], dtype: int, length: int) -> Stored:
         if _TYPED_FIELD[dtype] in (_FLOAT_DATA, _DOUBLE_DATA):
             return self._bytes(parts)
+        if BITS[dtype] == 6:
+            return _packed_in_six_bits(self._decoded(parts, 1))
         width = max(1, BITS[dtype] // 8)  # Narrower elements are packed into bytes first.
         if len(parts) == 1 and _MOST_HELD_BYTES < length <= (parts[0].end - parts[0].payload) * width:
             return Varints(
@@ -237,3 +244,12 @@ class TensorReader:
             raise WireError(f"a place in {location!r} is not a number")
         # To onnx and onnxruntime, a length of 0 means that none was given.
         return self.outside(location, int(numbers[0]), int(numbers[1]) or length)
+
+
+def _packed_in_six_bits(elements: Held) -> Held:
+    """Unlike the other narrow types, these have an entry of `int32_data` each."""
+    import numpy as np
+
+    codes = np.frombuffer(content_of(elements), np.uint8)
+    bits = np.unpackbits(codes[:, None], axis=1, count=6, bitorder="little")
+    return Held(np.packbits(bits, bitorder="little").tobytes())

@@ -58,8 +58,9 @@ class UsualTensors:
 
 
 def _length(dims_and_type: bytes) -> int:
-    """In bytes, or 0 for a type that holds no numbers."""
+    """In bytes, or 0 for a type that holds no numbers and for 6-bit floats, which `TensorReader` tidies."""
     *dims, dtype = (
         read_varint(dims_and_type, part.payload)[0] for part in fields(dims_and_type, 0, len(dims_and_type))
     )
-    return (math.prod(dims) * BITS.get(dtype, 0) + 7) // 8
+    bits = BITS.get(dtype, 0)
+    return 0 if bits == 6 else (math.prod(dims) * bits + 7) // 8

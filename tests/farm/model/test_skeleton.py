@@ -63,7 +63,9 @@ def test_weights_are_found_however_they_are_stored(tmp_path, way):
     assert read.reads.has_weights
 
 
-NUMERIC_TYPES = sorted({*range(1, 27)} - {onnx.TensorProto.STRING})
+NUMERIC_TYPES = sorted(
+    {*onnx.TensorProto.DataType.values()} - {onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING}
+)
 
 
 def holding(tensor):
@@ -88,6 +90,12 @@ def test_a_typed_field_gives_what_raw_data_would(tmp_path, monkeypatch, dtype, c
     skeletons = [skeleton_of(holding(each), tmp_path / f"{n}.onnx") for n, each in enumerate((typed, raw))]
     assert skeletons[0].digest == skeletons[1].digest
     assert [storage.content_of(each.weights[0]) for each in skeletons] == [raw.raw_data] * 2
+
+
+@pytest.mark.parametrize("held", [{"raw_data": b"\xff"}, {"int32_data": [255]}])
+def test_the_bits_beside_a_six_bit_float_are_ignored_as_by_onnx(tmp_path, held):
+    tensor = onnx.TensorProto(name="w", data_type=onnx.TensorProto.FLOAT6E2M3, dims=[1], **held)
+    assert storage.content_of(skeleton_of(holding(tensor), tmp_path / "m.onnx").weights[0]) == b"\x3f"
 
 
 @pytest.mark.parametrize("count", [4, 4000])
