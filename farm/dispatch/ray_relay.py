@@ -44,6 +44,7 @@ from workers.host.lifetime import adopt_orphans, has_exited
 
 _POLL_SECONDS = 0.5
 _KNOCK_SECONDS = 5.0
+_CLIENT_RETRIES = 2
 _OBJECT_STORE_BYTES = 256 << 20
 _ROOM_FOR_LOGS_BYTES = 4 << 20
 _WARM_WORKERS = 4
@@ -127,10 +128,8 @@ class Relay:
         threading.Thread(target=self._listen, daemon=True).start()
         if self._address != "auto":
             _knock(self._address)
-        import ray
-
         try:
-            ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
+            _connect(self._address)
         except RuntimeError as error:
             if not str(error).startswith("Version mismatch"):
                 raise
@@ -287,6 +286,18 @@ class Relay:
         for task in list(self._running):
             self._cancel(task)
         self._tenancy.leave()
+
+
+def _connect(address: str, retries: int = _CLIENT_RETRIES) -> None:
+    import ray
+
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except ConnectionAbortedError:
+        # Ray Client forks a server for each client, and now and then gRPC aborts in the fork.
+        if not retries:
+            raise
+        _connect(address, retries - 1)
 
 
 def _knock(address: str) -> None:

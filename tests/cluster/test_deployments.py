@@ -114,7 +114,10 @@ def test_a_job_builds_on_the_cluster_that_it_was_submitted_to(tmp_path):
 _CLIENT_PROGRAM = """
 import sys, farm, ray
 
-ray.init(sys.argv[1])
+try:
+    ray.init(sys.argv[1])
+except ConnectionAbortedError:  # Ray's server for a client sometimes dies as it is forked.
+    ray.init(sys.argv[1])
 notices = []
 assert farm.build(sys.argv[2], output=sys.argv[3], cache="another cache", listener=notices.append).ok
 assert any(f"joining Ray at {sys.argv[1]}" in str(notice) for notice in notices), notices
@@ -134,6 +137,29 @@ def test_a_client_builds_from_outside_the_cluster(tmp_path, caller):
         else:
             head.run(sys.executable, "-c", _CLIENT_PROGRAM, address, source, output, cwd=tmp_path)
     assert [record.slot[-2:] for record in report_in(output).core_usage.records] == ["/0", "/0"]
+    assert_right(output, model)
+
+
+_FIRST_SERVER_DIES = """
+import os, sys
+
+if "--mode=specific-server" in sys.orig_argv and not os.path.exists(__file__ + ".died"):
+    open(__file__ + ".died", "w").close()
+    os._exit(1)
+"""
+
+
+def test_a_client_connects_again_if_the_server_forked_for_it_dies(tmp_path):
+    model, output, site = chain(tmp_path, "model", "Relu", "Tanh"), tmp_path / "out", tmp_path / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(_FIRST_SERVER_DIES)
+    flags = ("--num-cpus=1", "--include-dashboard=false", f"--ray-client-server-port={CLIENT_PORT}")
+    with started_head(*flags, PYTHONPATH=str(site), RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S="30") as head:
+        wait_until(lambda: answers(CLIENT_PORT))
+        head.run(
+            FARM, "build", manifest(tmp_path, model), f"--address=ray://127.0.0.1:{CLIENT_PORT}", "-o", output
+        )
+    assert (site / "sitecustomize.py.died").exists()
     assert_right(output, model)
 
 
