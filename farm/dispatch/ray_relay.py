@@ -44,7 +44,6 @@ from workers.host.lifetime import adopt_orphans, has_exited
 
 _POLL_SECONDS = 0.5
 _KNOCK_SECONDS = 5.0
-_CLIENT_RETRIES = 2
 _OBJECT_STORE_BYTES = 256 << 20
 _ROOM_FOR_LOGS_BYTES = 4 << 20
 _WARM_WORKERS = 4
@@ -288,16 +287,17 @@ class Relay:
         self._tenancy.leave()
 
 
-def _connect(address: str, retries: int = _CLIENT_RETRIES) -> None:
+def _connect(address: str) -> None:
     import ray
 
-    try:
+    def init() -> None:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+
+    try:
+        init()
     except ConnectionAbortedError:
         # Ray Client forks a server for each client, and now and then gRPC aborts in the fork.
-        if not retries:
-            raise
-        _connect(address, retries - 1)
+        init()
 
 
 def _knock(address: str) -> None:

@@ -154,7 +154,7 @@ def test_a_client_connects_again_if_the_server_forked_for_it_dies(tmp_path):
     site.mkdir()
     (site / "sitecustomize.py").write_text(_FIRST_SERVER_DIES)
     flags = ("--num-cpus=1", "--include-dashboard=false", f"--ray-client-server-port={CLIENT_PORT}")
-    with started_head(*flags, PYTHONPATH=str(site), RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S="30") as head:
+    with started_head(*flags, PYTHONPATH=str(site), RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S="20") as head:
         wait_until(lambda: answers(CLIENT_PORT))
         head.run(
             FARM, "build", manifest(tmp_path, model), f"--address=ray://127.0.0.1:{CLIENT_PORT}", "-o", output
