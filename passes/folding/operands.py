@@ -4,7 +4,6 @@ Exporters compute a size once and share it, so the first layer holds nodes that 
 sizes cross every cut. After this, a size is read from a tensor that the node has anyway.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -48,17 +47,27 @@ def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> No
 
 def spell_out_stretches(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:
     """Repeats a slice such as `x[-1:]` where it meets `x`. Compiled code cannot broadcast a dim that may be 0."""
+    if editor.opset < 15:
+        return
     shapes = [analysis.info(value).shape or () if value else () for value in node.inputs]
-    for place, other in itertools.permutations(range(len(shapes)), 2) if editor.opset >= 15 else ():
-        for axis in range(-min(len(shapes[place]), len(shapes[other])), 0):
-            dim, length = shapes[place][axis], shapes[other][axis]
-            if dim.constant is None and dim != length and dim == extremum("min", [length, 1]):
-                at = axis + len(shapes[other])
-                size = editor.add(node, "Shape", [node.inputs[other]], start=at, end=at + 1)
-                zeros = editor.add(node, "ConstantOfShape", [size], value=ir.tensor([0], DT.INT64))
-                node.replace_input_with(
-                    place, editor.add(node, "Gather", [node.inputs[place], zeros], axis=axis)
-                )
+    dynamic = [
+        (place, axis, shape[axis])
+        for place, shape in enumerate(shapes)
+        for axis in range(-len(shape), 0)
+        if shape[axis].constant is None
+    ]
+    # A Sum may have thousands of operands, so they are not compared in pairs.
+    sliced_from: dict[tuple[int, Expr], int] = {}
+    for other, axis, length in dynamic:
+        if (dim := extremum("min", [length, 1])) != length:
+            sliced_from.setdefault((axis, dim), other)
+    for place, axis, dim in dynamic:
+        if (axis, dim) in sliced_from:
+            other = sliced_from[axis, dim]
+            at = axis + len(shapes[other])
+            size = editor.add(node, "Shape", [node.inputs[other]], start=at, end=at + 1)
+            zeros = editor.add(node, "ConstantOfShape", [size], value=ir.tensor([0], DT.INT64))
+            node.replace_input_with(place, editor.add(node, "Gather", [node.inputs[place], zeros], axis=axis))
 
 
 def rebuild_operands(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:
