@@ -1,3 +1,4 @@
+import cProfile
 import random
 
 import numpy as np
@@ -275,3 +276,21 @@ def test_a_convolution_shows_that_a_length_is_large_enough_for_divisions_to_roun
         sizes=((15, 0), (16, 0), (40, 0)),
     )
     assert ops(model) == ["Conv", "Conv", "Conv", "Reshape"]
+
+
+def test_a_slice_of_one_is_stretched_once_to_the_operands_that_it_meets():
+    model = fold("""g (float[n, m] x) => (float[n, m] y) <INDICES> {
+        last = Slice (x, minus, far) other = Neg (x) y = Sum (x, last, other) }""")
+    stretched = model.graph.outputs[0].producer().inputs[1].producer()
+    assert stretched.op_type == "Gather"
+    assert ops(model).count("Gather") == 1
+
+
+def test_a_wide_sum_is_folded_in_linear_time():
+    def calls(width):
+        model = parse(f"g (float[n] x) => (float[n] y) {{ y = Sum ({', '.join(['x'] * width)}) }}", 18)
+        with cProfile.Profile() as profile:
+            fold_shapes(model)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(1000) < 15 * calls(100)
