@@ -33,6 +33,7 @@ HEAD, CLIENT_PORT, DASHBOARD_PORT = "127.0.0.1:6379", 10001, 8265
 _SMALL_STORE = 80_000_000
 _FOR_A_BUSY_MACHINE = {
     "RAY_worker_niceness": "0",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # Or the server that is forked for a client may die in gRPC's handlers.
     "RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S": "120",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "120",
 }
@@ -114,10 +115,7 @@ def test_a_job_builds_on_the_cluster_that_it_was_submitted_to(tmp_path):
 _CLIENT_PROGRAM = """
 import sys, farm, ray
 
-try:
-    ray.init(sys.argv[1])
-except ConnectionAbortedError:  # Ray's server for a client sometimes dies as it is forked.
-    ray.init(sys.argv[1])
+ray.init(sys.argv[1])
 notices = []
 assert farm.build(sys.argv[2], output=sys.argv[3], cache="another cache", listener=notices.append).ok
 assert any(f"joining Ray at {sys.argv[1]}" in str(notice) for notice in notices), notices
