@@ -4,6 +4,7 @@ Exporters compute a size once and share it, so the first layer holds nodes that 
 sizes cross every cut. After this, a size is read from a tensor that the node has anyway.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -57,10 +58,13 @@ def spell_out_stretches(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) 
         if shape[axis].constant is None
     ]
     # A Sum may have thousands of operands, so they are not compared in pairs.
-    sliced_from: dict[tuple[int, Expr], int] = {}
-    for other, axis, length in dynamic:
-        if (dim := extremum("min", [length, 1])) != length:
-            sliced_from.setdefault((axis, dim), other)
+    first_with = {(axis, dim): place for place, axis, dim in reversed(dynamic)}
+    dims_on = Counter(axis for axis, _ in first_with)
+    sliced_from = {
+        (axis, dim): other
+        for (axis, length), other in first_with.items()
+        if dims_on[axis] > 1 and (dim := extremum("min", [length, 1])) != length
+    }
     for place, axis, dim in dynamic:
         if (axis, dim) in sliced_from:
             other = sliced_from[axis, dim]
