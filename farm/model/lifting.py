@@ -73,7 +73,7 @@ class Lifter:
     def _open(self, path: Path) -> Stamp:
         if path not in self.stamps:
             self.stamps[path] = Stamp.of(path)
-            self.is_settled &= self.stamps[path].is_settled()
+            self.is_settled &= self.stamps[path].settle()
             if Extent(path, 0, len(_LFS_POINTER)).read() == _LFS_POINTER:
                 raise UsageError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
         return self.stamps[path]

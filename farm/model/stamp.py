@@ -33,7 +33,10 @@ class Stamp(Record):
     def is_current(self) -> bool:
         return Path(self.path).exists() and self == Stamp.of(Path(self.path))
 
-    def is_settled(self) -> bool:
-        """False while a second write could still fall in the same tick of the file system's clock."""
+    def settle(self) -> bool:
+        """Waits until no write can fall in the same tick of the file system's clock. False if that is too far off."""
         tick = _FINE_TICK if self.changed % _SECOND else _COARSE_TICK
-        return time.time_ns() - self.changed > tick
+        left = self.changed + tick - time.time_ns()
+        if 0 < left <= _FINE_TICK:
+            time.sleep(left / _SECOND)
+        return left <= _FINE_TICK

@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import os
 import re
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,8 +17,6 @@ from farm.output.ownership import content_of
 from farm_runtime.bundle.format import read_index
 from farm_runtime.errors import FarmError, UsageError
 
-_SETTLING_SECONDS = 0.025
-"""The stamp of a younger file is not trusted, and the next build would write the bundle again."""
 _SEAL = "digest"
 """A file with the digest of the others. Without it, a damaged copy would go into every later bundle."""
 _DIGEST = re.compile("[0-9a-f]{16}")
@@ -47,7 +44,6 @@ class KeptModels:
                 with self._output.locked():
                     for file in [] if _is_sound(folder) else list(draft.iterdir()):
                         file.rename(folder / file.name)
-                time.sleep(_SETTLING_SECONDS)
         return folder / MODEL_FILE
 
     def prune(self) -> None:

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import time
 
 import numpy as np
 import onnx
@@ -31,9 +30,7 @@ def warm(lab, warm_cache):
 
 def decoder(lab, layers=5, **settings):
     sizes = {"width": 128, "vocabulary": 64, "batch_size": 1, "sequence_length": 8}
-    path = write_decoder(lab.folder / "decoder.onnx", layers, **sizes, **settings)
-    time.sleep(0.05)  # A file written within the clock's last tick is never taken to be unchanged.
-    return path
+    return write_decoder(lab.folder / "decoder.onnx", layers, **sizes, **settings)
 
 
 def test_an_unchanged_bundle_is_left_alone(warm):

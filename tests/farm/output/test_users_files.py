@@ -89,8 +89,15 @@ def test_files_in_a_bundles_folder_stay(any_file_system):
     assert Path("build/model").stat().st_mode & 0o777 == 0o750
 
 
-def test_a_model_that_lies_in_its_bundles_folder_stays_and_counts_as_unchanged(monkeypatch):
-    monkeypatch.setattr("farm.model.stamp.Stamp.is_settled", lambda _: True)
+def test_a_model_saved_an_instant_before_its_build_counts_as_unchanged(monkeypatch):
+    build()
+    monkeypatch.setattr("farm.model.stamp._FINE_TICK", 10**9)
+    model = save("other.onnx")
+    assert not build(model).unchanged
+    assert build(model).unchanged
+
+
+def test_a_model_that_lies_in_its_bundles_folder_stays_and_counts_as_unchanged():
     build()
     model = save("build/model/model.onnx", "Abs")
     content = model.read_bytes()
@@ -138,8 +145,7 @@ def test_a_users_own_index_or_link_in_a_built_bundle_refuses_the_build():
 
 @pytest.mark.parametrize("name", sorted(BUNDLE))
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:20])])
-def test_a_damaged_copy_of_a_bundle_is_still_the_builds_own(name, damage, monkeypatch):
-    monkeypatch.setattr("farm.model.stamp.Stamp.is_settled", lambda _: True)
+def test_a_damaged_copy_of_a_bundle_is_still_the_builds_own(name, damage):
     model = save()
     build(model)
     shutil.copytree("build", "copy")
