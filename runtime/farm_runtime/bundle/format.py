@@ -22,7 +22,7 @@ from farm_runtime.bundle.target import Target
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
-FORMAT: Literal[2] = 2
+FORMAT: Literal[3] = 3
 INDEX = "bundle.json"
 WEIGHTS = "weights.irpa"
 SHARDS = "shards.msgpack"
@@ -59,7 +59,7 @@ class Variant(Record):
 
 
 class Index(Record):
-    format: Literal[1, 2] = FORMAT
+    format: Literal[1, 2, 3] = FORMAT
     name: str
     source: str
     """The model that it was built from, for `farm verify`. Nothing else needs it."""

@@ -86,7 +86,7 @@ def test_changed_code_is_never_run(copy):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda index: index.update(format=3, variants="new"), "has format 3; upgrade compile-farm"),
+        (lambda index: index.update(format=4, variants="new"), "has format 4; upgrade compile-farm"),
         (lambda index: index.update(variants=[]), "damaged .variants"),
         (lambda index: index.update(parameters=[]), "reads a parameter that the bundle lacks"),
         (lambda index: index["parameters"][0].update(offset=1 << 40), "weights.irpa is damaged"),

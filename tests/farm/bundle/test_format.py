@@ -96,7 +96,7 @@ def read(folder, index):
 
 
 def test_the_index_has_exactly_these_fields(tmp_path):
-    assert FORMAT == 2
+    assert FORMAT == 3
     assert json.loads(read(tmp_path, SECOND).model_dump_json(exclude_unset=True)) == SECOND
     assert json.loads(read(tmp_path, with_controls()).model_dump_json()) == with_controls()
 
