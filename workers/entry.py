@@ -16,13 +16,15 @@ from workers.version import versions
 TaskKind = Literal["shard", "plan", "link"]
 
 
-def envelope(request: bytes, threads: int, step_seconds: float, kind: TaskKind) -> bytes:
+def envelope(request: bytes, threads: int, share: float, step_seconds: float, kind: TaskKind) -> bytes:
+    """`share` is the part of its node's memory that the task has."""
     packed: bytes = msgpack.packb(
         {
             "versions": versions(),
             "kind": kind,
             "request": request,
             "threads": threads,
+            "share": share,
             "step_seconds": step_seconds,
         }
     )
@@ -59,24 +61,27 @@ def serve(packed: bytes) -> bytes:
         if (wanted := message["versions"].get(name)) != own:
             return Result(error=f"it has {name} {own}, and the driver has {wanted}").pack()
     try:
-        return _run(message["kind"], message["request"], message["threads"]).pack()
+        return _run(message["kind"], message["request"], message["threads"], message["share"]).pack()
     except SetupError as error:
         return Result(bad_setup=f"{error} (on {socket.gethostname()})").pack()
     except OSError as error:
         return Result(error=str(error)).pack()
 
 
-def _run(kind: TaskKind, request: bytes, threads: int) -> Result:
+def _run(kind: TaskKind, request: bytes, threads: int, share: float) -> Result:
     """A small build sends only shards, so its workers never import the rest."""
+    from workers.host.memory import default_cap
+
+    cap = default_cap(share)
     if kind == "plan":
         from workers.tasks.plan_task import run_plan
 
-        return run_plan(request)
+        return run_plan(request, cap)
     if kind == "link":
         from workers.tasks.link_task import run_link
 
-        return run_link(request)
+        return run_link(request, cap)
     from workers.messages.requests import Request
     from workers.tasks.shard_task import ShardTask
 
-    return ShardTask(Request.unpack(request), threads).run()
+    return ShardTask(Request.unpack(request), threads, cap).run()

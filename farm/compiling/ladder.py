@@ -35,6 +35,12 @@ class LadderResult:
     stand_in: RecipeResult | None = None
     """That build."""
 
+    @property
+    def is_check_at_fault(self) -> bool:
+        """There is code, but the check could not judge it. It would do no better on code from other flags."""
+        judged = self.stand_in or self.tried
+        return bool(self.tried.code and judged.code and judged.failure and not judged.failure.is_verdict)
+
 
 @dataclass(frozen=True)
 class Ladder:
@@ -46,7 +52,7 @@ class Ladder:
 
     async def settle(self, target: Target) -> LadderResult:
         outcome = await self._descend(target, expand=False)
-        if outcome.tried.failure and self.can_expand():
+        if outcome.tried.failure and not outcome.is_check_at_fault and self.can_expand():
             expanded = await self._descend(target, expand=True)
             is_repeatable = outcome.is_repeatable and expanded.is_repeatable
             if not expanded.tried.failure:
@@ -80,6 +86,8 @@ class Ladder:
             if failure is None:
                 break
             attempts.append(Attempt(recipe=recipe.name, kind=failure.kind, message=failure.message))
+            if outcome.is_check_at_fault:
+                break
             is_second_best |= not (recipe.kernels and failure.in_lowering)
             if not recipe.kernels:
                 if failure.in_lowering or retries == 0:

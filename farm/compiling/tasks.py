@@ -66,6 +66,11 @@ def _is_repeatable(answer: Compiled | Verdict) -> bool:
     return not (isinstance(answer, Verdict) and answer.unchecked)
 
 
+def _lacked_memory(result: Result) -> bool:
+    failures = (each.failure for each in (result.compiled, result.verdict, *result.at_sizes) if each)
+    return any(failure and failure.kind == "out_of_memory" for failure in failures)
+
+
 def estimated_seconds(shard: Shard) -> float:
     checking = _SECONDS_PER_WEIGHT * _elements(shard.parameters) + _SECONDS_PER_RESULT * _elements(
         shard.outputs
@@ -129,8 +134,8 @@ class Tasks:
         """Once for each job and kind: the ladder and the bisection meet one fault many times."""
         if self.context.is_news(self.job.name, failure.kind):
             message = (
-                f"{self.job.name}: shard {shard.digest[:12]}: {failure.describe()}. It gets gentler flags, or else"
-                " falls back to onnxruntime. This is not cached, so the next build tries again"
+                f"{self.job.name}: shard {shard.digest[:12]}: {failure.describe()}. It is built in another way, or"
+                " else falls back to onnxruntime. This is not cached, so the next build tries again"
             )
             self.context.listener(Notice(message, is_warning=True))
 
@@ -211,16 +216,19 @@ class Tasks:
             dump=options.dump_pass_ir,
         )
 
-    async def _run(self, request: Request, task: Literal["compile", "check", "measure"]) -> Result:
+    async def _run(
+        self, request: Request, task: Literal["compile", "check", "measure"], *, alone: bool = False
+    ) -> Result:
+        """A task that outgrows its slot's share of the memory runs once more, with a node to itself."""
         shard = request.shard
         work = Work(
-            name=f"{task} {request.key} {request.check} {request.dump} {request.limits} {request.compiler}",
+            name=f"{task} {request.key} {request.check} {request.dump} {request.limits} {request.compiler} {alone}",
             label=f"{task} {shard.digest[:8]} ({shard.nodes} nodes, {request.target.name}, {request.recipe.name})",
             request=request.pack(),
             cost=estimated_seconds(shard),
             seconds=request.limits.seconds * (_TIMED_STEPS + len(request.rivals) + len(request.sizes)) + 120,
             step_seconds=request.limits.seconds,
-            alone=task == "measure",
+            alone=alone or task == "measure",
         )
         try:
             done = await self.context.dispatcher.run(self.job.name, work)
@@ -230,6 +238,8 @@ class Tasks:
             raise SetupError(done.result.bad_setup)
         if done.claim():
             self._record(request, task, done)
+        if done.share < 1 and request.limits.memory_bytes is None and _lacked_memory(done.result):
+            return await self._run(request, task, alone=True)
         return done.result
 
     def _record(self, request: Request, task: Literal["compile", "check", "measure"], done: Done) -> None:

@@ -40,7 +40,7 @@ class Work:
     step_seconds: float = 0
     """A worker that stands still for longer than this is ended, on its own host."""
     alone: bool = False
-    """Nothing else may run on its host meanwhile."""
+    """Nothing else may run on its host meanwhile, and it has all the memory there."""
     kind: TaskKind = "shard"
     is_urgent: bool = False
     """Short, and other work waits for it. It goes ahead of all that is not urgent, on one thread."""
@@ -50,6 +50,8 @@ class Work:
 class Done:
     result: Result
     slot: str
+    share: float = 1
+    """Of its node's memory."""
     _is_claimed: bool = False
 
     def claim(self) -> bool:
@@ -77,6 +79,10 @@ class _Run:
     node: Node
     slot: str
     deadline: asyncio.TimerHandle
+
+
+def _share(node: Node, work: Work) -> float:
+    return 1 if work.alone else 1 / len(node.slots)
 
 
 class Dispatcher:
@@ -334,7 +340,9 @@ class Dispatcher:
         task.attempts += 1
         if work.alone:
             self._placement.reserve(node, True)
-        payload = envelope(work.request, self._threads(node, work), work.step_seconds, work.kind)
+        payload = envelope(
+            work.request, self._threads(node, work), _share(node, work), work.step_seconds, work.kind
+        )
         self._connection.send(run=ticket, node=node.id, payload=payload)
         self._runs[ticket] = run = _Run(
             task, node, self._placement.occupy(node), self._deadline(ticket, work)
@@ -387,7 +395,7 @@ class Dispatcher:
             self._lose(run, lost, for_memory=for_memory)
             return
         self._scheduler.finish(run.task.turn)
-        run.task.future.set_result(Done(result, run.slot))
+        run.task.future.set_result(Done(result, run.slot, _share(run.node, run.task.work)))
         if run.task.work.kind == "plan" and not self._will_assign:
             # Its next step follows at once, and is cheapest on the worker that still has the graph.
             self._will_assign = True

@@ -41,6 +41,7 @@ from farm_runtime.engines.cores import usable_cores
 from farm_runtime.errors import FarmError
 from workers.host.late_imports import put_off
 from workers.host.lifetime import adopt_orphans, has_exited
+from workers.host.memory import LEAST_FOR_A_TASK, memory_for_tasks
 
 _POLL_SECONDS = 0.5
 _KNOCK_SECONDS = 5.0
@@ -151,7 +152,7 @@ class Relay:
         ray.init(
             address="local",
             include_dashboard=False,
-            num_cpus=self._slots or usable_cores(),
+            num_cpus=self._slots or max(min(usable_cores(), memory_for_tasks() // LEAST_FOR_A_TASK), 1),
             num_gpus=0,
             object_store_memory=_OBJECT_STORE_BYTES,
             log_to_driver=False,

@@ -66,7 +66,7 @@ class Options(BaseModel):
     shard_time_limit: Annotated[float, Effect.BUILD] = Field(600, gt=0, allow_inf_nan=False)
     """Seconds for one compile or one check of a shard."""
     shard_memory_limit: Annotated[ByteSize | None, Effect.BUILD] = None
-    """Memory for one compile or one check of a shard, child processes included."""
+    """Memory for one compile or one check of a shard, child processes included. Unset, its slot's share."""
     record_core: Annotated[str | None, Effect.BUILD] = None
     """A file to which each core record is appended, as a line of JSON."""
     dump_pass_ir: Annotated[bool, Effect.BUILD] = False

@@ -14,10 +14,13 @@ from typing import IO, NoReturn
 import psutil
 
 from workers.host.lifetime import die_with_parent, guarded_group, has_exited
+from workers.host.memory import die_first, kills_for_memory, too_much
 from workers.messages.requests import Limits
 from workers.messages.results import FailureKind, describe_bug
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
+_FAMILY_SECONDS = 0.4
+"""Finding a child's own children means reading the state of every process, so it is done less often."""
 _KEPT_OUTPUT_BYTES = 1 << 22
 _LONGEST_ALARM_SECONDS = 1 << 30
 _QUICK_CRASH = {"LLVM_DISABLE_SYMBOLIZATION": "1"}
@@ -78,7 +81,7 @@ class Sandbox:
         """An exception out of `work` is `internal`, the farm's own bug, unless it `is_refusal`."""
         reader, writer = os.pipe()
         with tempfile.TemporaryFile() as value:
-            parent = os.getpid()
+            parent, kills = os.getpid(), kills_for_memory()
             child = os.fork()
             if child == 0:
                 self._be_child(work, is_refusal, parent, writer, value)
@@ -89,7 +92,10 @@ class Sandbox:
                 os.close(reader)
                 status = self._reap(child)
             value.seek(0)
-            return _ended(stopped, os.waitstatus_to_exitcode(status), value.read(), output, self._limits)
+            ended = _ended(stopped, os.waitstatus_to_exitcode(status), value.read(), output, self._limits)
+        if ended.trouble == "interrupted" and kills_for_memory() > kills:
+            return Ended("out_of_memory", b"", "the machine had no memory left, so the kernel ended it")
+        return ended
 
     def _be_child(
         self,
@@ -103,6 +109,7 @@ class Sandbox:
         try:
             os.setpgid(0, 0)
             die_with_parent()
+            die_first()
             if os.getppid() == parent:
                 os.dup2(writer, 1)
                 os.dup2(writer, 2)
@@ -131,7 +138,7 @@ class Sandbox:
     def _watch(self, child: int, reader: int) -> tuple[FailureKind | None, str]:
         deadline = time.monotonic() + self._limits.seconds
         output = bytearray()
-        talking = [reader]
+        talking, family, listed = [reader], [child], time.monotonic()
         while talking or not has_exited(child):
             if select.select(talking, [], [], _POLL_SECONDS if talking else 0.001)[0]:
                 chunk = os.read(reader, 1 << 16)
@@ -141,7 +148,11 @@ class Sandbox:
                 break
             if time.monotonic() > deadline:
                 return "timed_out", ""
-            if self._limits.memory_bytes is not None and _memory_of(child) > self._limits.memory_bytes:
+            if self._limits.memory_bytes is None:
+                continue
+            if time.monotonic() > listed + _FAMILY_SECONDS:
+                family, listed = _family_of(child), time.monotonic()
+            if sum(map(_memory_of, family)) > self._limits.memory_bytes:
                 return "out_of_memory", ""
         return None, output.decode(errors="replace")
 
@@ -179,10 +190,15 @@ def _too_late(limits: Limits) -> str:
     return f"not done after {limits.seconds:g} s (shard_time_limit)"
 
 
-def _memory_of(child: int) -> int:
+def _family_of(child: int) -> list[int]:
     with contextlib.suppress(psutil.Error):
-        root = psutil.Process(child)
-        return sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
+        return [child, *(each.pid for each in psutil.Process(child).children(recursive=True))]
+    return [child]
+
+
+def _memory_of(process: int) -> int:
+    with contextlib.suppress(psutil.Error):
+        return int(psutil.Process(process).memory_info().rss)
     return 0
 
 
@@ -190,7 +206,7 @@ def _ended(stopped: FailureKind | None, code: int, value: bytes, output: str, li
     if stopped == "timed_out":
         return Ended(stopped, b"", _too_late(limits))
     if stopped == "out_of_memory":
-        return Ended(stopped, b"", f"used over {limits.memory_bytes} bytes (shard_memory_limit)")
+        return Ended(stopped, b"", too_much(limits.memory_bytes))
     if code == 0:
         return Ended(None, value, output)
     if any(sign in output for sign in _HOST_TROUBLE):

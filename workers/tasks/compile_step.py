@@ -7,6 +7,7 @@ import onnx
 
 from passes.runner import PassRunner
 from workers.host.isolation import OutOfTime, Sandbox, within_time
+from workers.host.memory import within_memory
 from workers.inference import infer, open_shard
 from workers.iree_backend import subnormals
 from workers.iree_backend.compiler import Compiler
@@ -60,7 +61,7 @@ class CompileStep:
     def _lower(self) -> tuple[onnx.ModelProto, Inferred] | Failure:
         request, shard = self.request, self.request.shard
         try:
-            with within_time(request.limits):
+            with within_time(request.limits), within_memory(request.limits.memory_bytes):
                 with self.runner.running("read_shard"):
                     model, shapes = open_shard(shard)
                 inferred = infer(shard, model, shapes, request.allowances, self.runner)

@@ -9,8 +9,8 @@ from workers.messages.results import Result
 from workers.tasks.core_usage import Meter
 
 
-def run_link(packed: bytes) -> Result:
-    sandbox, timer = Sandbox(Limits()), PassTimer()
+def run_link(packed: bytes, memory_cap: int) -> Result:
+    sandbox, timer = Sandbox(Limits(memory_bytes=memory_cap)), PassTimer()
     meter = Meter(sandbox, 1)
     with timer.timed("link"):
         ended = sandbox.call(lambda: backend.link(LinkRequest.unpack(packed)))

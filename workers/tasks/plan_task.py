@@ -5,6 +5,7 @@ from collections import OrderedDict
 
 from passes.timer import PassTimer
 from workers.host.isolation import Sandbox
+from workers.host.memory import within_memory
 from workers.messages.requests import Limits
 from workers.messages.results import Result
 from workers.planning.failures import PlanningRunner
@@ -37,16 +38,17 @@ _paused: OrderedDict[str, _Planning] = OrderedDict()
 """If a planning's next request comes here too, it goes on. Elsewhere it starts over, and gets as far."""
 
 
-def run_plan(packed: bytes) -> Result:
+def run_plan(packed: bytes, memory_cap: int) -> Result:
     meter, request = Meter(Sandbox(Limits()), 1), PlanRequest.unpack(packed)
     planning = _paused.pop(request.name, None) or _Planning(request)
-    answer = _answer(planning, request).pack()
+    answer = _answer(planning, request, memory_cap).pack()
     return Result(answer=answer, pass_times=planning.runner.timer.seconds, usage=meter.usage())
 
 
-def _answer(planning: _Planning, request: PlanRequest) -> PlanAnswer:
+def _answer(planning: _Planning, request: PlanRequest, memory_cap: int) -> PlanAnswer:
     try:
-        reached = planning.step(request)
+        with within_memory(memory_cap):
+            reached = planning.step(request)
     except Unlent as unlent:
         return PlanAnswer(contents=WantedContents(numbers=unlent.numbers))
     except (WeightNeeded, Exception):  # The driver meets the same error, and knows the file to blame.

@@ -3,6 +3,7 @@
 import errno
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from farm_runtime.engines.iree_module import LoneShard
@@ -29,7 +30,10 @@ T = TypeVar("T")
 
 
 class ShardTask:
-    def __init__(self, request: Request, threads: int) -> None:
+    def __init__(self, request: Request, threads: int, memory_cap: int) -> None:
+        """`memory_cap` holds unless the job has set a limit of its own."""
+        limits = replace(request.limits, memory_bytes=request.limits.memory_bytes or memory_cap)
+        request = request.model_copy(update={"limits": limits})
         self._request, self._threads = request, threads
         self._sandbox = Sandbox(request.limits, threads)
         self._runner = PassRunner(dumping=request.dump)

@@ -36,7 +36,7 @@ class Scripted:
     def warnings(self):
         return [event.message for event in self.events if isinstance(event, Notice) and event.is_warning]
 
-    def run(self, work, script, *, compiling=True, tunable=lambda request: {}, **options):
+    def run(self, work, script, *, compiling=True, slots=1, tunable=lambda request: {}, **options):
         """`work(tasks)` is awaited."""
         worker, self.events = FakeWorker(script, tunable), []
         self.requests = worker.requests
@@ -54,5 +54,5 @@ class Scripted:
             finally:
                 await context.close()
 
-        with worker.in_place():
+        with worker.in_place(slots):
             return asyncio.run(build())

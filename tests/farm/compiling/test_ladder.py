@@ -97,6 +97,21 @@ def test_any_other_failure_gives_one_warning_and_is_not_cached(ladder, kind, ste
     assert (request.code is not None) == (step == "check")
 
 
+@pytest.mark.parametrize("target", ["host", OTHER_CPU])
+@pytest.mark.parametrize("kind", ["timed_out", "out_of_memory", "internal"])
+def test_trouble_in_the_check_gets_no_other_flags(ladder, monkeypatch, kind, target):
+    with_kernels(monkeypatch, "host", OTHER_CPU)
+    outcome = ladder.settle(lambda _: Verdict(failure=fails(kind)), target, can_expand=True)
+    assert (outcome.tried.failure.kind, ladder.asked()) == (kind, ["kernels"])
+
+
+@pytest.mark.parametrize(("limit", "rungs"), [(None, RUNGS[:1] * 2), ("1GiB", RUNGS[:2])])
+def test_a_task_that_outgrows_its_share_runs_again_unless_the_limit_is_the_users(ladder, limit, rungs):
+    answers = iter([fails("out_of_memory"), None])
+    outcome = ladder.settle(lambda _: next(answers), slots=2, shard_memory_limit=limit)
+    assert outcome.tried.has_passed and ladder.asked() == rungs
+
+
 def test_a_rung_reached_through_a_time_out_is_not_for_later_builds(ladder):
     outcome = ladder.settle(on(RUNGS[:1], fails("timed_out")))
     assert outcome.tried.has_passed and not outcome.is_repeatable and ladder.warnings
