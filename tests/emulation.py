@@ -1,7 +1,8 @@
-"""IREE's own runtime for aarch64, under qemu-user."""
+"""Other CPUs, under qemu-user."""
 
 import atexit
 import functools
+import platform
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,19 @@ import pytest
 from workers.version import installed
 
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
+
+
+def as_x86(cpu):
+    """What goes before a command, to run it on a CPU by qemu's name."""
+    if not shutil.which("qemu-x86_64") or platform.machine() != "x86_64":
+        pytest.skip("needs x86-64, and Debian's qemu-user")
+    return ["qemu-x86_64", "-cpu", cpu]
+
+
+def x86_run_module(cpu):
+    import iree._runtime_libs
+
+    return [*as_x86(cpu), Path(iree._runtime_libs.__file__).with_name("iree-run-module")]
 
 
 def arm_run_module(cpu):

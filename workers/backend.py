@@ -14,6 +14,7 @@ from workers.iree_backend.probe import ProbeError
 from workers.iree_backend.targets import cpu_target, custom_target, gpu_target, host_target
 from workers.iree_backend.toolchain import identify
 from workers.iree_backend.tools import LinkError, compiler_release, serialise
+from workers.iree_backend.vm_cpu import needed_features
 from workers.messages.linking import LinkRequest
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ __all__ = [
     "identify",
     "ladder",
     "link",
+    "needed_features",
     "refusal",
     "takes_type",
 ]
@@ -44,7 +46,7 @@ __all__ = [
 def link(request: LinkRequest) -> bytes:
     """The variant's module. Raises LinkError."""
     functions, compounds = functions_of(block_of(request.program))
-    return serialise(link_text(request.pieces, functions, compounds, is_cpu=request.is_cpu))
+    return serialise(link_text(request.pieces, functions, compounds, target=request.target))
 
 
 def refusal(node: "ir.Node", shapes: "ShapeAnalysis") -> str | None:

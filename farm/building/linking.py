@@ -32,7 +32,7 @@ async def module_of(
     async with context.variants.place(), context.making(key):
         linked = await context.get(key, Linked)
         if linked is None:
-            request = LinkRequest(program=program, pieces=dict(pieces), is_cpu=target.is_cpu)
+            request = LinkRequest(program=program, pieces=dict(pieces), target=target)
             linked = Linked(module=await _link(context, job, target, request))
             context.ledger.links += 1
             await context.put(key, linked)

@@ -103,6 +103,7 @@ def link_key(functions: str, pieces: Mapping[str, Piece], target: Target) -> Key
         "functions": digest(functions),
         "pieces": _text({prefix: digest(piece.pack()) for prefix, piece in pieces.items()}),
         "is_cpu": _text(target.is_cpu),
+        "cpu": _text([target.architecture, *backend.needed_features(target)]),
     }
     return Key("link", ingredients | {"lowering": LOWERING.digest, "compiler": backend.compiler_release()})
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, Call, Function, number_uses, room_for
 from farm_runtime.bundle.layout import Compound
 from farm_runtime.bundle.parameters import parameter_key
+from farm_runtime.bundle.target import Target
 from workers.iree_backend.slots import assign_slots
 from workers.iree_backend.vm_control import compound_function
+from workers.iree_backend.vm_cpu import REQUIRE_CPU, cpu_test
 from workers.iree_backend.vm_support import IMPORTS, SESSION_PRESENT, SUPPORT
 from workers.iree_backend.vm_tensors import TENSOR_IMPORTS, tensor_routines
 from workers.iree_backend.vm_text import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
@@ -22,15 +24,16 @@ def link_text(
     functions: Sequence[Function],
     compounds: Sequence[Compound] = (),
     *,
-    is_cpu: bool = True,
+    target: Target | None = None,
 ) -> str:
     """A module that exports `functions`, the `compounds` that call them, and each piece alone.
 
-    A piece goes by its prefix, and takes `(use, inputs...)`.
+    A piece goes by its prefix, and takes `(use, inputs...)`. With no `target`, it runs on any CPU untested.
     """
     calls = [call for function in functions for call in function.calls]
     uses = number_uses(calls)
-    imports, parts = dict(IMPORTS), [SUPPORT]
+    cpu_imports, require_cpu = cpu_test(target)
+    imports, parts = {**IMPORTS, **cpu_imports}, [SUPPORT, require_cpu]
     cells: dict[str, int] = {}
     for prefix, example in {call.piece: call for call in calls}.items():
         piece = pieces[prefix]
@@ -39,7 +42,7 @@ def link_text(
     parts += [_function(function, pieces, uses) for function in functions]
     if compounds:
         imports = TENSOR_IMPORTS | imports
-        parts += [tensor_routines(is_cpu=is_cpu), *map(compound_function, compounds)]
+        parts += [tensor_routines(is_cpu=target is None or target.is_cpu), *map(compound_function, compounds)]
     parts += [_loading(uses, list(cells))]
     body = "\n".join([*(imports[name] for name in sorted(imports)), *parts])
     return f"module attributes {{vm.toplevel}} {{\nvm.module public @module {{\n{body}\n}}\n}}\n"
@@ -103,6 +106,7 @@ vm.func private @__init() {FUNCTION_ATTRIBUTES} {{
   %has_session = vm.import.resolved @{SESSION_PRESENT} : i32
   vm.cond_br %has_session, ^done, ^alone
 ^alone:
+  vm.call @{REQUIRE_CPU}() : () -> ()
   %cells = vm.list.alloc %count : (i32) -> {LIST}
   vm.list.resize %cells, %count : ({LIST}, i32)
   vm.br ^next(%zero : i32)

@@ -117,10 +117,8 @@ def host_target() -> Target:
     cpu = host_cpu()
     model = cpu_target("host", cpu.architecture, cpu.name)
     usual = without_harmless(cpu.architecture, model.features)
-    usable = without_harmless(cpu.architecture, cpu.features)
-    # A loader with no compiler to ask would refuse code that needs what the kernel does not report.
-    if (confirmed := machine.confirmed_features()) is not None:
-        usable &= confirmed
+    # A session would refuse code that needs what it cannot confirm.
+    usable = without_harmless(cpu.architecture, cpu.features) & machine.confirmed_features()
     # Removals come last: adding a feature also adds those that it builds on.
     changes = [f"+{added}" for added in sorted(usable - usual)] + [
         f"-{gone}" for gone in sorted(usual - usable)

@@ -5,6 +5,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+from farm_runtime.engines.machine import CPU_DEVICE_FLAGS
 from workers.version import installed
 
 _IDLE_ON_A_CPU = (
@@ -33,14 +34,25 @@ def stock_compiler() -> str:
 
 def serialise(module_text: str) -> bytes:
     """The `.vmfb` of a module in the VM dialect."""
-    command = [
-        stock_compiler(),
-        "-",
-        "--compile-mode=vm",
-        "--mlir-disable-threading",
-        "--iree-vm-bytecode-module-strip-source-map",
-    ]
-    done = subprocess.run(command, input=module_text.encode(), capture_output=True, check=False)
+    return _compile(module_text, "--compile-mode=vm", "--iree-vm-bytecode-module-strip-source-map")
+
+
+def compile_executable(source: str, architecture: str) -> bytes:
+    """The machine code of one `hal.executable.source`, for any CPU of the architecture."""
+    return _compile(
+        source,
+        "--compile-mode=hal-executable",
+        *CPU_ONLY,
+        *CPU_DEVICE_FLAGS,
+        f"--iree-llvmcpu-target-triple={architecture}-unknown-linux-gnu",
+        "--iree-llvmcpu-target-cpu=generic",
+        "--iree-llvmcpu-debug-symbols=false",
+    )
+
+
+def _compile(text: str, *flags: str) -> bytes:
+    command = [stock_compiler(), "-", "--mlir-disable-threading", *flags]
+    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
     if done.returncode:
         raise LinkError(done.stderr.decode(errors="replace")[:2000] or f"exit status {done.returncode}")
     return done.stdout

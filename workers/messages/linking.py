@@ -1,6 +1,7 @@
 """What a link is given."""
 
 from farm_runtime.bundle.program import Program
+from farm_runtime.bundle.target import Target
 from farm_runtime.records import Record
 from workers.messages.results import Piece
 
@@ -8,4 +9,4 @@ from workers.messages.results import Piece
 class LinkRequest(Record):
     program: Program
     pieces: dict[str, Piece]
-    is_cpu: bool
+    target: Target

@@ -1,6 +1,7 @@
-"""LLVM's names for CPU features, beside the names under which Linux reports them."""
+"""LLVM's names for CPU features: those that matter, and the names under which systems report Arm's."""
 
-from collections.abc import Iterable, Mapping, Set
+import re
+from collections.abc import Iterable, Set
 
 # Features that no loader need ask for: every CPU of the architecture has them, or they are no instructions,
 # or LLVM emits them only for intrinsics that tensor code never calls (system, cipher and random-number ones).
@@ -18,75 +19,54 @@ _HARMLESS = {
         tracev8.4 trbe vh wfxt
         """,
 }
-_SAME_NAME = {
-    "x86_64": """
-        adx avx avx2 avx512bw avx512cd avx512dq avx512f avx512ifma avx512vbmi avx512vl bmi2 cx16 f16c fma fma4
-        gfni movbe popcnt sse4a ssse3 tbm vpclmulqdq xop
-        """,
-    "aarch64": "bf16 cssc faminmax flagm hbc i8mm lut sha3 sme sme2 sme2p1 sve sve2 sve2p1",
+_SAME_NAME = "bf16 cssc faminmax flagm hbc i8mm lut sha3 sme sme2 sme2p1 sve sve2 sve2p1"
+_ARM_FLAGS = {name: name for name in _SAME_NAME.split()} | {
+    "complxnum": "fcma",
+    "dotprod": "asimddp",
+    "fp16fml": "asimdfhm",
+    "fp8": "f8cvt",
+    "fp8dot2": "f8dp2",
+    "fp8dot4": "f8dp4",
+    "fp8fma": "f8fma",
+    "fptoint": "frint",
+    "fullfp16": "asimdhp",
+    "jsconv": "jscvt",
+    "lse": "atomics",
+    "rcpc": "lrcpc",
+    "rcpc-immo": "ilrcpc",
+    "rcpc3": "lrcpc3",
+    "rdm": "asimdrdm",
+    "sme-b16b16": "smeb16b16",
+    "sme-f16f16": "smef16f16",
+    "sme-f64f64": "smef64f64",
+    "sme-i16i64": "smei16i64",
+    "sve-b16b16": "sveb16b16",
+    "sve-bitperm": "svebitperm",
+    # A level of the architecture shows in the newest instructions of it that a compiler emits.
+    "v8.1a": "asimdrdm",
+    "v8.2a": "asimdrdm",
+    "v8.3a": "lrcpc",
+    "v8.4a": "ilrcpc",
+    "v8.5a": "frint",
+    "v8.6a": "i8mm",
+    "v8.7a": "i8mm",
+    "v8.8a": "mops",
+    "v9a": "frint",
+    "v9.1a": "i8mm",
+    "v9.2a": "i8mm",
+    "v9.3a": "mops",
 }
-_OTHER_NAME = {
-    "x86_64": {
-        "amx-bf16": "amx_bf16",
-        "amx-fp16": "amx_fp16",
-        "amx-int8": "amx_int8",
-        "amx-tile": "amx_tile",
-        "avx10.1": "avx512_fp16",
-        "avx512bf16": "avx512_bf16",
-        "avx512bitalg": "avx512_bitalg",
-        "avx512fp16": "avx512_fp16",
-        "avx512vbmi2": "avx512_vbmi2",
-        "avx512vnni": "avx512_vnni",
-        "avx512vp2intersect": "avx512_vp2intersect",
-        "avx512vpopcntdq": "avx512_vpopcntdq",
-        "avxvnni": "avx_vnni",
-        "bmi": "bmi1",
-        "crc32": "sse4_2",
-        "lzcnt": "abm",
-        "pclmul": "pclmulqdq",
-        "prfchw": "3dnowprefetch",
-        "sahf": "lahf_lm",
-        "sse3": "pni",
-        "sse4.1": "sse4_1",
-        "sse4.2": "sse4_2",
-    },
-    "aarch64": {
-        "complxnum": "fcma",
-        "dotprod": "asimddp",
-        "fp16fml": "asimdfhm",
-        "fp8": "f8cvt",
-        "fp8dot2": "f8dp2",
-        "fp8dot4": "f8dp4",
-        "fp8fma": "f8fma",
-        "fptoint": "frint",
-        "fullfp16": "asimdhp",
-        "jsconv": "jscvt",
-        "lse": "atomics",
-        "rcpc": "lrcpc",
-        "rcpc-immo": "ilrcpc",
-        "rcpc3": "lrcpc3",
-        "rdm": "asimdrdm",
-        "sme-b16b16": "smeb16b16",
-        "sme-f16f16": "smef16f16",
-        "sme-f64f64": "smef64f64",
-        "sme-i16i64": "smei16i64",
-        "sve-b16b16": "sveb16b16",
-        "sve-bitperm": "svebitperm",
-        # A level of the architecture shows in the newest instructions of it that a compiler emits.
-        "v8.1a": "asimdrdm",
-        "v8.2a": "asimdrdm",
-        "v8.3a": "lrcpc",
-        "v8.4a": "ilrcpc",
-        "v8.5a": "frint",
-        "v8.6a": "i8mm",
-        "v8.7a": "i8mm",
-        "v8.8a": "mops",
-        "v9a": "frint",
-        "v9.1a": "i8mm",
-        "v9.2a": "i8mm",
-        "v9.3a": "mops",
-    },
+"""Linux's flag for each. An x86-64 CPU is asked directly."""
+_FLAGS_OF_MACOS = {
+    "dotprod": "asimddp",
+    "fhm": "asimdfhm",
+    "fp16": "asimdhp",
+    "frintts": "frint",
+    "lrcpc2": "ilrcpc",
+    "lse": "atomics",
+    "rdm": "asimdrdm",
 }
+"""macOS uses Arm's own names. The others differ from Linux's only in case and underscores."""
 
 
 def without_harmless(architecture: str, features: Iterable[str]) -> set[str]:
@@ -94,11 +74,12 @@ def without_harmless(architecture: str, features: Iterable[str]) -> set[str]:
     return set(features) - set(_HARMLESS.get(architecture, "").split())
 
 
-def shown_by_kernel(architecture: str, kernel_flags: Set[str]) -> set[str]:
+def shown_by_arm_flags(flags: Set[str]) -> set[str]:
     """The features, by LLVM's names, that these flags of /proc/cpuinfo prove."""
-    return {feature for feature, flag in kernel_names(architecture).items() if flag in kernel_flags}
+    return {feature for feature, flag in _ARM_FLAGS.items() if flag in flags}
 
 
-def kernel_names(architecture: str) -> Mapping[str, str]:
-    same = {name: name for name in _SAME_NAME.get(architecture, "").split()}
-    return same | _OTHER_NAME.get(architecture, {})
+def flags_in_sysctl(listing: str) -> set[str]:
+    """Linux's flags for what macOS says under `hw.optional.arm`."""
+    names = (name.lower().replace("_", "") for name in re.findall(r"\.FEAT_(\w+): 1$", listing, re.MULTILINE))
+    return {_FLAGS_OF_MACOS.get(name, name) for name in names}

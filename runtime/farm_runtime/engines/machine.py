@@ -1,13 +1,12 @@
 """This machine's CPU, and whether it can run the code of a target."""
 
 import functools
-import importlib.machinery
 import platform
-import re
 from pathlib import Path
 
 from farm_runtime.bundle.target import Target
-from farm_runtime.engines.cpu_features import kernel_names, shown_by_kernel, without_harmless
+from farm_runtime.engines import cpuid
+from farm_runtime.engines.cpu_features import flags_in_sysctl, shown_by_arm_flags, without_harmless
 
 CPU_DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 
@@ -29,10 +28,12 @@ def machine_identity() -> str:
     return repr((platform.machine(), _cpuinfo() or platform.node()))
 
 
-def confirmed_features() -> set[str] | None:
-    """The features that the kernel reports on every core, or None on a system that reports none."""
+def confirmed_features() -> set[str]:
+    """Those that code may use on every core."""
+    if host_architecture() == "x86_64":
+        return cpuid.features_in(cpuid.words_here())
     cores = [set(value.split()) for field, value in _cpuinfo() if field in _FLAG_FIELDS]
-    return shown_by_kernel(host_architecture(), set.intersection(*cores)) if cores else None
+    return shown_by_arm_flags(set.intersection(*cores) if cores else flags_in_sysctl(_sysctl()))
 
 
 def why_not_runnable(target: Target) -> str | None:
@@ -42,29 +43,17 @@ def why_not_runnable(target: Target) -> str | None:
     architecture = host_architecture()
     if target.architecture != architecture:
         return f"it is compiled for {target.architecture}, and this machine is {architecture}"
-
-    confirmed = confirmed_features()
-    missing = without_harmless(architecture, target.features) - (confirmed or set())
-    # The kernel is silent on some new features. The compiler, where installed, asks the CPU itself.
-    if unreported := missing if confirmed is None else missing - kernel_names(architecture).keys():
-        missing = missing - unreported.intersection(_features_by_compiler())
+    missing = without_harmless(architecture, target.features) - confirmed_features()
     return f"this CPU lacks {', '.join(sorted(missing))}" if missing else None
 
 
 @functools.cache
-def _features_by_compiler() -> frozenset[str]:
-    """Empty unless IREE's compiler happens to be installed."""
+def _sysctl() -> str:
+    if platform.system() != "Darwin":
+        return ""
     import subprocess
 
-    package = importlib.machinery.PathFinder.find_spec("iree")
-    for folder in (package and package.submodule_search_locations) or ():
-        if (compiler := Path(folder, "compiler/_mlir_libs/iree-compile")).exists():
-            flags = [*CPU_DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host", "--compile-to=preprocessing"]
-            said = subprocess.run([compiler, "-", *flags], input="module {}", capture_output=True, text=True)
-            # A feature may be named several times, and the last mention holds.
-            signs = {name: sign for sign, name in re.findall(r'[",]([+-])([\w.-]+)', said.stdout)}
-            return frozenset(name for name, sign in signs.items() if sign == "+")
-    return frozenset()
+    return subprocess.run(["/usr/sbin/sysctl", "hw.optional.arm"], capture_output=True, text=True).stdout
 
 
 @functools.cache
