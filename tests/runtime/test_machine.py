@@ -7,8 +7,9 @@ import pytest
 from farm.targets import baseline_target, resolve_target
 from farm.targets.catalogue import CPUS
 from farm_runtime.bundle.target import Target
-from farm_runtime.engines import cpuid, machine
-from farm_runtime.engines.cpu_features import without_harmless
+from farm_runtime.cpus import cpuid
+from farm_runtime.cpus.features import without_harmless
+from farm_runtime.engines import machine
 from tests.emulation import as_x86
 from workers.iree_backend.targets import host_cpu
 

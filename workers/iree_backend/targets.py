@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from farm_runtime.bundle.target import Target
+from farm_runtime.cpus.features import without_harmless
 from farm_runtime.engines import machine
-from farm_runtime.engines.cpu_features import without_harmless
 from farm_runtime.errors import UsageError
 from workers.iree_backend.probe import describe_device
+from workers.iree_backend.tools import CPU_DEVICE_FLAGS
 
 _TRIPLE = "--iree-llvmcpu-target-triple"
 _CPU = "--iree-llvmcpu-target-cpu"
@@ -86,7 +87,7 @@ def gpu_target(name: str) -> Target:
 
 def cpu_target(name: str, architecture: str, cpu: str, *more_flags: str) -> Target:
     triple = f"{_TRIPLE}={architecture}-unknown-linux-gnu"
-    return _described(name, (*machine.CPU_DEVICE_FLAGS, triple, f"{_CPU}={cpu}", *more_flags))
+    return _described(name, (*CPU_DEVICE_FLAGS, triple, f"{_CPU}={cpu}", *more_flags))
 
 
 def _described(name: str, flags: tuple[str, ...], *, trial: bool = False) -> Target:
@@ -104,7 +105,7 @@ def _described(name: str, flags: tuple[str, ...], *, trial: bool = False) -> Tar
 def host_cpu() -> Cpu:
     """What IREE means by "host" here. Raises ProbeError without the compiler."""
     device = describe_device(
-        [*machine.CPU_DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"], machine=machine.machine_identity()
+        [*CPU_DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"], machine=machine.machine_identity()
     )
     return Cpu(machine.architecture_named(device.architecture), device.cpu, device.features)
 

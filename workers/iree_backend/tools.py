@@ -5,9 +5,9 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-from farm_runtime.engines.machine import CPU_DEVICE_FLAGS
 from workers.version import installed
 
+CPU_DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 _IDLE_ON_A_CPU = (
     *("hal_target_cuda", "hal_target_metal_spirv", "hal_target_rocm", "hal_target_vulkan_spirv"),
     *("input_stablehlo", "input_tosa"),

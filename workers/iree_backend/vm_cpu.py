@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from farm_runtime.bundle.target import Target
-from farm_runtime.engines import cpuid
-from farm_runtime.engines.cpu_features import without_harmless
+from farm_runtime.cpus import cpuid
+from farm_runtime.cpus.features import without_harmless
 from workers.iree_backend.tools import compile_executable
 from workers.iree_backend.vm_text import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, awaiting
 

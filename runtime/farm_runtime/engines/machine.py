@@ -5,10 +5,8 @@ import platform
 from pathlib import Path
 
 from farm_runtime.bundle.target import Target
-from farm_runtime.engines import cpuid
-from farm_runtime.engines.cpu_features import flags_in_sysctl, shown_by_arm_flags, without_harmless
-
-CPU_DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
+from farm_runtime.cpus import cpuid
+from farm_runtime.cpus.features import flags_in_sysctl, shown_by_arm_flags, without_harmless
 
 _CPUINFO = Path("/proc/cpuinfo")
 _FLAG_FIELDS = ("flags", "Features")

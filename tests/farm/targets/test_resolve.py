@@ -12,9 +12,9 @@ from farm_runtime.errors import UsageError
 from tests.building import MINILM
 from workers.iree_backend import targets
 from workers.iree_backend.probe import describe_device
-from workers.iree_backend.tools import stock_compiler
+from workers.iree_backend.tools import CPU_DEVICE_FLAGS, stock_compiler
 
-CPU = list(machine.CPU_DEVICE_FLAGS)
+CPU = list(CPU_DEVICE_FLAGS)
 NAMES = [name for name, _ in known_targets()]
 ONE_OF_EACH = ["host", "x86-64-v3", "neoverse-n1", "cuda-sm_80", "hip-gfx942", "vulkan"]
 
