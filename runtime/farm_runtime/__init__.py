@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import importlib
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from farm_runtime.errors import FarmError, InputError, UsageError
+from farm_runtime.forks import holding_off_forks
 
 __version__ = "0.1.0"
 __all__ = ["FarmError", "InferenceSession", "InputError", "Session", "UsageError", "__version__", "load"]
@@ -22,11 +23,14 @@ def load(bundle: str | os.PathLike[str], *, target: str | None = None, threads: 
 
     `threads` is the most that a call uses. By default, that is one for each core that this process may use.
     """
-    from pathlib import Path
+    session: Session = _imported("Session")(bundle, target, threads)
+    return session
 
-    from farm_runtime.serving.session import Session
 
-    return Session(Path(bundle).expanduser(), target, threads)
+def _imported(name: str) -> Any:
+    """The types are imported on first use, so that importing the package needs no other library."""
+    with holding_off_forks():
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 if TYPE_CHECKING:
@@ -35,9 +39,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The types are imported on first use, so that importing the package needs no other library."""
         if name in _HOMES:
-            return getattr(importlib.import_module(_HOMES[name]), name)
+            return _imported(name)
         raise AttributeError(f"module 'farm_runtime' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -39,12 +39,15 @@ def with_weights(text, opset=21, **weights):
     return model
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def decoder_model():
     angles, codes = floats(64, 8), RANDOM.integers(0, 256, (64, 2, 8), np.uint8)
     weights = {"table": floats(32, 32), "codes": codes, "scales": floats(64, 2) / 20}
-    model = with_weights(DECODER, cos=np.cos(angles), sin=np.sin(angles), **weights)
-    built = Lab(tmp_path_factory.mktemp("decoder")).build(model)
+    return with_weights(DECODER, cos=np.cos(angles), sin=np.sin(angles), **weights)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    built = Lab(tmp_path_factory.mktemp("decoder")).build(decoder_model())
     assert [(each.recipe, each.check) for each in built.variant.shards] == [("kernels", "passed")]
     return built
 

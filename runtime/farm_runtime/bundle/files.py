@@ -3,7 +3,6 @@
 import hashlib
 import os
 import weakref
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from farm_runtime.bundle.format import INDEX, SHARDS, WEIGHTS, Variant, index_in
 from farm_runtime.bundle.parameters import is_archive_of
 from farm_runtime.bundle.protos import STRING, Message, raw_array, tensor_array
 from farm_runtime.errors import UsageError
+from farm_runtime.forks import cached_property, holding_off_forks
 
 
 class BundleFiles:
@@ -59,7 +59,8 @@ class BundleFiles:
         return b"".join(parts)
 
     def _read(self, folder: Folder) -> None:
-        self.index = index = index_in(folder)
+        with holding_off_forks():  # pydantic imports more of itself the first time.
+            self.index = index = index_in(folder)
         names = {variant.module_file for variant in index.variants if variant.module}
         self._modules = {name: folder.read(name) for name in names}
         self._packed_shards = self._checked(SHARDS, folder.read(SHARDS), index.shards)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm_runtime.errors import UsageError, needing_extra
+from farm_runtime.forks import holding_off_forks
 
 STRING = 8
 DTYPES = {
@@ -24,7 +25,8 @@ _FIXED_BYTES = {1: 8, 5: 4}
 @cache
 def as_dtype(name: str) -> np.dtype[Any]:
     if name != "object" and not hasattr(np, name):
-        import ml_dtypes  # noqa: F401  (It teaches NumPy the names of the narrow types.)
+        with holding_off_forks():
+            import ml_dtypes  # noqa: F401  (It teaches NumPy the names of the narrow types.)
     try:
         return np.dtype(name)
     except (TypeError, ValueError, SyntaxError):
@@ -102,7 +104,7 @@ def tensor_array(tensor: Message) -> NDArray[Any]:
 def raw_array(data: bytes, dtype: int, shape: list[int] | tuple[int, ...]) -> NDArray[Any]:
     if dtype in DTYPES:
         return np.frombuffer(data, as_dtype(DTYPES[dtype])).reshape(shape)
-    with needing_extra(f"a constant of ONNX's element type {dtype}"):
+    with holding_off_forks(), needing_extra(f"a constant of ONNX's element type {dtype}"):
         import onnx
 
     return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=dtype, dims=shape, raw_data=data))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from farm_runtime.engines.cores import physical_cores
 from farm_runtime.engines.dlpack import unowned
-from farm_runtime.engines.forks import ProcessLocal, keep_for_ever
+from farm_runtime.forks import ProcessLocal, keep_for_ever
 
 # At exit, the bindings would list every object that a global or a traceback still holds.
 runtime._binding.disable_leak_checker()
@@ -66,7 +66,7 @@ class Device:
     def empty(self, length: int) -> tuple[runtime.HalBuffer, NDArray[np.uint8]]:
         """A CPU's buffer, and its bytes."""
         buffer = self._allocator.allocate_buffer(_INPUT_MEMORY, _INPUT_USAGE, length)
-        return buffer, buffer.map().asarray([length], _BYTE)
+        return buffer, bytes_of(buffer)[:length]
 
     def room(self, length: int) -> runtime.HalBuffer:
         """For packed weights. A short call does little but stream through them, and huge pages make that faster."""
@@ -155,6 +155,12 @@ def view_behind(array: NDArray[Any]) -> runtime.HalBufferView | None:
     if array.shape == data.shape and array.dtype == data.dtype and data.itemsize > 1:
         return lender.view
     return view_of(lender.view.get_buffer(), array)
+
+
+def bytes_of(buffer: runtime.HalBuffer) -> NDArray[np.uint8]:
+    """A CPU's buffer as an array in the same memory."""
+    data: NDArray[np.uint8] = buffer.map().asarray([buffer.byte_length()], _BYTE)
+    return data
 
 
 def view_of(buffer: runtime.HalBuffer, like: NDArray[Any]) -> runtime.HalBufferView:

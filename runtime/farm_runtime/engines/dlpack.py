@@ -2,7 +2,7 @@
 
 import ctypes
 
-from farm_runtime.engines.forks import keep_for_ever
+from farm_runtime.forks import keep_for_ever
 
 _CPU, _UNSIGNED = 1, 1
 

@@ -22,9 +22,9 @@ from farm_runtime.bundle.calls import (
 )
 from farm_runtime.bundle.parameters import SCOPE
 from farm_runtime.engines.cores import usable_cores
-from farm_runtime.engines.device import Device, Tensor, open_device
-from farm_runtime.engines.forks import keep_for_ever
+from farm_runtime.engines.device import Device, Tensor, bytes_of, open_device
 from farm_runtime.engines.weights import Weights
+from farm_runtime.forks import keep_for_ever
 
 View = Any
 """IREE's reference to a tensor."""
@@ -51,6 +51,12 @@ class Arena:
         _instance()  # Without one, freeing a list crashes.
         self.slots = runtime.VmVariantList(0)
 
+    def buffers(self, least: int) -> dict[int, NDArray[np.uint8]]:
+        """The bytes of each that has at least so many, by slot."""
+        slots = (slot for slot in range(len(self.slots)) if self.slots.get_variant(slot) is not None)
+        held = {slot: self.slots.get_as_object(slot, runtime.HalBuffer) for slot in slots}
+        return {slot: bytes_of(buffer) for slot, buffer in held.items() if buffer.byte_length() >= least}
+
 
 class LoadedModule:
     """A module's code, and its weights in the form that the code reads. It adds what it packs to `packed`."""
@@ -67,9 +73,7 @@ class LoadedModule:
         ]
         self._constants: dict[str, Tensor] = {}
         self._successions: dict[str, list[tuple[int, int]]] = {}
-        with weights.forgetting_pages():
-            first = self._new_context()
-            self._state = self._load(first, packed) if self._module.lookup_function(LOAD) else None
+        first, self._state = weights.forgetting_pages(lambda: self._load(packed))
         # A module of format 1 has its weights in its one context, and a GPU has one queue.
         self._only = None if self._state is not None and device.is_cpu else self._ready(first, Arena())
 
@@ -102,14 +106,17 @@ class LoadedModule:
             context.invoke(ADOPT, _list_of([self._state, arena.slots]))
         return context
 
-    def _load(self, context: "Context", packed: Packed) -> runtime.VmVariantList:
+    def _load(self, packed: Packed) -> tuple["Context", runtime.VmVariantList | None]:
+        context = self._new_context()
+        if not self._module.lookup_function(LOAD):
+            return context, None
         keys = bytes(context.invoke(PACKED_KEYS, _list_of([])).get_as_object(0, runtime.VmBuffer)).decode()
         cells = {key: packed[key] if key in packed else runtime.VmVariantList(1) for key in keys.split()}
         arguments = _list_of([_list_of(list(cells.values()))])
         arguments.push_ref(self.device.room(room_for(cells.keys() - packed.keys())))
         state = context.invoke(LOAD, arguments).get_as_list(0)
         packed |= cells  # Only now is every one of them filled.
-        return state
+        return context, state
 
 
 class Context:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from farm_runtime.forks import holding_off_forks
+
 # Read once, on import. Without it onnxruntime reports each model that it loads to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -82,7 +84,8 @@ def _without_prefix(error: Exception) -> str:
 
 
 def _to_value(array: np.ndarray[Any, Any]) -> Any:
-    import onnx
+    with holding_off_forks():
+        import onnx
 
     tensor = onnx.numpy_helper.from_array(array)
     value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(array.shape), tensor.data_type)
@@ -92,7 +95,8 @@ def _to_value(array: np.ndarray[Any, Any]) -> Any:
 
 
 def _from_value(value: Any) -> np.ndarray[Any, Any]:
-    import onnx
+    with holding_off_forks():
+        import onnx
 
     size = value.tensor_size_in_bytes()
     data = ctypes.string_at(value.data_ptr(), size) if size else b""

@@ -7,9 +7,9 @@ the interpreter's lock.
 import ctypes
 import mmap
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import iree.runtime as runtime
 import numpy as np
@@ -17,9 +17,12 @@ from numpy.typing import NDArray
 
 from farm_runtime.bundle.parameters import parameter_key
 from farm_runtime.engines.device import address, advise, raw_bytes
-from farm_runtime.engines.forks import keep_for_ever
+from farm_runtime.forks import keep_for_ever
 
-_SECONDS_BETWEEN_FORGETTING = 0.01
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_LOOKS = 0.01
+_MOST_FETCHES = 4
 
 
 class Weights:
@@ -47,25 +50,38 @@ class Weights:
                 weights.index.add_from_file_handle(parameter_key(number), handle, data.size)
         return weights
 
-    @contextmanager
-    def forgetting_pages(self) -> Iterator[None]:
+    def forgetting_pages(self, pack: Callable[[], T]) -> T:
         """Packing reads most of the file once, which would double the peak of memory. Pages come back if needed."""
         if not self._is_mapped:
-            yield
-            return
-        whole, is_done = (
-            np.frombuffer(self.index[0].file_storage[0].host_allocation, np.uint8),
-            threading.Event(),
-        )
-
-        def forget() -> None:
-            while not is_done.wait(_SECONDS_BETWEEN_FORGETTING):
-                advise(whole, mmap.MADV_DONTNEED)
-            advise(whole, mmap.MADV_DONTNEED)
-
-        (thread := threading.Thread(target=forget)).start()
+            return pack()
+        packing = threading.Lock()
+        thread = threading.Thread(target=self._forget_during, args=(packing,), daemon=True)
         try:
-            yield
+            with packing:  # No line of Python is needed to release it, so Ctrl-C cannot come between.
+                thread.start()
+                return pack()
         finally:
-            is_done.set()
-            thread.join()
+            if thread.is_alive():
+                thread.join()
+
+    def _forget_during(self, packing: "threading.Lock") -> None:
+        """A wide matrix is read column by column, so its pages are all needed until its end. Waiting until a share
+        of what is mapped has been packed means that a page is fetched only a few times.
+        """
+        whole = np.frombuffer(self.index[0].file_storage[0].host_allocation, np.uint8)
+        before = _resident_pages()
+        while not packing.acquire(timeout=_SECONDS_BETWEEN_LOOKS):
+            packed, mapped = _resident_pages() - before
+            if 0 < mapped <= _MOST_FETCHES * packed:
+                advise(whole, mmap.MADV_DONTNEED)
+                before = _resident_pages()
+        advise(whole, mmap.MADV_DONTNEED)
+
+
+def _resident_pages() -> NDArray[np.int64]:
+    """The process's private ones, and those of files. Zeros where the system does not say."""
+    try:
+        resident, of_files = map(int, Path("/proc/self/statm").read_bytes().split()[1:3])
+    except OSError:
+        resident = of_files = 0
+    return np.array([resident - of_files, of_files])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from farm_runtime.bundle.protos import DTYPES, STRING, as_dtype
 from farm_runtime.engines.device import Tensor, address
 from farm_runtime.errors import InputError, UsageError, did_you_mean
+from farm_runtime.forks import ProcessLocal
 from farm_runtime.serving.executor import Executor
 from farm_runtime.serving.in_place import Caches
 
@@ -102,7 +103,8 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, NDArray[Any] | str] = {}
         self._results: list[OrtValue] | None = None
-        self._caches: dict[Executor, Caches] = {}
+        # A parent's are tensors of its own device, which a child's would copy before each call.
+        self._caches: ProcessLocal[dict[Executor, Caches]] = ProcessLocal(dict)
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray[Any]) -> None:
         self._inputs[self._known("input", name)] = arr_on_cpu
@@ -159,11 +161,11 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
-        self._caches.clear()
+        self._caches.get().clear()
 
     def clear_binding_outputs(self) -> None:
         self._targets.clear()
-        self._caches.clear()
+        self._caches.get().clear()
         self._results = None
 
     def synchronize_inputs(self) -> None:
@@ -180,9 +182,10 @@ class IOBinding:
 
     def caches(self, executor: Executor, feeds: Mapping[str, Any]) -> Caches | None:
         """For the session. An empty input may send the call to onnxruntime, which makes results of its own."""
-        if executor not in self._caches and (found := executor.caches(feeds, self._targets)):
-            self._caches[executor] = found
-        caches = self._caches.get(executor)
+        known = self._caches.get()
+        if executor not in known and (found := executor.caches(feeds, self._targets)):
+            known[executor] = found
+        caches = known.get(executor)
         return caches if caches and all(0 not in each.shape for each in feeds.values()) else None
 
     def deliver(self, results: Mapping[str, Any]) -> None:
@@ -196,8 +199,8 @@ class IOBinding:
         """Of a name that is about to be bound."""
         if name not in self._names[side]:
             raise InputError(f'the model has no {side} "{name}"{did_you_mean(str(name), self._names[side])}')
-        if any(name in each.inputs or name in each.outputs for each in self._caches.values()):
-            self._caches.clear()
+        if any(name in each.inputs or name in each.outputs for each in self._caches.get().values()):
+            self._caches.get().clear()
         return name
 
 

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.engines.device import CPU
 from farm_runtime.errors import UsageError
+from farm_runtime.forks import cached_property, holding_off_forks
 from farm_runtime.serving.choice import by_preference, why_not_here
 from farm_runtime.serving.session import Session
 
@@ -110,9 +110,10 @@ class InferenceSession(Session):
 
         Such a binding is of no use: `run_with_iobinding` refuses it.
         """
-        from farm_runtime.engines.reference import empty_native_session
+        with holding_off_forks():
+            from farm_runtime.engines.reference import empty_native_session
 
-        return empty_native_session()
+            return empty_native_session()
 
     if not TYPE_CHECKING:
 

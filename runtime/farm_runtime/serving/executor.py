@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.engines.device import Device, Tensor, view_behind
 from farm_runtime.engines.iree_module import View
 from farm_runtime.errors import FarmError, InputError
+from farm_runtime.forks import cached_property
 from farm_runtime.serving.guards import Admitted, Barred, Guard
 from farm_runtime.serving.in_place import Caches, bound_in_place, successions
 from farm_runtime.serving.lane import Lane
@@ -106,11 +107,8 @@ class Executor:
         """
         _go_on(options)
         feeds = self._seeded(feeds)
-        idle = self._resources.idle_lanes()
-        try:
-            lane = idle.pop()
-        except IndexError:
-            lane = Lane()
+        lanes = self._resources.lanes()
+        lane = lanes.take()
         if (
             admitted
             and not stay
@@ -126,7 +124,7 @@ class Executor:
             call.is_in_place = in_place
             results = self._run_steps(call, places, options, stay=stay)
         # After an error the lane is dropped instead, because work that was queued may still be using it.
-        idle.append(lane)
+        lanes.give_back(lane)
         _go_on(options)
         return results
 

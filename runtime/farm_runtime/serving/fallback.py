@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.protos import STRING, Message
-from farm_runtime.engines.forks import ProcessLocal
 from farm_runtime.errors import FarmError, InputError, needing_extra
+from farm_runtime.forks import ProcessLocal, holding_off_forks
 from farm_runtime.serving.randomness import SEEDS, may_be_random, seed_random_ops
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Fallback:
         """With the weights as initializers, so that onnxruntime packs them once."""
         graph, is_random = self._files.shard(step.shard), False
         beside: dict[str, bytes] = {}
-        with needing_extra(_purpose(step, graph)):
+        with holding_off_forks(), needing_extra(_purpose(step, graph)):
             from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
             if step.parameters or may_be_random(graph):

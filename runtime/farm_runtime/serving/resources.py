@@ -6,19 +6,19 @@ from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.engines.cores import allowed_cpus, default_threads
 from farm_runtime.engines.device import open_device
-from farm_runtime.engines.forks import ProcessLocal
 from farm_runtime.engines.iree_module import LoadedModule, Packed
 from farm_runtime.engines.weights import Weights
 from farm_runtime.errors import FarmError
+from farm_runtime.forks import ProcessLocal
 from farm_runtime.serving.fallback import Fallback
-from farm_runtime.serving.lane import Lane
+from farm_runtime.serving.lane import Lanes
 
 
 @dataclass
 class _Loaded:
     weights: Weights | None = None
     modules: dict[str | None, LoadedModule] = field(default_factory=dict)
-    idle: list[Lane] = field(default_factory=list)
+    lanes: Lanes = field(default_factory=Lanes)
 
 
 class Resources:
@@ -30,8 +30,8 @@ class Resources:
         self._packed: Packed = {}
         self._loaded = ProcessLocal(_Loaded)
 
-    def idle_lanes(self) -> list[Lane]:
-        return self._loaded.get().idle
+    def lanes(self) -> Lanes:
+        return self._loaded.get().lanes
 
     def module(self, variant: Variant) -> LoadedModule:
         loaded = self._loaded.get()

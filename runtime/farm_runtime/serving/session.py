@@ -1,6 +1,7 @@
 """A bundle that is ready to run, in the shape of `onnxruntime.InferenceSession`."""
 
 import operator
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -33,8 +34,10 @@ _Signature = tuple[Hashable, ...] | None
 class Session:
     """Each variant is loaded by the first call that needs it. Calls from several threads run at the same time."""
 
-    def __init__(self, bundle: Path, target: str | None = None, threads: int | None = None) -> None:
-        files = BundleFiles(bundle)
+    def __init__(
+        self, bundle: str | os.PathLike[str], target: str | None = None, threads: int | None = None
+    ) -> None:
+        files = BundleFiles(Path(bundle).expanduser())
         self._open(files, by_preference(for_target(files.index.variants, target)), threads)
 
     def run(
