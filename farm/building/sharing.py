@@ -136,8 +136,6 @@ def _why_unfit(made: MadePlan, cut: FirstCut) -> str | None:
         return "some nodes failed to compile or to pass the check"
     for step in {step.call.shard: step for step in steps if step.is_compiled and step.symbols}.values():
         history, shard = made.stored.histories[step.call.shard], f"shard {step.call.shard[:12]}"
-        if history.verdict and history.verdict.unchecked:
-            return f"{shard} could not be checked: {history.verdict.unchecked}"
         if history.is_second_best:
             return f"{shard} needed the slower recipe {history.recipe}"
         if not history.uses_kernels and any(node.op in _CONVOLUTIONS for node in step.nodes):

@@ -156,6 +156,8 @@ def _vouched(own: LadderResult, stand_in: LadderResult | None) -> LadderResult:
         failure = Failure(kind="refused", message="no CPU that the workers have could check this recipe")
         return replace(own, tried=replace(own.tried, verdict=Verdict(failure=failure)), verdict_keys=())
     verdict = stand_in.tried.verdict if own.tried.code else None
+    if verdict and verdict.cannot_run:
+        verdict = Verdict(unchecked=verdict.unchecked)
     if fault := stand_in.tried.failure:
         message = f"in a build for this machine's CPU: {fault.message}"
         verdict = Verdict(failure=fault.model_copy(update={"message": message}))

@@ -48,7 +48,7 @@ class RecipeResult:
 
     @property
     def failure(self) -> Failure | None:
-        return (self.compiled and self.compiled.failure) or (self.verdict and self.verdict.failure) or None
+        return (self.compiled and self.compiled.failure) or (self.verdict and self.verdict.objection) or None
 
     @property
     def is_repeatable(self) -> bool:
@@ -56,7 +56,7 @@ class RecipeResult:
 
     @property
     def has_passed(self) -> bool:
-        return self.verdict is not None and not self.verdict.failure and not self.verdict.unchecked
+        return self.verdict is not None and not self.verdict.objection and not self.verdict.cannot_run
 
 
 def _is_repeatable(answer: Compiled | Verdict) -> bool:
@@ -121,7 +121,7 @@ class Tasks:
             self.context.ledger.compiled.add(shard_id(shard.digest, target.flags))
             self.dumps[f"shard-{shard.digest[:12]}-{recipe.name}"] = result.dumps
         await self._store(known.key, result)
-        if tried.failure and not tried.failure.is_verdict:
+        if tried.failure and tried.failure.owner in ("machine", "farm"):
             self._warn(shard, tried.failure)
         return tried
 

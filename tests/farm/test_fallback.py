@@ -148,18 +148,18 @@ def test_a_refusal_is_blamed_on_its_node_and_fails_with_the_stock_tools(lab):
     assert "fallback is off" in job.error and "ConvTranspose" in job.error
 
 
-def test_a_shard_that_no_generated_input_fits_is_unchecked_and_not_remembered(lab):
+def test_a_shard_that_no_generated_input_fits_is_split_until_each_part_is_checked(lab):
     text = """
         g (float[4] x, int64[2] id) => (float[2] y) <int64 first = {1000}> {
-            at = Sub(id, first)
+            shifted = Sub(id, first)
+            at = Abs(shifted)
             y = Gather(x, at)
         }"""
-    for _ in range(2):
+    for _ in range(2):  # That no input fits is not remembered.
         built = lab.build(text)
-        (shard,) = built.variant.shards
-        assert shard.check == "unchecked" and "took none of the generated inputs" in shard.unchecked_reason
-        assert built.report.core_usage.records
-    built.assert_agrees({**X, "id": np.array([1003, 1000])})
+        assert ([shard.check for shard in built.variant.shards], built.fallback_ops) == (["passed"] * 2, [])
+        assert built.report.core_usage.records and not built.warnings
+    built.assert_agrees({**X, "id": np.array([1003, 999])})
 
 
 @pytest.mark.parametrize("width", [300, pytest.param(17_000, marks=pytest.mark.slow)])

@@ -12,10 +12,10 @@ import onnx_ir as ir
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.graph.edges import operands
+from workers.check.adapting import adapt
 from workers.check.compare import Array
-from workers.check.exact_products import make_products_exact
 from workers.check.quantised_ops import Places, operand_at, signature
-from workers.check.roles import SAME_ELEMENTS
+from workers.check.spans import SAME_ELEMENTS
 from workers.check.values import power_of_two
 
 _CLIPPED_PERCENT = 0.3
@@ -189,7 +189,7 @@ class Calibration:
             [onnx.ValueInfoProto(name=value.name) for node in nodes for value in node.outputs if value.name],
             [tensor for tensor in self._proto.graph.initializer if tensor.name in read],
         )
-        make_products_exact(graph, self._types)
+        adapt(graph, self._types)
         model = onnx.ModelProto(
             ir_version=self._proto.ir_version, opset_import=self._proto.opset_import, graph=graph
         )

@@ -69,7 +69,7 @@ class Checker:
         """For code that has had its `verdict`. One child process, and one set of weights, serve all the sizes."""
         progress = np.frombuffer(mmap.mmap(-1, 16), np.int64)
         examination = Examination(
-            lambda: Schedule(self._shard, self._model, self._shapes, (), self._threads),
+            lambda: Schedule(self._shard, self._model, self._shapes, (), self._threads, sizes),
             self._load,
             progress,
             narrows=self._narrows,

@@ -13,9 +13,9 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
+from workers.check.adapting import adapt
 from workers.check.compare import Array
 from workers.check.editing import Nodes, replace_nodes, standard_opset
-from workers.check.exact_products import make_products_exact
 from workers.check.paths import Choice, Path, body_name
 
 _MOST_TURNS = 10_000
@@ -26,7 +26,7 @@ class Coverage:
     def __init__(
         self, graph: bytes, paths: Sequence[Path], types: Mapping[str, ir.DataType], threads: int
     ) -> None:
-        self._graph, self._types, self._threads = graph, types, threads
+        self._graph, self._types, self._threads = graph, dict(types), threads
         self._switches = {path.choice: f"path{number}" for number, path in enumerate(paths)}
         self.unseen = list(paths)
 
@@ -72,8 +72,8 @@ class Coverage:
     @functools.cached_property
     def _disturbed(self) -> Reference:
         model = onnx.load_from_string(self._graph)
-        make_products_exact(model.graph, self._types)
         replace_nodes(model.graph, functools.partial(self._with_switches, standard_opset(model)))
+        adapt(model.graph, self._types)
         for name in self._switches.values():
             model.graph.input.append(onnx.helper.make_tensor_value_info(name, TensorProto.FLOAT, []))
         return Reference(model.SerializeToString(), threads=self._threads)
@@ -86,6 +86,7 @@ class Coverage:
             node.input[0] = _bounded(before, node.input[0])
         if node.op_type == "Where" and sides:
             value = node.output[0] = f"{name}.chosen"
+            self._types[value] = self._types[name]
             for side, switch in sides.items():
                 where = node.input[0] if side else after.op("Not", node.input[0])
                 value = _replaced(after, value, self._types[name], switch, where, opset)

@@ -39,6 +39,25 @@ def replace_nodes(
         del graph.node[: len(originals)]
 
 
+def only_for(graph: onnx.GraphProto) -> None:
+    """Drops the nodes that no result depends on, which onnxruntime would run."""
+    needed = {end.name for end in graph.output}
+    for place, node in reversed(list(enumerate(graph.node))):
+        if needed.isdisjoint(filter(None, node.output)):
+            del graph.node[place]
+        else:
+            needed.update(_read_by(node))
+
+
+def _read_by(node: onnx.NodeProto) -> set[str]:
+    """With what its bodies capture."""
+    names = set(node.input)
+    for body in bodies(node):
+        read = {end.name for end in body.output}.union(*map(_read_by, body.node))
+        names |= read - {name for inner in body.node for name in inner.output}
+    return names
+
+
 class Nodes(list[onnx.NodeProto]):
     """Builds a few nodes. The names of their results start with `stem`."""
 
@@ -53,6 +72,9 @@ class Nodes(list[onnx.NodeProto]):
 
     def scalar(self, element_type: int, number: float) -> str:
         return self.op("Constant", value=helper.make_tensor("", element_type, [], [number]))
+
+    def integers(self, *numbers: int) -> str:
+        return self.op("Constant", value=helper.make_tensor("", TensorProto.INT64, [len(numbers)], numbers))
 
     def noise_like(self, source: str, opset: int, seed: int) -> str:
         """Floats spread evenly between -1 and 1, and others in each run."""

@@ -65,7 +65,7 @@ class Examination:
                 return Verdict(failure=failure)
         note_unseen(schedule.coverage.unseen)
         if schedule.unchecked:
-            return Verdict(unchecked=schedule.unchecked)
+            return Verdict(unchecked=schedule.unchecked, refused_at=schedule.refused_at)
         self._progress[0] = Stage.PASSED
         handles_empty = not any(map(self._failure, schedule.empty_trials()))
         return Verdict(handles_empty=handles_empty, narrowing_error=self._error)
@@ -139,7 +139,7 @@ class Examination:
         ):  # With no measure of the noise, the plain tolerance stands.
             if is_exact not in self._rerounded:
                 self._rerounded[is_exact] = Rerounded(
-                    onnx.load_from_string(schedule.shard.graph),
+                    onnx.load_from_string(schedule.source.graph),
                     schedule.source.types,
                     steady=schedule.source.steady if is_exact else (),
                     narrows=self._narrows,

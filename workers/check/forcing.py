@@ -9,11 +9,10 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper
 
-from passes.graph.edges import post_order
 from passes.shapes import Facts
 from passes.shards import Shard
 from workers.check.compare import Array
-from workers.check.editing import Nodes, replace_nodes
+from workers.check.editing import Nodes, only_for, replace_nodes
 from workers.check.paths import Choice, Path
 
 _FORCED_TURNS = 2
@@ -32,16 +31,13 @@ class Probe:
         self._switches = {choice: f"force{number}" for number, choice in enumerate(choices)}
         nodes, places = list(model.graph), sorted({path.place for path in paths})
         results = [value for place in places for value in nodes[place].outputs if value.name]
-        needed = set(post_order(results, set(nodes)))
         proto = onnx.load_from_string(shard.graph)
         graph = proto.graph
-        for place in reversed(range(len(nodes))):
-            if nodes[place] not in needed:
-                del graph.node[place]
-        replace_nodes(graph, self._forced)
         del graph.output[:]
         for name in (value.name or "" for value in results):
             graph.output.append(helper.make_tensor_value_info(name, types[name], None))
+        only_for(graph)
+        replace_nodes(graph, self._forced)
         for switch in reversed(self._switches.values()):
             graph.input.insert(len(shard.inputs), helper.make_tensor_value_info(switch, TensorProto.BOOL, []))
         serialised = proto.SerializeToString()

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from passes.graph.edges import constant_of
 from passes.shapes import ShapeAnalysis, Unknown
 from workers.check.compare import Array
-from workers.check.roles import COMPARISONS, SAME_ELEMENTS
+from workers.check.roles import COMPARISONS
+from workers.check.spans import SAME_ELEMENTS
 
 Number = int | float
 

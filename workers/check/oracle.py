@@ -1,17 +1,28 @@
 """onnxruntime's answers for a shard, on inputs for which ONNX defines one."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx import TensorProto, helper
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
+from passes.ops import Agreement, Divisor, Indices, needs_of
 from passes.shapes import ShapeAnalysis, Unknown
+from workers.check.adapting import adapt
 from workers.check.compare import Array
-from workers.check.exact_products import make_products_exact
+from workers.check.editing import Nodes, replace_nodes
+from workers.check.foresight import Foresight
 from workers.check.paths import Choice, first_result
 from workers.check.roles import truncates
+from workers.check.sizes import Sizes
+
+_FILL = "open.fill"
+_FILLS = (0.0, -math.inf, math.inf)
+"""What a float becomes that its integer type cannot hold: 0, or either end of that type."""
 
 
 def element_types(model: ir.Model, shapes: ShapeAnalysis) -> dict[str, ir.DataType]:
@@ -25,40 +36,101 @@ def element_types(model: ir.Model, shapes: ShapeAnalysis) -> dict[str, ir.DataTy
 
 class Oracle:
     def __init__(self, graph: bytes, model: ir.Model, shapes: ShapeAnalysis, threads: int) -> None:
-        """`model` is `graph`, parsed."""
+        """`graph` computes what `model` does, with the same names."""
         proto = onnx.load_from_string(graph)
         self._outputs = len(proto.graph.output)
-        self._ranges = []
-        for node in model.graph:
-            if (target := truncates(node, shapes)) is not None and node.inputs[0] is not None:
-                watched = f"{node.outputs[0].name}.watched"
-                to = int(ir.DataType.DOUBLE)
-                proto.graph.node.append(
-                    onnx.helper.make_node("Cast", [node.inputs[0].name or ""], [watched], to=to)
-                )
-                proto.graph.output.append(onnx.helper.make_tensor_value_info(watched, to, None))
-                self._ranges.append((target.min - 1.0, target.max + 1.0))
-        self._deciding = [first_result(node) for node in model.graph if node.op_type in ("If", "Where")]
-        self._repeating = {
-            (first_result(node), True) for node in model.graph if node.op_type in ("Loop", "Scan")
+        at_top = {name for node in proto.graph.node for name in node.output}
+        top = [node for node in model.graph if first_result(node) in at_top]
+        casts = {first_result(n): kind for n in model.graph.all_nodes() if (kind := truncates(n, shapes))}
+        replace_nodes(proto.graph, lambda node: _filled(node, casts.get(next(iter(node.output), ""))))
+        proto.graph.input.append(helper.make_tensor_value_info(_FILL, TensorProto.DOUBLE, []))
+        self._held = [f"{name}.held" for name in casts if name in at_top]
+        self._casts_in_bodies = len(self._held) < len(casts)
+        self._conditions = {first_result(n): _name(n, 0) for n in top if n.op_type in ("If", "Where")}
+        self._unwatched = {
+            (name, side)
+            for node in model.graph
+            if (name := first_result(node)) not in self._conditions
+            for side in (True, False)
         }
-        for node in model.graph:
-            if node.op_type in ("If", "Where") and node.inputs[0] is not None:
-                watched = f"{first_result(node)}.condition"
-                proto.graph.node.append(
-                    onnx.helper.make_node("Identity", [node.inputs[0].name or ""], [watched])
-                )
-                proto.graph.output.append(onnx.helper.make_tensor_value_info(watched, ir.DataType.BOOL, None))
-        make_products_exact(proto.graph, element_types(model, shapes))
+        self._needs = [
+            (_name(node, need.place), need)
+            for node in top
+            for need in needs_of(node, shapes)
+            if not isinstance(need, Agreement)
+        ]
+        self._watched = list({*self._held, *self._conditions.values(), *(name for name, _ in self._needs)})
+        for name in self._watched:
+            proto.graph.node.append(helper.make_node("Identity", [name], [f"{name}.watched"]))
+            proto.graph.output.append(onnx.ValueInfoProto(name=f"{name}.watched"))
+        adapt(proto.graph, element_types(model, shapes))
         self._reference = Reference(proto.SerializeToString(), threads=threads)
+        self._foresight = Foresight(proto, model.graph, shapes)
 
-    def run(self, feeds: Mapping[str, Array]) -> tuple[list[Array], set[Choice]]:
+    def run(
+        self, feeds: Mapping[str, Array], sizes: Sizes, can_afford: Callable[[Sizes], bool]
+    ) -> tuple[list[Array], set[Choice]]:
         """Also returns the choices that the main graph may have taken. Raises OnnxRuntimeError for invalid inputs."""
-        results = self._reference.run(feeds)
-        watched = iter(results[self._outputs :])
-        for (low, high), floats in zip(self._ranges, watched, strict=False):
-            if not np.all((floats > low) & (floats < high)):
-                raise OnnxRuntimeError("a float is cast to an integer type that cannot hold it")
-        conditions = zip(self._deciding, watched, strict=True)
-        taken = {(name, side) for name, held in conditions for side in (True, False) if (held == side).any()}
-        return results[: self._outputs], taken | self._repeating
+
+        def filled_with(fill: float) -> list[Array]:
+            given = {**feeds, _FILL: np.array(fill)}
+            if not all(can_afford({**sizes, **found}) for found in self._foresight.sizes(given)):
+                raise OnnxRuntimeError("the inputs ask for tensors that are too large to check")
+            return self._reference.run(given)
+
+        first = filled_with(_FILLS[0])
+        results, watched = (
+            first[: self._outputs],
+            dict(zip(self._watched, first[self._outputs :], strict=True)),
+        )
+        if not all(_meets(watched[name], need, sizes) for name, need in self._needs):
+            raise OnnxRuntimeError("an index is out of range, or a divisor is 0")
+        # ONNX leaves such a cast's result open. The trial counts if the model discards it.
+        is_open = self._casts_in_bodies or not all(watched[name].all() for name in self._held)
+        if is_open and not all(_are_equal(results, filled_with(fill)) for fill in _FILLS[1:]):
+            raise OnnxRuntimeError(
+                "a result rests on a float that is cast to an integer type that cannot hold it"
+            )
+        sides = itertools.product(self._conditions.items(), (True, False))
+        taken = {(node, side) for (node, name), side in sides if (watched[name] == side).any()}
+        return results, taken | self._unwatched
+
+
+def _name(node: ir.Node, place: int) -> str:
+    return (value.name or "") if (value := node.inputs[place]) else ""
+
+
+def _filled(cast: onnx.NodeProto, target: ir.DataType | None) -> list[onnx.NodeProto]:
+    if target is None:
+        return [cast]
+    nodes = Nodes(f"{cast.output[0]}.open")
+
+    def number(value: float) -> str:
+        return nodes.scalar(TensorProto.DOUBLE, value)
+
+    source = nodes.op("Cast", cast.input[0], to=TensorProto.DOUBLE)
+    above = nodes.op("Greater", source, number(target.min - 1.0))
+    held = nodes.op(
+        "And", above, nodes.op("Less", source, number(target.max + 1.0)), into=f"{cast.output[0]}.held"
+    )
+    # Half of the range, so that adding a little to it does not overflow.
+    fill = nodes.op("Max", nodes.op("Min", _FILL, number(target.max // 2)), number(target.min // 2))
+    cast.input[0] = nodes.op("Where", held, source, fill)
+    return [*nodes, cast]
+
+
+def _meets(array: Array, need: Indices | Divisor, sizes: Sizes) -> bool:
+    """Compiled code refuses some values that onnxruntime takes without a word."""
+    if isinstance(need, Divisor):
+        return bool(array.all())
+    if any(symbol.name not in sizes for ends in need.ranges for end in ends for symbol in end.symbols()):
+        return True
+    least, limit = np.array([[end.evaluate(sizes) for end in ends] for ends in need.ranges]).T
+    array = array.reshape(-1)[:1] if need.only_first else array
+    return bool(np.all(((array >= least) & (array < limit)) | (array == need.exempt)))
+
+
+def _are_equal(results: Sequence[Array], others: Sequence[Array]) -> bool:
+    return all(
+        a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in zip(results, others, strict=False)
+    )

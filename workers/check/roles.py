@@ -6,14 +6,17 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from passes.assumptions.caches import shape_at
-from passes.assumptions.fused_ops import picked_rows
-from passes.assumptions.indexing import index_limits
+from passes.ops import Divisor, Indices, Operands, needs_of
+from passes.ops.needs import Need
 from passes.shapes import Expr, ShapeAnalysis, Unknown
+from passes.shapes.expr import ZERO, extremum
+from workers.check.forms import Form, forms_of
 from workers.check.quantised_ops import Places, operand_at, signature
+from workers.check.spans import SAME_ELEMENTS, span_of
 
 
 class Kind(Enum):
+    DISTINCT_LABEL = auto()
     DISTINCT_INDEX = auto()
     """Scatter's result is undefined where two indices are equal."""
     LABEL = auto()
@@ -48,7 +51,7 @@ class Kind(Enum):
     MASKED_OUT = auto()
     """What a Where puts into such a mask to hide a score."""
     OFFSET = auto()
-    """An index is computed from it, so no range is known to be valid. 0 is the best guess."""
+    """An index is computed from it, and no range is known to be valid. 0 is the best guess."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,17 @@ class Role:
     """How many products each sum has."""
     typical: float = 1.0
     """The size of a scale that keeps real values near 1."""
+    least: Expr = ZERO
+    """No label is below it."""
+    form: tuple[Form, tuple[Expr, ...]] | None = None
+    """What draws valid counts, and the shape that they must fit."""
 
 
 SPREAD = 1 / 6
 """The standard deviation of quantised integers, as a share of their type's range."""
 _STEPS = 256 * SPREAD
 _UNIFORM_SPREAD = 12**-0.5
+_DISTINCT = (Kind.DISTINCT_INDEX, Kind.DISTINCT_LABEL)
 _PACKED = ("GatherBlockQuantized", "MatMulNBits")
 _MASKS = {"Attention": 3, "EmbedLayerNormalization": 7, "MultiHeadAttention": 4, "QAttention": 5}
 
@@ -82,16 +90,12 @@ _KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
     Kind.COUNT: {
         "ConstantOfShape": (0,),
         "Expand": (1,),
-        "GRU": (4,),
-        "LSTM": (4,),
         "Loop": (0,),
         "OneHot": (1,),
         "Pad": (1,),
-        "RNN": (4,),
         "Range": (0, 1),
         "Reshape": (1,),
         "Resize": (2, 3),
-        "ReverseSequence": (1,),
         "Split": (1,),
         "Tile": (1,),
         "TopK": (1,),
@@ -100,10 +104,6 @@ _KINDS: dict[Kind, dict[str, tuple[int, ...]]] = {
     Kind.SPECIAL: {"IsInf": (0,), "IsNaN": (0,)},
 }
 _AXES = {"CumSum": 1, "Pad": 3, "Slice": 3, "Squeeze": 1}
-SAME_ELEMENTS = {
-    *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
-    *("Concat", "Transpose", "Unsqueeze"),
-}
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _WEIGHTS_FIRST = frozenset({"Conv", "ConvInteger", "QLinearConv"})
 """The first axis of their weights is that of their results' channels."""
@@ -117,7 +117,7 @@ def input_roles(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[ir.Value, Role]:
         for value, role in (
             *_demands(node, shapes),
             *_quantised(node, shapes, roles),
-            *_passed_on(node, roles),
+            *_passed_on(node, shapes, roles),
         ):
             if value is not None:
                 roles[value] = _both(role, roles[value]) if value in roles else role
@@ -127,12 +127,13 @@ def input_roles(graph: ir.Graph, shapes: ShapeAnalysis) -> dict[ir.Value, Role]:
 def _both(one: Role, other: Role) -> Role:
     """Kinds are listed from the strictest."""
     first, second = sorted((one, other), key=lambda role: role.kind.value)
+    least = extremum("max", [first.least, second.least]) if second.limits else first.least
     if not second.limits or (first.limits, first.axis) == (second.limits, second.axis):
-        return first
-    return Role(first.kind, tuple(dict.fromkeys((*first.limits, *second.limits))))
+        return replace(first, least=least)
+    return Role(first.kind, tuple(dict.fromkeys((*first.limits, *second.limits))), least=least)
 
 
-def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> Demands:
+def _passed_on(node: ir.Node, shapes: ShapeAnalysis, roles: dict[ir.Value, Role]) -> Demands:
     wanted = [roles[output] for output in node.outputs if output in roles]
     kinds = {role.kind for role in wanted}
     if (node.op_type == "Softmax" and Kind.SPECIAL in kinds) or (
@@ -148,14 +149,37 @@ def _passed_on(node: ir.Node, roles: dict[ir.Value, Role]) -> Demands:
         ]
     if node.op_type == "Mul" and Kind.SCALE in kinds:
         return _factors(node, next(role.typical for role in wanted if role.kind is Kind.SCALE))
+    if node.op_type in ("Add", "Mul", "Sub"):
+        indices = (role for role in wanted if role.limits or role.kind is Kind.OFFSET)
+        return [(node.inputs[at], _term(node, at, role, shapes)) for role in indices for at in (0, 1)]
     if node.op_type not in SAME_ELEMENTS:
-        is_index = any(role.limits or role.kind is Kind.OFFSET for role in wanted)
-        computes_index = is_index and node.op_type in ("Add", "Mul", "Sub")
-        return [(value, Role(Kind.OFFSET)) for value in node.inputs if computes_index]
+        return []
     sources = node.inputs if node.op_type == "Concat" else node.inputs[:1]
     return [
         (value, replace(role, axis=_axis_before(node, role.axis))) for value in sources for role in wanted
     ]
+
+
+def _term(node: ir.Node, place: int, index: Role, shapes: ShapeAnalysis) -> Role:
+    """The role of an operand of the sum, difference or product that makes an index."""
+    if not index.limits or _is_float(node.outputs[0], shapes):
+        return Role(Kind.OFFSET)
+    least, limit = index.least, extremum("min", index.limits)
+    span = span_of(node.inputs[1 - place], shapes)
+    if node.op_type == "Mul":
+        if span is None or not span[0].is_known_nonnegative():
+            return Role(Kind.OFFSET)
+        low, high = (extremum("max", [end, 1]) for end in span)
+        least, limit = extremum("max", [-(-least // low), 0]), (limit - 1) // high + 1
+    elif span is None and place == 1:  # Each operand gets half of the range.
+        least, limit = ZERO, (limit - least + 1) // 2
+    else:
+        low, high = span or (ZERO, (limit - least - 1) // 2)
+        if node.op_type == "Add":
+            least, limit = least - low, limit - high
+        else:
+            least, limit = (high - limit + 1, low - least + 1) if place else (least + high, limit + low)
+    return Role(Kind.DISTINCT_LABEL if index.kind in _DISTINCT else Kind.LABEL, (limit,), least=least)
 
 
 def _factors(node: ir.Node, typical: float) -> Demands:
@@ -239,15 +263,12 @@ def _demands(node: ir.Node, shapes: ShapeAnalysis) -> Demands:
         by_position = dict.fromkeys((0, 1), Role(Kind.SPECIAL))
     if op == "Equal" and inputs[0] is inputs[1] and _is_float(node.inputs[0], shapes):
         by_position[0] = Role(Kind.SPECIAL)
-    if limits := index_limits(node, shapes):
-        kind = Kind.DISTINCT_INDEX if op.startswith("Scatter") else Kind.INDEX
-        by_position[1] = Role(kind, limits, -1 if op.endswith("ND") else None)
-    by_position |= {at: Role(Kind.LABEL, (rows,)) for at, rows in picked_rows(node, shapes).items()}
+    given = Operands(node, shapes)
+    by_position |= {at: Role(Kind.COUNT, form=(form, given[0])) for at, form in forms_of(given).items()}
     if op in _PACKED:
         by_position |= _packed(node, shapes)
-    elif op == "GroupQueryAttention" and (table := shape_at(node, 7, shapes)):
-        # A first prompt counts on from its first position, so half of the table is kept free.
-        by_position |= {7: Role(Kind.ROTATION), 8: Role(Kind.ROTATION), 9: Role(Kind.LABEL, (table[0] // 2,))}
+    elif op == "GroupQueryAttention":
+        by_position |= {7: Role(Kind.ROTATION), 8: Role(Kind.ROTATION)}
     elif node.domain and op == "RotaryEmbedding":
         by_position |= {2: Role(Kind.ROTATION), 3: Role(Kind.ROTATION)}
     elif node.domain and op in _MASKS:
@@ -255,22 +276,37 @@ def _demands(node: ir.Node, shapes: ShapeAnalysis) -> Demands:
     data = shapes.shape(inputs[0]) if inputs and inputs[0] is not None else Unknown("no data")
     if not isinstance(data, Unknown):
         rank = (Expr.of(len(data)),)
-        if op.startswith("Reduce") or op in _AXES:
-            by_position[_AXES.get(op, 1)] = Role(Kind.AXES, rank)
+        if op in _AXES:
+            by_position[_AXES[op]] = Role(Kind.AXES, rank)
         elif op == "Unsqueeze":
             by_position[1] = Role(Kind.NEW_AXES, rank)
-        elif op.endswith("Loss") and len(data) > 1:
-            by_position[1] = Role(Kind.LABEL, (data[1],))
     if op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         terms = _terms(node, shapes, 1)
         by_position |= {1: Role(Kind.SUMMED, terms=terms), 2: Role(Kind.BIAS, terms=terms)}
-    return [(inputs[at], role) for at, role in by_position.items() if at < len(inputs)]
+    needed = (each for need in needs_of(node, shapes) for each in _needed(need))
+    return [(inputs[at], role) for at, role in (*by_position.items(), *needed) if at < len(inputs)]
+
+
+def _needed(need: Need) -> list[tuple[int, Role]]:
+    if isinstance(need, Divisor):
+        return [(need.place, Role(Kind.NONZERO))]
+    if not isinstance(need, Indices):
+        return []
+    limits, axis = tuple(limit for _, limit in need.ranges), -1 if len(need.ranges) > 1 else None
+    if not all(least == -limit for least, limit in need.ranges):
+        kind = Kind.DISTINCT_LABEL if need.are_written else Kind.LABEL
+        return [
+            (need.place, Role(kind, limits, axis, least=extremum("max", [low for low, _ in need.ranges])))
+        ]
+    kind = Kind.AXES if need.what == "axis" else Kind.DISTINCT_INDEX if need.are_written else Kind.INDEX
+    return [(need.place, Role(kind, limits, axis))]
 
 
 def _attending(node: ir.Node, shapes: ShapeAnalysis) -> dict[int, Role]:
     """A mask of one dim holds lengths, and any other holds zeros and ones."""
     mask, terms = _MASKS[node.op_type], _terms(node, shapes, 1)
-    bound = shape_at(node, 0, shapes)[1] + 1 if len(shape_at(node, mask, shapes)) == 1 else Expr.of(2)
+    given = Operands(node, shapes)
+    bound = given[0][1] + 1 if len(given[mask]) == 1 else Expr.of(2)
     projection = {1: Role(Kind.SUMMED, terms=terms), 2: Role(Kind.BIAS, terms=terms)}
     return {mask: Role(Kind.LABEL, (bound,))} | (projection if node.op_type == "Attention" else {})
 
@@ -284,7 +320,7 @@ def _packed(node: ir.Node, shapes: ShapeAnalysis) -> dict[int, Role]:
     }
     if node.op_type == "MatMulNBits":
         return roles | {1: Role(Kind.PACKED)}
-    table = shape_at(node, 0, shapes)
+    table = Operands(node, shapes)[0]
     return roles | {
         0: Role(Kind.PACKED),
         1: Role(Kind.INDEX, (table[node.attributes.get_int("gather_axis", 0)],)),

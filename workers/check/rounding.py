@@ -8,15 +8,17 @@ import onnx
 from onnx import TensorProto, helper
 
 from farm_runtime.engines.reference import Reference
+from workers.check.adapting import adapt
 from workers.check.compare import Array
 from workers.check.editing import Nodes, all_nodes, replace_nodes, standard_opset
-from workers.check.exact_products import make_products_exact, may_round_input
+from workers.check.exact_products import may_round_input
 from workers.check.quantised_ops import operand_at, signature
 
 _EPSILON: dict[int, float] = {
     TensorProto.DOUBLE: 2.0**-52,
     TensorProto.FLOAT: 2.0**-23,
     TensorProto.FLOAT16: 2.0**-10,
+    TensorProto.BFLOAT16: 2.0**-7,
 }
 _ROUNDED_ONCE = frozenset({"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub", "Sum"})
 _QUANTISING = frozenset({"DynamicQuantizeLinear", "QuantizeLinear"})
@@ -77,11 +79,11 @@ class Rerounded:
         self.leans = (*_LEANS, *(_FURTHER_LEANS if quantises or narrows else ()))
         """One for each run. How far coarse rounding strays is a matter of chance, so it gets more runs."""
         self._narrows = narrows
-        self._types, self._opset, self._seeds = types, standard_opset(noisy), itertools.count()
+        self._types, self._opset, self._seeds = dict(types), standard_opset(noisy), itertools.count()
         replace_nodes(
             noisy.graph, lambda node: [node] if next(iter(node.output), "") in steady else self._noisy(node)
         )
-        make_products_exact(noisy.graph, types)
+        adapt(noisy.graph, self._types)
         noisy.graph.input.append(helper.make_tensor_value_info(_LEAN, TensorProto.DOUBLE, []))
         self._reference = Reference(noisy.SerializeToString(), threads=threads, data_folder=data_folder)
         self.output_names = self._reference.output_names
@@ -104,6 +106,7 @@ class Rerounded:
         place = result.scale if result else None
         if place is not None and types.get(scale := operand_at(node.input, place) or "") in _EPSILON:
             node.input[place] = _leaning(before, scale, types[scale])
+            types[node.input[place]] = types[scale]
         for index, name in enumerate(node.output):
             # Dequantising rounds once, and mostly weights, which are many: the sums that they enter stand for it.
             if (
@@ -113,8 +116,9 @@ class Rerounded:
                 and types.get(name) in _EPSILON
             ):
                 # Narrow types are summed in float32, and so rounded only once.
-                once = op in _ROUNDED_ONCE or types[name] == TensorProto.FLOAT16
+                once = op in _ROUNDED_ONCE or types[name] in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
                 node.output[index] = f"{name}.exact"
+                types[node.output[index]] = types[name]
                 self._disturbed(
                     after, node.output[index], types[name], 1 if once else _ULPS_OF_A_SUM, into=name
                 )
@@ -123,6 +127,12 @@ class Rerounded:
     def _disturbed(
         self, nodes: Nodes, source: str, element_type: int, ulps: int, into: str | None = None
     ) -> str:
+        if element_type == TensorProto.BFLOAT16:
+            wide = nodes.op("Cast", source, to=TensorProto.FLOAT)
+            times = int(_EPSILON[element_type] / _EPSILON[TensorProto.FLOAT])
+            wide = self._disturbed(nodes, wide, TensorProto.FLOAT, ulps * times)
+            self._types[result := nodes.op("Cast", wide, to=element_type, into=into)] = element_type
+            return result
         noise = nodes.noise_like(source, self._opset, next(self._seeds))
         if element_type != TensorProto.FLOAT:
             noise = nodes.op("Cast", noise, to=element_type)
@@ -150,10 +160,7 @@ def _as_bfloat16(nodes: Nodes, source: str, element_type: int) -> str:
 
 def _as_int8_blocks(nodes: Nodes, product: onnx.NodeProto, opset: int) -> str:
     """Each block of the input, rounded to 127 steps on either side of 0. Any lean but 1 makes them a little longer."""
-
-    def integers(*numbers: int) -> str:
-        return nodes.op("Constant", value=helper.make_tensor("", TensorProto.INT64, [len(numbers)], numbers))
-
+    integers = nodes.integers
     sizes = {each.name: each.i for each in product.attribute}
     width, block, padding = sizes["K"], sizes["block_size"], -sizes["K"] % sizes["block_size"]
     source = product.input[0]
@@ -179,4 +186,5 @@ def _as_int8_blocks(nodes: Nodes, product: onnx.NodeProto, opset: int) -> str:
 def _leaning(nodes: Nodes, scale: str, element_type: int) -> str:
     unit = nodes.scalar(TensorProto.DOUBLE, max(_LEAN_UNIT, _EPSILON[element_type]))
     factor = nodes.op("Add", nodes.op("Mul", _LEAN, unit), nodes.scalar(TensorProto.DOUBLE, 1.0))
-    return nodes.op("Mul", scale, nodes.op("Cast", factor, to=element_type))
+    leaning = nodes.op("Mul", nodes.op("Cast", scale, to=TensorProto.DOUBLE), factor)
+    return nodes.op("Cast", leaning, to=element_type)

@@ -1,6 +1,7 @@
 """Decides which trials a shard gets. That depends on onnxruntime's answers alone, never on the code's."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -23,11 +24,17 @@ _MOST_PINNED = 8
 
 class Schedule:
     def __init__(
-        self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, paths: Sequence[Path], threads: int
+        self,
+        shard: Shard,
+        model: ir.Model,
+        shapes: ShapeAnalysis,
+        paths: Sequence[Path],
+        threads: int,
+        wanted: Sequence[Sizes] = (),
     ) -> None:
         self.shard, self._model, self.threads = shard, model, threads
-        self.source = Trials(shard, model, shapes, threads)
-        self.coverage = Coverage(shard.graph, paths, self.source.types, threads)
+        self.source = Trials(shard, model, shapes, threads, wanted)
+        self.coverage = Coverage(self.source.graph, paths, self.source.types, threads)
         self.unchecked: str | None = None
         """After the last trial: why they do not amount to a check."""
         self._weights: Sequence[Array] = ()
@@ -67,6 +74,11 @@ class Schedule:
             self.unchecked = "onnxruntime gave only NaN on the generated inputs"
         else:
             self.unchecked = f"onnxruntime took none of the generated inputs: {self.source.refusal}"
+
+    @property
+    def refused_at(self) -> int | None:
+        names = re.findall(r"Name:'(\w+)'", self.unchecked or "")
+        return next((place for place, node in enumerate(self._model.graph) if node.name in names[:1]), None)
 
     def _lasting_weights(self, style: Style) -> Sequence[Array]:
         if style not in self._weights_by_style:

@@ -1,104 +1,163 @@
-"""Guesses at sizes for a shard's dynamic dims. Only onnxruntime can say which of them are valid."""
+"""Solves for sizes of a shard's dynamic dims that meet what its nodes need."""
 
-import bisect
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from passes.shapes import Expr, ShapeAnalysis, Unknown
+from passes.ops import Agreement, Indices, needs_of
+from passes.ops.needs import excess
+from passes.shapes import Expr, ShapeAnalysis, Symbol
+from workers.check.spans import span_of
 
 Sizes = Mapping[str, int]
 
-UNEQUAL_SIZES = (3, 19, 5, 7, 11, 13, 17)
-_USUAL = 8
-_OTHERS = (4, 2, 16, 64, 256, 1024, 4096, 1)
-_SMALL_BATCH = 2
-_LONGEST = 1 << 22
+_REACHES = (1 << 8, 1 << 13, 1 << 18, 1 << 21)
+"""How far a search for one symbol's size goes, at first and then if it finds too little."""
+_MOST_STEPS = 200
+_FAR = 1 << 16
+_NONTRIVIAL = 2
 
 
-@dataclass(frozen=True)
-class Fit:
-    """Turns the sizes that a trial asks for into ones that the shard may take."""
+class Solver:
+    """A condition is an expression that must be 0. Sizes are at least 1, unless they are asked for exactly."""
 
-    fixed: Sizes = field(default_factory=dict)
-    """Symbols that an op needs to be one number, as a product does its inner dim."""
-    stretched: Mapping[str, Expr] = field(default_factory=dict)
-    """Symbols that no input has as a dim, each with a dim that is computed from it. That dim gets the size."""
-    small: frozenset[str] = frozenset()
-    """Batch dims, which need not grow with the others."""
+    def __init__(self, graph: ir.Graph, shapes: ShapeAnalysis, symbols: Sequence[str]) -> None:
+        """`symbols` are those that the inputs decide."""
+        self._symbols = symbols
+        given = self._own(dim for value in graph.inputs for dim in shapes.info(value).shape or ())
+        made = (shapes.info(value).shape for node in graph for value in node.outputs if value.name)
+        self._inner = self._own(dim for shape in made for dim in shape or ())
+        self._needed = self._own([*_needs(graph, shapes), *(excess(0, dim) for dim in given)])
+        self._filled = self._own(excess(1, dim) for dim in given if self._grows(dim))
+        self._likely = self._own(_likely_needs(graph, shapes))
+        bare = {symbol.name for dim in given if (symbol := dim.singleton())}
+        growing = sorted(filter(self._grows, given), key=self._far)
+        self._stretched = {name: dim for dim in growing for name in _names(dim) if name not in bare}
+        """Symbols that no input has as a dim, each with the largest dim that is computed from it."""
 
-    def __call__(self, asked: Sizes) -> Sizes:
-        sizes = {
-            name: min(size, _SMALL_BATCH) if name in self.small else size for name, size in asked.items()
-        }
-        sizes |= self.fixed
-        for name, dim in self.stretched.items():
-            sizes[name] = _least_reaching(dim, name, sizes)
-        return sizes
+    def wished(self, wish: Sizes, exactly: Sizes, *, in_every_body: bool = False) -> Sizes | None:
+        """A symbol that cannot be n gets the nth size that it can be: with frames of 160, a wish for 3 gives 480.
 
+        With `in_every_body` the sizes also suit each branch, whether it is taken or not.
+        """
+        start = {**wish, **exactly}
+        valid = [*self._needed, *self._filled, *(self._likely if in_every_body else ())]
+        roomy = [excess(wish[name], dim) for name, dim in self._stretched.items() if name not in exactly]
+        if not _broken([*valid, *roomy], start):
+            return start
+        # At the least valid size a chain of windows gives one element, which shows little.
+        rich = [
+            excess(min(_NONTRIVIAL, *(start[name] for name in _names(dim))), dim)
+            for dim in filter(self._grows, self._inner)
+            if not exactly.keys() >= set(_names(dim))
+        ]
+        attempts = ([*valid, *roomy, *rich], valid)
+        return next(filter(None, (_repaired(each, start, exactly, by_rank=True) for each in attempts)), None)
 
-@dataclass(frozen=True)
-class Guess:
-    even: Sizes
-    unequal: Sizes
-    least: Sizes
-    fit: Fit
+    def near(self, sizes: Sizes, kept: Collection[str]) -> Sizes | None:
+        """Changes the other symbols as little as it can."""
+        return _repaired(self._needed, sizes, kept, by_rank=False)
 
+    def _own(self, expressions: Iterable[Expr]) -> list[Expr]:
+        distinct = dict.fromkeys(expressions)
+        return [each for each in distinct if each.symbols() and set(_names(each)) <= set(self._symbols)]
 
-def guesses(
-    symbols: Sequence[str], inputs: Sequence[tuple[Expr, ...]], graph: ir.Graph, shapes: ShapeAnalysis
-) -> Iterator[Guess]:
-    """The likeliest come first. `inputs` has the shapes of the shard's inputs."""
+    def _far(self, dim: Expr, size: int = _FAR) -> float:
+        with np.errstate(all="ignore"):
+            return float(_evaluate(dim, dict.fromkeys(self._symbols, size)))
 
-    def guess(size: int, fit: Fit, doubled: str | None = None) -> Guess:
-        least = {symbol: 1 + (symbol == doubled) for symbol in symbols}
-        unequal = {s: max(size * n // _USUAL, 1) for s, n in zip(symbols, itertools.cycle(UNEQUAL_SIZES))}
-        return Guess({symbol: size * times for symbol, times in least.items()}, unequal, least, fit)
-
-    yield guess(_USUAL, Fit())
-    if not symbols:
-        return
-    # One dim may be the sum of two others, as a decoder's mask is.
-    yield from (guess(_USUAL, Fit(), symbol) for symbol in symbols if len(symbols) > 1)
-    fixed = {name: size for name, size in _inner_dims(graph, shapes) if name in symbols}
-    if (stretched := _stretched(inputs)) or fixed:
-        yield guess(_USUAL, Fit(fixed, stretched))
-    later = {symbol.name for shape in inputs for dim in shape[len(shape) > 1 :] for symbol in dim.symbols()}
-    batches = frozenset(symbols) - later
-    for size in _OTHERS:
-        if size > max(UNEQUAL_SIZES) and batches and later:
-            yield guess(size, Fit(fixed, small=batches))
-        yield guess(size, Fit(fixed))
+    def _grows(self, dim: Expr) -> bool:
+        return self._far(dim, 16 * _FAR) > self._far(dim)
 
 
-def _inner_dims(graph: ir.Graph, shapes: ShapeAnalysis) -> Iterator[tuple[str, int]]:
-    for node in graph:
-        if node.op_type in ("Conv", "Gemm", "MatMul", "MatMulInteger"):
-            data, weights = (shapes.shape(value) for value in node.inputs[:2] if value is not None)
-            if isinstance(data, Unknown) or isinstance(weights, Unknown):
+def _needs(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> Iterator[Expr]:
+    needs = (need for node in nodes for need in needs_of(node, shapes))
+    return (need.left - need.right for need in needs if isinstance(need, Agreement))
+
+
+def _likely_needs(graph: ir.Graph, shapes: ShapeAnalysis) -> Iterator[Expr]:
+    """Those of the bodies, and that every index which follows from sizes is in range."""
+    for body in graph.subgraphs():
+        yield from _needs(body, shapes)
+    for node in graph.all_nodes():
+        for need in needs_of(node, shapes):
+            if isinstance(need, Indices) and len(need.ranges) == 1:
+                (least, limit), span = need.ranges[0], span_of(node.inputs[need.place], shapes)
+                yield from (excess(least, span[0]), excess(span[1] + 1, limit)) if span else ()
+
+
+def _repaired(
+    conditions: Sequence[Expr], start: Sizes, kept: Collection[str], *, by_rank: bool
+) -> Sizes | None:
+    """Depth first: mends a broken condition by changing one of its symbols, which then stays as it is."""
+    pending = [(dict(start), frozenset(kept))]
+    for _ in range(_MOST_STEPS):
+        if not pending:
+            break
+        sizes, settled = pending.pop()
+        if not (broken := _broken(conditions, sizes)):
+            return sizes
+        first = min(broken, key=lambda each: len(set(_names(each)) - settled))
+        ways = []
+        for name in (name for name in _names(first) if name not in settled):
+            touched = [each for each in conditions if name in _names(each)]
+            musts = [each for each in touched if each == first or set(_names(each)) <= settled | {name}]
+            if size := _best_size(name, sizes, musts, touched, by_rank=by_rank):
+                changed = {**sizes, name: size}
+                ways.append(((len(_broken(conditions, changed)), size < sizes[name], name), changed, name))
+        ways.sort(key=lambda way: way[0], reverse=True)
+        pending += [(changed, settled | {name}) for _, changed, name in ways]
+    return None
+
+
+def _best_size(
+    name: str, sizes: Sizes, musts: Sequence[Expr], wanted: Sequence[Expr], *, by_rank: bool
+) -> int | None:
+    """One that meets all of `musts`, and as many of `wanted` as any does."""
+    found, own = np.empty(0), sizes[name]
+    for reach in _REACHES:
+        before, found = len(found), np.arange(1.0, reach + max(sizes.values()))
+        with np.errstate(all="ignore"):
+            for each in musts:
+                found = found[_evaluate(each, {**sizes, name: found}) == 0]
+            if not found.size:
                 continue
-            if node.op_type == "Conv":
-                pair = data[1], weights[1] * node.attributes.get_int("group", 1)
+            met = sum(_evaluate(each, {**sizes, name: found}) == 0 for each in wanted)
+        found = found[met == np.max(met)]
+        place = max(own - 1, 0) if by_rank else int(np.searchsorted(found, own))
+        if place < len(found) or len(found) == before:
+            break
+    return int(found[min(place, len(found) - 1)]) if found.size else None
+
+
+def _broken(conditions: Sequence[Expr], sizes: Sizes) -> list[Expr]:
+    with np.errstate(all="ignore"):
+        return [each for each in conditions if _evaluate(each, sizes) != 0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(expression: Expr) -> tuple[str, ...]:
+    return tuple(symbol.name for symbol in expression.symbols())
+
+
+def _evaluate(expression: Expr, sizes: Mapping[str, Any]) -> Any:
+    """As `Expr.evaluate`, but a size may be an array, and a division by 0 gives a number that meets no condition."""
+    total: Any = np.float64(0)
+    for monomial, factor in expression.terms:
+        term: Any = np.float64(factor)
+        for atom in monomial:
+            if isinstance(atom, Symbol):
+                term = term * sizes[atom.name]
+                continue
+            args = [_evaluate(arg, sizes) for arg in atom.args]
+            if atom.op == "//":
+                term = term * np.floor(args[0] / args[1])
             else:
-                turned = [node.attributes.get_int(name, 0) for name in ("transA", "transB")]
-                pair = data[-1 - turned[0]], weights[max(turned[1] - 2, -len(weights))]
-            for one, other in (pair, pair[::-1]):
-                if (symbol := one.singleton()) and other.constant is not None:
-                    yield symbol.name, other.constant
-
-
-def _stretched(inputs: Sequence[tuple[Expr, ...]]) -> dict[str, Expr]:
-    dims = [dim for shape in inputs for dim in shape]
-    bare = {symbol.name for dim in dims if (symbol := dim.singleton())}
-    return {symbol.name: dim for dim in dims for symbol in dim.symbols() if symbol.name not in bare}
-
-
-def _least_reaching(dim: Expr, name: str, sizes: Sizes) -> int:
-    """The least size from its own on, at which `dim` is as large as that. Its own, if there is none."""
-    wanted = sizes[name]
-    found = bisect.bisect_left(
-        range(_LONGEST), wanted, lo=wanted, key=lambda n: dim.evaluate({**sizes, name: n})
-    )
-    return wanted if found == _LONGEST else found
+                least, most = functools.reduce(np.minimum, args), functools.reduce(np.maximum, args)
+                term = term * (least if atom.op == "min" else most)
+                term = term * np.minimum(least, 1) if atom.op == "broadcast" else term
+        total = total + term
+    return total

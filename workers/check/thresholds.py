@@ -10,23 +10,22 @@ from passes.graph.edges import constant_of
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from passes.shapes.atoms import Operation
 from workers.check.landmarks import BOUNDS
-from workers.check.roles import COMPARISONS
+from workers.check.roles import COMPARISONS, truncates
 
 _SAMPLES = (*range(1, 33), *(1 << power for power in range(6, 25)))
 _MOST_FOR_EACH = 4
+_PAST_THE_STEPS = 300
 
 
 class Thresholds:
     def __init__(self, graph: ir.Graph, shapes: ShapeAnalysis, symbols: frozenset[str]) -> None:
         """`symbols` are those that the inputs decide."""
         self._shapes = shapes
-        self._tensors: list[tuple[Expr, ...]] = []
         gaps: dict[Expr, None] = {}
         behind: dict[ir.Value, frozenset[Expr]] = {}
         for node in graph.all_nodes():
             for value in (value for value in node.outputs if value.name):
                 shape, elements = shapes.shape(value), self._elements(value)
-                self._tensors += [] if isinstance(shape, Unknown) else [shape]
                 for each in (*(() if isinstance(shape, Unknown) else shape), *elements):
                     gaps |= dict.fromkeys(_clamps(each))
                 # Positions and floats computed from a size are not followed, but stay near it.
@@ -37,6 +36,9 @@ class Thresholds:
                     behind[value] = frozenset(size for size in elements or inherited if size.constant is None)
             if node.op_type in COMPARISONS or node.op_type in BOUNDS:
                 gaps |= dict.fromkeys(self._compared(node, behind))
+            if truncates(node, shapes) and node.inputs[0] in behind:
+                # Such integers are buckets or indices, and step at sizes that no comparison tells.
+                gaps |= dict.fromkeys(size - _PAST_THE_STEPS for size in behind[node.outputs[0]])
         self._gaps = [gap for gap in gaps if gap.symbols() and symbols >= {s.name for s in gap.symbols()}]
         """Each changes its sign at a threshold."""
 
@@ -47,16 +49,6 @@ class Thresholds:
             if any(each.name == symbol for each in gap.symbols()):
                 found.update(itertools.islice(_around(gap, symbol, others), _MOST_FOR_EACH))
         return sorted(found)
-
-    def largest_tensor(self, sizes: Mapping[str, int]) -> int:
-        """In elements."""
-        known = (
-            shape for shape in self._tensors if all(s.name in sizes for dim in shape for s in dim.symbols())
-        )
-        try:
-            return max((math.prod(dim.evaluate(sizes) for dim in shape) for shape in known), default=0)
-        except ZeroDivisionError:
-            return 0
 
     def _compared(self, node: ir.Node, behind: Mapping[ir.Value, frozenset[Expr]]) -> Iterator[Expr]:
         given = [value for value in node.inputs if value is not None]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +13,30 @@ import onnx_ir as ir
 from farm_runtime.engines.reference import OnnxRuntimeError
 from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
+from workers.check.blocks import in_blocks
 from workers.check.calibration import Calibration, has_scales_to_fit, steady_values
 from workers.check.compare import Array
+from workers.check.cost import Cost, Costs
 from workers.check.landmarks import Landmark, find_landmarks
-from workers.check.lengths import LONGEST, Lengths
 from workers.check.oracle import Oracle, element_types
 from workers.check.paths import Choice
-from workers.check.roles import Kind, Role, input_roles, truncates
-from workers.check.sizes import UNEQUAL_SIZES, Fit, Sizes, guesses
+from workers.check.roles import Kind, Role, input_roles
+from workers.check.sizes import Sizes, Solver
 from workers.check.thresholds import Thresholds
 from workers.check.turns import Turns
 from workers.check.values import Generator, Style
 from workers.check.widths import narrow_values
 
-_MAX_DYNAMIC_ELEMENTS = 1 << 22
+_USUAL = 8
+_UNEQUAL = (3, 19, 5, 7, 11, 13, 17)
+_OTHER_WISHES = (_USUAL, 2, 64, 512, 4096, 1)
+"""For a shard that needs something which no record states."""
+_CHEAP, _AFFORDABLE = Cost(16 << 20, 1 << 30), Cost(400 << 20, 1 << 35)
+"""Of a trial whose sizes the check chooses. Above the first, the dims that it is not about shrink."""
+_TIMES_THE_LEAST = 4
+"""A trial is also affordable if it costs only so many times what the least valid sizes do."""
+_HEAVY_WORK = 1 << 37
+"""If even the least sizes take several seconds, the styles that show the least are left out."""
 _DRAWS = 40
 _FEW_ELEMENTS = 256
 _FEW_NODES = 8
@@ -36,8 +46,6 @@ _AT_EACH_TURN = (Style.ORDINARY, Style.MASKED)
 """A decoder's rows are as long as they can be in the first, and padded in the second."""
 _MOST_BOUNDARY_TRIALS = 24
 _MOST_THRESHOLD_TRIALS = 16
-_CHEAP_TENSOR, _LARGEST_TENSOR = 1 << 20, 1 << 25
-"""In elements, at a threshold. Above the first the other dims shrink, and above the second it is not tried."""
 _LARGEST_COUNT = 1024
 """For an integer that may become a size."""
 
@@ -67,7 +75,10 @@ class _Operand:
 
 
 class Trials:
-    def __init__(self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, threads: int) -> None:
+    def __init__(
+        self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, threads: int, wanted: Sequence[Sizes] = ()
+    ) -> None:
+        """`wanted` are the sizes that `at` will be asked for."""
         self._shard, self._model, self._shapes, self._threads = shard, model, shapes, threads
         roles, narrow = input_roles(model.graph, shapes), narrow_values(model.graph, shapes)
         facts = (*shard.inputs, *shard.parameters)
@@ -76,24 +87,31 @@ class Trials:
             for v, f in zip(model.graph.inputs, facts, strict=True)
         ]
         self._inputs, self._parameters = described[: len(shard.inputs)], described[len(shard.inputs) :]
-        self._oracle = Oracle(shard.graph, model, shapes, threads)
         self._symbols = sorted(
             {s.name for each in self._inputs for e in (*each.shape, *(each.value or ())) for s in e.symbols()}
         )
+        self._solver = Solver(model.graph, shapes, self._symbols)
+        self._costs = Costs(model.graph, shapes, len(shard.inputs))
+        self._in_every_body = False
+        least = self._solver.wished(dict.fromkeys(self._symbols, 1), {}) or {}
+        self._least_cost = self._cost(least)
+        self._budget = _AFFORDABLE.at_least(self._least_cost, _TIMES_THE_LEAST)
+        largest = max((least, *wanted), key=lambda sizes: self._cost(sizes).memory)
+        self.graph = in_blocks(shard.graph, model, shapes, len(shard.inputs), largest)
+        """What onnxruntime runs for the shard."""
+        self._oracle = Oracle(self.graph, model, shapes, threads)
         self._styles = list(_USUAL_STYLES) if shard.inputs else [Style.ORDINARY]
         nodes = list(model.graph.all_nodes())
         self._data_decides_work = _data_decides_sizes(nodes, shapes) or any(
             n.op_type == "Loop" for n in nodes
         )
-        self._lengths: Lengths | None = None
-        if shard.inputs and shapes.has_data_dependent_sizes() and any(truncates(n, shapes) for n in nodes):
-            self._lengths = Lengths(shard.graph, model, shapes)
-            self._styles.remove(Style.LARGE)  # Floats that become sizes could ask for any amount of memory.
         dims = [[dim.constant for dim in each.shape] for each in described]
         if not self._symbols and sum(math.prod(filter(None, shape)) for shape in dims) < _FEW_ELEMENTS:
             self._styles *= 3  # A few elements may agree by chance.
         if shard.inputs and shard.nodes <= _FEW_NODES:  # Zeros do not reach far into a graph.
             self._styles.append(Style.ZEROS)
+        if shard.inputs and self._least_cost.work > _HEAVY_WORK:
+            self._styles = [Style.ORDINARY, Style.LARGE]
         self.refusal = "no valid sizes were found"
         """Why the last trial that was left out was not valid."""
         self.pinned: Mapping[str, Array] = {}
@@ -104,8 +122,6 @@ class Trials:
         """What is drawn next does not depend on what was drawn before."""
         self._generator, self._turns = Generator(seed=0), Turns(self._model.graph, self._shapes)
         self._valid_sizes: list[Sizes] = []
-        self._fit = Fit()
-        """Of the guess that was valid. It applies to all sizes that are asked for."""
 
     def weights(self, style: Style) -> list[Array]:
         drawn = [
@@ -156,46 +172,33 @@ class Trials:
 
     def valid(self, weights: Sequence[Array]) -> Iterator[Trial]:
         """Every style at sizes that are valid, then the sizes where dynamic code tends to go wrong."""
-        dims, known = [each.shape for each in self._inputs], self._fit
-        for guess in guesses(self._symbols, dims, self._model.graph, self._shapes):
-            even, unequal, self._fit = guess.even, guess.unequal, guess.fit
-            valid: list[Sizes] = []
-            for style, sizes in zip(self._styles, itertools.cycle((unequal, even))):
+        for even, unequal in self._wishes(self._symbols):
+            self._valid_sizes, tried = [], [self._wished(each) for each in (unequal, even)]
+            for style, sizes in zip(self._styles, itertools.cycle(tried)):
                 trial = self._draw(sizes, style, weights)
-                if trial := trial or (self._draw(even, style, weights) if sizes != even else None):
-                    valid += [] if trial.sizes in valid else [trial.sizes]
-                    self._valid_sizes = valid
+                if trial := trial or (self._draw(tried[1], style, weights) if sizes != tried[1] else None):
+                    self._valid_sizes += [] if trial.sizes in self._valid_sizes else [trial.sizes]
                     yield trial
-            if valid:
-                yield from self._with_each(1, even, weights)
-                if len(self._symbols) > 1 and (trial := self._draw(guess.least, Style.SMALL, weights)):
-                    yield trial
-                yield from self._with_few_rows(guess.least, weights)
+            if self._valid_sizes:
+                yield from self._at_small_sizes(even, weights)
                 return
-        self._fit = known
 
     def at(self, given: Sizes, style: Style, weights: Sequence[Array]) -> Iterator[Trial]:
-        """With some symbols at exactly these sizes, however large. A decoder gets padded rows too."""
+        """With some symbols at exactly these sizes, whatever that costs. A decoder gets padded rows too."""
         self.start_afresh()
-        free = [symbol for symbol in self._symbols if symbol not in given]
-        for guess in guesses(free, [each.shape for each in self._inputs], self._model.graph, self._shapes):
-            stretched = {name: dim for name, dim in guess.fit.stretched.items() if name in free}
-            self._fit = Fit({**guess.fit.fixed, **given}, stretched, guess.fit.small)
-            for sizes in ({**guess.unequal, **given}, {**guess.even, **given})[: 1 + bool(free)]:
-                if trial := self._draw(sizes, style, weights, exactly=given):
+        for wishes in self._wishes([symbol for symbol in self._symbols if symbol not in given]):
+            for sizes in _distinct(self._wished(wish, given) for wish in reversed(wishes)):
+                if trial := self._draw(sizes, style, weights):
                     yield trial
                     if self._turns and style is Style.ORDINARY:
-                        yield from filter(None, [self._draw(sizes, Style.MASKED, weights, exactly=given)])
+                        yield from filter(None, [self._draw(sizes, Style.MASKED, weights)])
                     return
 
     def typical(self, weights: Sequence[Array]) -> Trial:
         """At sizes that are worth timing. Of several dynamic dims, the first is taken for a batch."""
         first = next(self.valid(weights))
-        for size in (128, 32):
-            sizes = dict.fromkeys(self._symbols, size) | dict.fromkeys(self._symbols[:-1][:1], 1)
-            if trial := self._draw(sizes, Style.ORDINARY, weights):
-                return trial
-        return first
+        wish = dict.fromkeys(self._symbols, 128) | dict.fromkeys(self._symbols[:-1][:1], 1)
+        return self._draw(self._wished(wish), Style.ORDINARY, weights) or first
 
     def at_boundaries(self, weights: Sequence[Array]) -> Iterator[Trial]:
         """At the constants that the shard compares with, and the sizes at which it turns. Call it after `valid`."""
@@ -207,7 +210,7 @@ class Trials:
             if trial := self._draw(sizes, Style.ORDINARY, weights):
                 yield trial
         calls = self._turns.kinds(self._valid_sizes[-1]) if self._valid_sizes else ()
-        for sizes in {tuple(each.items()): each for each in calls}.values():
+        for sizes in filter(self._can_afford, _distinct(self._solver.near(each, ()) for each in calls)):
             yield from filter(None, (self._draw(sizes, style, weights) for style in _AT_EACH_TURN))
 
     def drawn(self, styles: Sequence[Style], weights: Sequence[Array]) -> Iterator[Trial]:
@@ -221,12 +224,11 @@ class Trials:
     ) -> Iterator[Trial]:
         """In as few trials as the inputs have room for."""
         turns: dict[str, list[list[Landmark]]] = {}
-        fitted = self._turns.fitted(self._fit(sizes))
         for each in self._inputs:
-            room = math.prod(_evaluate(each.shape, fitted))
+            room = math.prod(_evaluate(each.shape, sizes))
             largest = _LARGEST_COUNT if self._data_decides_work and not each.may_be_wide else math.inf
             marks = landmarks.get(each.name, ()) if room else ()
-            valid = [mark for mark in marks if _admits(each, mark.number, fitted, largest)]
+            valid = [mark for mark in marks if _admits(each, mark.number, sizes, largest)]
             scattered = [mark for mark in valid if not mark.fills]
             groups = [scattered[start : start + room] for start in range(0, len(scattered), room or 1)]
             if groups := [*groups, *([mark] for mark in valid if mark.fills)]:
@@ -236,71 +238,95 @@ class Trials:
             if trial := self._draw(sizes, Style.BOUNDARY, weights, placed):
                 yield trial
 
-    def _threshold_sizes(self) -> Iterator[Sizes]:
-        if not self._symbols or not self._valid_sizes or self._fit.stretched:
-            return
-        thresholds = Thresholds(self._model.graph, self._shapes, frozenset(self._symbols))
-        tried = list(map(self._fit, self._valid_sizes))
-        usual, least = tried[-1], self._fit(dict.fromkeys(self._symbols, 1))
-        wanted, beyond = [], dict(usual)
-        for symbol in self._symbols:
-            around = [{**usual, symbol: size} for size in thresholds.around(symbol, usual)]
-            beyond[symbol] = max(each[symbol] for each in (usual, *around))
-            cheap = [each for each in around if thresholds.largest_tensor(each) <= _CHEAP_TENSOR]
-            shrunk = (
-                [{**least, symbol: size} for size in thresholds.around(symbol, least)]
-                if cheap != around
-                else []
-            )
-            wanted.append([*cheap, *shrunk])
-        # In turns, so that no dim uses up the trials. The last is for a condition on several dims at once.
-        for sizes in (*filter(None, itertools.chain.from_iterable(itertools.zip_longest(*wanted))), beyond):
-            limit = _CHEAP_TENSOR if sizes is beyond else _LARGEST_TENSOR
-            if sizes not in tried and thresholds.largest_tensor(sizes) <= limit:
-                tried.append(sizes)
-                yield sizes
-
     def empty(self, weights: Sequence[Array]) -> Iterator[Trial]:
         """The other dims are small, unless the shard needs them large."""
-        usual = self._valid_sizes[-1] if self._valid_sizes else {}
-        return self._with_each(
-            0, {name: size if size > max(UNEQUAL_SIZES) else 4 for name, size in usual.items()}, weights
-        )
+        usual = self._wished(dict.fromkeys(self._symbols, 4)) or {}
+        for sizes in _distinct(self._solver.near({**usual, name: 0}, [name]) for name in usual):
+            yield from filter(None, [self._draw(sizes, Style.ORDINARY, weights)])
 
-    def _with_few_rows(self, least: Sizes, weights: Sequence[Array]) -> Iterator[Trial]:
-        """A product has code of its own for these."""
-        for symbol, size in itertools.product(self._symbols[-1:], _FEW_ROWS):
-            if trial := self._draw({**least, symbol: size}, Style.ORDINARY, weights):
-                yield trial
+    def _wishes(self, free: Sequence[str]) -> Iterator[tuple[Sizes, Sizes]]:
+        """Equal sizes and unequal ones. The later pairs are for when the first gives no valid trial."""
+        for number, size in enumerate((_USUAL, *(_OTHER_WISHES if free else ()))):
+            self._in_every_body = number > 0
+            unequal = (max(size * each // _USUAL, 1) for each in itertools.cycle(_UNEQUAL))
+            yield dict.fromkeys(free, size), dict(zip(free, unequal, strict=False))
 
-    def _with_each(self, size: int, others: Sizes, weights: Sequence[Array]) -> Iterator[Trial]:
+    def _wished(self, wish: Sizes, exactly: Mapping[str, int] = {}) -> Sizes | None:
+        """Valid sizes. The wish is halved until they are affordable, or as cheap as `exactly` allows."""
+        while (sizes := self._solver.wished(wish, exactly, in_every_body=self._in_every_body)) is not None:
+            if self._can_afford(sizes):
+                break
+            if max(wish.values(), default=1) == 1:
+                return sizes if exactly else None
+            wish = {name: (size + 1) // 2 for name, size in wish.items()}
+        return sizes
+
+    def _cost(self, sizes: Sizes) -> Cost:
+        try:
+            return self._costs.at(sizes)
+        except ZeroDivisionError:  # No run gets far.
+            return Cost(0, 0)
+
+    def _can_afford(self, sizes: Sizes) -> bool:
+        return self._cost(sizes).fits(self._budget)
+
+    def _at_small_sizes(self, usual: Sizes, weights: Sequence[Array]) -> Iterator[Trial]:
+        """Each dim at 1, all at 1, and the last at a few rows, for which a product has code of its own."""
+        ones = dict.fromkeys(self._symbols, 1)
+        wanted = [
+            *((self._at_one(name, usual), Style.ORDINARY) for name in self._symbols),
+            *([(self._wished(ones), Style.SMALL)] if len(self._symbols) > 1 else []),
+            *((self._wished({**ones, s: n}), Style.ORDINARY) for s in self._symbols[-1:] for n in _FEW_ROWS),
+        ]
+        for place, (sizes, style) in enumerate(wanted):
+            is_new = sizes not in self._valid_sizes and (sizes, style) not in wanted[:place]
+            yield from filter(None, [self._draw(sizes, style, weights)] if is_new else [])
+
+    def _at_one(self, name: str, usual: Sizes) -> Sizes | None:
+        """Or at the least that it can be."""
+        sizes = self._wished(usual, {name: 1})
+        return sizes if sizes and self._can_afford(sizes) else self._wished({**usual, name: 1})
+
+    def _threshold_sizes(self) -> Iterator[Sizes]:
+        if not self._symbols or not self._valid_sizes:
+            return
+        thresholds = Thresholds(self._model.graph, self._shapes, frozenset(self._symbols))
+        tried = list(self._valid_sizes)
+        usual, least = tried[-1], self._wished(dict.fromkeys(self._symbols, 1)) or tried[-1]
+
+        def around(symbol: str, others: Sizes) -> list[Sizes]:
+            sizes = ({**others, symbol: size} for size in thresholds.around(symbol, others))
+            return _distinct(self._solver.near(each, [symbol]) for each in sizes)
+
+        wanted, beyond = [], dict(usual)
         for symbol in self._symbols:
-            if symbol not in self._fit.fixed and (
-                trial := self._draw({**others, symbol: size}, Style.ORDINARY, weights)
-            ):
-                yield trial
+            found = around(symbol, usual)
+            beyond[symbol] = max(each[symbol] for each in (usual, *found))
+            cheap = [each for each in found if self._cost(each).fits(_CHEAP)]
+            wanted.append([*cheap, *(around(symbol, least) if cheap != found else [])])
+        # In turns, so that no dim uses up the trials. The last is for a condition on several dims at once.
+        in_turns = itertools.chain.from_iterable(itertools.zip_longest(*wanted))
+        together = (
+            each for each in _distinct([self._solver.near(beyond, ())]) if self._cost(each).fits(_CHEAP)
+        )
+        yield from (
+            each for each in _distinct([*in_turns, *together]) if each not in tried and self._can_afford(each)
+        )
 
     def _draw(
         self,
-        asked: Sizes,
+        sizes: Sizes | None,
         style: Style,
         weights: Sequence[Array],
         landmarks: Mapping[str, Sequence[Landmark]] | None = None,
-        exactly: Mapping[str, int] = {},
     ) -> Trial | None:
+        if sizes is None:
+            return None
         try:
-            sizes = self._turns.fitted(self._fit(asked))
             shapes = [_evaluate(each.shape, sizes) for each in self._inputs]
         except ZeroDivisionError:
             return None
-        if any(dim < 0 for shape in shapes for dim in shape) or not self._turns.are_valid(sizes):
-            return None
-        elements = sum(map(math.prod, shapes))
-        if not exactly.items() <= sizes.items():
-            return None
-        chosen = [size for name, size in sizes.items() if name not in exactly]
-        if max(chosen, default=0) > max(UNEQUAL_SIZES) and elements > _MAX_DYNAMIC_ELEMENTS:
-            return None
+        elements, budget = sum(map(math.prod, shapes)), self._budget.at_least(self._cost(sizes), 2)
         # Axes, sizes and counts given at run time are valid only in some combinations.
         guessing = any(each.value is None and each.dtype.kind == "i" for each in self._inputs)
         for _ in range(_DRAWS if guessing and elements < 4096 else 1):
@@ -315,10 +341,9 @@ class Trials:
             self._turns.set_lengths(named, sizes, padded=style in (Style.MASKED, Style.TIES))
             inputs = list(named.values())
             try:
-                if self._lengths and not self._lengths.are_modest(self.feeds(inputs, weights)):
-                    self.refusal = f"a float that may become a size is above {LONGEST:,}"
-                    return None
-                return Trial(asked, style, inputs, weights, *self._oracle.run(self.feeds(inputs, weights)))
+                feeds = self.feeds(inputs, weights)
+                answer = self._oracle.run(feeds, sizes, lambda found: self._cost(found).fits(budget))
+                return Trial(sizes, style, inputs, weights, *answer)
             except OnnxRuntimeError as error:
                 self.refusal = str(error)
         return None
@@ -331,6 +356,10 @@ class Trials:
         return self._generator.activation(
             shape, operand.dtype, operand.role, style, _Defaulting(1, sizes), may_be_wide=operand.may_be_wide
         )
+
+
+def _distinct(sizes: Iterable[Sizes | None]) -> list[Sizes]:
+    return list({tuple(sorted(each.items())): each for each in sizes if each is not None}.values())
 
 
 class _Defaulting(dict[str, int]):
@@ -351,8 +380,8 @@ def _admits(operand: _Operand, number: float, sizes: Sizes, largest: float) -> b
     if operand.value is not None or dtype.kind == "b":
         return False
     if role and role.limits:
-        limit = min(_evaluate(role.limits, _Defaulting(1, sizes)))
-        return kind in (Kind.INDEX, Kind.LABEL) and 0 <= number < limit
+        least, *limits = _evaluate((role.least, *role.limits), _Defaulting(1, sizes))
+        return kind in (Kind.INDEX, Kind.LABEL) and least <= number < min(limits)
     if abs(number) > largest or (kind is Kind.COUNT and not 0 <= number <= _LARGEST_COUNT):
         return False
     if kind in (Kind.SCALE, Kind.POSITIVE) and number <= 0:

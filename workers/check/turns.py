@@ -1,17 +1,16 @@
 """Sizes and lengths that make a valid call of a decoder whose cache GroupQueryAttention keeps."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from passes.assumptions.caches import Turn, turn_of
 from passes.graph.edges import constant_of
+from passes.ops.caches import Turn, turn_of
 from passes.shapes import Expr, ShapeAnalysis
 from workers.check.compare import Array
-
-Sizes = Mapping[str, int]
+from workers.check.sizes import Sizes
 
 _CALLS = (
     (2, 7, 0, 7),  # A first prompt,
@@ -38,25 +37,6 @@ class Turns:
     def __bool__(self) -> bool:
         return bool(self._turns)
 
-    def fitted(self, asked: Sizes) -> Sizes:
-        """The nearest sizes that are valid, as far as the graph leaves them open."""
-        sizes = dict(asked)
-        for turn in dict.fromkeys(self._turns.values()):
-            if turn.total is None or not _is_known(turn, sizes):
-                continue
-            new, past, total = (each.evaluate(sizes) for each in (turn.new, turn.past, turn.total))
-            if not new <= total <= past and not _solve(turn.total, past + new, sizes):
-                _solve(turn.past, max(total - new, 0), sizes)
-            if turn.new.evaluate(sizes) not in (1, turn.total.evaluate(sizes)):
-                _ = _solve(turn.batch, 1, sizes) or _solve(turn.new, 1, sizes)
-        return sizes
-
-    def are_valid(self, sizes: Sizes) -> bool:
-        """onnxruntime crashes on some that are not."""
-        demands = (excess for turn in set(self._turns.values()) for excess, _ in turn.demands())
-        known = (each for each in demands if all(symbol.name in sizes for symbol in each.symbols()))
-        return not any(each.evaluate(sizes) for each in known)
-
     def kinds(self, usual: Sizes) -> Iterator[Sizes]:
         """Each kind of call, and the calls in which a sliding window begins to hide tokens."""
         windows = {
@@ -68,7 +48,7 @@ class Turns:
                 sizes = dict(usual)
                 for dim, size in zip((turn.batch, turn.new, turn.past, turn.total), call, strict=True):
                     _ = dim is not None and _solve(dim, size, sizes)
-                yield self.fitted(sizes)
+                yield sizes
 
     def set_lengths(self, inputs: dict[str, Array], sizes: Sizes, *, padded: bool) -> None:
         """Changes the inputs that the lengths come from. If `padded`, the rows of a batch have unequal ones."""

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from workers.check.compare import Array
+from workers.check.compare import TOLERANCES, Array
+from workers.check.repeating import repeated
 from workers.check.roles import SPREAD, Kind, Role
 
 Shape = tuple[int, ...]
@@ -56,7 +57,7 @@ class Generator:
         may_be_wide: bool = False,
     ) -> Array:
         array = self._drawn(shape, dtype, role, style, sizes, may_be_wide)
-        is_mask = role is not None and role.kind is Kind.MASK and dtype.kind == "f"
+        is_mask = role is not None and role.kind is Kind.MASK and dtype.name in TOLERANCES
         if array.size and (style is Style.MASKED or (style is Style.TIES and is_mask)):
             rows = array.reshape(-1, shape[-1] if shape else 1)
             if is_mask and (len(rows) > 1 or style is Style.MASKED):
@@ -91,9 +92,13 @@ class Generator:
             return np.resize(quantised.astype(dtype), shape)
         style = Style.ORDINARY if style in _AS_ORDINARY else style
         if role is not None and role.limits:
-            return self._indices(shape, role, style, [limit.evaluate(sizes) for limit in role.limits]).astype(
-                dtype
-            )
+            least = role.least.evaluate(sizes)
+            counts = [limit.evaluate(sizes) - least for limit in role.limits]
+            return np.asarray(self._indices(shape, role, style, counts) + least).astype(dtype)
+        if role is not None and role.form:
+            draw, dims = role.form
+            if len(numbers := draw(self._random, [dim.evaluate(sizes) for dim in dims], count)) == count:
+                return np.array(numbers).astype(dtype).reshape(shape)
         kind = role.kind if role else None
         if dtype == np.bool_:
             block = self._conditions(count, style)
@@ -133,12 +138,15 @@ class Generator:
         count = min(math.prod(shape), _PERIOD)
         usual = style if style is Style.EXACT else Style.ORDINARY
         if role is not None and (quantised := self._quantised(count, dtype, role, usual)) is not None:
-            return np.resize(quantised.astype(dtype), shape)
+            return repeated(quantised.astype(dtype), shape)
         if dtype.kind in "iub" or kind is Kind.COUNT or (role is not None and role.limits):
             is_wide = dtype.kind in "iu" and (
                 dtype.itemsize == 1 or (may_be_wide and style is Style.ORDINARY)
             )
-            return self._drawn(shape, dtype, role, Style.LARGE if is_wide else style, sizes, may_be_wide)
+            style = Style.LARGE if is_wide else style
+            if role is not None and (role.limits or role.form):
+                return self._drawn(shape, dtype, role, style, sizes, may_be_wide)
+            return repeated(self._drawn((count,), dtype, role, style, sizes, may_be_wide), shape)
         if kind is Kind.MASKED_OUT and count == 1:
             block = np.full(1, -np.inf)
         elif role is not None and kind is Kind.SUMMED:
@@ -149,7 +157,7 @@ class Generator:
             block = self._random.uniform(0.5, 1.0, count) * self._random.choice([-1, 1], count)
         if kind is Kind.POSITIVE or (style is Style.SMALL and kind not in (Kind.SUMMED, Kind.MASKED_OUT)):
             block = np.abs(block)
-        return np.resize(block.astype(dtype), shape)
+        return repeated(block.astype(dtype), shape)
 
     def _quantised(self, count: int, dtype: np.dtype[Any], role: Role, style: Style) -> Array | None:
         """None if the role has no part in quantisation, or a cast stands between it and this type."""
@@ -249,7 +257,7 @@ class Generator:
             total = math.prod(sizes)
             drawn = np.resize(self._random.choice(total, min(total, count), replace=False), count)
             indices = np.stack(np.unravel_index(drawn, sizes), axis=-1)
-        if style in (Style.LARGE, Style.TIES) and role.kind is not Kind.LABEL:
+        if style in (Style.LARGE, Style.TIES) and role.kind not in (Kind.LABEL, Kind.DISTINCT_LABEL):
             indices[style is Style.TIES :: 2] -= sizes
         if role.axis is None:
             return indices.reshape(shape)

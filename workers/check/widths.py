@@ -4,7 +4,8 @@ import onnx_ir as ir
 
 from passes.graph.edges import bodies
 from passes.shapes import ShapeAnalysis, Unknown
-from workers.check.roles import COMPARISONS, SAME_ELEMENTS
+from workers.check.roles import COMPARISONS
+from workers.check.spans import SAME_ELEMENTS
 
 _ENDING = COMPARISONS | {"ArgMax", "ArgMin", "Shape", "Sign", "Size"}
 """Their results are small, whatever their operands are."""

@@ -9,9 +9,17 @@ from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
 FailureKind = Literal[
-    "refused", "crashed", "mismatch", "run_failed", "timed_out", "out_of_memory", "interrupted", "internal"
+    "refused",
+    "crashed",
+    "mismatch",
+    "run_failed",
+    "timed_out",
+    "out_of_memory",
+    "interrupted",
+    "internal",
+    "unchecked",
 ]
-Owner = Literal["compiler", "machine", "farm"]
+Owner = Literal["compiler", "machine", "farm", "check"]
 
 _KINDS: dict[FailureKind, tuple[Owner, str]] = {
     "refused": ("compiler", "IREE refused it"),
@@ -22,6 +30,7 @@ _KINDS: dict[FailureKind, tuple[Owner, str]] = {
     "out_of_memory": ("machine", "it ran out of memory"),
     "interrupted": ("machine", "it was interrupted"),
     "internal": ("farm", "it met a bug in compile-farm"),
+    "unchecked": ("check", "its code could not be compared with onnxruntime"),
 }
 
 
@@ -157,6 +166,8 @@ class Verdict(Record):
     failure: Failure | None = None
     unchecked: str | None = None
     """Why nothing could be compared."""
+    refused_at: int | None = None
+    """The place in the shard of the node at which onnxruntime refused the last inputs."""
     cannot_run: bool = False
     """It is unchecked because this worker's CPU cannot run the code."""
     handles_empty: bool = False
@@ -165,6 +176,18 @@ class Verdict(Record):
     """Paths that never reached a compared result. All else agreed, and it would be the same again."""
     narrowing_error: float | None = None
     """For code that narrows: its error on ordinary inputs over the size of its results, in root mean square."""
+
+    @property
+    def objection(self) -> Failure | None:
+        """Why the code must not be used: it is wrong, or some of it was never compared."""
+        if self.failure or self.cannot_run:
+            return self.failure
+        if self.unchecked:
+            return Failure(kind="unchecked", message=self.unchecked, culprit=self.refused_at)
+        if self.unseen:
+            message = f"{self.unseen[0].what} never reached a result"
+            return Failure(kind="unchecked", message=message, culprit=self.unseen[0].node)
+        return None
 
 
 class Figures(Record):

@@ -156,7 +156,24 @@ def test_an_unseen_path_is_cached_and_unchecked_is_not(ladder):
     assert not ladder.settle(lambda _: Verdict(unchecked="no input fits")).is_repeatable
     unseen = Verdict(unseen=(UnseenPath(node=0, what="the else branch of If"),))
     assert ladder.settle(lambda _: unseen).is_repeatable and ladder.requests
-    assert ladder.settle(target=OTHER_CPU).tried.verdict == unseen and not ladder.asked()
+    assert ladder.settle(target=OTHER_CPU).tried.failure and not ladder.asked()
+
+
+@pytest.mark.parametrize("target", ["host", OTHER_CPU])
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        Verdict(unchecked="no input fits", refused_at=0),
+        Verdict(unseen=(UnseenPath(node=0, what="a branch"),)),
+    ],
+)
+def test_code_that_was_not_wholly_compared_fails_at_once(ladder, verdict, target):
+    failure = ladder.settle(lambda _: verdict, target, can_expand=True).tried.failure
+    assert (failure.kind, failure.culprit, ladder.asked()) == ("unchecked", 0, RUNGS[:1])
+
+
+def test_code_that_no_worker_can_run_fails(ladder):
+    assert ladder.settle(lambda _: CANNOT_RUN).tried.failure.kind == "unchecked"
 
 
 def test_a_plan_asks_no_worker_and_knows_what_failed_before(ladder):

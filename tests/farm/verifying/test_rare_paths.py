@@ -34,10 +34,9 @@ def test_a_forced_branch_passes_and_verify_says_that_its_inputs_did_not_take_it(
     assert both.ok and both.variants[0].untaken_branches == ()
 
 
-def test_a_path_that_is_never_seen_is_reported_and_that_verdict_is_cached(lab):
-    (shard,) = lab.build(HIDDEN).variant.shards
-    assert shard.check == "partly_checked"
-    assert shard.unseen_paths == ('the first operand of Where, inside a body (node "gate")',)
-    again = lab.build(HIDDEN.replace("gate", "renamed"))
-    assert not again.report.core_usage.records
-    assert again.variant.shards[0].check == "partly_checked"
+def test_a_shard_with_a_path_that_is_never_seen_is_cut_until_it_is_and_that_plan_is_cached(lab):
+    built = lab.build(HIDDEN)
+    assert ({shard.check for shard in built.variant.shards}, built.fallback_ops) == ({"passed"}, [])
+    assert len(built.variant.shards) > 1 and not any("If" in shard.ops for shard in built.variant.shards)
+    built.assert_agrees(*({"x": np.ones(8, np.float32), "c": np.array(side)} for side in (True, False)))
+    assert not lab.build(HIDDEN).report.core_usage.records

@@ -9,9 +9,9 @@ from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.folding import fold_shapes
 from passes.shards import encapsulate
 from tests.building import parse
+from workers.check.adapting import adapt
 from workers.check.checker import Checker
 from workers.check.editing import Nodes, replace_nodes
-from workers.check.exact_products import make_products_exact
 from workers.check.oracle import element_types
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
@@ -77,7 +77,7 @@ class Compiler:
 
         replace_nodes(model.graph, miscompile)
         if self._exact:
-            make_products_exact(model.graph, element_types(*open_shard(shard)))
+            adapt(model.graph, element_types(*open_shard(shard)))
         return lambda weights: Counted(model, weights)
 
 

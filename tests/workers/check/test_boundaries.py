@@ -114,7 +114,8 @@ def test_a_dim_that_is_a_small_share_of_another_shards_input_is_not_left_empty()
     }
 
 
-def test_the_batch_stays_small_where_a_length_must_be_large():
+def test_a_window_gets_the_least_length_and_room_for_several_steps():
     model = "g (float[B,1,T] x, float[1,1,400] w) => (float[B,1,?] y) { y = Conv<strides = [320]>(x, w) }"
     tried = shapes_tried(shard_of(model))
-    assert max(shapes[0][0] for shapes in tried) == 2 and max(shapes[0][2] for shapes in tried) > 400
+    lengths = [shapes[0][2] for shapes in tried]
+    assert min(lengths) == 400 and 720 <= max(lengths) < 1040

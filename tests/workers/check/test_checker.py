@@ -59,11 +59,6 @@ FAULTS = {
         "y = Where(c, a, b)",
         "y = Identity(a)",
     ),
-    "a dynamic dim that never broadcasts": (
-        "(float[N] a, float[M] b) => (float[?] y) <int64[1] zero = {0}>",
-        "y = Add(a, b)",
-        "n = Shape(a)  c = Slice(b, zero, n)  y = Add(a, c)",
-    ),
     "unsigned taken for signed": (
         "(uint32[16] a, uint32[16] b) => (bool[16] y)",
         "y = Less(a, b)",

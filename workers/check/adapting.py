@@ -1,0 +1,42 @@
+"""Changes a graph so that onnxruntime gives ONNX's answer for it, on any CPU."""
+
+from collections.abc import Mapping
+
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from workers.check.editing import Nodes, bodies, replace_nodes
+from workers.check.exact_products import make_products_exact
+
+_TAKING_BFLOAT16 = frozenset(
+    """BitCast Cast CastLike Concat Constant Flatten Gather Identity Reshape Shape Size Slice Split Squeeze
+    Transpose Unsqueeze""".split()  # noqa: SIM905
+)
+_TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype")
+
+
+def adapt(graph: onnx.GraphProto, types: Mapping[str, int]) -> None:
+    """In place. `types` has the element type of each value, by name."""
+    if TensorProto.BFLOAT16 in types.values():
+        replace_nodes(graph, lambda node: _in_float32(node, types))
+    make_products_exact(graph, types)
+
+
+def _in_float32(node: onnx.NodeProto, types: Mapping[str, int]) -> list[onnx.NodeProto]:
+    """onnxruntime can move bfloat16, but hardly compute with it. So an op gets float32, and its result is rounded."""
+    is_narrow = {name: types.get(name) == TensorProto.BFLOAT16 for name in (*node.input, *node.output)}
+    if node.op_type in _TAKING_BFLOAT16 or bodies(node) or not any(is_narrow.values()):
+        return [node]
+    stem = "".join(node.output)
+    before, after = Nodes(f"{stem}.widened"), Nodes(f"{stem}.narrowed")
+    node.input[:] = [before.op("Cast", n, to=TensorProto.FLOAT) if is_narrow[n] else n for n in node.input]
+    for place, name in enumerate(node.output):
+        if is_narrow[name]:
+            node.output[place] = f"{name}.wide"
+            after.op("Cast", node.output[place], to=TensorProto.BFLOAT16, into=name)
+    for each in node.attribute:
+        if each.name in _TYPE_ATTRIBUTES and each.i == TensorProto.BFLOAT16:
+            each.i = TensorProto.FLOAT
+        elif each.t.data_type == TensorProto.BFLOAT16:
+            each.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(each.t).astype("float32")))
+    return [*before, node, *after]
