@@ -7,7 +7,9 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from farm_runtime.bundle.layout import block_of, functions_of
+from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.target import Target
+from workers.iree_backend.guards.gate import Gate
 from workers.iree_backend.kernels import reach
 from workers.iree_backend.link import link_text
 from workers.iree_backend.probe import ProbeError
@@ -30,6 +32,7 @@ __all__ = [
     "compiler_release",
     "cpu_target",
     "custom_target",
+    "gate_of",
     "gpu_target",
     "has_bfloats",
     "has_kernels",
@@ -46,7 +49,13 @@ __all__ = [
 def link(request: LinkRequest) -> bytes:
     """The variant's module. Raises LinkError."""
     functions, compounds = functions_of(block_of(request.program))
-    return serialise(link_text(request.pieces, functions, compounds, target=request.target))
+    gate = gate_of(request.program)
+    return serialise(link_text(request.pieces, functions, compounds, target=request.target, gate=gate))
+
+
+def gate_of(program: Program) -> Gate | None:
+    """What its module tests of each call by itself. Only a module with a `main` can be run without a session."""
+    return Gate.of(program) if program.is_whole else None
 
 
 def refusal(node: "ir.Node", shapes: "ShapeAnalysis") -> str | None:

@@ -17,7 +17,6 @@ def history_of(shard: Shard, outcome: LadderResult) -> ShardHistory:
         verdict_keys=tuple(map(StoredKey.of, outcome.verdict_keys)),
         recipe=tried.recipe.name,
         flags=tried.recipe.flags,
-        assumes_no_broadcast=tried.recipe.assumes_no_broadcast,
         handles_empty=is_static or bool(tried.verdict and tried.verdict.handles_empty),
         uses_kernels=tried.recipe.kernels,
         is_second_best=outcome.is_second_best,

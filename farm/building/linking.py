@@ -28,7 +28,7 @@ async def module_of(
     functions, compounds = functions_of(block_of(program))
     if not functions and not compounds:
         return None
-    key = keys.link_key(repr((functions, compounds)), pieces, target)
+    key = keys.link_key(repr((functions, compounds, backend.gate_of(program))), pieces, target)
     async with context.variants.place(), context.making(key):
         linked = await context.get(key, Linked)
         if linked is None:

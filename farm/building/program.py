@@ -1,19 +1,8 @@
 """Writes a plan as a bundle's program, with a guard for all that the code which was chosen takes for granted."""
 
 from farm.building.stored_plan import MadePlan, StoredPlan
-from farm_runtime.bundle.program import (
-    BodyGuards,
-    Guards,
-    IndexGuard,
-    IndexGuards,
-    Port,
-    Program,
-    ProgramStep,
-    SizeGuard,
-    SizeTensor,
-    Value,
-)
-from workers.planning.plan import IndexAssumptions, PlannedStep, ShardCall, Terminal, VariantPlan
+from farm_runtime.bundle.program import Guards, Port, Program, ProgramStep, Value
+from workers.planning.plan import PlannedStep, ShardCall, Terminal, VariantPlan
 
 
 def program_of(made: MadePlan) -> Program:
@@ -55,57 +44,17 @@ def _call(call: ShardCall, piece: str | None = None, *, handles_empty: bool = Tr
 def _guards(stored: StoredPlan) -> Guards:
     plan = stored.plan
     compiled = {n: stored.histories[step.call.shard] for n, step in enumerate(plan.steps) if step.is_compiled}
-    strict = {number for number, history in compiled.items() if history.assumes_no_broadcast}
     nonzero: dict[str, list[int]] = {}
     for number, history in compiled.items():
         for dim in () if history.handles_empty else plan.steps[number].dims_that_may_be_zero:
             nonzero.setdefault(dim, []).append(number)
-    indices = {body: tuple(map(_index_guards, assumed)) for body, *assumed in plan.indices}
-    by_shape, by_contents = indices.get(None, (IndexGuards(), IndexGuards()))
     return Guards(
         symbols=plan.symbols,
-        sizes=tuple(
-            SizeGuard(
-                node=each.node,
-                left=each.left,
-                right=each.right,
-                may_broadcast=each.may_broadcast,
-                body=each.body,
-                rule=each.rule,
-                unready=tuple(
-                    n for n in each.steps if n in each.equal_in or (each.may_broadcast and n in strict)
-                ),
-            )
-            for each in plan.sizes
-        ),
+        sizes=plan.sizes,
         nonzero={dim: tuple(numbers) for dim, numbers in nonzero.items()},
-        by_shape=by_shape,
-        by_contents=by_contents,
-        bodies=tuple(
-            BodyGuards(body=body, by_shape=own[0], by_contents=own[1])
-            for body, own in indices.items()
-            if body is not None
-        ),
         watched=tuple(
             number
             for number, history in compiled.items()
             if plan.steps[number].may_be_empty_unforeseen and not history.handles_empty
         ),
-    )
-
-
-def _index_guards(assumed: IndexAssumptions) -> IndexGuards:
-    return IndexGuards(
-        indices=tuple(
-            IndexGuard(
-                node=each.node, value=each.value, limits=each.limits, inputs=each.inputs, when=each.when
-            )
-            for each in assumed.indices
-        ),
-        step=_call(assumed.makers) if assumed.makers else None,
-        size_tensors={
-            value: SizeTensor(shape=shape, elements=elements)
-            for value, (shape, elements) in assumed.from_sizes.items()
-        },
-        constants=assumed.constants,
     )

@@ -47,7 +47,6 @@ class ShardHistory(Record):
     verdict_keys: tuple[StoredKey, ...]
     recipe: str
     flags: tuple[str, ...]
-    assumes_no_broadcast: bool
     handles_empty: bool
     uses_kernels: bool
     is_second_best: bool

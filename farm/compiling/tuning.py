@@ -162,7 +162,7 @@ class Tuning:
             self.target, self.ops, data_tiling=options.data_tiling, extra=options.compiler_flags
         )
         return [
-            first.model_copy(update=each.model_dump(include={"name", "flags", "assumes_no_broadcast"}))
+            first.model_copy(update=each.model_dump(include={"name", "flags"}))
             for each in others
             if each.flags != first.flags
         ]

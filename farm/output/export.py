@@ -14,6 +14,8 @@ from farm.reporting.explain import read_cluster_maps
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import INDEX, WEIGHTS, Variant, describe_variant
 from farm_runtime.bundle.parameters import SCOPE
+from farm_runtime.bundle.program import Program
+from farm_runtime.bundle.stamp import FRESH_SEED, is_stampable, stamped
 from farm_runtime.errors import FarmError, UsageError
 from farm_runtime.serving.choice import for_target
 from farm_runtime.serving.feeds import describe_port
@@ -45,15 +47,15 @@ def export_variants(
     try:
         with ExportFolder(folder) as export:
             export.add(WEIGHTS, _weights(files))
-            defaults = [
-                port.default for port in variants[0].program.main_inputs() if port.default is not None
-            ]
-            default_files = [f"default{number}.npy" for number in range(len(defaults))]
-            for name, parameter in zip(default_files, defaults, strict=True):
-                np.save(saved := io.BytesIO(), files.parameter_array(parameter))
-                export.add(name, [saved.getvalue()])
+            written: dict[tuple[str, bytes], str] = {}
             for variant, (module, flags) in zip(variants, names, strict=True):
-                export.add(module, [files.module(variant)])
+                code = files.module(variant)
+                defaults = list(_defaults(files, variant.program, draws_seeds=is_stampable(code)))
+                for default in (each for each in defaults if each not in written):
+                    written[default] = f"default{len(written)}.npy"
+                    export.add(written[default], [default[1]])
+                default_files = [written[default] for default in defaults]
+                export.add(module, [stamped(code, variant.program)])
                 export.add_flags(
                     flags, _flags(variant, module, default_files), [module, WEIGHTS, *default_files]
                 )
@@ -66,6 +68,17 @@ def export_variants(
 def _weights(files: BundleFiles) -> Iterator[bytes]:
     length = files.index.weights_length
     return (files.read_weights(start, min(_CHUNK, length - start)) for start in range(0, length, _CHUNK))
+
+
+def _defaults(files: BundleFiles, program: Program, *, draws_seeds: bool) -> Iterator[tuple[str, bytes]]:
+    """For each input that a caller need not give, its name and an .npy file of what the module gets instead."""
+    for port in program.main_inputs():
+        if port.default is not None:
+            array = files.parameter_array(port.default)
+            if port.pinned is not None or (port.is_seed and draws_seeds):
+                array = np.full_like(array, FRESH_SEED if port.is_seed else port.pinned)
+            np.save(saved := io.BytesIO(), array)
+            yield port.name, saved.getvalue()
 
 
 def _flags(variant: Variant, module: str, defaults: Sequence[str]) -> list[str]:

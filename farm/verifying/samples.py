@@ -99,7 +99,8 @@ def _variations(sizes: _Sizes, size: int, given: Mapping[str, int]) -> Iterator[
 
 def _limits(program: Program) -> dict[str, int]:
     """For each input that indexes tables, the size of the smallest."""
-    limits: dict[str, int] = {}
+    limits = {port.name: port.table_length for port in program.inputs if port.table_length is not None}
+    # Formats 1 and 2 tell it only through their guards.
     held = (each.by_contents.indices for each in program.guards.of_indices())
     for guard in itertools.chain(*held):
         if len(guard.inputs) == 1 and all(limit.isdigit() for limit in guard.limits):

@@ -5,15 +5,36 @@ Where the data supply a size, a pad, a step or an axis, the op's code tests that
 
 from collections.abc import Sequence
 
-from passes.ops.needs import Needs, any_of, at_most, broadcast, equal, fits, multiple, single
+from passes.ops.needs import (
+    Needs,
+    any_of,
+    at_most,
+    broadcast,
+    equal,
+    excess,
+    fits,
+    multiple,
+    single,
+    usually_zero,
+)
 from passes.ops.record import Op, Operands, Shape, alike, nothing
 from passes.shapes.exactness import LARGEST_DIM
 from passes.shapes.expr import product, total
 
 
 def _reshape(given: Operands) -> Needs:
-    if given.integers(1) is not None:
-        yield from equal(product(given[0]), product(given.result()))
+    if (target := given.integers(1)) is None:
+        return
+    count, result = product(given[0]), given.result()
+    if not any(symbol.source is given.node.outputs[0] for dim in result for symbol in dim.symbols()):
+        yield from equal(count, product(result))
+        return
+    # A computed entry may be 0 or -1, which compiled code would take at face value.
+    stated = [dim if size.is_constant(0) else size for size, dim in zip(target, result, strict=True)]
+    stated = [size for size in stated if not size.is_constant(-1)]
+    yield from usually_zero(total(excess(1, size) for size in stated), "a computed size is 0 or -1")
+    rest = count % product(stated) if len(stated) < len(target) else count - product(stated)
+    yield from usually_zero(excess(rest, 0) + excess(0, rest), "the number of elements would change")
 
 
 def _squeeze(given: Operands) -> Needs:

@@ -9,7 +9,13 @@ def convolution(given: Operands, weights: int = 1, bias: int = 2) -> Needs:
     yield from equal(given[0][1], channels * groups)
     yield from multiple(maps, groups, "the number of filters")
     yield from fits(given[bias], [maps])
-    yield from _window_fits(given, tuple(window))
+    yield from _window(given, tuple(window))
+    rank, padding = len(window), given.attribute("auto_pad", "NOTSET")
+    pads = (padding == "NOTSET" and given.attribute("pads", ())) or [0] * 2 * rank
+    for axis, step in enumerate(given.attribute("dilations", ()) or [1] * rank):
+        reach = 1 if padding.startswith("SAME") else (window[axis] - 1) * step + 1
+        length = given[0][2 + axis] + pads[axis] + pads[rank + axis]
+        yield from at_most(reach, length, "the image is too small for the window")
 
 
 def _transposed(given: Operands) -> Needs:
@@ -17,15 +23,15 @@ def _transposed(given: Operands) -> Needs:
     yield from equal(given[0][1], channels)
     yield from multiple(channels, groups, "the number of channels")
     yield from fits(given[2], [maps * groups])
-    yield from _window_fits(given, tuple(window))
+    yield from _window(given, tuple(window))
+    for dim in given.result()[2:]:
+        yield from at_most(1, dim, "the image is too small for the pads")
     yield from at_most(1, any_of(given[0][1:]), "the image must not be empty")
 
 
-def _window_fits(given: Operands, window: Shape) -> Needs:
+def _window(given: Operands, window: Shape) -> Needs:
     yield from fits(window, given.attribute("kernel_shape", ()))
     yield from at_most(1, any_of(window), "the window must not be empty")
-    for dim in given.result()[2:]:
-        yield from at_most(1, dim, "the image is too small for the window")
 
 
 def pool(given: Operands) -> Needs:
@@ -42,7 +48,8 @@ def _causal_convolution(given: Operands) -> Needs:
 
 
 def _resize(given: Operands) -> Needs:
-    return at_most(any_of(given.result()), any_of(given[0]), "an empty tensor cannot grow")
+    if sizes := given.integers(3):
+        yield from at_most(any_of(sizes), any_of(given[0]), "an empty tensor cannot grow")
 
 
 def _grid_sample(given: Operands) -> Needs:
@@ -58,9 +65,9 @@ def _roi_align(given: Operands) -> Needs:
 def _short_transform(given: Operands) -> Needs:
     yield from single(given[1], "the step")
     yield from single(given[3], "the length of a frame")
-    if length := given.integers(3):
-        yield from fits(given[2], length)
-    yield from at_most(1, given.result()[1], "the signal is shorter than a frame")
+    for length in given.integers(3) or given[2]:
+        yield from fits(given[2], [length])
+        yield from at_most(length, given[0][1], "the signal is shorter than a frame")
 
 
 STANDARD = {

@@ -30,6 +30,7 @@ class ShapeAnalysis:
     def reset(self) -> None:
         """Forgets every answer. Needed when a node or an input has changed, not when nodes were added."""
         graph = self._model.graph
+        self._inputs = frozenset(graph.inputs)
         self._inference = Inference(
             self._model, SymbolTable(graph, self._given, self.limits, self.least), graph
         )
@@ -53,11 +54,11 @@ class ShapeAnalysis:
     ) -> list[Facts | Unknown]:
         """What is known of `values`, over symbols s0, s1, ... that are blind to the model's names.
 
-        `assuming` replaces some symbols first.
+        A symbol that is no dim of an input has a u for the s. `assuming` replaces some symbols first.
         """
         infos = [self._inference.info(value) for value in values]
         assumed = _stated(infos, assuming)
-        renamed = canonical_symbols(list(assumed.values()))
+        renamed = canonical_symbols(list(assumed.values()), self._inputs)
         text = {expr: str(each.substitute(renamed)) for expr, each in assumed.items()}
         answers: list[Facts | Unknown] = []
         for info in infos:
@@ -74,7 +75,9 @@ class ShapeAnalysis:
     ) -> dict[str, str]:
         """For each symbol in the `facts` of these values, the name that it has here."""
         assumed = _stated([self._inference.info(value) for value in values], assuming)
-        return {twin.name: name for name, twin in canonical_symbols(list(assumed.values())).items()}
+        return {
+            twin.name: name for name, twin in canonical_symbols(list(assumed.values()), self._inputs).items()
+        }
 
     def info(self, value: ir.Value) -> Info:
         """The whole record, floats and partly known contents included. For the passes of this package."""

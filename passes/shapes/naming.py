@@ -3,7 +3,7 @@
 import keyword
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from passes.shapes.atoms import Atom, Symbol
 from passes.shapes.expr import Expr
@@ -25,8 +25,13 @@ def identifier(text: str) -> str:
     return name if is_identifier(name) else f"dim_{name}"
 
 
-def canonical_symbols(exprs: Sequence[Expr]) -> dict[str, Symbol]:
-    """Maps each symbol's name to a twin named s0, s1, ...
+def is_foreseen(canonical_name: str) -> bool:
+    """Whether the symbol is a dim of one of the model's inputs, and so is known before a run."""
+    return canonical_name.startswith("s")
+
+
+def canonical_symbols(exprs: Sequence[Expr], inputs: Container[object] | None = None) -> dict[str, Symbol]:
+    """Maps each symbol's name to a twin named s0, s1, ... One that is no dim of the `inputs` has a u for the s.
 
     Symbols that stand alone are numbered first, by position. The order within a compound expression
     depends on names, so the others are numbered by the part they play in all the expressions.
@@ -35,7 +40,8 @@ def canonical_symbols(exprs: Sequence[Expr]) -> dict[str, Symbol]:
 
     def number(symbol: Symbol) -> None:
         if symbol.name not in renamed:
-            renamed[symbol.name] = Symbol(symbol.source, symbol.kind, symbol.index, f"s{len(renamed)}")
+            letter = "s" if inputs is None or (symbol.kind == "shape" and symbol.source in inputs) else "u"
+            renamed[symbol.name] = Symbol(symbol.source, symbol.kind, symbol.index, f"{letter}{len(renamed)}")
 
     def role(symbol: Symbol) -> list[str]:
         known = {name: twin.name for name, twin in renamed.items()} | {symbol.name: "!"}

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import cache
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -21,6 +22,7 @@ from passes.shards import encapsulate
 from tests.sweep.running import run_module
 from workers.inference import open_shard
 from workers.iree_backend import subnormals
+from workers.iree_backend.guards.placing import complaints_of
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.lowering import lower
 from workers.iree_backend.recipes import ladder
@@ -132,7 +134,12 @@ class Bench:
         ]
         types = [expected[number][0][cases[number].outputs.index(name)].dtype for number, name in outputs]
         weights = [value.const_value.numpy() for value in use.parameters]
-        found = [dict(zip(outputs, run, strict=True)) for run in self._run(module, weights, runs, types)]
+        complaints = complaints_of(lowered)
+        results = self._run(module, weights, runs, [*types, *[np.dtype(np.int64)] * bool(complaints)])
+        for report in (run.pop() for run in results if complaints):
+            if report[0]:
+                raise RunError(f"a guard refused valid inputs: {complaints[report[0] - 1]}, {report[1:]}")
+        found = [dict(zip(outputs, run, strict=True)) for run in results]
         return [
             [[run[number, name] for name in case.outputs] for run in found[: len(case.runs)]]
             for number, case in enumerate(cases)

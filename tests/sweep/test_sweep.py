@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import pytest
 
+from passes.ops import OPS
 from tests.sweep.case import Case
 from tests.sweep.cases import all_cases
 from tests.sweep.judging import expected_of, judge
 from tests.sweep.limits import LIMITS
 from tests.sweep.sweeping import sweep
 from tests.sweep.values import F32, I64, every_magnitude
-from workers.iree_backend import support
 from workers.iree_backend.formulas import FORMULAS
 from workers.iree_backend.rewrites import REWRITES
 
@@ -49,15 +49,8 @@ def test_every_op_is_swept_or_never_compiled(cases):
     """Up to the newest opset that onnxruntime implements in full."""
     schemas = onnx.defs.get_all_schemas_with_history()
     standard = {s.name for s in schemas if not s.domain and s.since_version <= 25}
-    not_on_numbers = {
-        op
-        for op in standard
-        if any(word in op for word in ("Sequence", "Optional", "String", "Regex", "Image"))
-    } - {"ReverseSequence"}
-    random_ops = {op for op in standard if "Random" in op} | {"Bernoulli", "Multinomial"}
-    never = support._NOT_LOWERED | not_on_numbers | random_ops
-    gone_before_lowering = {"Constant", "Scatter"}
-    wanted = (standard - never - gone_before_lowering) | {op.rpartition(":")[2] for op in REWRITES}
+    recorded = {op for domain, op in OPS if domain or op in standard} - {"Constant"}
+    wanted = recorded | {op.rpartition(":")[2] for op in REWRITES}
     assert wanted - {case.op for case in cases} == set()
 
 

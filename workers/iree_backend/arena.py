@@ -13,7 +13,7 @@ from workers.iree_backend.vm_text import SUCCESSOR, scratch_slot
 
 Homes = tuple[int | None, ...]
 
-_NEW_FENCE = "hal.fence.create"
+_NEW_FENCE, _ALLOCATE = "hal.fence.create", "hal.allocator.allocate"
 _SAME_MEMORY = ("hal.buffer_view.create", "hal.buffer_view.buffer", "hal.buffer.subspan")
 
 
@@ -83,9 +83,9 @@ def _root(value: mlir.Value) -> mlir.Value:
 
 
 def _is_outside(value: mlir.Value) -> bool:
-    """A weight, or a decoder's cache."""
+    """A weight, a decoder's cache, or the report of the guards."""
     op = ops.maker(value)
-    return op is not None and (op.name == "vm.global.load.ref" or ops.callee(op) == SUCCESSOR)
+    return op is not None and (op.name == "vm.global.load.ref" or ops.callee(op) in (SUCCESSOR, _ALLOCATE))
 
 
 def _take(call: mlir.Operation, slot: mlir.Value) -> None:

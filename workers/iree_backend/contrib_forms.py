@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from passes.assumptions.caches import shape_at
+from passes.ops import Operands
 from passes.shapes import ShapeAnalysis
 
 Lacking = dict[str, object]
@@ -28,7 +28,7 @@ def _gives(node: ir.Node, *places: int) -> bool:
 
 
 def _is_open(node: ir.Node, shapes: ShapeAnalysis, *places: int, dims: slice = slice(-1, None)) -> bool:
-    return any(dim.constant is None for place in places for dim in shape_at(node, place, shapes)[dims])
+    return any(dim.constant is None for place in places for dim in Operands(node, shapes)[place][dims])
 
 
 def _type_at(node: ir.Node, place: int, shapes: ShapeAnalysis) -> object:
@@ -37,10 +37,9 @@ def _type_at(node: ir.Node, place: int, shapes: ShapeAnalysis) -> object:
 
 
 def _grouped_attention(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
-    new = [shape[1].constant for place in (0, 1) if len(shape := shape_at(node, place, shapes)) > 1]
+    new = [shape[1].constant for place in (0, 1) if len(shape := Operands(node, shapes)[place]) > 1]
     return {
         "a quantised cache": _type_at(node, 3, shapes) not in (None, _type_at(node, 0, shapes)),
-        "a cache that slides": node.attributes.get_int("sliding_window_cache", 0),
         "norms of its own": _has(node, 14, 15),
         "query_seqlens": _has(node, 16),
         "its scores as an output": _gives(node, 3),
@@ -52,10 +51,8 @@ def _grouped_attention(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
 def _attention(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
     mask, past = (5, 8) if node.op_type == "QAttention" else (3, 4)
     return {
-        "rotary positions": node.attributes.get_int("do_rotary", 0),
-        "a cache of a fixed length": node.attributes.get_int("past_present_share_buffer", 0),
         "a present cache but no past one": _gives(node, 1) and not _has(node, past),
-        "a mask of four dims": len(shape_at(node, mask, shapes)) > 3,
+        "a mask of four dims": len(Operands(node, shapes)[mask]) > 3,
         "no bias": not _has(node, 2),
         "results other than float32": shapes.dtype(node.outputs[0]) != ir.DataType.FLOAT,
         "weights whose shape is not static": _is_open(node, shapes, 1),
@@ -63,7 +60,7 @@ def _attention(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
 
 
 def _multi_head_attention(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
-    ranks = [len(shape_at(node, place, shapes)) for place in range(3)]
+    ranks = [len(Operands(node, shapes)[place]) for place in range(3)]
     return {
         "packed operands": ranks not in ([3, 3, 3], [3, 4, 4]),
         "keys in heads beside a cache": ranks[1] == 4 and (_has(node, 6) or _gives(node, 1, 2)),
@@ -78,26 +75,22 @@ def _multi_head_attention(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
 
 def _rotary(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
     return {
-        "packed batches": node.attributes.get_int("is_packed_batching", 0),
         "a head size that is not static": _is_open(node, shapes, 0, 2, 3),
     }
 
 
 def _packed_product(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
     return {
-        "this number of bits": node.attributes.get_int("bits", 4) not in (2, 4, 8),
         "blocks that are out of order": _has(node, 4),
-        "weights that were packed for a GPU": node.attributes.get_int("weight_prepacked", 0),
         "weights whose shape is not static": _is_open(node, shapes, 1, 2, 3, 4, 5, dims=slice(None)),
-        "empty weights": any(dim.is_constant(0) for dim in shape_at(node, 1, shapes)),
+        "empty weights": any(dim.is_constant(0) for dim in Operands(node, shapes)[1]),
     }
 
 
 def _packed_gather(node: ir.Node, shapes: ShapeAnalysis) -> Lacking:
-    rank, bits = len(shape_at(node, 0, shapes)), node.attributes.get_int("bits", 4)
+    rank, bits = len(Operands(node, shapes)[0]), node.attributes.get_int("bits", 4)
     is_along_bytes = (node.attributes.get_int("quantize_axis", 1) + 1) % max(rank, 1) == 0
     return {
-        "this number of bits": bits not in (2, 4, 8),
         "blocks across its packed bytes": bits < 8 and not (is_along_bytes and rank > 1),
         "a table whose shape is not static": _is_open(node, shapes, 0, 2, 3, dims=slice(None)),
     }

@@ -15,6 +15,7 @@ from iree.compiler.passmanager import PassManager
 
 from passes.shapes.rules import opaque
 from workers.iree_backend.contexts import new_context
+from workers.iree_backend.guards.placing import GUARD
 
 FLAGS = ("--iree-input-type=none",)
 """For compiling what `in_core_dialects` returns."""
@@ -29,7 +30,7 @@ _SIMPLIFIED_TOO = re.compile(r"torch\.(?:operator|prim\.(?:If|Loop)|aten\.(?:app
 
 def is_all_kernels(model: onnx.ModelProto) -> bool:
     """Whether the farm's kernels compute all of a lowered shard, and IREE only hands their results over."""
-    return {node.op_type for node in model.graph.node} - _HANDING_OVER == {opaque.OP}
+    return {node.op_type for node in model.graph.node if node.name != GUARD} - _HANDING_OVER == {opaque.OP}
 
 
 def is_worth_trying(text: str, flags: Sequence[str], *, all_kernels: bool) -> bool:

@@ -1,17 +1,21 @@
 """Joins relocated pieces into one VM module. The work is a few lines of glue for each use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 
 from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, Call, Function, number_uses, room_for
 from farm_runtime.bundle.layout import Compound
 from farm_runtime.bundle.parameters import parameter_key
 from farm_runtime.bundle.target import Target
+from workers.iree_backend.guards import reports
+from workers.iree_backend.guards.gate import UNGUARDED, Gate
 from workers.iree_backend.slots import assign_slots
 from workers.iree_backend.vm_control import compound_function
 from workers.iree_backend.vm_cpu import REQUIRE_CPU, cpu_test
 from workers.iree_backend.vm_support import IMPORTS, SESSION_PRESENT, SUPPORT
 from workers.iree_backend.vm_tensors import TENSOR_IMPORTS, tensor_routines
 from workers.iree_backend.vm_text import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
+from workers.iree_backend.vm_writer import VmWriter, views
 from workers.messages.results import Piece
 
 __all__ = ["Call", "Function", "link_text"]
@@ -25,24 +29,34 @@ def link_text(
     compounds: Sequence[Compound] = (),
     *,
     target: Target | None = None,
+    gate: Gate | None = None,
 ) -> str:
     """A module that exports `functions`, the `compounds` that call them, and each piece alone.
 
     A piece goes by its prefix, and takes `(use, inputs...)`. With no `target`, it runs on any CPU untested.
+    The `gate` stands in front of `main`.
     """
     calls = [call for function in functions for call in function.calls]
     uses = number_uses(calls)
     cpu_imports, require_cpu = cpu_test(target)
-    imports, parts = {**IMPORTS, **cpu_imports}, [SUPPORT, require_cpu]
+    imports, parts = {**IMPORTS, **TENSOR_IMPORTS, **cpu_imports}, [SUPPORT, require_cpu, reports.ROUTINES]
     cells: dict[str, int] = {}
     for prefix, example in {call.piece: call for call in calls}.items():
         piece = pieces[prefix]
         imports |= piece.imports
         parts += [piece.body, _lone_function(example, pieces), *_tables(piece, list(uses[prefix]), cells)]
-    parts += [_function(function, pieces, uses) for function in functions]
-    if compounds:
-        imports = TENSOR_IMPORTS | imports
-        parts += [tensor_routines(is_cpu=target is None or target.is_cpu), *map(compound_function, compounds)]
+        parts += [reports.report_reader(piece)] if piece.complaints else []
+    if gate:
+        functions = [replace(each, name=UNGUARDED) if each.name == "main" else each for each in functions]
+        compounds = [
+            replace(each, function=UNGUARDED) if each.function == "main" else each for each in compounds
+        ]
+        parts.append(gate.text())
+    for function in functions:
+        numbers = [uses[call.piece][call.parameters] for call in function.calls]
+        parts.append(_exported(function, pieces, numbers, gate.never_empty if gate else ()))
+    parts += [compound_function(each, gate.bodies if gate else ()) for each in compounds]
+    parts += [tensor_routines(is_cpu=target is None or target.is_cpu)]
     parts += [_loading(uses, list(cells))]
     body = "\n".join([*(imports[name] for name in sorted(imports)), *parts])
     return f"module attributes {{vm.toplevel}} {{\nvm.module public @module {{\n{body}\n}}\n}}\n"
@@ -135,48 +149,48 @@ def _lone_function(example: Call, pieces: Mapping[str, Piece]) -> str:
     inputs = tuple(range(len(example.inputs)))
     outputs = tuple(range(len(inputs), len(inputs) + len(example.outputs)))
     function = Function(example.piece, inputs, outputs, (Call(example.piece, (), inputs, outputs),))
-    return _exported(function, pieces, ["%use: i32"], [None])
-
-
-def _function(function: Function, pieces: Mapping[str, Piece], uses: Uses) -> str:
-    return _exported(function, pieces, [], [uses[call.piece][call.parameters] for call in function.calls])
+    return _exported(function, pieces, [None], ())
 
 
 def _exported(
-    function: Function, pieces: Mapping[str, Piece], leading: list[str], uses: list[int | None]
+    function: Function, pieces: Mapping[str, Piece], uses: Sequence[int | None], never_empty: Container[int]
 ) -> str:
-    """Queues every call without waiting, so that the device never drains between two clusters."""
-    arguments = ", ".join([*leading, *(f"%v{value}: {VIEW}" for value in function.inputs)])
-    numbers = [[use, *slots] for use, slots in zip(uses, assign_slots(function, pieces), strict=True)]
-    constants = sorted({0, *(number for each in numbers for number in each if number is not None)})
-    lines = [
-        f"vm.func private @{function.name}({arguments}) -> ({_views(function.outputs)}) {FUNCTION_ATTRIBUTES} {{",
-        "%flags = vm.const.i64 0",
-        *(f"%c{number} = vm.const.i32 {number}" for number in constants),
-        f"%device = vm.call @hal.devices.get(%c0) : (i32) -> {DEVICE}",
-    ]
+    """Queues every call without waiting, so that the device never drains between two clusters.
+
+    Where a use is None, the function takes its number as its first argument.
+    """
+    w = VmWriter()
+    w.op("vm.const.i64 0", "%flags")
+    device = w.call("hal.devices.get", [(w.i32(0), "i32")], DEVICE)
     made_by: dict[int, int] = {}
-    for index, call in enumerate(function.calls):
+    reporting = [index for index, call in enumerate(function.calls) if pieces[call.piece].complaints]
+    for index, (call, use, slots) in enumerate(
+        zip(function.calls, uses, assign_slots(function, pieces), strict=True)
+    ):
+        for view in views(call.inputs) if function.first + index in never_empty else ():
+            w.run("farm.require_elements", [view])
         # On a GPU, code that reads none of its inputs signals without waiting, so the last fence alone is not
         # enough. It is awaited too, so that one cluster's memory is free before the next one's is taken.
         earlier = {*(made_by.get(value, -1) for value in call.inputs), index - 1}
-        given = ["%use" if number is None else f"%c{number}" for number in numbers[index]]
-        operands = [*given, _names(call.inputs), f"%wait{index}, %done{index}"]
-        types = [*["i32"] * len(given), _views(call.inputs), FENCE, FENCE]
-        lines += [
-            _joined(f"%wait{index}", earlier),
-            f"%done{index} = vm.call @hal.fence.create(%device, %flags) : ({DEVICE}, i64) -> {FENCE}",
-            f"{_names(call.outputs)} = vm.call @{call.piece}.call({', '.join(filter(None, operands))})"
-            f" : ({', '.join(filter(None, types))}) -> ({_views(call.outputs)})",
-        ]
+        w.lines += [_joined(f"%wait{index}", earlier), reports.noting_step(w.i64(function.first + index))]
+        w.run("hal.fence.create", [(device, DEVICE), ("%flags", "i64")], [(f"%done{index}", FENCE)])
+        numbers = [("%use" if use is None else w.i32(use), "i32"), *((w.i32(slot), "i32") for slot in slots)]
+        w.run(
+            f"{call.piece}.call",
+            [*numbers, *views(call.inputs), (f"%wait{index}", FENCE), (f"%done{index}", FENCE)],
+            [*views(call.outputs), *[(f"%report{index}", VIEW)] * bool(pieces[call.piece].complaints)],
+        )
         made_by |= dict.fromkeys(call.outputs, index)
-    lines += [
-        _joined("%all", {*(made_by.get(value, -1) for value in function.outputs), len(function.calls) - 1}),
-        awaiting("%all"),
-        f"vm.return {_names(function.outputs)} : {_views(function.outputs)}".removesuffix(" : "),
-        f"}}\nvm.export @{function.name}",
-    ]
-    return "\n".join(lines)
+    last = {*(made_by.get(value, -1) for value in function.outputs), *reporting, len(function.calls) - 1}
+    w.lines += [_joined("%all", last), awaiting("%all")]
+    for index in reporting:
+        w.lines.append(reports.noting_step(w.i64(function.first + index)))
+        w.run(f"{function.calls[index].piece}.read_report", [(f"%report{index}", VIEW)])
+    w.give(views(function.outputs))
+    arguments = [*[("%use", "i32")] * (None in uses), *views(function.inputs)]
+    return (
+        f"{w.function(function.name, arguments, [VIEW] * len(function.outputs))}\nvm.export @{function.name}"
+    )
 
 
 def _joined(name: str, calls: set[int]) -> str:
@@ -184,11 +198,3 @@ def _joined(name: str, calls: set[int]) -> str:
     if not fences:
         return f"{name} = vm.const.ref.zero : {FENCE}"
     return f"{name} = vm.call.variadic @hal.fence.join(%flags, [{fences}]) : (i64, {FENCE} ...) -> {FENCE}"
-
-
-def _names(values: Sequence[int]) -> str:
-    return ", ".join(f"%v{value}" for value in values)
-
-
-def _views(values: Sequence[int]) -> str:
-    return ", ".join([VIEW] * len(values))

@@ -11,6 +11,7 @@ from passes.shapes import annotate
 from passes.shards import Shard
 from workers.inference import analyse_from_inputs
 from workers.iree_backend.formulas import write_formulas
+from workers.iree_backend.guards.placing import ShardGuards
 from workers.iree_backend.kernels.placing import place_kernels
 from workers.iree_backend.rewrites import rewrite_for_iree, standardise
 from workers.messages.requests import Recipe
@@ -21,6 +22,8 @@ def lower(
 ) -> onnx.ModelProto:
     # A shard of onnxruntime's own ops names no standard opset, and their rewrites need one.
     model.opset_imports.setdefault("", 21)
+    with runner.running("place_guards", model):
+        guards = ShardGuards(model, analyse_from_inputs(shard, model))
     if recipe.expand:
         with runner.running("expand_functions", model):
             expand_functions(model, analyse_from_inputs(shard, model), list(model.graph))
@@ -33,6 +36,7 @@ def lower(
     with runner.running("rewrite_for_iree", model):
         rewrite_for_iree(model, analyse_from_inputs(shard, model), has_doubles=target.is_cpu)
     with runner.running("annotate_shapes", model):
+        guards.finish()
         shapes = analyse_from_inputs(shard, model)
         annotate(model, shapes)
     with runner.running("write_formulas"):

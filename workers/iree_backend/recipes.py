@@ -33,8 +33,7 @@ _DATA_TILING = ("--iree-global-opt-data-tiling",)
 """Of IREE's ways to tile data, the one that takes attention with a mask and dynamic dims."""
 _LARGE_TILES = (f"--iree-llvmcpu-matmul-tile-bytes={4 << 20}",)
 """Rereads a product's operands less, but leaves fewer tiles to spread over the cores, so only timing can choose it."""
-_STRICT_SHAPES = "iree-torch-use-strict-symbolic-shapes"
-_CAUTIOUS = (f"--{_STRICT_SHAPES}=false", "--iree-opt-const-expr-hoisting=false")
+_CAUTIOUS = ("--iree-torch-use-strict-symbolic-shapes=false", "--iree-opt-const-expr-hoisting=false")
 _CAUTIOUS_CPU = (
     "--iree-llvmcpu-fail-on-out-of-bounds-stack-allocation=false",
     "--iree-llvmcpu-fail-on-large-vector=false",
@@ -56,7 +55,7 @@ def ladder(
     }
     if target.is_cpu and data_tiling:
         rungs = {"data-tiling": (*base, *_DATA_TILING, *_IM2COL), **rungs}
-    recipes = [_recipe(target, name, (*flags, *extra)) for name, flags in rungs.items()]
+    recipes = [Recipe(name=name, flags=(*flags, *extra)) for name, flags in rungs.items()]
     if data_tiling and cpu_for(target.architecture, target.features) and not _HEAVY.isdisjoint(ops):
         recipes.insert(0, recipes[0].model_copy(update={"name": KERNELS, "kernels": True}))
     return recipes
@@ -75,14 +74,7 @@ def candidates(
     }.isdisjoint(ops):
         return []
     settings = {"default": (), "large-tiles": (*_DATA_TILING, *_LARGE_TILES, *_IM2COL)}
-    return [_recipe(target, name, (*_base(target), *flags, *extra)) for name, flags in settings.items()]
-
-
-def _recipe(target: Target, name: str, flags: tuple[str, ...]) -> Recipe:
-    # The last mention of a flag holds, and it may be the user's.
-    values = dict(flag.lstrip("-").partition("=")[::2] for flag in (*target.flags, *flags))
-    is_strict = values.get(_STRICT_SHAPES, "").lower() not in ("false", "0")
-    return Recipe(name=name, flags=flags, assumes_no_broadcast=is_strict)
+    return [Recipe(name=name, flags=(*_base(target), *flags, *extra)) for name, flags in settings.items()]
 
 
 def _base(target: Target) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from farm_runtime.bundle.parameters import SCOPE, ArchiveLayout
 from workers.iree_backend import subnormals
+from workers.iree_backend.vm_text import REPORT_LENGTH
 
 _MAX_DATA_BYTES = 8 << 20
 _RUN_FLAGS = "run.flags"
@@ -42,7 +43,11 @@ def run_files(
     return files | {_RUN_FLAGS: "\n".join([*flags, ""]).encode()}
 
 
-def reproducer(graph: bytes, mlir: str, flags: Sequence[str], run: dict[str, bytes]) -> dict[str, bytes]:
+def reproducer(
+    graph: bytes, mlir: str, flags: Sequence[str], run: dict[str, bytes], *, has_report: bool = False
+) -> dict[str, bytes]:
+    if has_report and _RUN_FLAGS in run:
+        run = run | {_RUN_FLAGS: run[_RUN_FLAGS] + f"--expected_output={REPORT_LENGTH}xi64=0\n".encode()}
     lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"']
     if mlir:
         lines.append(shlex.join(["iree-compile", "shard.mlir", *flags, "-o", "shard.vmfb"]))

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of, operands
+from passes.ops import OPS, why_not_compiled
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import ShapeAnalysis, Unknown
 from passes.shards.positions import op_name
@@ -20,9 +21,6 @@ TYPES = frozenset(
 )
 HELD_TYPES = TYPES | NARROW
 
-_NOT_LOWERED = frozenset(
-    {"Col2Im", "DeformConv", "MaxRoiPool", "MaxUnpool", "MelWeightMatrix", "TfIdfVectorizer", "Unique"}
-)
 _ON_NARROW_TYPES = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 _MOST_OPERANDS = 256
 """IREE's time grows with the square of a node's inputs and outputs."""
@@ -34,8 +32,8 @@ _SOUND_IN_OLD_OPSETS = frozenset(
 def refusal(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
     """Why `node` cannot be compiled, or None if it is worth a try."""
     op = op_name(node)
-    if (node.domain and op not in REWRITES) or op in _NOT_LOWERED:
-        return f"IREE has no op {op.replace('::', '.')}"
+    if (node.domain, node.op_type) not in OPS:
+        return why_not_compiled(node, shapes)
     if len(node.inputs) + len(node.outputs) > _MOST_OPERANDS:
         return f"IREE is too slow to compile a node with more than {_MOST_OPERANDS} inputs and outputs"
     opset = node.graph.opset_imports.get("", OLDEST_OPSET) if node.graph else OLDEST_OPSET
@@ -52,4 +50,4 @@ def refusal(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
         shape = shapes.shape(value)
         if isinstance(shape, Unknown):
             return f"IREE needs each tensor's rank, and one is not known: {shape.reason}"
-    return weak_form(node, shapes) or unwritten_form(node, shapes)
+    return weak_form(node, shapes) or unwritten_form(node, shapes) or why_not_compiled(node, shapes)

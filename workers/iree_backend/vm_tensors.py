@@ -1,13 +1,19 @@
-"""The routines with which a module's branches and loops read, make, slice and stack tensors.
+"""The routines with which a module's branches, loops and guards read, make, slice and stack tensors.
 
 They run between calls of its other functions, while the device has nothing queued.
 """
 
 from farm_runtime.bundle.calls import PACKED_ALIGNMENT
-from workers.iree_backend.vm_text import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
-
-INVALID_ARGUMENT = 3
-"""IREE's status, which a session reports as a fault of the inputs."""
+from workers.iree_backend.vm_text import (
+    BUFFER,
+    DEVICE,
+    FENCE,
+    FUNCTION_ATTRIBUTES,
+    INVALID_ARGUMENT,
+    LIST,
+    VIEW,
+    awaiting,
+)
 
 _ALLOCATOR, _COMMANDS = "!vm.ref<!hal.allocator>", "!vm.ref<!hal.command_buffer>"
 _PURE = "attributes {nosideeffects}"
@@ -143,26 +149,33 @@ def _scalars(is_cpu: bool) -> str:
     staging = f"""%types = vm.const.i32 {_STAGING_TYPES}
   %usage = vm.const.i32 {_STAGING_USAGE}
   %anywhere = vm.const.i64 -1
-  %size = vm.const.i64 8
+  %spare = vm.const.i64 8
+  %size = vm.add.i64 %length, %spare : i64
   %device = vm.call @hal.devices.get(%no) : (i32) -> {DEVICE}
   %allocator = vm.call @hal.device.allocator(%device) : ({DEVICE}) -> {_ALLOCATOR}
   %staged = vm.call @hal.allocator.allocate(%allocator, %anywhere, %types, %usage, %size)
     : ({_ALLOCATOR}, i64, i32, i32, i64) -> {BUFFER}"""
     mapped = "%buffer" if is_cpu else "%staged"
     return f"""
-// A buffer in which the host can read the tensor's only element.
+// A buffer in which the host can read the first bytes of the tensor.
+vm.func private @farm.readable(%view: {VIEW}, %length: i64) -> {BUFFER} {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
+  %buffer = vm.call @hal.buffer_view.buffer(%view) : ({VIEW}) -> {BUFFER}
+  {"" if is_cpu else staging}
+  {"" if is_cpu else _copying("%buffer", "%zero", "%staged")}
+  vm.return {mapped} : {BUFFER}
+}}
+
+// The same for a tensor that must have one element.
 vm.func private @farm.scalar(%view: {VIEW}, %length: i64) -> {BUFFER} {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
   %count = vm.call @farm.elements(%view, %no) : ({VIEW}, i32) -> i64
   %is_one = vm.cmp.eq.i64 %count, %one : i64
   vm.cond_br %is_one, ^read, ^failed
 ^failed:
   %status = vm.const.i32 {INVALID_ARGUMENT}
-  vm.fail %status, "a branch or a loop needs a condition or a count of one element"
+  vm.fail %status, "a condition, a count, a pin or a seed must have one element"
 ^read:
-  %buffer = vm.call @hal.buffer_view.buffer(%view) : ({VIEW}) -> {BUFFER}
-  {"" if is_cpu else staging}
-  {"" if is_cpu else _copying("%buffer", "%zero", "%staged")}
-  vm.return {mapped} : {BUFFER}
+  %buffer = vm.call @farm.readable(%view, %length) : ({VIEW}, i64) -> {BUFFER}
+  vm.return %buffer : {BUFFER}
 }}
 
 vm.func private @farm.read_bool(%view: {VIEW}) -> i32 {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
@@ -174,11 +187,17 @@ vm.func private @farm.read_bool(%view: {VIEW}) -> i32 {FUNCTION_ATTRIBUTES} {{{_
 
 vm.func private @farm.read_count(%view: {VIEW}) -> i64 {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
   %length = vm.const.i64 8
-  %middle = vm.const.i64 4
+  %buffer = vm.call @farm.scalar(%view, %length) : ({VIEW}, i64) -> {BUFFER}
+  %count = vm.call @farm.word(%buffer, %zero) : ({BUFFER}, i64) -> i64
+  vm.return %count : i64
+}}
+
+vm.func private @farm.word(%buffer: {BUFFER}, %start: i64) -> i64 {FUNCTION_ATTRIBUTES} {{
+  %four = vm.const.i64 4
   %half = vm.const.i32 4
   %bits = vm.const.i32 32
-  %buffer = vm.call @farm.scalar(%view, %length) : ({VIEW}, i64) -> {BUFFER}
-  %low32 = vm.call @hal.buffer.load(%buffer, %zero, %half) : ({BUFFER}, i64, i32) -> i32
+  %middle = vm.add.i64 %start, %four : i64
+  %low32 = vm.call @hal.buffer.load(%buffer, %start, %half) : ({BUFFER}, i64, i32) -> i32
   %high32 = vm.call @hal.buffer.load(%buffer, %middle, %half) : ({BUFFER}, i64, i32) -> i32
   %low = vm.ext.i32.i64.u %low32 : i32 -> i64
   %high = vm.ext.i32.i64.u %high32 : i32 -> i64

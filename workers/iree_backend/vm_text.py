@@ -10,6 +10,11 @@ FUNCTION_ATTRIBUTES = "attributes {vm.unwind, vm.yield, inlining_policy = #util.
 DEVICE_LOCAL, TRANSFER_AND_STORAGE = 48, 3075
 """A CPU's allocator adds all other uses, so one kind of buffer serves every request."""
 
+INVALID_ARGUMENT, OUT_OF_RANGE = 3, 11
+"""IREE's statuses, which a session reports as faults of the inputs."""
+REPORT_LENGTH = 4
+"""A piece's report holds the number of a test that failed, or 0; then the element, and the ends of its range."""
+
 SUCCESSOR = "farm.successor"
 FRESH = -1
 """In place of a slot of the arena: new memory, for a result that leaves the module."""
@@ -17,6 +22,11 @@ FRESH = -1
 
 def awaiting(fence: str) -> str:
     return f"vm.call @farm.await({fence}) : ({FENCE}) -> ()"
+
+
+def body_guard(body: int) -> str:
+    """The function that tests the sizes which matter only to a call that enters this body."""
+    return f"farm.guard_body{body}"
 
 
 def succession_mark(past: int | str, present: int | str) -> str:

@@ -107,7 +107,6 @@ def _scan(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(_FLOAT32_FUNCTIONS, _in_float64),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
-    "Det": lambda *_: "IREE's Det does not pivot, so a 0 on the diagonal gives NaN",
     "Loop": _loop,
     "Pow": _pow,
     "ReduceLogSumExp": _log_sum_exp,

@@ -29,8 +29,6 @@ class Recipe(Record):
     """With `bf16`, those kernels round the operands of float products to bfloat16."""
     choices: dict[str, str] = {}
     """For some of those kernels, by signature, the name of the tiles and algorithm to use. Tuning finds them."""
-    assumes_no_broadcast: bool = True
-    """The code is right only if no dynamic dim broadcasts, so a bundle must guard against one that does."""
 
 
 class Subject(Record):

@@ -3,7 +3,7 @@
 import errno
 import traceback
 from pathlib import PurePath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
@@ -83,6 +83,17 @@ class PackedWeight(Record):
     parameters: tuple[int, ...]
 
 
+class Complaint(NamedTuple):
+    """What it means if one of a piece's tests of elements fails."""
+
+    node: str
+    """Its name in the shard, and its op."""
+    what: str
+    """Such as "index". Empty for a divisor."""
+    input: int
+    """The place of the shard's input that has these elements, or -1."""
+
+
 class Piece(Record):
     """A shard's finished code, ready to be linked any number of times with any weights."""
 
@@ -99,6 +110,8 @@ class Piece(Record):
 
     None if its memory comes from the device, and not from the arena.
     """
+    complaints: tuple[Complaint, ...] = ()
+    """If there are any, it has one result more than its shard: the report of its tests."""
 
 
 class Spent(Record):

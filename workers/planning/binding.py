@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 
+from farm_runtime.bundle.program import SizeGuard
 from passes.shapes.binding import size_of_dim, substituted
 from workers.messages.results import Figures
 from workers.planning.footprint import peak_of
-from workers.planning.plan import IndexAssumptions, Peak, PlannedStep, SizeAssumption, Terminal, VariantPlan
+from workers.planning.plan import Peak, PlannedStep, Terminal, VariantPlan
 
 
 class UnfitSizesError(Exception):
@@ -40,13 +41,13 @@ class Binding:
         return self._plan.model_copy(update={"peak": found})
 
     def _rebuilt(self, plan: VariantPlan, inputs: tuple[Terminal, ...]) -> VariantPlan:
+        """The guards stay as they are, so that all sizes have one module."""
+        for guard in plan.sizes:
+            self._require(guard)
         changes = {
             "inputs": inputs,
             "outputs": tuple(map(self._output, plan.outputs)),
             "steps": tuple(map(self._step, plan.steps)),
-            "symbols": {name: place for name, place in plan.symbols.items() if name not in self._sizes},
-            "sizes": tuple(filter(None, map(self._assumption, plan.sizes))),
-            "indices": tuple((body, *map(self._indices, both)) for body, *both in plan.indices),
             "peak": plan.peak and self._peak(plan.peak),
         }
         return plan.model_copy(update=changes)
@@ -69,26 +70,11 @@ class Binding:
         still_open = tuple(dim for dim in dims if isinstance(dim, str))
         return step.model_copy(update={"dims_that_may_be_zero": still_open})
 
-    def _assumption(self, assumed: SizeAssumption) -> SizeAssumption | None:
-        """None if it now always holds."""
-        left, right = self._bound(assumed.left), self._bound(assumed.right)
-        if left == right:
-            return None
-        if _number(left) is not None and _number(right) is not None:
-            rule = assumed.rule or f"{assumed.left} must equal {assumed.right}"
-            raise UnfitSizesError(f'at node "{assumed.node}", {rule}')
-        return assumed.model_copy(update={"left": left, "right": right})
-
-    def _indices(self, assumed: IndexAssumptions) -> IndexAssumptions:
-        indices = tuple(
-            each.model_copy(update={"limits": tuple(map(self._bound, each.limits))})
-            for each in assumed.indices
-        )
-        from_sizes = {
-            value: (shape, tuple(map(self._bound, elements)))
-            for value, (shape, elements) in assumed.from_sizes.items()
-        }
-        return assumed.model_copy(update={"indices": indices, "from_sizes": from_sizes})
+    def _require(self, guard: SizeGuard) -> None:
+        left, right = (_number(self._bound(side)) for side in (guard.left, guard.right))
+        if None not in (left, right) and left != right:
+            rule = guard.rule or f"{guard.left} must equal {guard.right}"
+            raise UnfitSizesError(f'at node "{guard.node}", {rule}')
 
     def _peak(self, peak: Peak) -> Peak:
         if peak.footprint is None:

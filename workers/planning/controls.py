@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from farm_runtime.bundle.control import Body, Branch, Carried, Control, Loop, Rows, Table
-from passes.assumptions.indexing import CheapValues
+from farm_runtime.bundle.control import Body, Branch, Carried, Control, Loop, Rows
 from passes.clustering.regions import needed_turns
 from passes.graph import control
 from passes.graph.control import Turns, handed_on, is_read
-from passes.graph.edges import captures, constant_of
-from passes.shapes import Expr, ShapeAnalysis, Unknown
+from passes.graph.edges import constant_of
+from passes.shapes import ShapeAnalysis, Unknown
 from passes.shapes.control_flow import known_condition
 from workers import backend
 from workers.planning.placed import Entered, label
@@ -20,7 +19,6 @@ from workers.planning.placed import Entered, label
 @dataclass(frozen=True)
 class ControlWriter:
     shapes: ShapeAnalysis
-    cheap: CheapValues
     number: Callable[[ir.Value], int]
 
     def write(self, entered: Entered, bodies: Sequence[Body]) -> Control:
@@ -69,7 +67,6 @@ class ControlWriter:
             ),
             scanned=tuple(map(self._rows, turns.scanned)),
             stacked=tuple(map(self._rows, turns.stacked)),
-            tables=self._tables(node, turns),
             is_plain=self._are_plain(handled) and all(shapes.info(row).shape is not None for row in rows),
         )
 
@@ -86,23 +83,6 @@ class ControlWriter:
             dtype=dtype.numpy().name,
             row_shape=tuple(sizes),
             is_reversed=rows.is_reversed,
-        )
-
-    def _tables(self, node: ir.Node, turns: Turns) -> tuple[Table, ...]:
-        counted = {limit: reader for reader, limit in self.cheap.counted(node)}
-        at_hand = [*(each.current for each in turns.carried), *(captures(node) if counted else ())]
-        places: dict[Expr, tuple[ir.Value, int]] = {
-            dim: (value, axis)
-            for value in at_hand
-            if constant_of(value) is None and self._are_plain([value])
-            for axis, dim in enumerate(self.shapes.info(value).shape or ())
-        }
-        return tuple(
-            Table(node=label(reader), size=limit.constant)
-            if limit.constant is not None
-            else Table(node=label(reader), value=self.number(places[limit][0]), axis=places[limit][1])
-            for limit, reader in counted.items()
-            if limit.constant is not None or limit in places
         )
 
     def _are_plain(self, values: Iterable[ir.Value]) -> bool:

@@ -5,16 +5,17 @@ from functools import partial
 
 import onnx_ir as ir
 
-from passes.assumptions.agreements import may_broadcast_unforeseen
 from passes.clustering import ClusteringOptions, marks
 from passes.clustering.entering import controls_to_enter
 from passes.clustering.growing import NOT_WORTH_COMPILING
-from passes.clustering.live import live_nodes
+from passes.clustering.live import describe, live_nodes
 from passes.clustering.marking import mark_region
 from passes.clustering.regions import Region, main_region, regions_of
 from passes.folding.bodies import make_plain
 from passes.folding.editor import Editor
-from passes.graph.edges import bodies
+from passes.graph.edges import bodies, nested_nodes
+from passes.ops import needs_of
+from passes.ops.agreements import may_broadcast_unforeseen
 from passes.runner import PassRunner
 from workers import backend
 from workers.planning.constant_folding import fold_constants
@@ -48,8 +49,12 @@ def _enter(graph: VariantGraph, options: ClusteringOptions) -> dict[ir.Node, str
     guarded = {branch for tie in graph.branch_inputs.ties for branch in tie.branches}
 
     def further_reason(node: ir.Node) -> str | None:
-        is_guarded = not guarded.isdisjoint(bodies(node))
-        return graph.to_enter.get(node) or ("only a branch reads some inputs" if is_guarded else None)
+        if node in graph.to_enter:
+            return graph.to_enter[node]
+        if not guarded.isdisjoint(bodies(node)):
+            return "only a branch reads some inputs"
+        needy = next((inner for inner in nested_nodes(node) if needs_of(inner, graph.shapes)), None)
+        return None if needy is None else f"it holds {describe(needy)}, which needs a guard"
 
     entered = controls_to_enter(graph.model, graph.shapes, partial(_refusal, graph), options, further_reason)
     if entered:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, GetCoreSchemaHandler, GetPydanticSchema
 from pydantic_core import CoreSchema
 
 from farm_runtime.bundle.control import Order
+from farm_runtime.bundle.program import SizeGuard
 from farm_runtime.records import Record
 from workers.messages.results import Spent
 
@@ -34,6 +35,7 @@ class Terminal(Record):
     pinned: bool | int | float | None = None
     is_default_pinned: bool = False
     is_seed: bool = False
+    table_length: int | None = None
 
 
 class ShardCall(Record):
@@ -73,37 +75,6 @@ class PlannedStep(Record):
     """One of its inputs has a dim that the run decides, and that may be 0."""
     symbols: dict[str, str] = {}
     """For each symbol of its shard, the variant's name for that size."""
-
-
-class SizeAssumption(Record):
-    node: str
-    left: str
-    right: str
-    may_broadcast: bool
-    steps: tuple[int, ...] = ()
-    """Those that hold a node that needs it."""
-    equal_in: tuple[int, ...] = ()
-    """Those whose shards were told that the sides are equal."""
-    body: int | None = None
-    rule: str = ""
-
-
-class IndexAssumption(Record):
-    node: str
-    value: int
-    limits: tuple[str, ...]
-    inputs: tuple[str, ...]
-    when: tuple[tuple[int, bool], ...]
-
-
-class IndexAssumptions(Record):
-    """Indices that must be in range, and how to get them before the run."""
-
-    indices: tuple[IndexAssumption, ...] = ()
-    makers: ShardCall | None = None
-    from_sizes: dict[int, tuple[tuple[int, ...], tuple[str, ...]]] = {}
-    """The shape and the elements of each value that the inputs' dims decide."""
-    constants: dict[int, int] = {}
 
 
 class StepTensors(Record):
@@ -149,9 +120,7 @@ class VariantPlan(Record):
     """The input value and axis that give each symbol its size."""
     input_symbols: dict[str, tuple[int, int]] = {}
     """The same for every dynamic dim of an input, whether or not an assumption names it."""
-    sizes: tuple[SizeAssumption, ...] = ()
-    indices: tuple[tuple[int | None, IndexAssumptions, IndexAssumptions], ...] = ()
-    """For the main graph, as None, and for bodies: those that the inputs' shapes decide, and their contents."""
+    sizes: tuple[SizeGuard, ...] = ()
     order: Order | None = None
     peak: Peak | None = None
     reproducers: dict[str, bytes] = {}

@@ -8,11 +8,11 @@ from functools import cached_property
 import onnx_ir as ir
 
 from farm_runtime.errors import UsageError, did_you_mean
-from passes.assumptions.agreements import Equalities, equalities
 from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
+from passes.ops.agreements import equalities
 from passes.runner import PassRunner
-from passes.shapes import ShapeAnalysis, ShapeError, bind_dims
+from passes.shapes import Expr, ShapeAnalysis, ShapeError, bind_dims
 from passes.shapes.binding import bindable
 from passes.shapes.branch_inputs import BranchInputs, free_branch_inputs
 from passes.shapes.exactness import LARGEST_DIM
@@ -40,12 +40,12 @@ class VariantGraph:
         inputs = self.model.graph.inputs
         return frozenset(value for value in inputs if value.shape is None or not value.shape.is_static())
 
-    def equalities(self, nodes: Sequence[ir.Node]) -> Equalities:
+    def equalities(self, nodes: Sequence[ir.Node]) -> dict[str, Expr]:
         """What the compiled code of a cluster takes for granted, and the bundle guards."""
         return equalities(nodes if self.dynamic_inputs else (), self.shapes, self.dynamic_inputs)
 
     def encapsulate(self, clusters: Sequence[Sequence[ir.Node]]) -> list[Use]:
-        return encapsulate(self.model, self.shapes, clusters, lambda nodes: self.equalities(nodes).sizes)
+        return encapsulate(self.model, self.shapes, clusters, self.equalities)
 
 
 def prepare(

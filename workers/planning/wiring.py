@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from farm_runtime.bundle.control import Body, Control, Order, within
-from passes.assumptions.indexing import CheapValues
+from passes.ops.agreements import are_over
+from passes.ops.origins import table_lengths
 from passes.opsets.randomness import is_seed
 from passes.shapes import Unknown
 from passes.shards import Use
@@ -33,20 +34,18 @@ class Wiring:
             region.graph: f"; in {region.where}, which is cut inside because {each.why}"
             for each, region in regions
         }
-        self._cheap = CheapValues(self._model.graph, self._shapes, {each.node for each in entered})
         self._numbering = Numbering()
-        self._assuming = Assuming(prepared, self._cheap, self._numbering, self._bodies)
+        self._assuming = Assuming(prepared, self._numbering, self._bodies)
 
     def plan(self, peak: Peak) -> VariantPlan:
         graph, placed, numbering = self._model.graph, self._placed, self._numbering
+        lengths = table_lengths(graph, self._shapes)
         after = predecessors(self._items)
-        inputs = tuple(self._input(value) for value in graph.inputs)
+        inputs = tuple(self._input(value, lengths.get(value)) for value in graph.inputs)
         steps = tuple(map(self._step, placed, after, direct_predecessors(after)))
         order = self._order(graph) if self._bodies else None
         outputs = tuple(self._output(value) for value in graph.outputs)
-        has_code = any(each.part for each in placed)  # onnxruntime checks for itself.
-        sizes = self._assuming.sizes(placed, has_code=has_code)
-        indices = self._assuming.indices() if has_code else ()
+        sizes = self._assuming.sizes(placed)
         ends_fit = all(backend.takes_type(self._shapes.dtype(v)) for v in (*graph.inputs, *graph.outputs))
         controls_fit = all(isinstance(item, int) or item.is_plain for item in within(order or ()))
         return VariantPlan(
@@ -61,7 +60,6 @@ class Wiring:
             symbols=self._assuming.symbols,
             input_symbols=self._input_symbols(),
             sizes=sizes,
-            indices=indices,
             peak=peak,
             reproducers={
                 f"{item.reproducer_name}/{name}": content
@@ -83,11 +81,11 @@ class Wiring:
     def _shard_symbols(self, use: Use) -> dict[str, str]:
         if not self._prepared.dynamic_inputs:
             return {}
-        assumed = self._prepared.equalities(use.nodes).sizes
+        assumed = self._prepared.equalities(use.nodes)
         return self._shapes.renamed_symbols([*use.inputs, *use.outputs], assumed)
 
     def _order(self, main: ir.Graph) -> Order:
-        writer, steps = ControlWriter(self._shapes, self._cheap, self._numbering.number), itertools.count()
+        writer, steps = ControlWriter(self._shapes, self._numbering.number), itertools.count()
         held: dict[ir.Graph | None, list[Placement | Entered]] = {}
         for item in self._items:
             held.setdefault((item.node if isinstance(item, Entered) else item.use.nodes[0]).graph, []).append(
@@ -111,9 +109,10 @@ class Wiring:
         dtype = self._shapes.dtype(value)
         return "" if isinstance(dtype, Unknown) else dtype.numpy().name
 
-    def _input(self, value: ir.Value) -> Terminal:
+    def _input(self, value: ir.Value, table_length: int | None) -> Terminal:
         default = self._numbering.parameter(value) if value.is_initializer() else None
         terminal = input_terminal(value, self._numbering.number(value), default)
+        terminal = terminal.model_copy(update={"table_length": table_length})
         if (declared := self._prepared.branch_inputs.declared.get(value)) is None:
             return terminal
         return terminal.model_copy(update={"shape": tuple(map(_declared, declared)), "is_conditional": True})
@@ -131,7 +130,8 @@ class Wiring:
     def _step(self, placed: Placement, after: tuple[int, ...], directly: tuple[int, ...]) -> PlannedStep:
         shapes = map(self._shapes.shape, placed.use.inputs if placed.part else ())
         dims = dict.fromkeys(dim for shape in shapes if not isinstance(shape, Unknown) for dim in shape)
-        doubtful = {dim: self._cheap.are_over_input_dims([dim]) for dim in dims if not dim.is_known_not(0)}
+        inputs = self._prepared.dynamic_inputs
+        doubtful = {dim: are_over([dim], inputs) for dim in dims if not dim.is_known_not(0)}
         return PlannedStep(
             call=self._numbering.call(placed.use),
             is_compiled=placed.part is not None,

@@ -12,6 +12,7 @@ from workers.inference import infer, open_shard
 from workers.iree_backend import subnormals
 from workers.iree_backend.compiler import Compiler
 from workers.iree_backend.front_end import is_all_kernels
+from workers.iree_backend.guards.placing import complaints_of
 from workers.iree_backend.kernels.placing import narrows_products, tunable_kernels
 from workers.iree_backend.lowering import lower
 from workers.iree_backend.reproducer import reproducer
@@ -50,7 +51,9 @@ class CompileStep:
             return with_reproducer(request, self._after_control(compiler, built), mlir)
         _proven.add(self._setup)
         return Code(
-            **dict(built),
+            piece=built.piece.model_copy(update={"complaints": complaints_of(model)}),
+            allocated_bytes=built.allocated_bytes,
+            kernels=built.kernels,
             inferred=inferred,
             mlir=mlir,
             narrows=narrows_products(model),
@@ -104,10 +107,10 @@ def _flags(request: Request) -> tuple[str, ...]:
     )
 
 
-def with_reproducer(request: Request, failure: Failure, mlir: str) -> Failure:
+def with_reproducer(request: Request, failure: Failure, mlir: str, *, has_report: bool = False) -> Failure:
     if failure.owner == "farm":  # IREE's tools would not show it.
         return failure
     # The data of a larger shard would never be used: it is split until single nodes fail.
     run = failure.reproducer if request.shard.nodes == 1 else {}
-    files = reproducer(request.shard.graph, mlir, _flags(request), run)
+    files = reproducer(request.shard.graph, mlir, _flags(request), run, has_report=has_report)
     return failure.model_copy(update={"reproducer": files})

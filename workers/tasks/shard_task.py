@@ -74,7 +74,11 @@ class ShardTask:
             return unable
         with self._runner.running("check"):
             verdict = self._checker(code).verdict(self._sandbox)
-        return with_reproducer(self._request, verdict.failure, code.mlir) if verdict.failure else verdict
+        if verdict.failure is None:
+            return verdict
+        return with_reproducer(
+            self._request, verdict.failure, code.mlir, has_report=bool(code.piece.complaints)
+        )
 
     def _cannot_run(self) -> Verdict | None:
         obstacle = why_not_runnable(self._request.target)

@@ -23,6 +23,12 @@ ADOPT = "farm_adopt"
 """(state, arena). Makes a context ready. Contexts with arenas of their own can run one state at the same time."""
 IN_PLACE = "farm_in_place"
 """(). From now on, the context writes each cache that `successions_of` tells of into the memory of its input."""
+FAULT = "farm_fault"
+"""() -> what the context's last refusal was about: the step; and for an element that was out of range, the place
+of the step's input that it came from or -1, the element, the least that is valid, and the first that is too large.
+
+A refusal by a piece names its node as in `n12 Gather: ...`, by its place in the shard. Formats 1 and 2 have neither.
+"""
 
 
 def successions_of(piece: str) -> str:
@@ -46,6 +52,8 @@ class Function:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     calls: tuple[Call, ...]
+    first: int = 0
+    """The number of the step that its first call is."""
 
 
 def number_uses(calls: Iterable[Call]) -> dict[str, dict[tuple[int, ...], int]]:

@@ -62,7 +62,7 @@ class Rows(Record):
 
 
 class Table(Record):
-    """What a node indexes with the number of the turn. Its length is `size`, or else that of a value's axis."""
+    """In format 2: what a node indexes with the turn. Its length is `size`, or else that of a value's axis."""
 
     node: str
     size: int | None = None

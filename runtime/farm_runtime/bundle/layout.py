@@ -86,7 +86,9 @@ def functions_of(block: Block) -> tuple[list[Function], list[Compound]]:
     """Those that call pieces, and those that call other functions."""
     parts = list(block.nested())
     straight = [
-        Function(each.function, each.inputs, each.outputs, tuple(step.as_call() for step in each.steps))
+        Function(
+            each.function, each.inputs, each.outputs, tuple(step.as_call() for step in each.steps), each.first
+        )
         for each in parts
         if isinstance(each, Segment) and each.function
     ]

@@ -34,6 +34,8 @@ class Port(Record):
     is_default_pinned: bool = False
     is_seed: bool = False
     """It is no input of the model's own. Random ops draw from it, and a call that gives none gets a fresh one."""
+    table_length: int | None = None
+    """Of the shortest table that its elements index. Inputs that are made up stay below it."""
 
 
 class ProgramStep(Record):
@@ -96,7 +98,7 @@ class SizeGuard(Record):
     may_broadcast: bool
     """The sides also agree if either is 1."""
     unready: tuple[int, ...] = ()
-    """The steps whose code takes the sides for equal. Where one does broadcast, they run on onnxruntime."""
+    """The steps that need it. If a side broadcasts, or would divide by 0, they run on onnxruntime."""
     body: int | None = None
     """It matters only to a call that enters this body."""
     rule: str = ""
@@ -120,7 +122,7 @@ class Guards(Record):
     nonzero: dict[str, tuple[int, ...]] = {}
     """Dims between clusters, each with the steps that run on onnxruntime when it is 0."""
     by_shape: IndexGuards = Field(default_factory=IndexGuards)
-    """They depend only on the symbols, so they are checked once for each set of sizes."""
+    """Formats 1 and 2 have this and the next two, since their modules test no index."""
     by_contents: IndexGuards = Field(default_factory=IndexGuards)
     bodies: tuple[BodyGuards, ...] = ()
     watched: tuple[int, ...] = ()
@@ -215,18 +217,5 @@ class Program(Record):
                 port if port.default is None else port.model_copy(update={"default": renumber(port.default)})
             )
 
-        def of_guards(guards: IndexGuards) -> IndexGuards:
-            constants = {value: renumber(number) for value, number in guards.constants.items()}
-            return guards.model_copy(
-                update={"step": guards.step and of_step(guards.step), "constants": constants}
-            )
-
-        def of_both(held: Guards | BodyGuards) -> dict[str, IndexGuards]:
-            return {"by_shape": of_guards(held.by_shape), "by_contents": of_guards(held.by_contents)}
-
-        steps = tuple(map(of_step, self.steps))
-        bodies = tuple(each.model_copy(update=of_both(each)) for each in self.guards.bodies)
-        guards = self.guards.model_copy(update={**of_both(self.guards), "bodies": bodies})
-        return self.model_copy(
-            update={"steps": steps, "guards": guards, "inputs": tuple(map(of_port, self.inputs))}
-        )
+        steps, inputs = tuple(map(of_step, self.steps)), tuple(map(of_port, self.inputs))
+        return self.model_copy(update={"steps": steps, "inputs": inputs})

@@ -87,8 +87,7 @@ class LoadedModule:
     def successions(self, piece: str) -> list[tuple[int, int]]:
         """The places of the piece's inputs and outputs that a context with IN_PLACE gives one memory."""
         if piece not in self._successions and self._module.lookup_function(successions_of(piece)):
-            told = self.context(Arena()).invoke(successions_of(piece), _list_of([]))
-            places = [told.get_variant(number) for number in range(len(told))]
+            places = self.context(Arena()).numbers(successions_of(piece))
             self._successions[piece] = list(zip(places[::2], places[1::2], strict=True))
         return self._successions.get(piece, [])
 
@@ -129,6 +128,13 @@ class Context:
 
     def call(self, function: str, arguments: Sequence[View], use: int | None = None) -> list[View]:
         return views_in(self.invoke(function, list_of_views(arguments, use)))
+
+    def numbers(self, function: str) -> list[int]:
+        """The results of a function that takes nothing. None at all if the module lacks it."""
+        if not self._function(function):
+            return []
+        results = self.invoke(function, _list_of([]))
+        return [results.get_variant(place) for place in range(len(results))]
 
     def invoke(self, function: str, arguments: runtime.VmVariantList) -> runtime.VmVariantList:
         results = runtime.VmVariantList(1)

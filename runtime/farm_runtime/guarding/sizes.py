@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
-from farm_runtime.errors import UsageError
+from farm_runtime.errors import InputError, UsageError
 
 _BINARY: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -24,6 +24,14 @@ def evaluate(expression: str, sizes: Mapping[str, int]) -> int:
         raise UsageError(
             f"the bundle is damaged: {expression[:80]!r} is not an expression of its sizes; build it again"
         ) from None
+
+
+def listed(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def division_by_zero(sizes: Mapping[str, int]) -> InputError:
+    return InputError(f"the model divides by a size that is 0, with {listed(sizes)}")
 
 
 def symbols_of(expression: str) -> list[str]:

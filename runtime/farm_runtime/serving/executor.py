@@ -15,17 +15,18 @@ from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.engines.device import Device, Tensor, view_behind
 from farm_runtime.engines.iree_module import View
-from farm_runtime.errors import FarmError, InputError
+from farm_runtime.errors import FarmError
 from farm_runtime.forks import cached_property
-from farm_runtime.serving.guards import Admitted, Barred, Guard
+from farm_runtime.guarding.indices import Barred
+from farm_runtime.serving.guards import Admitted, Guard
 from farm_runtime.serving.in_place import Caches, bound_in_place, successions
 from farm_runtime.serving.lane import Lane
-from farm_runtime.serving.resources import Resources, first_line
+from farm_runtime.serving.refusals import RUNTIME_ERRORS, explained
+from farm_runtime.serving.resources import Resources
 from farm_runtime.serving.results import hand_over
 from farm_runtime.serving.shortcut import Shortcut, has_shortcut
 from farm_runtime.serving.walking import Walk, on_host
 
-_RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)
 _SHORTCUTS_KEPT = 256
 
 
@@ -117,8 +118,8 @@ class Executor:
         ):
             try:
                 results = shortcut.run(places)
-            except _RUNTIME_ERRORS as error:
-                raise _explained(error) from None
+            except RUNTIME_ERRORS as error:
+                raise explained(error, shortcut.context, self._resources.files, self.variant) from None
         else:
             call = self._begin(feeds, admitted or self.admit(feeds), lane)
             call.is_in_place = in_place
@@ -237,8 +238,9 @@ class Executor:
         device, listed = context.device, self._program.values
         try:
             results = context.call(function, [self._view(value, device, call) for value in ends.inputs], use)
-        except _RUNTIME_ERRORS as error:
-            raise _explained(error) from None
+        except RUNTIME_ERRORS as error:
+            step = self._program.steps.index(ends) if isinstance(ends, ProgramStep) else None
+            raise explained(error, context, self._resources.files, self.variant, step) from None
         for value, view in zip(ends.outputs, results, strict=True):
             call.values[value] = Tensor(device, view, as_dtype(listed[value].dtype))
 
@@ -261,15 +263,6 @@ class Executor:
             view, held = call.lane.stage(device, name, held)
         call.lent.append(held)
         return view
-
-
-def _explained(error: Exception) -> FarmError:
-    """Compiled code asserts only what its inputs must satisfy."""
-    if reason := first_line(error).partition("FAILED_PRECONDITION; ")[2]:
-        return InputError(f"the compiled code refused these inputs: {reason.rstrip('; ')}")
-    if isinstance(error, RuntimeError):
-        return FarmError(f"the compiled code failed: {first_line(error)}")
-    return InputError(f"the compiled code refused these inputs: {first_line(error)}")
 
 
 def _go_on(options: RunOptions | None) -> None:

@@ -1,32 +1,15 @@
-"""Checks what compiled code takes for granted: that sizes agree, and that indices are in range."""
+"""Tests a call's sizes against a program's guards, and finds the steps that must run on onnxruntime for them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.program import (
-    BodyGuards,
-    Guards,
-    IndexGuard,
-    IndexGuards,
-    Program,
-    ProgramStep,
-    SizeGuard,
-)
-from farm_runtime.bundle.protos import as_dtype
+from farm_runtime.bundle.program import Program, ProgramStep, SizeGuard
 from farm_runtime.errors import InputError
-from farm_runtime.guarding.sizes import evaluate, symbols_of
+from farm_runtime.guarding.indices import Barred, Check, StoredIndexGuards
+from farm_runtime.guarding.sizes import division_by_zero, evaluate, listed, symbols_of
 from farm_runtime.serving.fallback import Fallback
-
-Step = Callable[[Sequence[Any]], list[Any]]
-Barred = Mapping[int, str]
-"""Bodies whose guards failed, by number. Each has the error for a call that enters it."""
-Check = Callable[[Mapping[int, Any]], Barred | None]
-_UNSIGNED = {np.dtype(np.int64): np.dtype(np.uint64), np.dtype(np.int32): np.dtype(np.uint32)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +28,7 @@ class Admitted:
 
 class Guard:
     def __init__(self, files: BundleFiles, program: Program, fallback: Fallback) -> None:
-        self._files, self._program, self._fallback = files, program, fallback
-        self._steps: dict[ProgramStep, Step] = {}
+        self._program, self._indices = program, StoredIndexGuards(files, program, fallback)
 
     def admit(self, inputs: Mapping[int, Any]) -> Admitted:
         """Reads only the inputs' shapes. Raises InputError for sizes that the model cannot take."""
@@ -59,25 +41,13 @@ class Guard:
                 if guard.body is None:
                     raise InputError(misfit)
                 barred.setdefault(guard.body, misfit)
-            elif guard.unready and len(set(_sides(guard, sizes))) > 1:
+            elif guard.unready and ((sides := _sides(guard, sizes)) is None or sides[0] != sides[1]):
                 unready.update(steps[number] for number in guard.unready)
         for dim, numbers in guards.nonzero.items():
             if self._is_zero(dim, numbers, sizes):
                 unready.update(steps[number] for number in numbers)
-        check, in_bodies = self._admit_indices(guards, sizes), {}
-        for each in guards.bodies:
-            try:
-                if each.body not in barred and (own := self._admit_indices(each, sizes)):
-                    in_bodies[each.body] = own
-            except InputError as error:
-                barred[each.body] = str(error)
-        reads = {value for each in guards.of_indices() for value in _reads(each.by_contents)}
-        return Admitted(
-            frozenset(unready),
-            partial(_check_all, check, in_bodies) if in_bodies else check,
-            frozenset(reads.intersection(inputs)),
-            barred,
-        )
+        check = self._indices.admit(sizes, barred)
+        return Admitted(frozenset(unready), check, self._indices.reads.intersection(inputs), barred)
 
     def _is_zero(self, dim: str, steps: Sequence[int], sizes: Mapping[str, int]) -> bool:
         try:
@@ -85,123 +55,21 @@ class Guard:
         except ZeroDivisionError:
             if set(steps).isdisjoint(self._program.in_order()):
                 return True  # If their body runs, onnxruntime refuses them.
-            raise _division_by_zero(sizes) from None
-
-    def _admit_indices(self, guards: Guards | BodyGuards, sizes: Mapping[str, int]) -> Check | None:
-        """Checks those that the sizes decide, and returns the check of the rest."""
-        try:
-            if check := self._bind(guards.by_shape, sizes):
-                check({})
-            return self._bind(guards.by_contents, sizes)
-        except ZeroDivisionError:
-            raise _division_by_zero(sizes) from None
-        except InputError as error:
-            raise InputError(f"with {_listed(sizes)}, {error}" if sizes else str(error)) from None
-
-    def _bind(self, guards: IndexGuards, sizes: Mapping[str, int]) -> Check | None:
-        if not guards.indices and guards.step is None:
-            return None
-        known = {value: self._files.parameter_array(number) for value, number in guards.constants.items()}
-        for value, tensor in guards.size_tensors.items():
-            elements = [evaluate(element, sizes) for element in tensor.elements]
-            dtype = as_dtype(self._program.values[value].dtype)
-            known[value] = np.array(elements, np.int64).astype(dtype).reshape(tensor.shape)
-        made = set(guards.step.outputs if guards.step else ())
-        # Given indices come first, so that a caller hears of an input and not of what it leads to.
-        first: list[Callable[[Mapping[int, Any]], None]] = []
-        later = first.copy()
-        for guard in guards.indices:
-            limits = [evaluate(limit, sizes) for limit in guard.limits]
-            is_given = made.isdisjoint([guard.value, *(value for value, _ in guard.when)])
-            (first if is_given else later).append(partial(_check_indices, guard, limits, min(limits)))
-        step, compute = guards.step, guards.step and self._step(guards.step)
-
-        def check(inputs: Mapping[int, Any]) -> None:
-            values = {**known, **inputs}
-            for each in first:
-                each(values)
-            if step and compute:
-                values.update(zip(step.outputs, compute([values[v] for v in step.inputs]), strict=True))
-            for each in later:
-                each(values)
-
-        return check
-
-    def _step(self, step: ProgramStep) -> Step:
-        if step not in self._steps:
-            from farm_runtime.guarding.graph import Graph, UnknownOpError
-
-            try:
-                graph = Graph(self._files.shard(step.shard))
-            except UnknownOpError:
-                self._steps[step] = partial(self._fallback.run, step)
-            else:
-                parameters = list(map(self._files.parameter_array, step.parameters))
-                self._steps[step] = lambda inputs: graph.run([*inputs, *parameters])
-        return self._steps[step]
-
-
-def _check_all(always: Check | None, in_bodies: Mapping[int, Check], inputs: Mapping[int, Any]) -> Barred:
-    if always:
-        always(inputs)
-    barred = {}
-    for body, check in in_bodies.items():
-        try:
-            check(inputs)
-        except InputError as error:
-            barred[body] = str(error)
-    return barred
-
-
-def _division_by_zero(sizes: Mapping[str, int]) -> InputError:
-    return InputError(f"the model divides by a size that is 0, with {_listed(sizes)}")
+            raise division_by_zero(sizes) from None
 
 
 def size_misfit(guard: SizeGuard, sizes: Mapping[str, int]) -> str | None:
-    left, right = _sides(guard, sizes)
+    left, right = _sides(guard, sizes) or (0, 0)
     if left == right or (guard.may_broadcast and 1 in (left, right)):
         return None
     involved = {name: sizes[name] for side in (guard.left, guard.right) for name in symbols_of(side)}
     rule = guard.rule or f"expected {guard.left} to equal {guard.right}, but they are {left} and {right}"
-    return f'node "{guard.node}" cannot take {_listed(involved)}: {rule}'
+    return f'node "{guard.node}" cannot take {listed(involved)}: {rule}'
 
 
-def _sides(guard: SizeGuard, sizes: Mapping[str, int]) -> tuple[int, int]:
+def _sides(guard: SizeGuard, sizes: Mapping[str, int]) -> tuple[int, int] | None:
+    """None if one would divide by 0."""
     try:
         return evaluate(guard.left, sizes), evaluate(guard.right, sizes)
     except ZeroDivisionError:
-        return 0, 0  # Only with an empty input, and those are not left to unchecked code.
-
-
-def _reads(guards: IndexGuards) -> frozenset[int]:
-    conditions = (value for guard in guards.indices for value, _ in guard.when)
-    indices = (guard.value for guard in guards.indices)
-    return frozenset([*indices, *conditions, *(guards.step.inputs if guards.step else ())])
-
-
-def _check_indices(guard: IndexGuard, limits: list[int], least: int, values: Mapping[int, Any]) -> None:
-    indices = values[guard.value]
-    if not indices.size:
-        return
-    # Without a sign a negative index is huge, so one pass settles the usual case.
-    if (unsigned := _UNSIGNED.get(indices.dtype)) is not None:
-        bits = indices.view(unsigned)
-        if bits.item(bits.argmax()) < min(least, 1 << 31):
-            return
-    if any(bool((values[value] > 0).all()) != wanted for value, wanted in guard.when):
-        return
-    bounds = np.array(limits)
-    wrong = (indices >= bounds) | (indices < -bounds)
-    if wrong.any():
-        index, limit = (np.broadcast_to(array, wrong.shape)[wrong][0] for array in (indices, bounds))
-        source = (
-            "input " + " and ".join(f'"{name}"' for name in guard.inputs) if guard.inputs else "the model"
-        )
-        raise InputError(
-            f'{source} gives node "{guard.node}" the index {index}, which is out of range for its table of'
-            f" {limit}" + (f": expected {-limit} to {limit - 1}" if limit else "")
-        )
-
-
-def _listed(sizes: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+        return None

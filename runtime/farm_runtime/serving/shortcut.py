@@ -38,7 +38,7 @@ class Shortcut:
     def __init__(
         self, context: Context, program: Program, values: Mapping[int, Any], admitted: Admitted
     ) -> None:
-        self._context, self._check = context, admitted.check
+        self.context, self._check = context, admitted.check
         self._dtypes = [as_dtype(program.values[port.value].dtype) for port in program.outputs]
         self._by_name: dict[str, NDArray[Any]] = {}
         self._by_value: dict[int, NDArray[Any]] = {}
@@ -60,13 +60,13 @@ class Shortcut:
         return not (self._check and self._check(self._by_value))
 
     def run(self, places: Sequence[int] | None) -> list[Any]:
-        views = views_in(self._context.invoke("main", self._arguments))
+        views = views_in(self.context.invoke("main", self._arguments))
         results, are_copies = [], True
         for place in places or range(len(views)):
             view = views[place]
             if 0 < view.byte_length < WORTH_SHARING:
                 results.append(view.map().asarray(view.shape, self._dtypes[place]).copy())
             else:
-                results.append(Tensor(self._context.device, view, self._dtypes[place]))
+                results.append(Tensor(self.context.device, view, self._dtypes[place]))
                 are_copies = False
         return results if are_copies else hand_over(results, (), (), stay=False)

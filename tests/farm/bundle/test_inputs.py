@@ -81,7 +81,7 @@ def test_positions_past_their_table(positional):
     positional.assert_agrees(
         *({"ids": np.ones(shape, np.int32)} for shape in [(2, 45), (1, 1), (1, 0), (0, 3)])
     )
-    refuses(positional, "with b=1, n=91, .* index 90, .* table of 90", ids=np.ones((1, 91), np.int32))
+    refuses(positional, 'node "places" the index 90, .* table of 90', ids=np.ones((1, 91), np.int32))
 
 
 def test_ids_that_are_reshaped_and_widened(positional):
@@ -103,7 +103,7 @@ def test_indices_that_are_computed_from_floats(shop):
     }"""
     built = shop.build(shop.save(text, TABLE))
     built.assert_agrees({"x": np.array([0.55, 9.95], np.float32)})
-    refuses(built, 'input "x" gives node "y" the index 105', x=np.array([0, 10.5], np.float32))
+    refuses(built, 'the call gives node "y" the index 105', x=np.array([0, 10.5], np.float32))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_constant_indices_into_an_input_that_is_too_short(shop):
     }"""
     built = shop.build(shop.save(text, {"many": np.arange(70)}))
     built.assert_agrees({"x": floats(3), "z": floats(70)})
-    refuses(built, 'node "a" the index 2', x=floats(2), z=floats(70))
+    refuses(built, 'node "a" cannot take n=2: the index 2', x=floats(2), z=floats(70))
     refuses(built, 'node "b" the index 69', x=floats(3), z=floats(69))
 
 

@@ -142,16 +142,6 @@ def test_a_failure_in_the_lowering_skips_the_other_flags_but_not_expansion(ladde
     assert outcome.tried.has_passed and attempts(outcome) == [("data-tiling", "refused")]
 
 
-def test_only_the_last_rung_lets_dynamic_dims_broadcast_unless_the_users_flags_decide(ladder):
-    def assumptions(*flags):
-        ladder.settle(on(RUNGS, fails("crashed")), compiler_flags=flags)
-        return [request.recipe.assumes_no_broadcast for request in ladder.requests]
-
-    assert assumptions() == [True, True, False]
-    assert assumptions("--iree-torch-use-strict-symbolic-shapes") == [True] * 3
-    assert assumptions("--iree-torch-use-strict-symbolic-shapes=false") == [False] * 3
-
-
 def test_an_unseen_path_is_cached_and_unchecked_is_not(ladder):
     assert not ladder.settle(lambda _: Verdict(unchecked="no input fits")).is_repeatable
     unseen = Verdict(unseen=(UnseenPath(node=0, what="the else branch of If"),))

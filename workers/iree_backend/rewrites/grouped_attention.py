@@ -10,7 +10,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from passes.assumptions.caches import window_stops_at_padding
+from passes.ops.caches import window_stops_at_padding
 from workers.iree_backend.rewrites.heads import (
     clamped,
     columns,

@@ -57,7 +57,7 @@ class Lowered:
         files = run_files([feeds[value.name] for value in use.inputs], weights, [])
         for name, content in {**files, "shard.vmfb": self.compile()}.items():
             (folder / name).write_bytes(content)
-        outputs = [f"--output=@out{number}.npy" for number in range(len(use.outputs))]
+        outputs = [f"--output=@out{number}.npy" for number in range(len(self.model.graph.output))]
         command = [*tool, "--device=local-task", "--flagfile=run.flags", *outputs]
         ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
         assert not ran.returncode, ran.stderr

@@ -4,6 +4,7 @@ from passes.shapes.rules import opaque
 from passes.shards.positions import op_name
 from workers.iree_backend.formulas.procedures import (
     fourier,
+    guarding,
     layout,
     recurrence,
     resizing,
@@ -16,6 +17,7 @@ from workers.iree_backend.rewrites.site import Site
 
 PROCEDURES: dict[str, Procedure] = {
     **fourier.PROCEDURES,
+    **guarding.PROCEDURES,
     **layout.PROCEDURES,
     **sampling.PROCEDURES,
     **selection.PROCEDURES,

@@ -18,6 +18,7 @@ from workers.iree_backend.formulas.loops import Tensor, as_integer, tensor_type
 from workers.iree_backend.formulas.narrow import held_as
 from workers.iree_backend.formulas.scalars import Block, Scalar, element_type
 from workers.iree_backend.rewrites.site import Site
+from workers.iree_backend.vm_text import DEVICE_LOCAL, TRANSFER_AND_STORAGE
 
 EXECUTABLE = "procedures"
 INT64 = DataType.INT64
@@ -39,6 +40,8 @@ class Array:
     dims: Sequence[int | None]
     shape: Sequence[Scalar]
     name: str = ""
+    storage: str = ""
+    """A tensor in whose memory it is made."""
     count: Scalar = field(init=False)
 
     def __post_init__(self) -> None:
@@ -158,7 +161,10 @@ class Writer:
         return self._fetched(found)
 
     def require(self, condition: Scalar, complaint: str) -> None:
-        self.line(f'cf.assert {condition.name}, "{self.site.node.op_type}: {complaint}"')
+        self.assert_that(condition, f"{self.site.node.name} {self.site.node.op_type}: {complaint}")
+
+    def assert_that(self, condition: Scalar, message: str) -> None:
+        self.line(f'cf.assert {condition.name}, "{message}"')
 
     def require_of_each(self, count: Number, holds: Callable[[Scalar], Scalar], complaint: str) -> None:
         def misfits() -> list[Scalar]:
@@ -185,6 +191,21 @@ class Writer:
             sizes, [size if dim is None else dim for size, dim in zip(sizes, dims, strict=True)], "its result"
         )
         return Array(self, held_as(self.site.dtype(output)), dims, sizes)
+
+    def apart(self, array: Array) -> Array:
+        """Gives a new array an allocation of its own. IREE would lay it in one with the shard's other results."""
+        add, length = self.block.add, self.index(array.count * _stored(array.dtype).bitwidth / 8)
+        device = add(f"hal.devices.get {self.index(0)} : !hal.device")
+        allocator = add(f"hal.device.allocator<{device} : !hal.device> : !hal.allocator")
+        types, usage = (
+            self.block.constant(bits, DataType.INT32) for bits in (DEVICE_LOCAL, TRANSFER_AND_STORAGE)
+        )
+        buffer = add(
+            f"hal.allocator.allocate<{allocator} : !hal.allocator> affinity({self.number(-1).name})"
+            f" type({types.name}) usage({usage.name}) : !hal.buffer{{{length}}}"
+        )
+        array.storage = add(f"hal.tensor.import consume {buffer} : !hal.buffer -> {self._sized(array)}")
+        return array
 
     def reshaped(self, array: Array, shape: Sequence[Number]) -> Array:
         """As the node's result, with no copy."""
@@ -323,12 +344,16 @@ class Writer:
             "%one = arith.constant 1 : index\nstream.return %groups, %one, %one : index, index, index\n}"
         )
         takes, gives = ([self._sized(array) for array in side] for side in (read, written))
+        tied = {array.storage: self._sized(array) for array in written if array.storage}
+        gives = [
+            f"{a.storage} as {kind}" if a.storage else kind for a, kind in zip(written, gives, strict=True)
+        ]
         for array in written:
             array.name = self.block.name()
         self.line(
             f"{', '.join(array.name for array in written)} = flow.dispatch @{EXECUTABLE}::@{name}[{groups}]"
-            f"({', '.join([*(array.name for array in read), *scalars])})"
-            f" : ({', '.join([*takes, *scalars.values()])}) -> ({', '.join(gives)})"
+            f"({', '.join([*(array.name for array in read), *scalars, *tied])})"
+            f" : ({', '.join([*takes, *scalars.values(), *tied.values()])}) -> ({', '.join(gives)})"
         )
 
 

@@ -1,6 +1,6 @@
 """onnxruntime's `GroupQueryAttention`: a kernel that appends to the cache, one that attends, and one that merges."""
 
-from passes.assumptions.caches import window_stops_at_padding
+from passes.ops.caches import window_stops_at_padding
 from passes.shapes import Expr
 from passes.shapes.expr import extremum, product
 from workers.iree_backend.kernels.families.caching import Caching, Rotary

@@ -1,0 +1,61 @@
+"""What many nodes together need of their sizes."""
+
+from collections.abc import Container, Iterable
+
+import onnx_ir as ir
+
+from passes.ops import Agreement, needs_of
+from passes.shapes import Expr, ShapeAnalysis
+from passes.shapes.broadcasting import may_stretch
+from passes.shapes.expr import extremum
+
+
+def agreements(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
+    """Each with the nodes that need it."""
+    found: dict[Agreement, list[ir.Node]] = {}
+    for node in nodes:
+        for need in needs_of(node, shapes):
+            if isinstance(need, Agreement):
+                found.setdefault(need, []).append(node)
+    return found
+
+
+def are_over(expressions: Iterable[Expr], inputs: Container[ir.Value]) -> bool:
+    """Whether the dims of these inputs decide them."""
+    symbols = (symbol for expression in expressions for symbol in expression.symbols())
+    return all(symbol.kind == "shape" and symbol.source in inputs for symbol in symbols)
+
+
+def equalities(
+    nodes: Iterable[ir.Node], shapes: ShapeAnalysis, inputs: Container[ir.Value]
+) -> dict[str, Expr]:
+    """What some dims of `inputs` equal, in terms of the others, in any call that these nodes' code is given."""
+    found: dict[str, Expr] = {}
+    for each in agreements(nodes, shapes):
+        if not are_over((each.left, each.right), inputs):
+            continue
+        left, right = (side.substitute(found) for side in (each.left, each.right))
+        for side, other in ((right, left), (left, right)):
+            if (symbol := side.singleton()) and symbol not in other.symbols() and not other.is_constant(0):
+                found = {name: size.substitute({symbol.name: other}) for name, size in found.items()}
+                found[symbol.name] = other
+                break
+    return found
+
+
+def may_broadcast_unforeseen(node: ir.Node, shapes: ShapeAnalysis, inputs: Container[ir.Value]) -> bool:
+    """Whether a size that is not known before the run decides if one of the node's dims broadcasts."""
+    return any(
+        each.may_broadcast
+        and not are_over((each.left, each.right), inputs)
+        and (may_stretch(each.left, each.right) or may_stretch(each.right, each.left))
+        for each in agreements([node], shapes)
+    )
+
+
+def limits(shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
+    """The limits that the analysis has assumed, each as a size that must agree with its clamped self."""
+    return {
+        Agreement(size, extremum("max", [extremum("min", [size, largest]), -largest])): [node]
+        for (size, largest), node in shapes.limits.items()
+    }
