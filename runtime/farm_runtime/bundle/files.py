@@ -9,6 +9,7 @@ from typing import Any
 import msgpack
 from numpy.typing import NDArray
 
+from farm_runtime.bundle.checksum import checksum_of
 from farm_runtime.bundle.folder import Folder, read_whole
 from farm_runtime.bundle.format import INDEX, SHARDS, WEIGHTS, Variant, index_in
 from farm_runtime.bundle.parameters import is_archive_of
@@ -18,12 +19,13 @@ from farm_runtime.forks import cached_property, holding_off_forks
 
 
 class BundleFiles:
-    """The weights stay on disk behind one descriptor. The other files are small, and are read at once."""
+    """The weights are tested, and stay on disk behind one descriptor. The other files are small, and are held."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._arrays: dict[int, NDArray[Any]] = {}
         read_whole(path, self._read)
+        self._test_weights()
 
     @property
     def weights_path(self) -> str:
@@ -71,6 +73,13 @@ class BundleFiles:
         length = os.fstat(self._weights).st_size
         if length != index.weights_length or not is_archive_of(places, self.read_weights, length):
             raise self._damaged(WEIGHTS)
+
+    def _test_weights(self) -> None:
+        try:
+            if self.index.weights_checksum and self.index.weights_checksum != checksum_of(self._weights):
+                raise self._damaged(WEIGHTS)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path / WEIGHTS}: {error.strerror}") from None
 
     def _read_array(self, number: int) -> NDArray[Any]:
         parameter, data = self.index.parameters[number], self.parameter_bytes(number)

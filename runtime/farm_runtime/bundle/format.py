@@ -66,15 +66,11 @@ class Index(Record):
     variants: tuple[Variant, ...] = Field(min_length=1)
     parameters: tuple[Parameter, ...]
     weights_length: int
+    weights_checksum: str | None = None
+    """See checksum.py. None before format 3."""
     shards: Digest
     model: ModelFacts | None = None
     """None in format 1."""
-
-    @property
-    def file_names(self) -> set[str]:
-        """All the files that a build wrote into the bundle."""
-        modules = (variant.module_file for variant in self.variants if variant.module)
-        return {INDEX, WEIGHTS, SHARDS, CLUSTERS, *modules}
 
     @model_serializer(mode="wrap", when_used="json")
     def _sealed(self, serialise: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:

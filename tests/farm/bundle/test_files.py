@@ -74,6 +74,21 @@ def test_a_missing_or_short_file_is_named(copy, pattern, kept):
         farm.load(copy).run(None, IDS)
 
 
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_a_changed_bit_of_the_weights_is_found_by_all_that_open_the_bundle(copy, tmp_path, share):
+    weights = bytearray((copy / "weights.irpa").read_bytes())
+    weights[int(len(weights) * share)] ^= 1
+    (copy / "weights.irpa").write_bytes(weights)
+    for opening in (
+        farm.load,
+        farm.InferenceSession,
+        farm.verify,
+        lambda it: farm.export(it, tmp_path / "out"),
+    ):
+        with pytest.raises(farm.UsageError, match=r"weights\.irpa is damaged"):
+            opening(copy)
+
+
 def test_changed_code_is_never_run(copy):
     for path in copy.glob("*.vmfb"):
         code = bytearray(path.read_bytes())

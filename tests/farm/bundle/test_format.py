@@ -142,7 +142,14 @@ def with_controls(**changes):
             "watched": [1],
         },
     }
-    return sealed(SECOND | {"variants": [INDEX["variants"][0] | {"program": program}]})
+    return sealed(
+        SECOND
+        | {
+            "format": 3,
+            "weights_checksum": DIGEST[:32],
+            "variants": [INDEX["variants"][0] | {"program": program}],
+        }
+    )
 
 
 def test_the_functions_of_a_program_with_controls(tmp_path):
