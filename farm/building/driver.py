@@ -153,6 +153,7 @@ class Driver:
             error=failure,
             bundle=None if failure or folder is None else job.name,
             unchanged=build.unchanged,
+            narrowed_mode=build.narrowed_mode,
             start=start,
             end=time.time(),
             variants=build.variants,

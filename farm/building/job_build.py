@@ -5,8 +5,8 @@ import contextlib
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from farm.building.diagnostics import write_diagnostics
 from farm.building.gates import fallback_gates, latency_gates, require_compiled, require_gates, require_memory
@@ -25,6 +25,9 @@ from farm.reporting.report import Gate, VariantReport
 from farm_runtime.bundle.format import WEIGHTS
 from farm_runtime.errors import FarmError
 
+if TYPE_CHECKING:
+    from farm.model.unsaved import Unsaved
+
 
 @dataclass
 class JobBuild:
@@ -36,13 +39,13 @@ class JobBuild:
     """Waits until nothing else of the build is at work. The workers are gone by then."""
     variants: tuple[VariantReport, ...] = ()
     unchanged: bool = False
+    narrowed_mode: str | None = None
 
     async def plan(self) -> None:
-        job = self.job
-        find = partial(Source.temporary, job.in_memory) if job.in_memory else partial(Source.find, job.model)
-        source = await asyncio.to_thread(find)
+        model = await asyncio.to_thread(self._locate)
+        source = model if isinstance(model, Source) else await asyncio.to_thread(Source.temporary, model)
         try:
-            await self._plan(await self._read_model(source), None)
+            await self._plan(await self._read_model(source, for_build=False), None)
         finally:
             source.discard()
         require_gates(self.variants)
@@ -51,12 +54,15 @@ class JobBuild:
         output.require_replaceable(self.job.name)
         with contextlib.ExitStack() as held:
             source = await asyncio.to_thread(self._find_source, output, held)
-            await self._build(output, await self._read_model(source), verify=verify, bench=bench)
+            skeleton = await self._read_model(source, for_build=True)
+            await self._build(output, skeleton, verify=verify, bench=bench)
+
+    def _locate(self) -> "Source | Unsaved":
+        return self.job.in_memory or Source.locate(self.job.model, trust_code=self.job.options.trust_code)
 
     def _find_source(self, output: OutputFolder, held: contextlib.ExitStack) -> Source:
         """A model with no ONNX file gets one in the output folder. One that an earlier build made may go."""
-        job = self.job
-        model = job.in_memory or Source.locate(job.model)
+        job, model = self.job, self._locate()
         if isinstance(model, Source) and not output.note(job.name, KEPT_MODELS).exists():
             return model
         from farm.output.kept_models import KeptModels
@@ -65,7 +71,7 @@ class JobBuild:
         held.callback(kept.prune)
         if isinstance(model, Source):
             return model
-        return Source(model.name, kept.keep(model, held), is_made=True)
+        return Source(model.name, kept.keep(model, held), is_made=True, readers=model.readers)
 
     async def _build(self, output: OutputFolder, skeleton: Skeleton, *, verify: bool, bench: bool) -> None:
         job = self.job
@@ -81,11 +87,12 @@ class JobBuild:
             if not self.unchanged:
                 _require_unchanged(map(output.after_swaps, skeleton.stamps))
                 stamps = skeleton.stamps if skeleton.is_settled else None
-                await asyncio.to_thread(output.publish, staging.stage, job.name, digest, stamps)
+                receipt = await asyncio.to_thread(output.publish, staging.stage, job.name, digest, stamps)
+        self.narrowed_mode = receipt.narrowed_mode if receipt else None
 
-    async def _read_model(self, source: Source) -> Skeleton:
+    async def _read_model(self, source: Source, *, for_build: bool) -> Skeleton:
         with self.context.ledger.passes.timed("read_model"):
-            return await asyncio.to_thread(read_skeleton, source)
+            return await asyncio.to_thread(read_skeleton, source, for_build=for_build)
 
     async def _plan(self, skeleton: Skeleton, earlier_bundle: Path | None) -> list[LinkableVariant]:
         planned = await plan_variants(self.context, self.job, skeleton)
@@ -109,7 +116,7 @@ class JobBuild:
             require_memory(variant, job.options)
         contents = await link_variants(self.context, job, planned)
         job = replace(job, model=skeleton.source.lasting_name)
-        digest = contents.digest(job)
+        digest = contents.digest(job, skeleton.source.readers)
         self.unchanged = receipt is not None and receipt.contents == digest
         if not self.unchanged:
             archive = await staging.weights()
@@ -132,6 +139,10 @@ class JobBuild:
         from farm.verifying.verify import verify_for_build
 
         with self.context.ledger.passes.timed("verify"):
+            if expect.reference:
+                source = await asyncio.to_thread(
+                    Source.find, expect.reference, trust_code=self.job.options.trust_code
+                )
             results = await asyncio.to_thread(verify_for_build, bundle, source, self.job.inputs, expect)
         for number, result in enumerate(results):
             self._note(number, result.gates, **{} if expect.reference else {"verified": result.agreement})
@@ -164,7 +175,7 @@ class JobBuild:
     async def _staging(
         self, output: OutputFolder, skeleton: Skeleton, *, eagerly: bool
     ) -> AsyncIterator["_Staging"]:
-        with output.staging(self.job.name) as stage:
+        with output.staging(self.job.name, skeleton.source.readers) as stage:
             staging = _Staging(self.context, stage, skeleton)
             if eagerly:
                 staging.weights()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import msgpack
@@ -12,9 +12,11 @@ from farm.building.linking import module_of
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.manifest import Job
+from farm.model.access import Readers
 from farm.output.weights import WeightArchive
 from farm.reporting.report import ClusterMaps
 from farm_runtime.bundle import format as bundle_format
+from farm_runtime.bundle.checksum import checksum_of
 from farm_runtime.bundle.format import Index, Variant
 from farm_runtime.bundle.model_facts import ModelFacts
 from workers import backend
@@ -29,9 +31,11 @@ class Contents:
     constants: tuple[Constant, ...]
     files: dict[str, bytes]
 
-    def digest(self, job: Job) -> str:
+    def digest(self, job: Job, readers: Readers) -> str:
         parts = [*(record.pack() for record in (*self.variants, *self.constants)), *self.files.values()]
-        return keys.digest(msgpack.packb([bundle_format.FORMAT, job.name, job.model, *parts]))
+        return keys.digest(
+            msgpack.packb([bundle_format.FORMAT, job.name, job.model, astuple(readers), *parts])
+        )
 
 
 async def link_variants(context: BuildContext, job: Job, planned: Sequence[LinkableVariant]) -> Contents:
@@ -73,6 +77,8 @@ def write_bundle(
     """The model's weights must already be in the folder's archive. `model` is its skeleton's header."""
     parameters = archive.lay_out(contents.constants)
     archive.write_rest(folder / bundle_format.WEIGHTS)
+    with (folder / bundle_format.WEIGHTS).open("rb") as weights:
+        checksum = checksum_of(weights.fileno())
     index = Index(
         name=job.name,
         source=job.model,
@@ -80,6 +86,7 @@ def write_bundle(
         variants=contents.variants,
         parameters=parameters,
         weights_length=archive.length,
+        weights_checksum=checksum,
         shards=keys.digest(contents.files[bundle_format.SHARDS]),
     )
     for name, content in (contents.files | {bundle_format.INDEX: index.model_dump_json().encode()}).items():

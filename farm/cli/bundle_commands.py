@@ -1,5 +1,6 @@
 """The commands that take a bundle."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from farm import api
 from farm.cli.flags import Bundle, Json, OneTarget
-from farm.cli.streams import show, show_json
+from farm.cli.streams import show, show_json, tell
 
 if TYPE_CHECKING:
     from farm.verifying.verify import Verification
@@ -93,7 +94,11 @@ def export(
     from farm.manifest import parse_dim_flags, parse_pin_flags
 
     dims, pins = parse_dim_flags(dim or ()), parse_pin_flags(pin or ())
-    show([str(api.export(bundle, output, target=target, dims=dims, pins=pins, all_variants=all_variants))])
+    flags = api.export(bundle, output, target=target, dims=dims, pins=pins, all_variants=all_variants)
+    os.umask(umask := os.umask(0o077))
+    if 0o066 & ~umask & ~(mode := flags.stat().st_mode & 0o777):
+        tell(f"the files have mode {mode:03o}, to be no more open than the bundle")
+    show([str(flags)])
 
 
 def explain(

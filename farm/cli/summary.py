@@ -23,6 +23,8 @@ def build_summary(report: Report, folder: Path, tuned: Collection[str] = ()) -> 
     for job in report.jobs:
         state = "up to date" if job.unchanged else "built"
         yield f"{job.name}: {state}, {folder / job.name}" if job.status == "ok" else _failed(job)
+        if job.narrowed_mode:
+            yield f"  its files have mode {job.narrowed_mode}, to be no more open than the model"
         for variant in job.variants:
             yield from _variant(variant)
             yield from _caveats(variant)

@@ -67,6 +67,8 @@ class Options(BaseModel):
     """Seconds for one compile or one check of a shard."""
     shard_memory_limit: Annotated[ByteSize | None, Effect.BUILD] = None
     """Memory for one compile or one check of a shard, child processes included. Unset, its slot's share."""
+    trust_code: Annotated[bool, Effect.BUILD] = False
+    """A model from the Hub may run code of its own, as a `.pt2` file can."""
     record_core: Annotated[str | None, Effect.BUILD] = None
     """A file to which each core record is appended, as a line of JSON."""
     dump_pass_ir: Annotated[bool, Effect.BUILD] = False

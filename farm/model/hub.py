@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 from farm_runtime.errors import UsageError
@@ -14,6 +15,7 @@ _URI = re.compile(
     r"(?:@(?P<revision>(?>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+)))?/(?P<file>.+)"
 )
 """The grammar of `huggingface_hub.parse_hf_uri`, which the releases that transformers 4 needs do not have."""
+_COMMIT = re.compile("[0-9a-f]{40}")
 _BLOB = re.compile(rf"(.*)/(?:(?:{_TYPES})--[^/]+/blobs|blobs/[0-9a-f]{{2}})/[0-9a-f]+")
 
 
@@ -34,22 +36,38 @@ class HubFile:
 
     def download(self) -> tuple[Path, "HubFile"]:
         """Its path, and the same file at the commit that the revision stood for just now."""
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub as hub
+        from huggingface_hub import constants
 
+        place: dict[str, Any] = {"repo_type": self.repository_type, "revision": self.revision}
+        may_move = not (constants.HF_HUB_OFFLINE or _COMMIT.fullmatch(self.revision or ""))
         try:
-            path = hf_hub_download(
-                self.repository, self.file, repo_type=self.repository_type, revision=self.revision
-            )
+            # A download that gets no answer would take whatever its cache last knew by this name.
+            url = hub.hf_hub_url(self.repository, self.file, **place)
+            head = hub.get_hf_file_metadata(url).commit_hash if may_move else None
+            if may_move and not _COMMIT.fullmatch(head or ""):
+                raise ConnectionError(f"the answer from {url} names no commit")
         except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-            cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-            raise UsageError(f"{self}: cannot download it: {cause}") from error
-        # The cache keeps it at snapshots/COMMIT/FILE.
-        return Path(path), replace(self, revision=Path(path).parents[self.file.count("/")].name)
+            advice = "to build a copy from the Hub's cache, name its commit or set HF_HUB_OFFLINE=1"
+            raise UsageError(f"{self}: cannot download it: {_cause(error)}; {advice}") from error
+        try:
+            # By the revision's name, so that the cache learns it for later use offline.
+            path = Path(hub.hf_hub_download(self.repository, self.file, **place))
+        except Exception as error:
+            raise UsageError(f"{self}: cannot download it: {_cause(error)}") from error
+        commit = path.parents[self.file.count("/")].name  # The cache keeps it at snapshots/COMMIT/FILE.
+        if head not in (None, commit):
+            return replace(self, revision=head).download()
+        return path, replace(self, revision=commit)
 
     def __str__(self) -> str:
         kind = "" if self.repository_type == "model" else f"{self.repository_type}s/"
         revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
         return f"{HUB}{kind}{self.repository}{revision}/{self.file}"
+
+
+def _cause(error: Exception) -> str:
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
 def cache_holding(blob: Path) -> Path | None:

@@ -46,7 +46,8 @@ _Rewriters = Mapping[int, Callable[[Field], bytes]]
 
 
 class Lifter:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, stamp: Callable[[Path], Stamp] = Stamp.of) -> None:
+        self._stamp = stamp
         self._source = source
         self.weights: list[Stored] = []
         self.main_fields: list[bytes] = []
@@ -72,7 +73,7 @@ class Lifter:
 
     def _open(self, path: Path) -> Stamp:
         if path not in self.stamps:
-            self.stamps[path] = Stamp.of(path)
+            self.stamps[path] = self._stamp(path)
             self.is_settled &= self.stamps[path].settle()
             if Extent(path, 0, len(_LFS_POINTER)).read() == _LFS_POINTER:
                 raise UsageError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")

@@ -67,8 +67,9 @@ class Skeleton:
         return not_a_model(self.source, cause)
 
 
-def read_skeleton(source: Source) -> Skeleton:
-    lifter = Lifter(source)
+def read_skeleton(source: Source, *, for_build: bool = False) -> Skeleton:
+    """Only a build relies on the stamps, and so pays for those that show every change."""
+    lifter = Lifter(source, Stamp.of_model if for_build else Stamp.of)
     try:
         graph = lifter.read()
     except WireError as error:

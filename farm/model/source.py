@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from farm.model.access import EVERYONE, Readers
 from farm.model.hub import HUB, HubFile, cache_holding
 from farm_runtime.errors import UsageError
 
@@ -26,21 +27,28 @@ class Source:
     """At one commit, from which the external data comes too."""
     is_made: bool = False
     """The file was written for a model that had none."""
+    readers: Readers = EVERYONE
+    """Of the file that the user named. Not of its external data, which `onnx.save` always makes private."""
     discard: Callable[[], object] = field(default=lambda: None, compare=False)
     """Removes the file if it is temporary."""
 
     @classmethod
-    def find(cls, name: str) -> "Source":
+    def find(cls, name: str, *, trust_code: bool = False) -> "Source":
         """An ONNX file. One that had to be converted is temporary."""
-        found = cls.locate(name)
+        found = cls.locate(name, trust_code=trust_code)
         return found if isinstance(found, Source) else cls.temporary(found)
 
     @classmethod
-    def locate(cls, name: str) -> "Source | Unsaved":
+    def locate(cls, name: str, *, trust_code: bool = False) -> "Source | Unsaved":
         """A file that `torch.export.save` wrote is still to be converted."""
-        source = cls._of_file(name)
         if not name.lower().endswith(".pt2"):
-            return source
+            return cls._of_file(name)
+        if name.startswith(HUB) and not trust_code:
+            raise UsageError(
+                f"{name}: a .pt2 file can run code of its own, and this one is from the Hub; if you trust its"
+                " author, build it with the option trust_code=true, or download it and give its path"
+            )
+        source = cls._of_file(name)
         import zipfile
 
         from farm.model.unsaved import exported_program
@@ -68,10 +76,11 @@ class Source:
         if name.startswith(HUB):
             if (file := HubFile.parse(name)) is None:
                 raise UsageError(f'model "{name}" should be a path, or hf://owner/repo/file')
-            return cls(name, *file.download())
+            path, on_hub = file.download()
+            return cls(name, path, on_hub, readers=Readers.of(path))
         if not os.path.isfile(name):  # noqa: PTH113
             raise UsageError(f"{name}: there is no such model file")
-        return cls(name, Path(name))
+        return cls(name, Path(name), readers=Readers.of(Path(name)))
 
     @property
     def lasting_name(self) -> str:

@@ -3,33 +3,29 @@
 import hashlib
 import importlib.metadata
 import os
+import re
 import subprocess
 import sys
+import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from farm.model.access import EVERYONE, Readers
 from farm_runtime.errors import UsageError
 
 MODEL_FILE, DATA_FILE = FILE_NAMES = ("model.onnx", "model.onnx.data")
 
 _LONGEST_PROTO = 2**31 - 1
 _EXPORTERS = ("torch", "onnxscript")
-_EXPORT = """
-import sys, torch
-try:
-    program = torch.export.load(sys.argv[1])
-except Exception:  # Its message only points at its log.
-    sys.exit(f"torch.export.load of release {torch.__version__} cannot read it; call that to see why")
-try:
-    torch.onnx.export(program, verbose=False).save(sys.argv[2], external_data=True)
-except Exception as error:
-    while error.__cause__:
-        error = error.__cause__
-    sys.exit(f"{type(error).__name__}: {str(error).strip()}".splitlines()[0])
-"""
+_HARMLESS_IN_PT2 = re.compile(
+    r"serialized_\w+\.(json|pt)|version|extra_files/.*|[^/]+/(archive_format|archive_version|byteorder|version"
+    r"|\.data/\w+|extra/.*|models/model\.json|data/(weights|constants|sample_inputs)/"
+    r"((weight|tensor)_\d+|model\.pt|model_\w+_config\.json))"
+)
+"""The entries that torch reads as data, or through `torch.load`. It would run others, or unpickle them freely."""
 _ADVICE = {
     "torch.export.exported_program.ExportedProgram": "give `torch.onnx.export(program)`",
     "torch.nn.modules.module.Module": "give `torch.onnx.export(module.eval(), example_inputs, dynamo=True)`",
@@ -53,6 +49,7 @@ class Unsaved:
     """Writes this file, and perhaps `DATA_FILE` beside it."""
     digest: Callable[[], str | None] = lambda: None
     """Of what it will write, if that is known without writing it."""
+    readers: Readers = EVERYONE
 
 
 def in_memory(model: object) -> Unsaved:
@@ -76,13 +73,24 @@ def in_memory(model: object) -> Unsaved:
 
 def exported_program(name: str, path: Path) -> Unsaved:
     try:
+        with zipfile.ZipFile(path) as archive:
+            entries = [entry for entry in archive.namelist() if not entry.endswith("/")]
+    except zipfile.BadZipFile as error:
+        raise UsageError(f"{name}: it is a damaged .pt2 file ({error}); copy or save it again") from None
+    if strange := [entry for entry in entries if not _HARMLESS_IN_PT2.fullmatch(entry)]:
+        raise UsageError(
+            f'{name}: it holds "{strange[0]}", which is neither a graph nor tensors, and could run code;'
+            " load it yourself, and give `torch.onnx.export(it)`"
+        )
+    try:
         releases = [importlib.metadata.version(package) for package in _EXPORTERS]
     except importlib.metadata.PackageNotFoundError as error:
         raise UsageError(
             f"{name}: a .pt2 file is converted by PyTorch's exporter, and {error.name} is not installed;"
             " install compile-farm with its extra `export`, or give the result of `torch.onnx.export`"
         ) from None
-    return Unsaved(name, partial(_export, name, path), partial(digest_of, [path], " ".join(releases)))
+    digest = partial(digest_of, [path], " ".join(releases))
+    return Unsaved(name, partial(_export, name, path), digest, Readers.of(path))
 
 
 def digest_of(files: Iterable[Path], salt: str = "") -> str:
@@ -141,7 +149,13 @@ def _save_ir(model: Any, path: Path) -> None:
 def _export(name: str, program: Path, path: Path) -> None:
     """In a process of its own, so that the driver never holds torch."""
     ended = subprocess.run(
-        [sys.executable, "-P", "-c", _EXPORT, os.fspath(program), os.fspath(path)],
+        [
+            sys.executable,
+            "-P",
+            Path(__file__).with_name("pt2_export.py"),
+            os.fspath(program),
+            os.fspath(path),
+        ],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

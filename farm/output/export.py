@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from farm.manifest import Pins, read_pins
+from farm.model.access import Readers
 from farm.output.export_folder import FLAGS, ExportFolder
 from farm.reporting.explain import read_cluster_maps
 from farm_runtime.bundle.files import BundleFiles
@@ -45,7 +46,7 @@ def export_variants(
         [("model.vmfb", f"run{FLAGS}")] if is_lone else [(f"{s}.vmfb", s + FLAGS) for s in _stems(variants)]
     )
     try:
-        with ExportFolder(folder) as export:
+        with ExportFolder(folder, [Readers.of(bundle), Readers.of(bundle / WEIGHTS)]) as export:
             export.add(WEIGHTS, _weights(files))
             written: dict[tuple[str, bytes], str] = {}
             for variant, (module, flags) in zip(variants, names, strict=True):

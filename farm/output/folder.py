@@ -12,11 +12,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from farm.model.access import Readers
 from farm.model.stamp import Stamp
 from farm.output.ownership import REPORT_FILES, bundle_files, is_receipt
 from farm.output.renaming import private_name, remove_own, write_over_own
-from farm.output.staging import Stage, require_replaceable
-from farm_runtime.bundle.format import CLUSTERS, INDEX
+from farm.output.staging import BUNDLE, Stage, must_stay, require_replaceable
+from farm_runtime.bundle.format import WEIGHTS
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
@@ -39,6 +40,7 @@ class Receipt(Record):
     """A digest of all that the bundle was made from, weights aside."""
     sources: tuple[Stamp, ...]
     files: tuple[Stamp, ...]
+    narrowed_mode: str | None = None
 
 
 class OutputFolder:
@@ -77,7 +79,7 @@ class OutputFolder:
     def draft(self) -> Iterator[Path]:
         """An empty folder from which files can be renamed into the output. A later build clears a killed one's."""
         folder = self._scratch / secrets.token_hex(8)
-        folder.mkdir()
+        folder.mkdir(0o700)
         try:
             yield folder
         finally:
@@ -88,10 +90,10 @@ class OutputFolder:
             require_replaceable(self._real(job), self.path / job)
 
     @contextlib.contextmanager
-    def staging(self, job: str) -> Iterator[Stage]:
+    def staging(self, job: str, *readers: Readers) -> Iterator[Stage]:
         """On the file system of the bundle's place, which may be a link or a mount point."""
         place, note = self._real(job), private_name(self._scratch)
-        if os.path.ismount(place) or (place.is_dir() and not os.access(place.parent, os.W_OK)):
+        if must_stay(place):
             stage = Stage(private_name(place))
         elif (self.path / job).is_symlink():
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -101,14 +103,15 @@ class OutputFolder:
         if stage.path != note:
             note.symlink_to(stage.path)
         try:
-            stage.open(place)
+            stage.open(place, readers)
             yield stage
         finally:
             with contextlib.suppress(OSError):
                 stage.clear()
 
-    def publish(self, stage: Stage, job: str, contents: str, sources: tuple[Stamp, ...] | None) -> None:
+    def publish(self, stage: Stage, job: str, contents: str, sources: tuple[Stamp, ...] | None) -> Receipt:
         """`sources` is None if their stamps cannot be trusted."""
+        mode = f"{(stage.folder / WEIGHTS).stat().st_mode & 0o777:03o}" if stage.seal() else None
         with self.locked():
             place, names = stage.place, sorted(bundle_files(stage.folder))
             self._swapped.add(place)
@@ -117,14 +120,15 @@ class OutputFolder:
                 contents=contents if sources else "",
                 sources=tuple(map(self.after_swaps, sources or ())),
                 files=tuple(Stamp.of(self.path / job / name) for name in names),
+                narrowed_mode=mode,
             )
             write_over_own(self.note(job, "receipt"), receipt.pack(), is_receipt)
+        return receipt
 
     def remove_bundle(self, job: str) -> None:
-        """The index goes first, so no reader opens half a bundle. The map of clusters marks what is left."""
         place = self.path / job
         with self.locked():
-            for name in sorted(bundle_files(place), key=lambda name: (name != INDEX, name == CLUSTERS)):
+            for name in sorted(bundle_files(place), key=BUNDLE.turn, reverse=True):
                 remove_own(place / name, Path.is_file)
             with contextlib.suppress(OSError):
                 place.rmdir()

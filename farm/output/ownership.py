@@ -51,6 +51,14 @@ def content_of(path: Path, most: int = -1) -> bytes | None:
     return None
 
 
+def identity(path: Path) -> tuple[int, int, int] | None:
+    """None unless it is a plain file. It changes when the file is written or replaced, and not when it is moved."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((found := path.lstat()).st_mode):
+            return found.st_ino, found.st_size, found.st_mtime_ns
+    return None
+
+
 def bundle_files(folder: Path) -> set[str]:
     """The names of the bundle's own files. Empty if the folder holds no bundle, not even a damaged one."""
     with os.scandir(folder) as entries:

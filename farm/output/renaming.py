@@ -91,14 +91,27 @@ def write_over_own(place: Path, content: bytes, is_own: IsOwn, *, executable: bo
     return move_over_own(new, place, is_own)
 
 
-def remove_own(place: Path, is_own: IsOwn) -> None:
+def remove_own(place: Path, is_own: IsOwn, by_way_of: Path | None = None) -> None:
     if is_own(place):
         with contextlib.suppress(FileNotFoundError):
-            private = place.rename(private_name(place.parent))
+            private = place.rename(by_way_of or private_name(place.parent))
             if is_own(private):
                 private.unlink()
             else:
                 give_back(private, place)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's names, would outlast a power cut."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EACCES):
+            raise
 
 
 def _renameat2(path: Path, place: Path, flags: int) -> bool:

@@ -1,24 +1,37 @@
-"""A bundle in the making, and its swap into a folder that may hold a user's files too.
+"""A bundle or an export in the making, and its swap into a folder that may hold a user's files too.
 
-A stage is a folder with the bundle in `bundle/`, and a link, `place`, to where it belongs. After the swap it holds
-the earlier bundle instead. Clearing a stage deletes only a bundle's files, and takes all else back to the place,
-so the next build can finish what a killed one left.
+A stage is a folder with the new files in `bundle/`, and a link, `place`, to where they belong. After the swap it holds
+the earlier ones instead. Clearing a stage deletes only those, and takes all else back to the place, so the next build
+or export can finish what a killed one left.
 """
 
 import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from farm.output.ownership import BUNDLE_NAMES, MODULE_NAME, bundle_files
-from farm.output.renaming import aside, exchange, give_back, move_if_free, private_name, remove_own
+from farm.model.access import Readers
+from farm.output.ownership import BUNDLE_NAMES, MODULE_NAME, bundle_files, identity
+from farm.output.renaming import aside, exchange, give_back, move_if_free, private_name, remove_own, sync
 from farm_runtime.bundle.format import CLUSTERS, INDEX
 from farm_runtime.errors import UsageError
 
 _PLACE = "place"
 _CANNOT_BE_MOVED = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM)
+
+
+@dataclass(frozen=True)
+class Product:
+    """What tells a bundle's files, or an export's, from a user's."""
+
+    require_replaceable: Callable[[Path, Path], set[str]]
+    """Given a folder, and its name for messages, returns the names of the earlier version's files."""
+    has_name: Callable[[str], bool]
+    turn: Callable[[str], int]
+    """Where files are replaced one by one, they leave from the highest turn down, and arrive from the lowest up."""
 
 
 def require_replaceable(place: Path, shown: Path) -> set[str]:
@@ -37,25 +50,52 @@ def require_replaceable(place: Path, shown: Path) -> set[str]:
     return own
 
 
-class Stage:
-    def __init__(self, path: Path) -> None:
-        self.path, self.folder = path, path / "bundle"
+BUNDLE = Product(
+    require_replaceable,
+    lambda name: name in BUNDLE_NAMES or MODULE_NAME.fullmatch(name) is not None,
+    # Without its index a folder is no bundle, and the map of clusters still marks it as a build's.
+    lambda name: (name == INDEX) - (name == CLUSTERS),
+)
 
-    def open(self, place: Path) -> None:
+
+def must_stay(place: Path) -> bool:
+    """Then its stage lies inside it."""
+    return os.path.ismount(place) or (place.is_dir() and not os.access(place.parent, os.W_OK))
+
+
+class Stage:
+    def __init__(self, path: Path, product: Product = BUNDLE) -> None:
+        self.path, self.folder, self._product = path, path / "bundle", product
+        self._readers: Collection[Readers] = ()
+
+    def open(self, place: Path, readers: Collection[Readers]) -> None:
+        """Only those who are among all of `readers` will get at the files."""
+        self._readers = readers
         self.path.mkdir()
+        self._narrow(self.path)
         (self.path / _PLACE).symlink_to(place)
         self.folder.mkdir()
+        if place.is_dir():  # The new folder will stand for it, and new files inherit from it.
+            _copy_access(place, self.folder)
 
     @property
     def place(self) -> Path:
         return (self.path / _PLACE).readlink()
 
-    def publish(self, shown: Path) -> None:
-        place = self.place
-        own = {name: _identity(place / name) for name in require_replaceable(place, shown)}
+    def seal(self) -> bool:
+        """Readies the files for `publish`. True if they are less open than new files usually are."""
+        files = list(self.folder.iterdir())
+        narrowed = list(map(self._narrow, files))
+        for path in (*files, self.folder):
+            sync(path)
+        return any(narrowed)
+
+    def publish(self, shown: Path, *, may_swap: bool = True) -> None:
+        place, new = self.place, os.listdir(self.folder)  # noqa: PTH208
+        own = {name: identity(place / name) for name in self._product.require_replaceable(place, shown)}
         try:
-            if self.path.parent == place or not self._swap(place, own, shown):
-                self._replace_files(place, own)
+            if self.path.parent == place or not may_swap or not self._swap(place, own, shown):
+                self._replace_files(place, own, new)
         finally:
             self.clear()
 
@@ -66,15 +106,24 @@ class Stage:
                 move_if_free(aside(self.folder), self.place)
             for folder in (aside(self.folder), self.folder):
                 if os.path.lexists(folder):
-                    _dissolve(folder, self.place)
+                    _dissolve(folder, self.place, self._product.has_name)
+            for file in list(self.place.glob(self._in_transit("*").name)):
+                file.unlink()
             (self.path / _PLACE).unlink()
         with contextlib.suppress(FileNotFoundError):
             self.path.rmdir()
+
+    def _narrow(self, path: Path) -> bool:
+        return sum(readers.narrow(path) for readers in self._readers) > 0
+
+    def _in_transit(self, name: str) -> Path:
+        return self.place / f"{self.path.name}-{name}"
 
     def _swap(self, place: Path, own: Collection[str], shown: Path) -> bool:
         """False if the place cannot be moved, as when it is a mount point or holds one."""
         try:
             if move_if_free(self.folder, place):
+                sync(place.parent)
                 return True
             others = [each for each in place.iterdir() if each.name not in own]
             if not all(map(_is_movable, others)):
@@ -82,47 +131,60 @@ class Stage:
             for other in others:  # So that a reader finds it at every moment. A folder follows afterwards.
                 with contextlib.suppress(OSError):
                     os.link(other, self.folder / other.name, follow_symlinks=False)
-            shutil.copymode(place, self.folder)
             exchange(self.folder, place)
         except OSError as error:
             if error.errno not in _CANNOT_BE_MOVED:
                 raise
             return False
         try:
-            earlier = require_replaceable(self.folder, shown)
+            earlier = self._product.require_replaceable(self.folder, shown)
         except UsageError:
             exchange(self.folder, place)
             raise
-        _dissolve(self.folder, place, earlier)
+        sync(place.parent)
+        _dissolve(self.folder, place, earlier.__contains__)
         return True
 
-    def _replace_files(self, place: Path, own: Mapping[str, object]) -> None:
-        """The index goes first and comes last, so that the folder is never a bundle of two versions.
-
-        In between, the map of clusters marks the folder as a build's.
-        """
-        with contextlib.ExitStack() as undo:
-            arrived = {}
-            for name in sorted(bundle_files(self.folder), key=lambda name: (name == INDEX, name != CLUSTERS)):
-                arrived[name] = private_name(place)
-                undo.callback(arrived[name].unlink, missing_ok=True)
-                shutil.move(self.folder / name, arrived[name])
-            for name in sorted(own, key=lambda name: (name != INDEX, name == CLUSTERS)):
-                remove_own(place / name, lambda path: _identity(path) in own.values())
-            for name, file in arrived.items():
-                while not move_if_free(file, place / name):
-                    give_back((place / name).rename(private_name(place)), place / f"{name}.kept")
+    def _replace_files(self, place: Path, own: Mapping[str, object], new: Collection[str]) -> None:
+        """All the earlier files go before a new one comes, so that the folder never holds two versions."""
+        for name in new:
+            shutil.move(self.folder / name, str(self._in_transit(name)), copy_function=_copy)
+        for name in sorted(own, key=self._product.turn, reverse=True):
+            remove_own(
+                place / name, lambda path: identity(path) in {*own.values()} - {None}, self._in_transit("")
+            )
+        for name in sorted(new, key=self._product.turn):
+            while not move_if_free(self._in_transit(name), place / name):
+                give_back((place / name).rename(private_name(place)), place / f"{name}.kept")
+        sync(place)
 
 
-def _dissolve(folder: Path, place: Path, own: Collection[str] | None = None) -> None:
-    """Without `own`, every file that is named like a bundle's is one."""
+def _copy(source: str, target: str) -> None:
+    (copy := Path(target)).touch(0o600, exist_ok=False)
+    shutil.copyfile(source, copy)
+    _copy_access(Path(source), copy)
+    Readers.of(Path(source)).narrow(copy)
+    sync(copy)
+
+
+def _copy_access(source: Path, copy: Path) -> None:
+    """As far as this user may, and the file system can."""
+    status = source.stat()
+    for owner in (-1, status.st_uid):
+        with contextlib.suppress(OSError):
+            os.chown(copy, owner, status.st_gid)
+    with contextlib.suppress(OSError):
+        shutil.copystat(source, copy)
+
+
+def _dissolve(folder: Path, place: Path, is_own: Callable[[str], bool]) -> None:
     if folder.is_symlink() or not folder.is_dir():
         give_back(folder, place)
         return None
+    is_first_look = True
     while True:
         for path in list(folder.iterdir()):
-            is_own = _is_named_like_own(path.name) if own is None else path.name in own
-            if _is_same(path, place / path.name) or (is_own and path.is_file()):
+            if _is_same(path, place / path.name) or (is_first_look and is_own(path.name) and path.is_file()):
                 path.unlink()
             else:
                 place.mkdir(exist_ok=True)
@@ -134,19 +196,7 @@ def _dissolve(folder: Path, place: Path, own: Collection[str] | None = None) -> 
                 raise
             if any(path.name.startswith(".nfs") for path in folder.iterdir()):
                 return None  # A deleted file that a session still has open. A later build clears it.
-            own = ()
-
-
-def _identity(path: Path) -> object:
-    """Changes when the file is written or replaced, and not when it is moved."""
-    with contextlib.suppress(FileNotFoundError):
-        status = path.lstat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
-    return object()
-
-
-def _is_named_like_own(name: str) -> bool:
-    return name in BUNDLE_NAMES or MODULE_NAME.fullmatch(name) is not None
+            is_first_look = False
 
 
 def _is_users(name: str) -> bool:

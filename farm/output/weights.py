@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from farm.model.storage import Extent, Held, Stored, Varints
+from farm.output.renaming import sync
 from farm_runtime.bundle.format import Parameter
 from farm_runtime.bundle.parameters import ArchiveLayout
 from farm_runtime.errors import FarmError
@@ -39,6 +40,8 @@ class WeightArchive:
                 if not isinstance(tensor, Extent):
                     archive.seek(offset)
                     _decode(tensor, archive.fileno(), cancelled)
+        if not cancelled.is_set():
+            sync(path)  # Now, so that the swap need not wait for the disk.
 
     def lay_out(self, constants: Sequence[Constant]) -> tuple[Parameter, ...]:
         """Makes `constants` the archive's parameters, in that order."""

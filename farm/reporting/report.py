@@ -186,6 +186,8 @@ class JobReport(Record):
     bundle: str | None = None
     unchanged: bool = False
     """The bundle was up to date, and was left alone."""
+    narrowed_mode: str | None = None
+    """The mode of the bundle's files, such as "600", if the model's own made it narrower than the umask does."""
     start: float
     end: float
     variants: tuple[VariantReport, ...] = ()

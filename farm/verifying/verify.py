@@ -68,7 +68,6 @@ def verify_for_build(
     bundle: Path, source: Source, samples: Sequence[Sample], expect: Expect
 ) -> Sequence[VariantVerification]:
     files = BundleFiles(bundle)
-    source = Source.find(expect.reference) if expect.reference else source
     return _verify(files, source, samples, files.index.variants, expect).variants
 
 

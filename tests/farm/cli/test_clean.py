@@ -77,6 +77,20 @@ def test_a_damaged_bundle_and_a_saved_model_go(clean):
     assert [path for path in Path("build").rglob("*") if path.name.startswith(("old", "held"))] == []
 
 
+@pytest.mark.parametrize("copy", ["build/backup", "build/versions/1"])
+def test_a_saved_model_stays_while_a_copied_bundle_names_it(clean, copy):
+    assert farm.build(onnx.load("old.onnx"), name="held", options={"opt_out": "*"}).ok
+    shutil.copytree("build/held", copy)
+    assert farm.build(onnx.load(save(op="Abs")), name="held", options={"opt_out": "*"}).ok
+    assert len(list(Path("build/.farm/held.models").iterdir())) == 2
+    clean()
+    assert len(list(Path("build/.farm/held.models").iterdir())) == 1
+    assert farm.verify(copy).ok
+    shutil.rmtree(copy)
+    clean()
+    assert not Path("build/.farm/held.models").exists()
+
+
 @pytest.mark.parametrize("arguments", [("build",), ("missing.yaml",), ("faulty.yaml",), ("-o", "nowhere")])
 def test_a_mistake_removes_nothing(clean, arguments):
     Path("faulty.yaml").write_text("jobs: [{nmae: old, model: m.onnx}]")

@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import zipfile
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -89,6 +90,7 @@ def test_graph_and_data_come_from_one_commit_which_the_bundle_records(lab, monke
         return str(folders[next(heads, SECOND) if revision == "refs/pr/3" else revision].parent / file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda _: SimpleNamespace(commit_hash=FIRST))
     uri = "hf://models/owner/repo@refs/pr/3/onnx/model.onnx"
     with FakeWorker().in_place():
         assert farm.build(uri, options={"opt_out": "*"}, output=lab.output, cache=lab.cache).ok

@@ -15,6 +15,7 @@ import pytest
 
 import farm
 from farm.model import unsaved
+from farm.model.hub import HubFile
 from farm.output.folder import OutputFolder
 from farm.output.kept_models import KeptModels
 from farm_runtime.engines.reference import Reference
@@ -142,8 +143,31 @@ def test_a_pt2_file_asks_for_the_extra():
             verb("model.PT2")
 
 
+@pytest.mark.parametrize(
+    "entry",
+    ["data/constants/opaque_obj_0", "data/constants/Custom_obj_0", "data/aotinductor/model/code.so"],
+)
+def test_a_pt2_file_with_objects_or_machine_code_is_refused_unread(entry):
+    with zipfile.ZipFile("model.pt2", "w") as archive:
+        archive.writestr("model/archive_format", "pt2")
+        archive.writestr(f"model/{entry}", "")
+    with pytest.raises(farm.UsageError, match=f'holds "model/{entry}", which is neither a graph nor tensors'):
+        farm.build("model.pt2", options={"trust_code": True})
+
+
+def test_a_pt2_file_from_the_hub_needs_trust(monkeypatch):
+    onnx.save(layered_model(), "fetched")
+    asked = []
+    monkeypatch.setattr(HubFile, "download", lambda file: asked.append(file) or (Path("fetched"), file))
+    for verb in (farm.build, farm.plan):
+        with pytest.raises(farm.UsageError, match="trust_code=true"):
+            verb("hf://owner/repo/model.PT2")
+    assert not asked
+    assert farm.plan("hf://owner/repo/model.PT2", options={"trust_code": True}).ok
+
+
 WITH_TORCH = """
-import numpy as np, torch, farm
+import io, os, zipfile, numpy as np, torch, farm
 
 network = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 8)).eval()
 x = torch.randn(3, 32)
@@ -160,6 +184,19 @@ for model in (network, exported):
         farm.plan(model)
     except farm.UsageError as error:
         print(error)
+
+class NoTensor:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+torch.save(((NoTensor(),), {}), samples := io.BytesIO())
+with zipfile.ZipFile("saved.pt2") as sound, zipfile.ZipFile("other.pt2", "w") as other:
+    for name in sound.namelist():
+        other.writestr(name, samples.getvalue() if "sample_inputs" in name else sound.read(name))
+try:
+    farm.plan("other.pt2")
+except farm.UsageError as error:
+    print(error)
 """
 
 
@@ -171,4 +208,5 @@ def test_torchs_programs_give_what_torch_does():
     ran = subprocess.run([python, "-c", WITH_TORCH], capture_output=True, text=True, timeout=600)
     assert ran.returncode == 0, ran.stderr
     assert ran.stdout.count("give `torch.onnx.export(") == 2
+    assert "pickled objects that are not tensors" in ran.stdout and not Path("unpickled").exists()
     assert farm.verify("build/saved").ok
