@@ -16,6 +16,7 @@ import onnx_ir as ir
 from farm.targets.resolve import resolve_target
 from passes.folding import fold_shapes
 from passes.opsets.upgrade import upgrade_opset
+from passes.opsets.widening import widen_float16
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis
 from passes.shards import encapsulate
@@ -63,6 +64,7 @@ def prepared(case):
     model = ir.serde.deserialize_model(copy.deepcopy(case.model))
     upgrade_opset(model)
     shapes = fold_shapes(model)
+    shapes = fold_shapes(model) if widen_float16(model, shapes) else shapes
     reasons = (refusal(node, shapes) for node in model.graph.all_nodes())
     return next(filter(None, reasons), None) or ir.serde.serialize_model(model)
 

@@ -11,6 +11,7 @@ from farm_runtime.errors import UsageError, did_you_mean
 from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
 from passes.ops.agreements import equalities
+from passes.opsets.widening import widen_float16
 from passes.runner import PassRunner
 from passes.shapes import Expr, ShapeAnalysis, ShapeError, bind_dims
 from passes.shapes.binding import bindable
@@ -61,7 +62,10 @@ def prepare(
     with runner.running("fold_shapes", model):
         try:
             _copy_constant_outputs(model.graph)
-            return VariantGraph(model, fold_shapes(model), constants.reads, branch_inputs)
+            shapes = fold_shapes(model)
+            if widen_float16(model, shapes):  # Before the cuts, so that none of them rounds a value.
+                shapes = fold_shapes(model)
+            return VariantGraph(model, shapes, constants.reads, branch_inputs)
         except GraphError as error:
             raise InvalidModelError(f"{outline.name}: not a valid model: {error}") from None
         except ShapeError as error:

@@ -6,6 +6,7 @@ from passes.folding import fold_shapes
 from passes.folding.editor import Editor, detach
 from passes.opsets.expansion import expand_functions
 from passes.opsets.upgrade import OLDEST_OPSET
+from passes.opsets.widening import widen_float16
 from passes.shapes import ShapeAnalysis
 from passes.shards.positions import op_name
 from workers.iree_backend.rewrites import (
@@ -29,7 +30,6 @@ from workers.iree_backend.rewrites import (
 )
 from workers.iree_backend.rewrites.deciding import is_decided_by_data
 from workers.iree_backend.rewrites.site import Rewrite, Site
-from workers.iree_backend.rewrites.widening import widen_float16
 
 _FUSED = (
     contrib.REWRITES
@@ -70,13 +70,19 @@ def standardise(model: ir.Model, shapes: ShapeAnalysis) -> None:
     """Only spells out the ops that stand for several plain ones, so that patterns have fewer forms to match."""
     _expand(model, shapes)
     _apply(_FUSED, model, shapes, Editor(model), has_doubles=False)
+    _widen(model, shapes)
 
 
 def rewrite_for_iree(model: ir.Model, shapes: ShapeAnalysis, *, has_doubles: bool = False) -> None:
     _expand(model, shapes)
-    editor = Editor(model)
-    _apply(REWRITES, model, shapes, editor, has_doubles=has_doubles)
-    widen_float16(model, shapes, editor)
+    _apply(REWRITES, model, shapes, Editor(model), has_doubles=has_doubles)
+    _widen(model, shapes)
+
+
+def _widen(model: ir.Model, shapes: ShapeAnalysis) -> None:
+    """The planner has widened the model's own ops. This is for those that a rewrite has made."""
+    if widen_float16(model, shapes):
+        shapes.reset()
 
 
 def _expand(model: ir.Model, shapes: ShapeAnalysis) -> None:
