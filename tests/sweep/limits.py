@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.sweep.case import Case
-from tests.sweep.values import F32, F64, FLOATS
+from tests.sweep.values import F32, FLOATS
 from workers.iree_backend.rewrites.products import LONGEST_NARROW_SUM
 
 
@@ -40,14 +40,6 @@ def _nan_in_a_sorted_row(seen):
     return seen.x.dtype in FLOATS and np.isnan(seen.x).any(axis, keepdims=True)
 
 
-def _in_a_row_with_infinity(seen):
-    return seen.x.dtype == F64 and np.isposinf(seen.x).any(-1, keepdims=True) & np.isnan(seen.got)
-
-
-def _beside_a_non_finite_input(seen):
-    return not np.isfinite(seen.x).all() and np.isnan(seen.got)
-
-
 def _drift_of_a_product(seen):
     terms = seen.x.shape[-1]
     is_long = seen.got.dtype == F32 and 1024 < terms <= LONGEST_NARROW_SUM
@@ -57,7 +49,5 @@ def _drift_of_a_product(seen):
 LIMITS = (
     Limit("NaN among maxima", ("GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"), _nan_among_maxima),
     Limit("NaN in a sorted row", ("Hardmax", "TopK"), _nan_in_a_sorted_row),
-    Limit("An infinite logit", ("LogSoftmax",), _in_a_row_with_infinity),
-    Limit("Infinities and NaN in ConvTranspose", ("ConvTranspose",), _beside_a_non_finite_input),
     Limit("Long products", ("MatMul",), _drift_of_a_product),
 )

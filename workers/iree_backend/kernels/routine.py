@@ -1,17 +1,22 @@
 """A kernel as MLIR: its function, and how many workgroups run it."""
 
-from collections.abc import Container, Mapping, Sequence
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr, Symbol
-from workers.iree_backend.kernels.families.kernel import Kernel
-from workers.iree_backend.kernels.writing.builder import AS_WRITTEN, POINTER, Code, Pointer, Value
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Kernel
+from workers.iree_backend.kernels.families.sliding import unravel
+from workers.iree_backend.kernels.writing.builder import AS_WRITTEN, POINTER, Code, Index, Pointer, Value
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Frame
 from workers.iree_backend.kernels.writing.views import Buffer
 
 EXECUTABLE = "kernels"
 NAME = "@KERNEL"
 """Stands for the kernel's name, so that equal kernels have equal text."""
+MOST_WORKGROUPS = 1 << 30
+_SMALL_SCRATCH_BYTES = 1 << 10
+"""For the few numbers that a family keeps beside the blocks that it has sized."""
 _BYTES = "memref<1xi8, strided<[1], offset: ?>>"
 
 
@@ -31,8 +36,8 @@ def routine(
     for number, symbol in enumerate(sizes):
         counting.sizes[symbol.name] = Value(counting, f"%size{number}", "index")
         code.sizes[symbol.name] = code.convert("index_cast", Value(code, f"%size{number}", "index"), "i64")
-    grid = [counting.most(counting.size(Expr.of(count)), 0) for count in (*kernel.grid(), 1, 1)[:3]]
-    counts = ", ".join(counting.value(count, "index").name for count in grid)
+    launched = counting.least(math.prod(_grid(counting, kernel)), MOST_WORKGROUPS)
+    counts = ", ".join(counting.value(count, "index").name for count in (launched, 1, 1))
 
     results = sorted(enumerate(kernel.results), key=lambda pair: pair[0] not in tied)
     buffers = [*operands, *(result for _, result in results)]
@@ -41,13 +46,9 @@ def routine(
         buffer: Pointer(_address(code, f"%buffer{number}"), ELEMENTS[buffer.dtype], number < len(operands))
         for number, buffer in enumerate(buffers)
     }
-    x, y, z = (code.emit(f"stream.dispatch.workgroup.id[{axis}] : index", "index") for axis in range(3))
-    workgroup = (
-        code.convert("index_cast", x, "i64"),
-        code.convert("index_cast", y, "i64"),
-        code.convert("index_cast", z, "i64"),
-    )
-    kernel.write(Frame(code, pointers, workgroup))
+    for workgroup in _workgroups(code, _grid(code, kernel)):
+        kernel.write(Frame(code, pointers, workgroup))
+    assert code.stack_bytes <= STACK_BYTES + _SMALL_SCRATCH_BYTES, "the kernel's scratch must fit the stack"
     arguments = ", ".join([*bindings[: len(operands)], *indices, *bindings[len(operands) :]])
     return Routine(
         f"stream.executable.export public {NAME} workgroups({', '.join(indices)}) -> (index, index, index) {{\n"
@@ -55,6 +56,25 @@ def routine(
         f"func.func {NAME}({arguments}) attributes {{{AS_WRITTEN}}} {{\n{code.text}\nreturn\n}}",
         tuple(code.functions.values()),
     )
+
+
+def _grid(code: Code, kernel: Kernel) -> list[Index]:
+    return [code.most(code.size(Expr.of(count)), 0) for count in kernel.grid()]
+
+
+def _workgroups(code: Code, grid: Sequence[Index]) -> Iterator[tuple[Value, Value, Value]]:
+    """The places in the grid that one of the runtime's workgroups takes.
+
+    The runtime's third id has 16 bits and its count of workgroups 32, so the grid is laid along its first axis,
+    and a workgroup takes several places of a grid that is longer than that can be.
+    """
+    own = code.convert("index_cast", code.emit("stream.dispatch.workgroup.id[0] : index", "index"), "i64")
+    total = math.prod(grid)
+    fits = isinstance(total, int) and total <= MOST_WORKGROUPS
+    for number in [own] if fits else code.range(own, total, MOST_WORKGROUPS):
+        places = [*reversed(unravel(number, grid[-2::-1])), 0, 0]
+        x, y, z = (code.value(place, "i64") for place in places[:3])
+        yield x, y, z
 
 
 def executable(routines: Mapping[str, Routine]) -> str:

@@ -13,6 +13,8 @@ _LONGEST_FUSED_SOFTMAX = 4096
 def _moments(site: Site, x: ir.Value, axes: Sequence[int]) -> tuple[ir.Value, ir.Value, ir.Value]:
     """The mean, each element's distance from it, and the variance."""
     mean = site.reduce("ReduceMean", x, axes)
+    if not site.has_doubles:  # A small epsilon would magnify the error in the mean of equal numbers.
+        mean = site.op("Add", mean, site.reduce("ReduceMean", site.op("Sub", x, mean), axes))
     centred = site.op("Sub", x, mean)
     return mean, centred, site.reduce("ReduceMean", site.op("Mul", centred, centred), axes)
 
@@ -97,6 +99,8 @@ def _softmax(site: Site) -> Replacement:
     shifted = op("Sub", x, site.reduce("ReduceMax", x, axes))
     grown = op("Exp", shifted)
     total = site.reduce("ReduceSum", grown, axes)
+    if not is_plain and site.dtype(x) == ir.DataType.DOUBLE:
+        total = op("Where", op("Equal", total, total), total, 1)  # Beside +inf, onnxruntime gives -inf.
     y = op("Div", grown, total) if is_plain else op("Sub", shifted, op("Log", total))
     return site.cast(y, site.dtype(site[0]))
 

@@ -10,6 +10,7 @@ from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
 _FLOAT = ir.DataType.FLOAT
 _LARGEST_NARROW_WINDOW = 1024
+_COUNTING_SINCE = 19
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ def _axis(site: Site, place: int) -> _Axis:
         room = op("Add", length, op("Sub", op("Add", head, tail), span))
         if site.attribute("ceil_mode"):  # The last window must start before the trailing pad.
             room = op("Min", op("Add", room, stride - 1), op("Add", length, op("Sub", head, 1)))
-        last = op("Div", room, stride)
+            last = op("Sub", op("Div", op("Add", room, stride), stride), 1)  # Here it rounds -1 / 2 down.
+        else:
+            last = op("Div", room, stride)
     end = op("Add", op("Mul", last, stride), span)
     return _Axis(length, head, tail, op("Add", last, 1), op("Sub", end, op("Add", length, head)))
 
@@ -91,10 +94,12 @@ def _axes(site: Site) -> list[_Axis]:
 
 def _max_pool(site: Site) -> Replacement:
     dtype = site.dtype(site[0])
-    if dtype.is_floating_point() and _is_plain(site, takes_even_pads=True) and len(site.node.outputs) == 1:
+    # A dilated window may miss the input altogether, and onnxruntime then gives the lowest finite number.
+    has_infinity = dtype.is_floating_point() and max(_per_axis(site, "dilations")) == 1
+    if has_infinity and _is_plain(site, takes_even_pads=True) and len(site.node.outputs) == 1:
         return None
     x = site[0] if dtype.is_floating_point() else site.cast(site[0], _FLOAT)
-    least = -np.inf if dtype.is_floating_point() else int(dtype.min)
+    least = -np.inf if has_infinity else float(dtype.min)
     return site.cast(_pooled(site, "MaxPool", x, _axes(site), least), dtype)
 
 
@@ -105,10 +110,16 @@ def _mean_of_windows(site: Site, x: ir.Value, axes: list[_Axis]) -> ir.Value:
     return site.cast(_pooled(site, "AveragePool", wide, axes, 0), site.dtype(x))
 
 
+def divides_by_whole_window(node: ir.Node, opset: int) -> bool:
+    """Whether onnxruntime's average also counts the taps that lie past the pads of a short input."""
+    settings, is_old = node.attributes, opset < _COUNTING_SINCE
+    return is_old and bool(settings.get_int("count_include_pad")) and not settings.get_int("ceil_mode")
+
+
 def _average_pool(site: Site) -> Replacement:
     op, axes = site.op, _axes(site)
     y = _mean_of_windows(site, site.widened(site[0]), axes)
-    for place, axis in enumerate(axes):
+    for place, axis in enumerate([] if divides_by_whole_window(site.node, site.opset) else axes):
         taps, step = site.attribute("kernel_shape")[place], _per_axis(site, "dilations")[place]
         starts = op("Sub", op("Mul", site.counting(axis.count), _per_axis(site, "strides")[place]), axis.head)
         if site.attribute("count_include_pad"):

@@ -1,6 +1,7 @@
 """Ops that move along the axes of an image or a signal."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -125,12 +126,59 @@ def _trimmed(site: Site, x: ir.Value, axis: int, head: int, tail: int) -> ir.Val
     return site.op("Slice", x, [head], [-tail or np.iinfo(np.int64).max], [axis]) if head or tail else x
 
 
+def _phases(
+    site: Site,
+    filters: Sequence[int],
+    strides: Sequence[int],
+    tails: Sequence[int],
+    chosen: Sequence[range] = (),
+) -> ir.Value:
+    """With the axes batch, channel, phase... and place..., for the `chosen` phases along the first axes.
+
+    Where the stride does not divide the filter, the later phases have a tap less. They are a convolution of their
+    own, since a weight of 0 would make NaN of an infinity.
+    """
+    if len(chosen) == len(strides):
+        return _even_phases(site, filters, strides, tails, chosen)
+    axis = len(chosen)
+    size, stride = filters[2 + axis], strides[axis]
+    kinds = filter(None, (range(size % stride), range(size % stride, stride * (size >= stride))))
+    parts = [_phases(site, filters, strides, tails, [*chosen, kind]) for kind in kinds]
+    joined = site.op("Concat", *parts, axis=2 + axis) if len(parts) > 1 else parts[0]
+    if size >= stride:
+        return joined
+    pads = np.zeros(2 * site.rank(joined), np.int64)
+    pads[site.rank(joined) + 2 + axis] = stride - size
+    return site.op("Pad", joined, pads)
+
+
+def _even_phases(
+    site: Site, filters: Sequence[int], strides: Sequence[int], tails: Sequence[int], chosen: Sequence[range]
+) -> ir.Value:
+    op, weight, groups, count = site.op, site[1], site.attribute("group", 1), len(strides)
+    taps, widths, channels = [], list(map(len, chosen)), groups * filters[1]
+    for axis, (size, stride, phases) in enumerate(zip(filters[2:], strides, chosen, strict=True)):
+        backwards = [at for phase in phases for at in reversed(range(phase, size, stride))]
+        weight = weight if backwards == list(range(size)) else op("Gather", weight, backwards, axis=2 + axis)
+        taps.append(len(backwards) // len(phases))
+    split = [size for pair in zip(widths, taps, strict=True) for size in pair]
+    weight = op("Reshape", weight, [groups, filters[0] // groups, filters[1], *split])
+    phase_axes = range(3, 3 + 2 * count, 2)
+    weight = op("Transpose", weight, perm=[0, 2, *phase_axes, 1, *(axis + 1 for axis in phase_axes)])
+    weight = op("Reshape", weight, [channels * math.prod(widths), filters[0] // groups, *taps])
+    y = op(
+        "Conv", site[0], weight, group=groups, pads=[*(tap - 1 for tap in taps), *tails], kernel_shape=taps
+    )
+    lengths = (site.size(y, 2 + axis) for axis in range(count))
+    return op("Reshape", y, op("Concat", site.size(y, 0), [channels, *widths], *lengths, axis=0))
+
+
 def _conv_transpose(site: Site) -> Replacement:
     """A convolution that makes each phase of the stride as a channel of its own.
 
     IREE refuses groups, and spends all but one in `stride` of its products on inserted zeros.
     """
-    op, x, weight, filters = site.op, site[0], site[1], site.static(site[1])
+    op, x, filters = site.op, site[0], site.static(site[1])
     count, groups = site.rank(x) - 2, site.attribute("group", 1)
     strides, pads = site.attribute("strides", [1] * count), site.attribute("pads", [0] * 2 * count)
     if (
@@ -146,21 +194,9 @@ def _conv_transpose(site: Site) -> Replacement:
     tails = [zeros + pad - more for zeros, pad, more in zip(spare, pads[count:], longer, strict=True)]
     extra = [max(-(tail // stride), 0) for tail, stride in zip(tails, strides, strict=True)]
 
-    if any(spare):
-        weight = op("Pad", weight, [0] * (count + 4) + spare)
-    split = [size for pair in zip(taps, strides, strict=True) for size in pair]
-    weight = op("Reshape", weight, [groups, filters[0] // groups, filters[1], *split])
-    tap_axes = range(3, 3 + 2 * count, 2)
-    for axis, tap in zip(tap_axes, taps, strict=True):
-        weight = op("Gather", weight, list(range(tap))[::-1], axis=axis) if tap > 1 else weight
-    weight = op("Transpose", weight, perm=[0, 2, *(axis + 1 for axis in tap_axes), 1, *tap_axes])
-    channels = groups * filters[1]
-    weight = op("Reshape", weight, [channels * math.prod(strides), filters[0] // groups, *taps])
-    around = [tap - 1 for tap in taps] + [tap - 1 + more for tap, more in zip(taps, extra, strict=True)]
-    phases = op("Conv", x, weight, group=groups, pads=around, kernel_shape=taps)
-
-    batch, lengths = site.size(phases, 0), [site.size(phases, 2 + axis) for axis in range(count)]
-    y = op("Reshape", phases, op("Concat", batch, [channels, *strides], *lengths, axis=0))
+    places = [tap - 1 + more for tap, more in zip(taps, extra, strict=True)]
+    y, channels = _phases(site, filters, strides, places), groups * filters[1]
+    batch, lengths = site.size(y, 0), [site.size(y, 2 + count + axis) for axis in range(count)]
     y = op("Transpose", y, perm=[0, 1, *(2 + at + axis for axis in range(count) for at in (count, 0))])
     whole = [op("Mul", length, stride) for length, stride in zip(lengths, strides, strict=True)]
     y = op("Reshape", y, op("Concat", batch, [channels], *whole, axis=0))

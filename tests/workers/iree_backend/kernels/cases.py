@@ -5,15 +5,15 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 class Cases:
-    def __init__(self, seed):
-        self.random = np.random.default_rng(seed)
+    def __init__(self, seed, opset=21):
+        self.random, self.opset = np.random.default_rng(seed), opset
         self.nodes, self.inputs, self.weights, self.outputs, self.feeds, self.labels = [], [], [], [], {}, []
         self._count, self._label = 0, []
 
     def model(self):
         outputs = [helper.make_empty_tensor_value_info(name) for name in self.outputs]
         graph = helper.make_graph(self.nodes, "cases", self.inputs, outputs, self.weights)
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def pick(self, *choices):
@@ -255,6 +255,28 @@ def attention(c):
     if c.pick(True, False):
         weights = c.op("Where", c.op("IsNaN", weights), c.pick(0.0, 0.25), weights)
     c.output(c.op("MatMul", weights, repeated(width)))
+
+
+def standard_attention(c):
+    """ONNX's own op, which needs opset 23."""
+    batch, heads, shared, width = c.size(1, 2), c.size(1, 2), c.pick(1, 3), c.pick(16, 24, 64)
+    queries, keys, names = c.pick(1, c.size(2, 150)), c.size(2, 150), c.dynamic(0, 1, 2)
+    dtype, is_flat = c.pick(np.float32, np.float32, np.float16), c.pick(True, False)
+    attributes = {"is_causal": c.pick(0, 1), "softcap": c.pick(0.0, 2.0), **c.pick({}, {"scale": 0.3})}
+    attributes |= {"q_num_heads": heads * shared, "kv_num_heads": heads} if is_flat else {}
+
+    def operand(count, length, name):
+        shape = (batch, length, count * width) if is_flat else (batch, count, length, width)
+        return c.input(shape, dtype, names and {0: names[0], len(shape) - 2: names[name]})
+
+    def mask(kind):
+        values = c.array((queries, keys), kind)
+        values[0] = False if kind == np.bool_ else -np.inf
+        return c.input(values.shape, kind, names and {0: names[1], 1: names[2]}, values)
+
+    operands = [operand(heads * shared, queries, 1), operand(heads, keys, 2), operand(heads, keys, 2)]
+    operands += c.pick(list, lambda: [mask(np.bool_)], lambda: [mask(dtype)])()
+    c.output(c.op("Attention", *operands, **attributes))
 
 
 def norm(c):

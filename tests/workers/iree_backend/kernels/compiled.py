@@ -3,6 +3,7 @@
 import re
 import subprocess
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
@@ -11,8 +12,11 @@ import onnx
 import onnx_ir as ir
 
 from farm.targets import resolve_target
+from farm_runtime.engines.device import Tensor, open_device
+from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.reference import Reference
 from passes.folding import fold_shapes
+from passes.opsets.widening import widen_float16
 from passes.runner import PassRunner
 from passes.shards import Use, encapsulate
 from tests.farm.bundle.stock import RUN_MODULE
@@ -44,7 +48,8 @@ class Lowered:
         main = self.mlir.partition("func.func @main")[2]
         return re.findall(r"flow\.dispatch @kernels::@([a-z]+)_", main)
 
-    def compile(self):
+    @cached_property
+    def module(self):
         command = [stock_compiler(), "-", *self.flags, "--mlir-print-op-on-diagnostic=false"]
         done = subprocess.run(command, input=self.mlir.encode(), capture_output=True)
         assert not done.returncode, done.stderr.decode()[:1500]
@@ -55,7 +60,7 @@ class Lowered:
         use = self.use
         weights = [value.const_value.numpy() for value in use.parameters]
         files = run_files([feeds[value.name] for value in use.inputs], weights, [])
-        for name, content in {**files, "shard.vmfb": self.compile()}.items():
+        for name, content in {**files, "shard.vmfb": self.module}.items():
             (folder / name).write_bytes(content)
         outputs = [f"--output=@out{number}.npy" for number in range(len(self.model.graph.output))]
         command = [*tool, "--device=local-task", "--flagfile=run.flags", *outputs]
@@ -63,11 +68,20 @@ class Lowered:
         assert not ran.returncode, ran.stderr
         return {value.name: np.load(folder / f"out{number}.npy") for number, value in enumerate(use.outputs)}
 
+    def call(self, feeds, types):
+        """In this process, which spares large tensors the way through files. `types` are the results', by name."""
+        use = self.use
+        shard = LoneShard("local-task", self.module, [value.const_value.numpy() for value in use.parameters])
+        views, device = shard.call([feeds[value.name] for value in use.inputs]), open_device("local-task", 1)
+        results = zip(use.outputs, views, strict=False)  # The guards' report may follow them.
+        return {value.name: Tensor(device, view, types[value.name]).copy() for value, view in results}
+
 
 def lowered(proto, target="host", cpu=None, **settings):
     """`cpu` stands in for the target's row of the table. `settings` change the recipe."""
     whole = ir.serde.deserialize_model(proto)
     shapes = fold_shapes(whole)
+    shapes = fold_shapes(whole) if widen_float16(whole, shapes) else shapes
     (use,) = encapsulate(whole, shapes, [list(whole.graph)])
     target = resolve_target(target)
     recipe = recipes.ladder(target, ["MatMul"], data_tiling=True, extra=())[0].model_copy(update=settings)

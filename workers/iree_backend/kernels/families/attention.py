@@ -22,6 +22,15 @@ _MOST_QUERIES = 132
 LOWEST = -3.4028234663852886e38
 
 
+@dataclass(frozen=True)
+class Filler:
+    """The weight of every key, in a row that has no softmax because all its keys are masked out."""
+
+    weight: Term
+    hides_nan: bool
+    """It also stands in for the softmax of a row that holds a NaN."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Attention(Kernel):
     """All operands have the axes batch, head, row and column. A result's rows are batch, query and head.
@@ -38,8 +47,7 @@ class Attention(Kernel):
     """How many keys there are."""
     product: Term
     scores: Term
-    instead_of_nan: Term | None
-    """The weight of every key, in a row whose softmax is NaN."""
+    filler: Filler | None
     total: Term
 
     def __post_init__(self) -> None:
@@ -47,7 +55,7 @@ class Attention(Kernel):
             raise UnfitError("the heads are too wide")
 
     def operands(self) -> Sequence[Term]:
-        guard = [self.instead_of_nan] if self.instead_of_nan else []
+        guard = [self.filler.weight] if self.filler else []
         return [*loads(self.queries), self.keys, self.values, self.scores, *guard]
 
     def sizes(self) -> Iterator[Expr]:
@@ -219,10 +227,10 @@ class Workgroup:
         code, kernel, head = self.code, self.kernel, self.head
         norm = (self.norms + row).load()
         self._scale(row, 1 / norm)
-        if kernel.instead_of_nan is None:
+        if kernel.filler is None:
             return
-        with code.when(code.compare(norm, "ule", 0)):
-            weight = Evaluation(head.frame, span=Span(0, 0))(kernel.instead_of_nan)
+        with code.when(code.compare(norm, "ule" if kernel.filler.hides_nan else "ole", 0)):
+            weight = Evaluation(head.frame, span=Span(0, 0))(kernel.filler.weight)
             for span in code.spans(0, head.width, self.lanes):
                 total = [code.value(0, "f32", span.lanes)]
                 for key in code.range(0, code.size(kernel.length), carried=total):

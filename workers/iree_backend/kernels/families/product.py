@@ -201,11 +201,14 @@ class _Workgroup:
         if not places:
             yield 0, [], None
             return
-        slide = self.kernel.slides[len(places) - 1]
+        axis = len(places) - 1
+        slide, size = self.kernel.slides[axis], self.panels.filters[axis]
         for outer, sources, is_inside in self._taps(places[:-1]):
             for tap in self.code.range(0, slide.taps):
                 source = slide.source(places[-1], tap)
                 within = self.code.compare(source, "ult", self.code.size(slide.length))
+                if size % slide.phases:  # The zeros that fill up the filter would make NaN of an infinity.
+                    within &= self.code.compare(tap * slide.phases + self.phases[axis], "slt", size)
                 inside = both(is_inside, within) if slide.overhangs else is_inside
                 yield outer * slide.taps + tap, [*sources, source], inside
 

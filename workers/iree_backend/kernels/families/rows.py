@@ -16,7 +16,7 @@ from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 _MOST_PASSES = 4
 _LONGEST_FLOAT_SUM = 1024
 """In one lane. A longer sum is kept in float64, or it would drift."""
-_NEUTRAL = {"sum": 0, "greatest": -math.inf, "least": math.inf}
+_NEUTRAL = {"sum": 0, "mean": 0, "top": -math.inf, "greatest": -math.inf, "least": math.inf}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -145,7 +145,7 @@ class Rows(Kernel):
                     totals[place] = _combined(term, totals[place], value)
             for term, total in zip(terms, totals, strict=True):
                 folded = code.across(total, lambda one, other: _combined(term, one, other))  # noqa: B023
-                known[term] = code.convert("truncf", folded, "f32")
+                known[term] = _finished(term, folded, code.size(self.columns))
         return known
 
     def _down_columns(self, frame: Frame, first: Index, count: Index, span: Span) -> None:
@@ -157,9 +157,7 @@ class Rows(Kernel):
                 evaluate = Evaluation(frame, row, span=span, known=known)
                 for place, term in enumerate(terms):
                     totals[place] = _combined(term, totals[place], evaluate.vector(term.operands[0]))
-            known |= {
-                term: code.convert("truncf", total, "f32") for term, total in zip(terms, totals, strict=True)
-            }
+            known |= {term: _finished(term, total, count) for term, total in zip(terms, totals, strict=True)}
         self._store(Evaluation(frame, first, span=span, known=known), reduced=True)
         for row in code.range(first, first + count) if self._has_full_result else ():
             self._store(Evaluation(frame, row, span=span, known=known), reduced=False)
@@ -177,13 +175,22 @@ def _passes(roots: Sequence[Term]) -> list[list[Term]]:
 
 
 def _neutral(code: Code, term: Term, lanes: int, steps: Expr) -> Value:
+    """A mean is taken in float64, so that of equal numbers is that number. A norm magnifies any error in it."""
     is_long = term.op == "sum" and (steps.constant is None or steps.constant > _LONGEST_FLOAT_SUM)
-    return code.value(_NEUTRAL[term.op], "f64" if is_long else "f32", lanes)
+    return code.value(_NEUTRAL[term.op], "f64" if is_long or term.op == "mean" else "f32", lanes)
 
 
 def _combined(term: Term, total: Value, value: Value) -> Value:
-    """The greatest and the least pass over NaN."""
     code = total.code
-    if term.op == "sum":
+    if term.op in ("sum", "mean"):
         return total + code.convert("extf", value, total.element)
-    return code.above(total, value) if term.op == "greatest" else code.below(total, value)
+    end = code.below(total, value) if term.op == "least" else code.above(total, value)
+    return end if term.op == "top" else code.keeping_nan(end, value)
+
+
+def _finished(term: Term, total: Value, count: Index) -> Value:
+    """The mean of nothing is 0, as onnxruntime's is."""
+    code = total.code
+    if term.op == "mean":
+        total *= 1 / code.convert("sitofp", code.value(code.most(count, 1), "i64"), "f64")
+    return code.convert("truncf", total, "f32")

@@ -12,7 +12,7 @@ from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, typ
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel
 from workers.iree_backend.kernels.writing.builder import Index, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
-from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.kernels.writing.terms import FLOAT, Term
 
 _MOST_UNROLLED_TAPS = 7
 _SCRATCH_FLOATS = 4096
@@ -82,7 +82,9 @@ class Window(Kernel):
         code, (*outer, last) = frame.code, self.slides
         batch, *places = unravel(line, [code.size(slide.places) for slide in outer])
         unrolled = last.taps if last.taps <= _MOST_UNROLLED_TAPS else 1
-        neutral = -math.inf if self.how == "greatest" else 0
+        # A dilated window may miss the input altogether, and onnxruntime then gives the lowest finite float.
+        least = float(FLOAT.min) if any(slide.dilation > 1 for slide in self.slides) else -math.inf
+        neutral = least if self.how == "greatest" else 0
         carried = [code.value(neutral, "f32", span.lanes)] * self._pixels
         carried += [code.value(0, "f32")] * (self._pixels * (self.how == "mean"))
 
@@ -131,4 +133,6 @@ class Window(Kernel):
     def _combined(self, total: Value, value: Value, weight: Value | None) -> Value:
         if weight is not None:
             return total.code.apply("math.fma", value, weight, total)
-        return total.code.above(total, value) if self.how == "greatest" else total + value
+        if self.how == "greatest":
+            return total.code.keeping_nan(total.code.above(total, value), value)
+        return total + value

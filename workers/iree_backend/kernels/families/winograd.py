@@ -4,7 +4,10 @@ A patch of 4x4 gives 2x2 results with 16 products in place of 36, and each resul
 alone. A patch of 6x6 saves more, but rounds about three times as much.
 """
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,8 +17,8 @@ from passes.shapes import Expr
 from passes.shapes.expr import product
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.sliding import Slide, both, unravel
-from workers.iree_backend.kernels.writing.builder import Index, Pointer, Value
-from workers.iree_backend.kernels.writing.evaluation import Frame
+from workers.iree_backend.kernels.writing.builder import Code, Index, Pointer, Value
+from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
 
@@ -64,7 +67,7 @@ LARGE = _interpolating(0, 3 / 4, -3 / 4, 3 / 2, -3 / 2)
 
 @dataclass(eq=False, kw_only=True)
 class _Transform(Kernel):
-    """A workgroup takes one line of patches."""
+    """A workgroup takes one line of patches. `source` is the input, with the axes batch, height, width and channel."""
 
     family = "winograd"
 
@@ -91,33 +94,46 @@ class _Transform(Kernel):
         for patch in code.range(0, across):
             yield frame.workgroup[0] * across + patch, image, [line * step, patch * step]
 
-
-@dataclass(eq=False, kw_only=True)
-class IntoPoints(_Transform):
-    """`source` has the axes batch, height, width and channel. A result's row has a patch's channels, point by point."""
-
-    def write(self, frame: Frame) -> None:
-        code, lanes, channels = frame.code, self.cpu.lanes, typical(self.source.shape[3])
+    def _padding(self, code: Code) -> Pointer:
+        """A pixel of zeros."""
+        lanes, channels = self.cpu.lanes, typical(self.source.shape[3])
         padding = code.scratch("f32", channels + lanes)
         for at in code.range(0, channels, lanes):
             (padding + at).store(code.value(0, "f32", lanes))
-        (result,) = self.results
-        for number, image, corner in self._patches(frame):
-            ys, xs = (
-                [slide.source(first, more) for more in range(self.scheme.points)]
-                for slide, first in zip(self.slides, corner, strict=True)
+        return padding
+
+    def _square(
+        self, frame: Frame, image: Index, corner: Sequence[Index], side: int, padding: Pointer
+    ) -> list[list[Pointer]]:
+        """The input's pixels, from the first one that the result at `corner` reads."""
+        code = frame.code
+        ys, xs = (
+            [slide.source(first, more) for more in range(side)]
+            for slide, first in zip(self.slides, corner, strict=True)
+        )
+
+        def pixel(*place: Index) -> Pointer:
+            inside = (
+                code.compare(at, "ult", code.size(slide.length))
+                for at, slide in zip(place, self.slides, strict=True)
             )
+            address = frame.address(self.source, image, *place).address
+            return Pointer(code.select(both(*inside), address, padding.address), "f32")
 
-            def pixel(y: Index, x: Index, image: Index = image) -> Pointer:
-                inside = [
-                    code.compare(at, "ult", code.size(s.length))
-                    for at, s in zip((y, x), self.slides, strict=True)
-                ]
-                address = frame.address(self.source, image, y, x).address
-                return Pointer(code.select(both(*inside), address, padding.address), "f32")
+        return [[pixel(y, x) for x in xs] for y in ys]
 
-            pixels, row = [[pixel(y, x) for x in xs] for y in ys], frame.address(self.place(result), number)
-            for span in code.spans(0, channels, lanes):
+
+@dataclass(eq=False, kw_only=True)
+class IntoPoints(_Transform):
+    """A result's row has a patch's channels, point by point."""
+
+    def write(self, frame: Frame) -> None:
+        code, channels = frame.code, typical(self.source.shape[3])
+        padding, (result,) = self._padding(code), self.results
+        for number, image, corner in self._patches(frame):
+            pixels = self._square(frame, image, corner, self.scheme.points, padding)
+            row = frame.address(self.place(result), number)
+            for span in code.spans(0, channels, self.cpu.lanes):
                 patch = [[(each + span.start).load(span.lanes) for each in line] for line in pixels]
                 for point, value in enumerate(_transformed(self.scheme.inputs, patch)):
                     (row + span.start + point * channels).store(value)
@@ -125,24 +141,28 @@ class IntoPoints(_Transform):
 
 @dataclass(eq=False, kw_only=True)
 class FromPoints(_Transform):
-    """`source` has a row for each patch, with its sums point by point."""
+    """`products` has a row for each patch, with its sums point by point.
 
+    The transforms add inputs that the plain algorithm weighs first, so they overflow sooner, and can take one
+    infinity from another. A patch with a result that is not finite is therefore computed again in the plain way.
+    """
+
+    products: View
+    weights: Term
+    """With the axes group, height, width, depth and column."""
     total: Term
 
+    def operands(self) -> Sequence[Term]:
+        return [*loads(self.source, self.products), self.weights]
+
     def write(self, frame: Frame) -> None:
-        code, lanes, channels = frame.code, self.cpu.lanes, typical(self.columns)
-        step, points = self.scheme.step, self.scheme.points
+        code, lanes, channels, step = frame.code, self.cpu.lanes, typical(self.columns), self.scheme.step
         height, width = (code.size(slide.places) for slide in self.slides)
         sums = code.scratch("f32", step * step * channels)
         for number, image, (top, left) in self._patches(frame):
-            row = frame.address(self.source, number)
-            for span in code.spans(0, channels, lanes):
-                values = [
-                    (row + span.start + point * channels).load(span.lanes) for point in range(points**2)
-                ]
-                patch = [values[first : first + points] for first in range(0, points**2, points)]
-                for pixel, value in enumerate(_transformed(self.scheme.results, patch)):
-                    (sums + span.start + pixel * channels).store(value)
+            total = self._transform(frame.address(self.products, number), sums)
+            with code.when(code.compare(total - total, "uno", 0)):
+                self._convolve(frame, image, top, left, sums)
             for y in code.range(0, code.least(height - top, step)):
                 for x in code.range(0, code.least(width - left, step)):
                     own = {self.total: sums + (y * step + x) * channels}
@@ -152,6 +172,38 @@ class FromPoints(_Transform):
                         code.spans(0, channels, 2 * lanes),
                         own,
                     )
+
+    def _transform(self, row: Pointer, sums: Pointer) -> Value:
+        """Returns the sum of all the results, which is finite only if each of them is."""
+        code, lanes, channels = row.address.code, self.cpu.lanes, typical(self.columns)
+        points, total = self.scheme.points, [code.value(0, "f32", lanes)]
+        for span in code.spans(0, channels, lanes, total):
+            values = [(row + span.start + point * channels).load(span.lanes) for point in range(points**2)]
+            patch = [values[first : first + points] for first in range(0, points**2, points)]
+            results = _transformed(self.scheme.results, patch)
+            for pixel, value in enumerate(results):
+                (sums + span.start + pixel * channels).store(value)
+            total[0] += span.filled(functools.reduce(operator.add, results), lanes, 0)
+        return code.across(total[0], operator.add)
+
+    def _convolve(self, frame: Frame, image: Index, top: Index, left: Index, sums: Pointer) -> None:
+        code, channels, step = frame.code, typical(self.columns), self.scheme.step
+        padding = self._padding(code)
+        for span in code.spans(0, channels, self.cpu.lanes):
+            totals = [code.value(0, "f32", span.lanes)] * step**2
+            for tap in code.range(0, 9, carried=totals):
+                y, x = unravel(tap, [3])
+                pixels = list(
+                    itertools.chain(*self._square(frame, image, (top + y, left + x), step, padding))
+                )
+                for depth in code.range(0, typical(self.source.shape[3]), carried=totals):
+                    weights = Evaluation(frame, 0, y, x, depth, span=span).vector(self.weights)
+                    totals[:] = [
+                        code.apply("math.fma", weights, (pixel + depth).load(), total)
+                        for pixel, total in zip(pixels, totals, strict=True)
+                    ]
+            for pixel, total in enumerate(totals):
+                (sums + span.start + pixel * channels).store(total)
 
 
 def patches(batch: Expr, slides: Sequence[Slide], scheme: Scheme) -> Expr:

@@ -1,13 +1,15 @@
 """Recognises attention by its structure: a product, elementwise steps, a softmax, and a second product."""
 
+import math
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from passes.shapes import Expr
 from passes.shapes.expr import ONE, product
-from workers.iree_backend.kernels.families.attention import Attention
+from workers.iree_backend.kernels.families.attention import Attention, Filler
 from workers.iree_backend.kernels.selection.elementwise import FORMULAS
+from workers.iree_backend.kernels.selection.masks import spelt_out
 from workers.iree_backend.kernels.selection.reading import Knowledge, Reading, as_float
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
 from workers.iree_backend.kernels.writing.views import Shape, UnfitError, View, static
@@ -19,7 +21,7 @@ _KEEPING_VALUES = ("Cast", "Identity", "Reshape")
 def attention(node: Reading) -> View:
     """`node` is the second product. The nodes before it keep their places, and go if nothing else reads them."""
     known, planner = node.known, node.planner
-    softmax, instead_of_nan = _softmax_behind(known, node.value(0))
+    softmax, filler = _softmax_behind(known, node.value(0))
     first, steps = _path_from_product(known, softmax.value(0), _MOST_STEPS)
     shape = first.shape
     if min(len(shape), *map(len, (first.shape_of(0), first.shape_of(1), node.shape_of(1)))) < 2:
@@ -40,7 +42,12 @@ def attention(node: Reading) -> View:
         if step.node.op_type in ("Identity", "Reshape"):
             scores = scores.reshaped(step.shape)
         else:
-            inside = replace(known, terms=known.terms | {previous: scores})
+            masks = {
+                each: spelt_out(known, each, shape[-2:])
+                for each in step.node.inputs
+                if each and each is not previous
+            }
+            inside = replace(known, terms=known.terms | masks | {previous: scores})
             scores = FORMULAS[step.node.op_type](Reading(step.node, inside)).cast(FLOAT)
     kernel = Attention(
         cpu=planner.cpu,
@@ -54,7 +61,7 @@ def attention(node: Reading) -> View:
         length=length,
         product=total,
         scores=scores.reshaped((*leading, queries, length)),
-        instead_of_nan=instead_of_nan,
+        filler=filler,
         total=Term("total", FLOAT),
     )
     result = planner.add(kernel, kernel.total, (leading[0], queries, leading[1], width)).transposed(
@@ -70,25 +77,38 @@ def _maker(known: Knowledge, value: ir.Value) -> Reading:
     return Reading(node, known)
 
 
-def _softmax_behind(known: Knowledge, weights: ir.Value) -> tuple[Reading, Term | None]:
-    """With the weight that torch's exports put in the place of NaN."""
-    instead_of_nan, readers = None, 1
+def _softmax_behind(known: Knowledge, weights: ir.Value) -> tuple[Reading, Filler | None]:
+    """With what torch's exports put in the place of NaN, or ONNX's Attention in a row that is all masked."""
+    filler, readers = None, 1
     while len(weights.uses()) == readers:
         step, readers = _maker(known, weights), 1
         op, shape = step.node.op_type, step.shape
         if op == "Softmax" and step.attribute("axis", -1) % len(shape) == len(shape) - 1:
-            return step, instead_of_nan
-        test = step.value(0).producer() if op == "Where" else None
-        if test and test.op_type == "IsNaN" and test.inputs[0] is step.value(2) and not instead_of_nan:
-            if product(step.shape_of(1)) != ONE or shape != step.shape_of(2):
+            return step, filler
+        if op == "Where" and not filler and product(step.shape_of(1)) == ONE and shape == step.shape_of(2):
+            test, weights = _maker(known, step.value(0)), step.value(2)
+            hides_nan = test.node.op_type == "IsNaN" and test.value(0) is weights
+            if not (hides_nan or _finds_masked_rows(test, weights)):
                 break
-            instead_of_nan, weights, readers = as_float(step.term(1)).corner([]), step.value(2), 2
+            filler, readers = Filler(as_float(step.term(1)).corner([]), hides_nan), 1 + hides_nan
         elif op in _KEEPING_VALUES and step.shape_of(0)[-2:] == shape[-2:]:
             as_float(step.term(0))
             weights = step.value(0)
         else:
             break
     raise UnfitError("no softmax gives the weights, or something else reads them")
+
+
+def _finds_masked_rows(test: Reading, weights: ir.Value) -> bool:
+    """Whether it is `ReduceMax(mask) == -inf` along the keys, where `weights` are `Softmax(scores + mask)`."""
+    if test.node.op_type != "Equal" or (bound := test.term(1)).op != "number" or bound.number != -math.inf:
+        return False
+    top, softmax = _maker(test.known, test.value(0)), _maker(test.known, weights)
+    if (top.node.op_type, softmax.node.op_type) != ("ReduceMax", "Softmax") or not top.has(1):
+        return False
+    added = _maker(test.known, softmax.value(0)).node
+    is_along_keys = top.numbers(1) == [-1] and top.attribute("keepdims", 1)
+    return is_along_keys and added.op_type == "Add" and top.value(0) in added.inputs
 
 
 def _path_from_product(

@@ -58,7 +58,7 @@ def _grouped_attention(node: Reading) -> list[View]:
         length=room,
         product=products,
         scores=_scores(node, products, heads, group, width),
-        instead_of_nan=None,
+        filler=None,
         total=Term("total", FLOAT),
         turn=turn,
         group=group,

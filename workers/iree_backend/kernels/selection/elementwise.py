@@ -4,16 +4,19 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
 import onnx_ir as ir
 
 from passes.shapes.expr import ONE
 from workers.iree_backend.kernels.selection.reading import Reading, Result, Rule, as_float, follows_kernel
-from workers.iree_backend.kernels.writing.terms import BOOL, FLOAT, Term, apply, walk
+from workers.iree_backend.kernels.writing.terms import BOOL, FLOAT, Term, apply, number, walk
 from workers.iree_backend.kernels.writing.views import UnfitError
 
 Formula = Callable[[Reading], Term]
 
 _MOST_RECOMPUTED_TERMS = 12
+_OF_NUMBERS: dict[str, np.ufunc] = {"div": np.divide, "math.sqrt": np.sqrt}
+"""Worked out beforehand, since attention's scale is written with them."""
 
 
 def _clipped(x: Term, low: Term | float, high: Term | float) -> Term:
@@ -22,7 +25,7 @@ def _clipped(x: Term, low: Term | float, high: Term | float) -> Term:
 
 def _clip(node: Reading) -> Term:
     # Without a bound, onnxruntime clips at the largest finite number.
-    largest = 65504.0 if node.dtype == ir.DataType.FLOAT16 else 3.4028234663852886e38
+    largest = float(node.dtype.max)
     return _clipped(node[0], node[1] if node.has(1) else -largest, node[2] if node.has(2) else largest)
 
 
@@ -112,6 +115,9 @@ FORMULAS: dict[str, Formula] = {
 
 def _placed(node: Reading) -> Result:
     term = FORMULAS[node.node.op_type](node)
+    if term.op in _OF_NUMBERS and node.dtype == FLOAT and all(each.op == "number" for each in term.operands):
+        with np.errstate(all="ignore"):
+            return number(float(_OF_NUMBERS[term.op](*(np.float32(each.number) for each in term.operands))))
     is_stored_anyway = node.node.outputs[0].is_graph_output() and follows_kernel(term)
     if _is_cheaper_than_loading(node, term) and not is_stored_anyway:
         return term.narrowed(node.dtype)

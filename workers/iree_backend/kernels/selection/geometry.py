@@ -95,9 +95,12 @@ def of_pool(node: Reading) -> Geometry:
 
 
 def _within_reach(slide: Slide) -> Slide:
-    """Without the taps that lie past the input even at the first place. Some models pool all of it that way."""
+    """Without the taps that lie past the input even at the first place. Some models pool all of it that way.
+
+    An input that is shorter than the window, by less than a stride, still has one result.
+    """
     if slide.length.constant is None:
-        return slide
+        return replace(slide, overhangs=slide.overhangs or min(slide.step, slide.taps) > 1)
     return replace(slide, taps=min(slide.taps, -((slide.origin - slide.length.constant) // slide.dilation)))
 
 

@@ -1,6 +1,7 @@
 """Ops that only rearrange elements. Most move no data, because a kernel reads their operand through another view."""
 
 import itertools
+from collections.abc import Callable
 from functools import partial
 
 from passes.graph.edges import constant_of
@@ -108,16 +109,15 @@ def _part(term: Term, axis: int, start: Expr, size: Expr, step: int = 1) -> Term
     return term.mapped(partial(View.sliced, axis=axis, start=start, size=size, step=step))
 
 
-RULES: dict[str, Rule] = {
+REARRANGING: dict[str, Callable[[Reading], Term]] = {
     **dict.fromkeys(
         ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"),
         lambda node: node.term(0).reshaped(node.shape),
     ),
-    "Concat": _concat,
     "Resize": _upsample,
     "Expand": lambda node: node.term(0).broadcast(node.shape),
     "Gather": _gather,
     "Slice": _slice,
-    "Split": _split,
     "Transpose": _transpose,
 }
+RULES: dict[str, Rule] = {**REARRANGING, "Concat": _concat, "Split": _split}

@@ -172,7 +172,11 @@ def _by_transforms(
         rows=rows,
         columns=columns,
         scheme=scheme,
-        source=_product(planner, layout, replace(operands, weights=sum(rest, first)), patches, tile, leaning),
+        source=into.source,
+        products=_product(
+            planner, layout, replace(operands, weights=sum(rest, first)), patches, tile, leaning
+        ),
+        weights=operands.weights,
         batch=shape.batch,
         slides=shape.slides,
         total=Term("total", FLOAT),

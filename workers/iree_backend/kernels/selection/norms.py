@@ -9,10 +9,6 @@ from workers.iree_backend.kernels.writing.terms import FLOAT, Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError, View
 
 
-def _mean(term: Term, count: Expr) -> Term:
-    return apply("sum", term) / Term("size", FLOAT, size=count)
-
-
 def _operand(node: Reading, axes: Collection[int]) -> tuple[Term, Expr]:
     """With the number of elements in each reduction."""
     x = as_float(node.term(0))
@@ -21,8 +17,9 @@ def _operand(node: Reading, axes: Collection[int]) -> tuple[Term, Expr]:
 
 
 def _standardised(x: Term, count: Expr, epsilon: float) -> Term:
-    centred = x - _mean(x, count)
-    return centred * (1 / apply("math.sqrt", _mean(centred * centred, count) + epsilon))
+    centred = x - apply("mean", x)
+    variance = apply("sum", centred * centred) / Term("size", FLOAT, size=count)
+    return centred * (1 / apply("math.sqrt", variance + epsilon))
 
 
 def _layer_norm(node: Reading) -> View:
@@ -41,7 +38,7 @@ def _instance_norm(node: Reading) -> View:
 def _softmax(node: Reading) -> View:
     axes = [node.attribute("axis", -1) % len(node.shape)]
     x, _ = _operand(node, axes)
-    powers = apply("exp", x - apply("greatest", x))
+    powers = apply("exp", x - apply("top", x))
     return node.planner.compute((powers * (1 / apply("sum", powers))).narrowed(node.dtype), node.shape, axes)
 
 
@@ -51,10 +48,10 @@ def _reduction(node: Reading) -> View:
     if not before or (not listed and node.attribute("noop_with_empty_axes")):
         raise UnfitError("it reduces nothing")
     axes = {axis % len(before) for axis in listed or range(2 * op.startswith("Global"), len(before))}
-    x, count = _operand(node, axes)
+    x, _ = _operand(node, axes)
     if x.is_constant:
         raise UnfitError("it runs once")
-    total = apply("sum", x) if op == "ReduceSum" else _mean(x, count)
+    total = apply("sum" if op == "ReduceSum" else "mean", x)
     return node.planner.compute(total.narrowed(node.dtype), before, axes, collapses=True).reshaped(node.shape)
 
 

@@ -5,9 +5,10 @@ import math
 from dataclasses import replace
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, ZERO, product
+from passes.shapes.expr import ONE, ZERO, extremum, product
 from passes.shards.positions import op_name
 from workers.iree_backend.kernels.cpus import FLOATS, HALF_WEIGHTS
+from workers.iree_backend.kernels.families.kernel import ceil
 from workers.iree_backend.kernels.families.window import Combining, Window
 from workers.iree_backend.kernels.selection import geometry
 from workers.iree_backend.kernels.selection.attention import attention
@@ -17,6 +18,7 @@ from workers.iree_backend.kernels.selection.quantisation import BYTES, Quantised
 from workers.iree_backend.kernels.selection.reading import Reading, Rule, as_float
 from workers.iree_backend.kernels.writing.terms import FLOAT, INT32, Term, load, number
 from workers.iree_backend.kernels.writing.views import UnfitError, View
+from workers.iree_backend.rewrites.pools import divides_by_whole_window
 
 _MOST_BYTE_PRODUCTS = (1 << 31) // 255**2
 _MOST_BYTE_PRODUCTS_IN_A_FLOAT = (1 << 24) // 255**2
@@ -182,12 +184,27 @@ def _pool(node: Reading) -> View:
     x = shape.source(x.cast(FLOAT) if x.dtype in BYTES else as_float(x))
     if node.node.op_type == "MaxPool":
         return node.computed(_window(node, shape, "greatest", x))
-    is_padded = any(node.attribute("pads", ())) or node.attribute("auto_pad", "").startswith("SAME")
-    if not (node.attribute("count_include_pad") and is_padded):
+    if (taps := _counted_taps(node, shape)) is None:
         return node.computed(_window(node, shape, "mean", x))
+    return node.computed(_window(node, shape, "sum", x) / Term("size", FLOAT, size=taps))
+
+
+def _counted_taps(node: Reading, shape: Geometry) -> Expr | None:
+    """What each sum of an average pool is divided by, or None if it is by the taps that are inside the input."""
+    pads, is_same = node.attribute("pads", ()), node.attribute("auto_pad", "").startswith("SAME")
+    if not node.attribute("count_include_pad"):
+        return None
+    if is_same or divides_by_whole_window(node.node, node.opset):
+        return Expr.of(math.prod(shape.filters))
+    if not any(pads):
+        return None
     if node.attribute("ceil_mode") and any(slide.overhangs for slide in shape.slides):
         raise UnfitError("the last windows count their pads but not what lies past them")
-    return node.computed(_window(node, shape, "sum", x) / math.prod(shape.filters))
+    axes = zip(shape.slides, shape.filters, pads, pads[len(shape.slides) :], strict=False)
+    return product(
+        extremum("min", [ceil(slide.length + head + tail, slide.dilation), taps])
+        for slide, taps, head, tail in axes
+    )
 
 
 RULES: dict[str, Rule] = {

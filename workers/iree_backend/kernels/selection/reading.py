@@ -94,6 +94,11 @@ class Reading:
     def dtype(self) -> ir.DataType:
         return self.known.dtype(self.node.outputs[0])
 
+    @property
+    def opset(self) -> int:
+        assert self.node.graph is not None
+        return self.node.graph.opset_imports[""]
+
     def has(self, position: int) -> bool:
         return position < len(self.node.inputs) and self.node.inputs[position] is not None
 

@@ -161,6 +161,7 @@ class Code:
         self._entry: list[str] = []
         self._known: list[dict[str, Value]] = [{}]
         self._count = 0
+        self.stack_bytes = 0
         self.functions: dict[str, str] = {}
         """Those that it calls, by name."""
 
@@ -280,6 +281,15 @@ class Code:
     def below(self, value: Value, bound: Value | float) -> Value:
         return self.select(self.compare(value, "ogt", bound), bound, value)
 
+    def keeping_nan(self, result: Value, operand: Value) -> Value:
+        """`result`, or NaN where `operand` is. It takes two instructions, and one of them serves many results."""
+        ones = self.convert("extsi", self.compare(operand, "uno", operand), "i32")
+        return self.convert("bitcast", self.convert("bitcast", result, "i32") | ones, "f32")
+
+    def rounded(self, value: Value) -> Value:
+        """The same float, which LLVM may not merge with a later sum into one instruction."""
+        return self.intrinsic("llvm.arithmetic.fence", [value], value.element, value.lanes)
+
     def convert(self, op: str, value: Value, element: str) -> Value:
         text = f"arith.{op} {value.name} : {value.type} to {type_of(element, value.lanes)}"
         return value if value.element == element else self.emit(text, element, value.lanes)
@@ -359,6 +369,7 @@ class Code:
     def scratch(self, element: str, count: int) -> Pointer:
         """Memory on the stack, which holds anything at first."""
         length, name = self.name(), self.name()
+        self.stack_bytes += count * BYTES[element]
         self._entry += [
             f"{length} = arith.constant {count} : i64",
             f'{name} = "llvm.alloca"({length}) <{{alignment = 64 : i64, elem_type = {element}}}> : (i64) -> {POINTER}',

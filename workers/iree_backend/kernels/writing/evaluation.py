@@ -25,7 +25,10 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
         name: lambda a, b, name=name: a.code.binary(name, a, b)
         for name in ("add", "sub", "mul", "div", "min", "max", "and", "or")
     },
-    **{name: lambda a, b, name=name: a.code.compare(a, name, b) for name in ("oeq", "olt", "ole", "uno")},
+    **{
+        name: lambda a, b, name=name: a.code.compare(a, name, b)
+        for name in ("oeq", "olt", "ole", "uno", "eq", "slt", "sle", "sgt", "sge")
+    },
     **{
         name: lambda x, name=name: x.code.apply(name, x)
         for name in ("arith.negf", "math.absf", "math.sqrt", "math.floor", "math.ceil")
@@ -104,6 +107,9 @@ class Evaluation:
         operands = [self(operand) for operand in term.operands]
         if term.op in ("cast", "narrow"):
             return _cast(operands[0], term.operands[0].dtype, term.dtype)
+        if term.op == "sub" and term.operands[0].op in ("dequantise", "mul") and term.dtype == FLOAT:
+            # A product that was not rounded would differ from its own mean or maximum, which was.
+            operands[0] = code.rounded(operands[0])
         return _OPERATIONS[term.op](*operands)
 
     def _loaded(self, view: View) -> Value:

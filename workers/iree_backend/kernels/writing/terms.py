@@ -12,7 +12,8 @@ from passes.shapes.expr import ZERO
 from workers.iree_backend.kernels.writing.views import View
 
 FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
-REDUCTIONS = ("sum", "greatest", "least")
+REDUCTIONS = ("sum", "mean", "top", "greatest", "least")
+"""The top is the greatest of the elements that are not NaN. It is faster, and enough for a softmax."""
 
 
 def _binary(op: str, *, swapped: bool = False) -> Callable[[Term, Term | float], Term]:
@@ -41,6 +42,8 @@ class Term:
         """Back from `narrowed`, it is the original: values between fused ops are never rounded or packed."""
         if self.op == "narrow" and self.operands[0].dtype == dtype:
             return self.operands[0]
+        if self.op == "number" and (self.dtype, dtype) == (ir.DataType.FLOAT16, FLOAT):
+            return number(self.number)
         return self if self.dtype == dtype else Term("cast", dtype, (self,))
 
     def narrowed(self, dtype: ir.DataType) -> Term:
