@@ -28,16 +28,16 @@ _ALWAYS = (
     # It runs a second compiler inside the first. Constants are computed when the module loads instead.
     "--iree-opt-const-eval=false",
 )
-_CPU = ("--iree-llvmcpu-debug-symbols=false", "--iree-llvmcpu-stack-allocation-limit=262144")
+_CPU = (
+    "--iree-llvmcpu-debug-symbols=false",
+    # The runtime's threads have stacks of 128 KiB, and this must be a power of two that leaves room for spills.
+    f"--iree-llvmcpu-stack-allocation-limit={64 << 10}",
+)
 _DATA_TILING = ("--iree-global-opt-data-tiling",)
 """Of IREE's ways to tile data, the one that takes attention with a mask and dynamic dims."""
 _LARGE_TILES = (f"--iree-llvmcpu-matmul-tile-bytes={4 << 20}",)
 """Rereads a product's operands less, but leaves fewer tiles to spread over the cores, so only timing can choose it."""
 _CAUTIOUS = ("--iree-torch-use-strict-symbolic-shapes=false", "--iree-opt-const-expr-hoisting=false")
-_CAUTIOUS_CPU = (
-    "--iree-llvmcpu-fail-on-out-of-bounds-stack-allocation=false",
-    "--iree-llvmcpu-fail-on-large-vector=false",
-)
 _IM2COL = ("--iree-global-opt-use-im2col-for-convs",)
 
 
@@ -49,10 +49,7 @@ def ladder(
     Rungs of one name do the same on every target, so one of them can be checked in the place of another.
     """
     base = _base(target)
-    rungs = {
-        "default": base,
-        CAUTIOUS: (*base, *_CAUTIOUS, *(_CAUTIOUS_CPU if target.is_cpu else ())),
-    }
+    rungs = {"default": base, CAUTIOUS: (*base, *_CAUTIOUS)}
     if target.is_cpu and data_tiling:
         rungs = {"data-tiling": (*base, *_DATA_TILING, *_IM2COL), **rungs}
     recipes = [Recipe(name=name, flags=(*flags, *extra)) for name, flags in rungs.items()]
