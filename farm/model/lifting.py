@@ -51,7 +51,7 @@ class Lifter:
         self._source = source
         self.weights: list[Stored] = []
         self.main_fields: list[bytes] = []
-        """The main graph's name, description, inputs and outputs."""
+        """The main graph's name, description, inputs and outputs, and each weight of any graph as a bare name."""
         self.stamps: dict[Path, Stamp] = {}
         self._data_files: dict[str, Path] = {}
         self._short_constants: dict[bytes, Lifted | bytes] = {}
@@ -114,8 +114,16 @@ class Lifter:
                     break
                 if is_main and part.number in _IN_HEADER:
                     self.main_fields.append(parts[-1])
+                elif rewriter and part.number in (5, 15):
+                    self._note_name(parts[-1], next(fields(parts[-1], 0, len(parts[-1]))), 8)
         self._depth -= 1
         return bytes_field(field.number, b"".join(parts))
+
+    def _note_name(self, data: bytes | mmap.mmap, message: Field, number: int) -> None:
+        for part in fields(data, message.payload, message.end):
+            if part.number == number:
+                self.main_fields.append(bytes_field(5, bytes_field(8, data[part.payload : part.end])))
+                return
 
     def _past_plain_nodes(self, at: int, end: int) -> int:
         """Most nodes hold no tensor, and one search can show that for many of them."""
@@ -143,6 +151,8 @@ class Lifter:
         parts = few(fields(data, field.payload, field.end))
         op = {part.number: data[part.payload : part.end] for part in parts if part.number in (4, 7)}
         is_constant = op.get(4) == b"Constant" and op.get(7, b"") in (b"", b"ai.onnx")
+        if is_constant:
+            self._note_name(data, field, 2)
         attribute = self._constant if is_constant else self._attribute
         rewritten = [
             attribute(part)

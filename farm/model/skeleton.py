@@ -26,7 +26,7 @@ class Skeleton:
     source: Source
     graph: bytes
     header: bytes
-    """The model with no functions, and of its graph only the name, the description and the ports."""
+    """The model with no functions, and of its graph only the name, description, ports and weights' names."""
     weights: tuple[Stored, ...]
     """Every tensor that was taken out of the graph, whether or not it proves to be a weight."""
     stamps: tuple[Stamp, ...]

@@ -19,7 +19,7 @@ def drops_during(tmp_path, monkeypatch):
     index.add_buffer("w", np.ones(64 * MB, np.uint8))
     index.create_archive_file(str(tmp_path / "weights.irpa"))
     mapped = weights.Weights.mapped(str(tmp_path / "weights.irpa"))
-    source = np.frombuffer(mapped.index[0].file_storage[0].host_allocation, np.uint8)
+    source = mapped.archive()
     room = np.frombuffer(mmap.mmap(-1, 64 * MB, mmap.MAP_PRIVATE), np.uint8)
     drops, looks, advise, look = [], threading.Semaphore(0), weights.advise, weights._resident_pages
     monkeypatch.setattr(weights, "advise", lambda *given: drops.append(advise(*given)))

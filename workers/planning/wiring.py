@@ -9,7 +9,7 @@ from farm_runtime.bundle.control import Body, Control, Order, within
 from passes.ops.agreements import are_over
 from passes.ops.origins import table_lengths
 from passes.opsets.randomness import is_seed
-from passes.shapes import Unknown
+from passes.shapes import Expr, Unknown
 from passes.shards import Use
 from workers import backend
 from workers.planning.assuming import Assuming
@@ -122,9 +122,7 @@ class Wiring:
         return Terminal(
             value=self._numbering.number(value),
             type=_type(value.type if isinstance(dtype, Unknown) else ir.TensorType(dtype)),
-            shape=None
-            if isinstance(shape, Unknown)
-            else tuple(str(dim) if dim.constant is None else dim.constant for dim in shape),
+            shape=None if isinstance(shape, Unknown) else tuple(map(_inferred, shape)),
         )
 
     def _step(self, placed: Placement, after: tuple[int, ...], directly: tuple[int, ...]) -> PlannedStep:
@@ -152,6 +150,15 @@ def input_terminal(value: ir.Value, number: int, default: int | None) -> Termina
     if (pin := pin_of(value)) is None:
         return terminal
     return terminal.model_copy(update={"pinned": pin.value, "is_default_pinned": pin.is_default})
+
+
+def _inferred(dim: Expr) -> int | str | None:
+    """An input's dim keeps the model's spelling, which formulas cannot always use."""
+    symbol = dim.singleton()
+    if symbol and symbol.kind == "shape" and symbol.source and symbol.source.is_graph_input():
+        declared = _declared(symbol.source.shape[symbol.index]) if symbol.source.shape else None
+        return declared if isinstance(declared, str) else str(dim)
+    return str(dim) if dim.constant is None else dim.constant
 
 
 def _declared(dim: int | ir.SymbolicDim) -> int | str | None:

@@ -1,4 +1,4 @@
-"""What a bundle remembers of its model only to tell a caller: the metadata, and the names of dims."""
+"""What a bundle remembers of its model only to tell a caller: the metadata, and the names of dims and weights."""
 
 from typing import TYPE_CHECKING, Self
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class ModelFacts(Record):
-    """The fields but the last are those of onnxruntime's `get_modelmeta()`."""
+    """The fields but the last two are those of onnxruntime's `get_modelmeta()`."""
 
     producer_name: str
     graph_name: str
@@ -20,6 +20,8 @@ class ModelFacts(Record):
     custom_metadata_map: dict[str, str]
     dim_names: dict[str, tuple[str | None, ...]]
     """For each input and output, as the model declares them."""
+    weight_names: tuple[str, ...] = ()
+    """Those that onnxruntime's `add_initializer` would replace. Empty before format 3."""
 
     @classmethod
     def of(cls, serialised_model: bytes) -> Self:
@@ -38,6 +40,7 @@ class ModelFacts(Record):
             version=model.integer(5),
             custom_metadata_map={pair.text(1): pair.text(2) for pair in model.messages(14)},
             dim_names={port: dims for port, dims in names.items() if any(dims)},
+            weight_names=tuple(tensor.text(8) for tensor in graph.messages(5)),
         )
 
 

@@ -1,9 +1,11 @@
 """onnxruntime: the yardstick for compiled code, and what runs the nodes that were not compiled."""
 
 import ctypes
+import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,13 +14,28 @@ from farm_runtime.forks import holding_off_forks
 # Read once, on import. Without it onnxruntime reports each model that it loads to its maker.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import onnxruntime
+import onnxruntime as onnxruntime
 
+if TYPE_CHECKING:
+    import onnx
+
+_NOWHERE = Path(os.devnull)
+"""The file of a lent tensor. It must exist, and is never read."""
 _BEYOND_NUMPY = ("bfloat16", "float8", "float4", "int4", "int2")
+_SIGNS_OF_NO_MEMORY = (
+    "bad_alloc",
+    "Failed to allocate memory",
+    "Cannot allocate memory",
+    "Unable to allocate",
+)
 
 
 class OnnxRuntimeError(Exception):
     """onnxruntime refused a model or its inputs."""
+
+
+class OnnxRuntimeMemoryError(OnnxRuntimeError):
+    """The machine could not give it the memory."""
 
 
 class Reference:
@@ -29,15 +46,13 @@ class Reference:
         optimise: bool = False,
         threads: int = 0,
         data_folder: str | None = None,
-        data_files: Mapping[str, bytes] = {},
+        lent: Mapping[str, Any] = {},
     ) -> None:
-        """The model's external data lie in `data_folder`, or are the `data_files` of those names."""
-        options = onnxruntime.SessionOptions()
-        if data_files:
-            contents = list(data_files.values())
-            options.add_external_initializers_from_files_in_memory(
-                list(data_files), contents, list(map(len, contents))
-            )
+        """The model's external data lie in `data_folder`. Or they are `lent`, each as `lend` has arranged it."""
+        options, self._lent = onnxruntime.SessionOptions(), lent
+        for name, value in lent.items():
+            options.add_initializer(name, value)
+            data_folder = _NOWHERE.parent.as_posix()
         options.log_severity_level = 4
         options.intra_op_num_threads = threads
         options.enable_cpu_mem_arena = optimise
@@ -54,7 +69,7 @@ class Reference:
                 model, options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # Its exception classes have no base of their own.
-            raise OnnxRuntimeError(_without_prefix(error)) from error
+            raise _translated(error) from error
         self.output_names = [output.name for output in self._session.get_outputs()]
         self.output_types: list[tuple[str, list[int | str | None]]] = [
             (each.type, each.shape) for each in self._session.get_outputs()
@@ -69,17 +84,27 @@ class Reference:
             values = {name: _to_value(array) for name, array in feeds.items()}
             return [_from_value(value) for value in self._session.run_with_ort_values(None, values)]
         except Exception as error:
-            raise OnnxRuntimeError(_without_prefix(error)) from error
+            raise _translated(error) from error
 
 
-def empty_native_session() -> Any:
-    """The C++ object of a session whose model returns its input."""
-    x = b"\x0a\x01x\x12\x04\x0a\x02\x08\x01"
-    graph = b"\x12\x01g" + b"\x5a\x09" + x + b"\x62\x09" + x
-    return Reference(b"\x08\x08\x42\x02\x10\x11\x3a" + bytes([len(graph)]) + graph, threads=1)._session._sess
+def lend(tensor: "onnx.TensorProto", data: np.ndarray[Any, Any]) -> Any:
+    """Lets onnxruntime read the tensor's bytes where they lie. Its other ways copy them, or stop at 2 GiB."""
+    tensor.data_location = tensor.EXTERNAL
+    tensor.external_data.add(key="location", value=_NOWHERE.name)
+    # It takes the address and the shape. Where elements share a byte, it reads only as far as they reach.
+    words = data.view(f"u{max(data.size // math.prod(tensor.dims), 1)}")
+    strides = [words.itemsize * math.prod(tensor.dims[axis + 1 :]) for axis in range(len(tensor.dims))]
+    shaped = np.lib.stride_tricks.as_strided(words, tuple(tensor.dims), strides)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(shaped, tensor.data_type)
 
 
-def _without_prefix(error: Exception) -> str:
+def _translated(error: Exception) -> OnnxRuntimeError:
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY):
+        return OnnxRuntimeMemoryError(without_prefix(error) or "out of memory")
+    return OnnxRuntimeError(without_prefix(error))
+
+
+def without_prefix(error: Exception) -> str:
     return str(error).split(" : ", 3)[-1].strip()
 
 

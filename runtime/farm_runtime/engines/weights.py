@@ -50,6 +50,10 @@ class Weights:
                 weights.index.add_from_file_handle(parameter_key(number), handle, data.size)
         return weights
 
+    def archive(self) -> NDArray[np.uint8]:
+        """The whole mapped file, for as long as this object lives."""
+        return np.frombuffer(self.index[0].file_storage[0].host_allocation, np.uint8)
+
     def forgetting_pages(self, pack: Callable[[], T]) -> T:
         """Packing reads most of the file once, which would double the peak of memory. Pages come back if needed."""
         if not self._is_mapped:
@@ -68,8 +72,7 @@ class Weights:
         """A wide matrix is read column by column, so its pages are all needed until its end. Waiting until a share
         of what is mapped has been packed means that a page is fetched only a few times.
         """
-        whole = np.frombuffer(self.index[0].file_storage[0].host_allocation, np.uint8)
-        before = _resident_pages()
+        whole, before = self.archive(), _resident_pages()
         while not packing.acquire(timeout=_SECONDS_BETWEEN_LOOKS):
             packed, mapped = _resident_pages() - before
             if 0 < mapped <= _MOST_FETCHES * packed:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from farm_runtime.bundle.files import BundleFiles
+from farm_runtime.bundle.model_facts import ModelFacts
 from farm_runtime.engines.device import CPU
 from farm_runtime.errors import UsageError
 from farm_runtime.forks import cached_property, holding_off_forks
@@ -47,12 +48,17 @@ class InferenceSession(Session):
 
     def __init__(
         self,
-        bundle: str | os.PathLike[str],
+        path_or_bytes: str | os.PathLike[str] | None = None,
         sess_options: Any = None,
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        bundle: str | os.PathLike[str] | None = None,
         **keywords: Any,
     ) -> None:
+        if bundle is not None and path_or_bytes is not None:
+            raise UsageError("path_or_bytes and bundle are two names for one argument; give only one")
+        bundle = path_or_bytes if bundle is None else bundle
         if not isinstance(bundle, str | os.PathLike):
             raise UsageError(
                 f"expected the path of a bundle that `farm build` wrote, got {type(bundle).__name__}"
@@ -62,6 +68,7 @@ class InferenceSession(Session):
         self._options = SimpleNamespace(intra_op_num_threads=0) if sess_options is None else sess_options
         _check_options(self._options)
         self._files = BundleFiles(Path(bundle).expanduser())
+        _check_weights(self._options, self._files.index.model)
         self._model_path = os.fspath(bundle)  # Libraries read onnxruntime's attribute of this name.
         self.set_providers(providers, provider_options)
 
@@ -111,9 +118,9 @@ class InferenceSession(Session):
         Such a binding is of no use: `run_with_iobinding` refuses it.
         """
         with holding_off_forks():
-            from farm_runtime.engines.reference import empty_native_session
+            from farm_runtime.engines.unreadable_options import bare_session
 
-            return empty_native_session()
+            return bare_session()._sess
 
     if not TYPE_CHECKING:
 
@@ -136,6 +143,15 @@ def _check_options(options: Any) -> None:
             continue
         if value != "0":
             _refuse(f"the session's config entry {key}")
+
+
+def _check_weights(options: Any, facts: ModelFacts | None) -> None:
+    if hasattr(options, "add_initializer"):
+        with holding_off_forks():
+            from farm_runtime.engines.unreadable_options import weights_in_session_options
+
+        if cause := weights_in_session_options(options, facts.weight_names if facts else ()):
+            _refuse(f"SessionOptions.{cause}", "build it from a model that has the weights which you want")
 
 
 def _with_options(

@@ -3,11 +3,13 @@
 import secrets
 import time
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.protos import STRING, Message
+from farm_runtime.engines.weights import Weights
 from farm_runtime.errors import FarmError, InputError, needing_extra
 from farm_runtime.forks import ProcessLocal, holding_off_forks
 from farm_runtime.serving.randomness import SEEDS, may_be_random, seed_random_ops
@@ -20,15 +22,21 @@ if TYPE_CHECKING:
 _WORTH_THREADS = 1 << 16
 """Bytes of weights. A pool of threads for each of hundreds of small steps would cost more than it gains."""
 _MOST_INLINE_BYTES = 1 << 16
-"""Of one weight. Larger ones lie beside the graph, which as a protobuf message can hold only 2 GB."""
+"""Of one weight. onnxruntime reads larger ones where the archive is mapped."""
 _OPS_NAMED = 5
 
 
 class Fallback:
     """With a `seed`, every random op starts from it in every run."""
 
-    def __init__(self, files: BundleFiles, threads: Callable[[], int], seed: int | None = None) -> None:
-        self._files, self._threads, self._seed = files, threads, seed
+    def __init__(
+        self,
+        files: BundleFiles,
+        weights: Callable[[], Weights],
+        threads: Callable[[], int],
+        seed: int | None = None,
+    ) -> None:
+        self._files, self._weights, self._threads, self._seed = files, weights, threads, seed
         # A child would inherit pools that have no threads, and would repeat its siblings' random numbers.
         self._loaded: ProcessLocal[dict[Hashable, Reference]] = ProcessLocal(dict)
         self.seconds = 0.0
@@ -36,11 +44,15 @@ class Fallback:
 
     def run(self, step: ProgramStep, inputs: Sequence[Any]) -> list[Any]:
         reference = self.load(step)
-        from farm_runtime.engines.reference import OnnxRuntimeError
+        from farm_runtime.engines.reference import OnnxRuntimeError, OnnxRuntimeMemoryError
 
         start = time.perf_counter()
         try:
             return reference.run({f"x{place}": array for place, array in enumerate(inputs)})
+        except OnnxRuntimeMemoryError as error:
+            raise FarmError(
+                f"a step on onnxruntime ran out of memory; free some, or give smaller inputs: {error}"
+            ) from None
         except OnnxRuntimeError as error:
             raise InputError(f"onnxruntime refused these inputs: {error}") from None
         finally:
@@ -62,7 +74,7 @@ class Fallback:
     def _open(self, step: ProgramStep) -> tuple["Reference", bool]:
         """With the weights as initializers, so that onnxruntime packs them once."""
         graph, is_random = self._files.shard(step.shard), False
-        beside: dict[str, bytes] = {}
+        lent: dict[str, Any] = {}
         with holding_off_forks(), needing_extra(_purpose(step, graph)):
             from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
@@ -72,32 +84,31 @@ class Fallback:
                 model = onnx.load_from_string(graph)
                 del model.graph.input[len(step.inputs) :]
                 for place, number in enumerate(step.parameters):
-                    model.graph.initializer.append(self._tensor(number, f"p{place}", beside))
+                    model.graph.initializer.append(self._tensor(number, f"p{place}", lent))
                 # onnxruntime seeds an op by its place in the graph, so two steps would draw the same numbers.
                 is_random = seed_random_ops(model, self._next_seed)
                 graph = model.SerializeToString()
         weight_bytes = sum(self._files.index.parameters[number].length for number in step.parameters)
+        threads = self._threads() if weight_bytes > _WORTH_THREADS else 1
+        opening = partial(Reference, graph, threads=threads, lent=lent)
         try:
-            return Reference(
-                graph, threads=self._threads() if weight_bytes > _WORTH_THREADS else 1, data_files=beside
-            ), is_random
+            return self._weights().forgetting_pages(opening) if lent else opening(), is_random
         except OnnxRuntimeError as error:
             raise FarmError(f"onnxruntime cannot load shard {step.shard[:12]}: {error}") from None
 
-    def _tensor(self, number: int, name: str, beside: dict[str, bytes]) -> "onnx.TensorProto":
+    def _tensor(self, number: int, name: str, lent: dict[str, Any]) -> "onnx.TensorProto":
         import onnx
 
-        parameter, data = self._files.index.parameters[number], self._files.parameter_bytes(number)
+        from farm_runtime.engines.reference import lend
+
+        parameter = self._files.index.parameters[number]
+        tensor = onnx.TensorProto(data_type=parameter.dtype, dims=parameter.shape)
         if parameter.dtype == STRING:
-            tensor = onnx.TensorProto.FromString(data)
-        elif len(data) <= _MOST_INLINE_BYTES:
-            tensor = onnx.TensorProto(data_type=parameter.dtype, dims=parameter.shape, raw_data=data)
+            tensor = onnx.TensorProto.FromString(self._files.parameter_bytes(number))
+        elif parameter.length <= _MOST_INLINE_BYTES:
+            tensor.raw_data = self._files.parameter_bytes(number)
         else:
-            tensor = onnx.TensorProto(
-                data_type=parameter.dtype, dims=parameter.shape, data_location="EXTERNAL"
-            )
-            tensor.external_data.add(key="location", value=name)
-            beside[name] = data
+            lent[name] = lend(tensor, self._weights().archive()[parameter.offset :][: parameter.length])
         tensor.name = name
         return tensor
 

@@ -19,8 +19,13 @@ class Argument:
 
 
 def arguments(
-    variants: Sequence[Variant], facts: ModelFacts | None, ports_of: Callable[[Program], Sequence[Port]]
+    variants: Sequence[Variant],
+    facts: ModelFacts | None,
+    ports_of: Callable[[Program], Sequence[Port]],
+    *,
+    are_inferred: bool = False,
 ) -> list[Argument]:
+    """Where the ports' dims `are_inferred`, they are formulas, and the model's own name for one comes first."""
     described = []
     for ports in zip(*(ports_of(variant.program) for variant in variants), strict=True):
         shapes = [port.shape for port in ports if port.shape is not None]
@@ -28,7 +33,10 @@ def arguments(
         if len(shapes) == len(ports) and len(set(map(len, shapes))) == 1:
             declared = dict(enumerate(facts.dim_names.get(ports[0].name, ()) if facts else ()))
             dims = [
-                sizes[0] if len(set(sizes)) == 1 else declared.get(axis) or name_of(sizes, variants)
+                sizes[0]
+                if len(set(sizes)) == 1
+                and not (are_inferred and isinstance(sizes[0], str) and declared.get(axis))
+                else declared.get(axis) or name_of(sizes, variants)
                 for axis, sizes in enumerate(zip(*shapes, strict=True))
             ]
         described.append(Argument(ports[0].name, ports[0].type, dims))

@@ -16,7 +16,6 @@ from farm_runtime.serving.lane import Lanes
 
 @dataclass
 class _Loaded:
-    weights: Weights | None = None
     modules: dict[str | None, LoadedModule] = field(default_factory=dict)
     lanes: Lanes = field(default_factory=Lanes)
 
@@ -26,7 +25,8 @@ class Resources:
 
     def __init__(self, files: BundleFiles, threads: int | None = None, seed: int | None = None) -> None:
         self.files, self._threads, self.seed = files, threads, seed
-        self.fallback = Fallback(files, lambda: _count(threads), seed)
+        self._weights = ProcessLocal(lambda: Weights.mapped(files.weights_path))
+        self.fallback = Fallback(files, self._weights.get, lambda: _count(threads), seed)
         self._packed: Packed = {}
         self._loaded = ProcessLocal(_Loaded)
 
@@ -38,15 +38,14 @@ class Resources:
         if variant.module not in loaded.modules:
             with self._loaded.lock():
                 if variant.module not in loaded.modules:
-                    loaded.modules[variant.module] = self._load(variant, loaded)
+                    loaded.modules[variant.module] = self._load(variant)
         return loaded.modules[variant.module]
 
-    def _load(self, variant: Variant, loaded: _Loaded) -> LoadedModule:
+    def _load(self, variant: Variant) -> LoadedModule:
         code = self.files.module(variant)
         try:
             device = open_device(variant.target.driver, _count(self._threads))
-            loaded.weights = loaded.weights or Weights.mapped(self.files.weights_path)
-            return LoadedModule(device, code, loaded.weights, self._packed)
+            return LoadedModule(device, code, self._weights.get(), self._packed)
         except (RuntimeError, ValueError, IndexError) as error:
             raise FarmError(
                 f"cannot load variant {variant}, built for IREE {variant.runtime}: {first_line(error)}"

@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from farm_runtime.bundle.format import Variant
 from farm_runtime.bundle.model_facts import ModelFacts
 from farm_runtime.engines.device import Tensor
 from farm_runtime.errors import FarmError, InputError, UsageError, did_you_mean
+from farm_runtime.forks import holding_off_forks
 from farm_runtime.serving.binding import IOBinding, OrtValue, unwrapped
 from farm_runtime.serving.choice import by_preference, for_target, no_fit, why_not_here
 from farm_runtime.serving.executor import Executor, RunOptions
@@ -93,7 +94,7 @@ class Session:
         )
 
     def get_outputs(self) -> list[Argument]:
-        return arguments(self._variants, self._facts, lambda it: it.outputs)
+        return arguments(self._variants, self._facts, lambda it: it.outputs, are_inferred=True)
 
     def get_modelmeta(self) -> ModelFacts:
         if self._facts is None:
@@ -132,8 +133,8 @@ class Session:
     def _prepared(
         self, feeds: Mapping[str, Any], options: RunOptions | None
     ) -> tuple[Mapping[str, Any], Executor, Admitted]:
-        if options is not None and not hasattr(options, "terminate"):
-            raise UsageError(f"expected run_options as a RunOptions, got a {type(options).__name__}")
+        if options is not None:
+            _check_run_options(options)
         signature = self._signature(feeds)
         if signature is None or signature[0] not in self._well_typed:
             if isinstance(feeds, Mapping):
@@ -190,6 +191,23 @@ def _signature_with(pinned: Sequence[str], feeds: Mapping[str, Any]) -> _Signatu
     if (signature := _signature(feeds)) is None:
         return None
     return *signature, *(np.asarray(sole_element(feeds.get(name))).tobytes() for name in pinned)
+
+
+def _check_run_options(options: RunOptions) -> None:
+    if not hasattr(options, "terminate"):
+        raise UsageError(f"expected run_options as a RunOptions, got a {type(options).__name__}")
+    if hasattr(options, "add_active_adapter") and _adapter_test()(options):
+        raise UsageError(
+            "a bundle cannot honour RunOptions.add_active_adapter: pass the adapter's weights as inputs"
+        )
+
+
+@cache
+def _adapter_test() -> Callable[[Any], bool]:
+    with holding_off_forks():
+        from farm_runtime.engines.unreadable_options import has_adapter
+
+    return has_adapter
 
 
 def _checked(threads: int | None) -> int | None:

@@ -119,6 +119,89 @@ def test_what_cannot_be_honoured_is_refused_by_name(counter, arguments, named):
         farm.InferenceSession(counter.bundle, **arguments)
 
 
+@pytest.fixture(scope="module")
+def weighted(shop):
+    """It keeps weights in each way that onnxruntime can replace, and a dim's name is no identifier."""
+    model = parse("""g (float[n,2] x, bool c) => (float[n,2] y, z) <float[2] w = {1, 2}, float k = {3}> {
+        held = Constant<value = float[2] {4, 5}>()
+        a = Mul(x, w)  b = Add(a, k)  y = Add(b, held)
+        z = If(c) <
+            then_branch = t () => (float[n,2] r) <float[2] inner = {6, 7}> { r = Add(x, inner) },
+            else_branch = e () => (float[n,2] s) { s = Neg(x) }
+        >
+    }""")
+    for port in (model.graph.input[0], model.graph.output[0]):
+        port.type.tensor_type.shape.dim[0].dim_param = "batch-size"
+    for branch in model.graph.node[-1].attribute:
+        branch.g.output[0].type.tensor_type.ClearField("shape")
+    onnx.save(model, shop.folder / "weighted.onnx")
+    return shop.build(shop.folder / "weighted.onnx")
+
+
+NINES = onnxruntime.OrtValue.ortvalue_from_numpy(np.full(2, 9, np.float32))
+WEIGHTED = {"x": np.ones((1, 2), np.float32), "c": np.array(True)}
+
+
+@pytest.mark.parametrize("name", ["w", "k", "held", "inner"])
+def test_a_replaced_weight_is_refused(weighted, name):
+    given = options(graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL)
+    given.add_initializer(name, NINES)
+    theirs = onnxruntime.InferenceSession(weighted.model, given).run(None, WEIGHTED)
+    assert not np.array_equal(theirs, weighted.run(**WEIGHTED))
+    with pytest.raises(farm.UsageError, match=f'add_initializer, here of "{name}"'):
+        farm.InferenceSession(weighted.bundle, given)
+
+
+def test_a_weight_that_the_model_lacks_is_ignored_as_onnxruntime_ignores_it(weighted):
+    given = options()
+    given.add_initializer("of another model", NINES)
+    ours, theirs = (
+        farm.InferenceSession(weighted.bundle, given),
+        onnxruntime.InferenceSession(weighted.model, given),
+    )
+    np.testing.assert_array_equal(ours.run(None, WEIGHTED), theirs.run(None, WEIGHTED))
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("add_external_initializers", (["w"], [NINES])),
+        ("add_external_initializers_from_files_in_memory", (["w.data"], [b"12345678"], [8])),
+    ],
+)
+def test_weights_from_outside_are_refused(weighted, method, arguments):
+    given = options()
+    getattr(given, method)(*arguments)
+    with pytest.raises(farm.UsageError, match=f"{method}:"):
+        farm.InferenceSession(weighted.bundle, given)
+
+
+def test_an_adapter_is_refused_once_it_is_active(weighted, tmp_path):
+    saved, adapter = onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter()
+    saved.set_parameters({"w": NINES})
+    saved.export_adapter(str(tmp_path / "nines"))
+    adapter.Load(str(tmp_path / "nines"))
+    session, given = farm.load(weighted.bundle), onnxruntime.RunOptions()
+    binding = session.io_binding()
+    binding.bind_output("y")
+    assert len(session.run(None, WEIGHTED, given)) == 2
+    given.add_active_adapter(adapter)
+    for call, arguments in ((session.run, (None, WEIGHTED)), (session.run_with_iobinding, (binding,))):
+        with pytest.raises(farm.UsageError, match="add_active_adapter"):
+            call(*arguments, given)
+
+
+def test_dims_keep_the_model_s_spelling_whether_declared_or_inferred(weighted):
+    session = farm.InferenceSession(path_or_bytes=weighted.bundle)
+    assert [each.shape for each in session.get_outputs()] == [["batch-size", 2]] * 2
+
+
+def test_an_output_s_dim_has_its_declared_name_and_not_a_formula(shop):
+    built = shop.build("g (float[n] x) => (float[twice] y) { y = Concat<axis = 0>(x, x) }")
+    sessions = farm.InferenceSession(bundle=built.bundle), onnxruntime.InferenceSession(built.model)
+    assert [each.get_outputs()[0].shape for each in sessions] == [["twice"]] * 2
+
+
 def test_a_model_in_place_of_a_bundle_is_refused(counter):
     for model in (counter.model, counter.model.read_bytes()):
         with pytest.raises(farm.UsageError, match="farm build"):
