@@ -9,18 +9,24 @@ import resource
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import onnx.parser
 import psutil
 
 import farm
+import farm_runtime
+from farm.model.source import Source
+from farm_runtime.engines.reference import onnxruntime
 
 T = TypeVar("T")
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 LENGTHS = (32, 64, 128, 256)
+WIDE = (4096, 32000)
 _ROUNDS = 5
 
 
@@ -65,6 +71,45 @@ def hold(bundle: Path, lengths: Sequence[int]) -> tuple[float, float]:
     return megabytes(), (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) / _ROUNDS
 
 
+def shrink(open_session: Callable[[], Any]) -> tuple[float, float]:
+    """The process's memory after one large call, and after three seconds of small ones."""
+    session, small = open_session(), sentence(LENGTHS[0])
+    session.run(None, {name: np.repeat(ids, 32, 0) for name, ids in sentence(512).items()})
+    peak, end = megabytes(), time.perf_counter() + 3
+    while time.perf_counter() < end:
+        session.run(None, small)
+    return peak, megabytes()
+
+
+def first_answer(open_session: Callable[[], Any]) -> float:
+    """Seconds, for the wide product."""
+    start = time.perf_counter()
+    open_session().run(None, {"x": np.ones((1, WIDE[0]), np.float32)})
+    return time.perf_counter() - start
+
+
+def write_wide_product(path: Path) -> Path:
+    rows, columns = WIDE
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : 18]> g (float[1,{rows}] x) => (float[1,{columns}] y)'
+        " { y = MatMul(x, w) }"
+    )
+    weight = np.random.default_rng(0).standard_normal(WIDE, np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    path.with_suffix(".data").unlink(missing_ok=True)
+    onnx.save(model, path, save_as_external_data=True, location=path.with_suffix(".data").name)
+    return path
+
+
+def both_sides(model: str | Path, output: Path) -> dict[str, Callable[[], Any]]:
+    report = farm.build(model, output=output, options={"min_cluster_size": 1})
+    assert report.ok, report.jobs[0].error
+    return {
+        "bundle": partial(farm_runtime.load, output / report.jobs[0].name),
+        "onnxruntime": partial(onnxruntime.InferenceSession, Source.find(str(model)).path),
+    }
+
+
 def alone(measure: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(measure, *arguments).result()
@@ -90,6 +135,12 @@ def main() -> None:
     print(
         f"lengths {', '.join(map(str, LENGTHS))}: {every - first:+.1f} MB; {faults:.0f} page faults in a steady call"
     )
+    for side, open_session in both_sides(MINILM, arguments.output / "dynamic").items():
+        peak, after = alone(shrink, open_session)
+        print(f"32 x 512 tokens, {side}: {peak:.0f} MB, and {after:.0f} MB after 3 s of small calls")
+    wide = write_wide_product(arguments.output / "wide.onnx")
+    for side, open_session in both_sides(wide, arguments.output).items():
+        print(f"first answer of {WIDE[0]} x {WIDE[1]}, {side}: {alone(first_answer, open_session):.2f} s")
 
 
 if __name__ == "__main__":

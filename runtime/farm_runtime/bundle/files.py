@@ -1,5 +1,6 @@
 """An open bundle: one whole version of it, whatever happens to its folder afterwards."""
 
+import contextlib
 import hashlib
 import os
 import weakref
@@ -14,7 +15,7 @@ from farm_runtime.bundle.folder import Folder, read_whole
 from farm_runtime.bundle.format import INDEX, SHARDS, WEIGHTS, Variant, index_in
 from farm_runtime.bundle.parameters import is_archive_of
 from farm_runtime.bundle.protos import STRING, Message, raw_array, tensor_array
-from farm_runtime.errors import UsageError
+from farm_runtime.errors import FarmError, UsageError
 from farm_runtime.forks import cached_property, holding_off_forks
 
 
@@ -24,6 +25,7 @@ class BundleFiles:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._arrays: dict[int, NDArray[Any]] = {}
+        self._is_overwritten = False
         read_whole(path, self._read)
         self._test_weights()
 
@@ -70,9 +72,24 @@ class BundleFiles:
         weakref.finalize(self, weights.close).atexit = False
         self._weights = weights.fileno()
         places = [(parameter.offset, parameter.length) for parameter in index.parameters]
-        length = os.fstat(self._weights).st_size
+        length, _ = self._stamp = _stamp(self._weights)
         if length != index.weights_length or not is_archive_of(places, self.read_weights, length):
             raise self._damaged(WEIGHTS)
+
+    def require_unchanged(self) -> None:
+        """Raises FarmError if the archive has been written into, as `cp` does. Mapped weights change with it."""
+        # An OSError means that another machine has deleted it, which changes nothing that was read.
+        with contextlib.suppress(OSError):
+            if not self._is_overwritten and (stamp := _stamp(self._weights)) != self._stamp:
+                # It may only have been touched.
+                if self.index.weights_checksum != checksum_of(self._weights):
+                    self._is_overwritten = True
+                self._stamp = stamp
+        if self._is_overwritten:
+            raise FarmError(
+                f"{self.path / WEIGHTS} was overwritten while this session had it open; load the bundle again."
+                " To replace one beside a running session, copy it under a new name and then rename it"
+            )
 
     def _test_weights(self) -> None:
         try:
@@ -104,3 +121,8 @@ class BundleFiles:
 
     def _damaged(self, name: str) -> UsageError:
         return UsageError(f"{self.path / name} is damaged or cut short; copy or build the bundle again")
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -25,6 +26,8 @@ from farm_runtime.serving.resources import Resources
 
 _REMEMBERED = 1024
 _LISTED = 12
+_PAUSE = 0.001
+"""Seconds."""
 _PLAIN = frozenset({np.ndarray, Tensor})
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
@@ -71,10 +74,12 @@ class Session:
         names = [name for name in targets if not (caches and name in caches.outputs)]
         feeds, places = {**feeds, **caches.inputs} if caches else feeds, self._places(names)
         results = executor.run(feeds, admitted, places, run_options, stay=True, in_place=bool(caches))
+        self._resources.files.require_unchanged()
         iobinding.deliver(dict(zip(names, results, strict=True)))
 
     def preload(self) -> None:
         """Loads now every variant that a call could choose, so that no request waits for one."""
+        self._resources.files.require_unchanged()
         seen = set()
         for number, variant in enumerate(self._variants):
             shapes = tuple((port.shape, port.pinned) for port in variant.program.inputs)
@@ -110,6 +115,7 @@ class Session:
         self._executors: dict[int, Executor] = {}
         self._known: dict[Hashable, tuple[Executor, Admitted]] = {}
         self._well_typed: set[Hashable] = set()
+        self._last_call = 0.0
         self._obstacles: dict[int, str | None] = {}
         pinned = sorted({name for variant in variants for name in variant.program.pins()})
         self._signature: Callable[[Mapping[str, Any]], _Signature] = (
@@ -128,13 +134,19 @@ class Session:
     ) -> list[Any]:
         places = self._places(names) if names else None
         feeds, executor, admitted = self._prepared(feeds, options)
-        return executor.run(feeds, admitted, places, options, stay=stay)
+        results = executor.run(feeds, admitted, places, options, stay=stay)
+        self._resources.files.require_unchanged()
+        return results
 
     def _prepared(
         self, feeds: Mapping[str, Any], options: RunOptions | None
     ) -> tuple[Mapping[str, Any], Executor, Admitted]:
         if options is not None:
             _check_run_options(options)
+        # After a pause the file may have become shorter, and reading past its end would end the process.
+        if (now := time.monotonic()) > self._last_call + _PAUSE:
+            self._resources.files.require_unchanged()
+        self._last_call = now
         signature = self._signature(feeds)
         if signature is None or signature[0] not in self._well_typed:
             if isinstance(feeds, Mapping):

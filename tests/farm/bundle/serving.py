@@ -79,13 +79,17 @@ def packs_once(bundle):
     """Once the first variant has packed the matrix, the others never read it again: it is blanked in the file."""
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(bundle, Path(folder, "bundle"))
-        session = farm_runtime.load(copy)
+        session, unpacked = farm_runtime.load(copy), farm_runtime.load(copy)
         expected = session.run(None, IDS)[0]
         (matrix,) = (each for each in read_index(copy).parameters if each.shape == (256, 256))
+        before = (copy / "weights.irpa").stat()
         with (copy / "weights.irpa").open("r+b") as weights:
             weights.seek(matrix.offset)
             weights.write(bytes(matrix.length))
-        assert not _answer(copy).any()
+        os.utime(
+            copy / "weights.irpa", ns=(before.st_atime_ns, before.st_mtime_ns)
+        )  # So that it goes unseen.
+        assert not unpacked.run(None, IDS)[0].any()
     for length in (2, 3):
         np.testing.assert_allclose(
             session.run(None, {"ids": np.arange(length)})[0], expected[:length], atol=1e-5

@@ -147,6 +147,7 @@ def with_controls(**changes):
         | {
             "format": 3,
             "weights_checksum": DIGEST[:32],
+            "model": SECOND["model"] | {"weight_names": ["w"]},
             "variants": [INDEX["variants"][0] | {"program": program}],
         }
     )

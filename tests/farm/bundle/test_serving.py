@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,7 @@ import farm
 from farm_runtime.bundle import folder
 from farm_runtime.bundle.format import sealed
 from farm_runtime.engines import iree_module
+from farm_runtime.serving.executor import Executor
 from tests.building import command
 from tests.farm.bundle.serving import IDS
 from tests.releases.stored import RELEASED
@@ -162,6 +164,29 @@ def test_files_that_are_replaced_inside_the_folder_are_not_mixed(embedder, tmp_p
     monkeypatch.setattr(folder.Folder, "open", replacing)
     farm.load(place)
     assert opened.count("bundle.json") == opened.count("weights.irpa") == 2
+
+
+@pytest.mark.parametrize("moment", ["between calls", "cut short", "during a call"])
+def test_weights_that_are_written_into_give_an_error_and_no_answer(embedder, tmp_path, monkeypatch, moment):
+    weights = shutil.copytree(embedder.bundle, tmp_path / "bundle") / "weights.irpa"
+    session, content, run = farm.load(weights.parent), weights.read_bytes(), Executor.run
+    session.run(None, IDS)
+    other = b"" if moment == "cut short" else content[:4096] + bytes(8) + content[4104:]
+    if moment == "during a call":
+        monkeypatch.setattr(Executor, "run", lambda *a, **k: weights.write_bytes(other) and run(*a, **k))
+    else:
+        weights.write_bytes(other)
+        time.sleep(0.01)
+    for _ in range(2):
+        with pytest.raises(farm.FarmError, match="overwritten while this session had it open"):
+            session.run(None, IDS)
+
+
+def test_weights_that_are_only_touched_go_on_serving(embedder, tmp_path):
+    session = farm.load(shutil.copytree(embedder.bundle, tmp_path / "bundle"))
+    expected = session.run(None, IDS)
+    os.utime(tmp_path / "bundle/weights.irpa", (1, 1))
+    np.testing.assert_array_equal(session.run(None, IDS), expected)
 
 
 @pytest.mark.parametrize("missing", ["bundle", "input"])
