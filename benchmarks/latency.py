@@ -18,7 +18,7 @@ from benchmarks.measure import Samples
 from benchmarks.workbench import Workbench, usual_dims
 from farm.verifying.samples import generated_feeds
 from farm_runtime.bundle.format import read_index
-from farm_runtime.engines.reference import onnxruntime  # type: ignore[attr-defined]  # With its telemetry off.
+from farm_runtime.engines.reference import onnxruntime
 
 Feeds = dict[str, Any]
 Runner = Callable[[], Any]

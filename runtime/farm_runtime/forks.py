@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ os.register_at_fork(
 class cached_property(functools.cached_property[T]):  # noqa: N801
     """Without the lock that Python 3.11's shares between all instances. Two threads may both compute the value."""
 
-    def __get__(self, instance: object, owner: type[Any] | None = None) -> Any:
-        return (
-            self if instance is None else vars(instance).setdefault(str(self.attrname), self.func(instance))
-        )
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance: object, owner: type | None = None) -> object:
+            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))

@@ -1,6 +1,5 @@
 """An open bundle: one whole version of it, whatever happens to its folder afterwards."""
 
-import contextlib
 import hashlib
 import os
 import weakref
@@ -78,13 +77,14 @@ class BundleFiles:
 
     def require_unchanged(self) -> None:
         """Raises FarmError if the archive has been written into, as `cp` does. Mapped weights change with it."""
-        # An OSError means that another machine has deleted it, which changes nothing that was read.
-        with contextlib.suppress(OSError):
+        try:
             if not self._is_overwritten and (stamp := _stamp(self._weights)) != self._stamp:
                 # It may only have been touched.
                 if self.index.weights_checksum != checksum_of(self._weights):
                     self._is_overwritten = True
                 self._stamp = stamp
+        except OSError:  # Another machine has deleted it, which changes nothing that was read.
+            pass
         if self._is_overwritten:
             raise FarmError(
                 f"{self.path / WEIGHTS} was overwritten while this session had it open; load the bundle again."

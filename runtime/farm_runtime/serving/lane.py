@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import time
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -60,12 +59,12 @@ class Lane:
         self._contexts: dict[tuple[LoadedModule, bool], Context] = {}
         self._places: dict[str, _Place] = {}
         self.shortcuts: dict[Admitted, Shortcut | None] = {}
-        self._needed_at: dict[Hashable, float] = {}
+        self._needed_at: dict[int | str, float] = {}
         self.next_look = 0.0
 
-    def large_buffers(self) -> dict[Hashable, NDArray[np.uint8]]:
+    def large_buffers(self) -> dict[int | str, NDArray[np.uint8]]:
         places = {name: place.data for name, place in self._places.items() if place.data.size >= _LARGE}
-        return {**self._arena.buffers(_LARGE), **places}
+        return self._arena.buffers(_LARGE) | places
 
     def is_oversized(self, now: float) -> bool:
         """Whether most of its memory has not been needed for a while. It must be idle.
