@@ -1,0 +1,46 @@
+"""Makes bad calls to every compiled op. Each must give onnxruntime's answer or a refusal.
+
+python -m tests.bad_calls [--op Gather,TopK] [--forms 3] [--seed 0] [--stricter]
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from passes.ops import OPS
+from tests.bad_calls.examples import examples
+from tests.bad_calls.trial import try_example
+from tests.building import Lab
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--op", help="only these ops, with commas between")
+    parser.add_argument("--forms", type=int, default=3, help="of each op")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--stricter", action="store_true", help="list what only onnxruntime answers")
+    arguments = parser.parse_args()
+
+    ops = set(arguments.op.split(",")) if arguments.op else {op for _, op in OPS}
+    counts, reached = Counter(), set()
+    for example in examples(arguments.forms, arguments.seed, ops):
+        with tempfile.TemporaryDirectory() as folder:
+            found = try_example(example, Lab(Path(folder)))
+        counts.update(
+            graphs=found.is_compiled, calls=found.calls, refused=found.refused, faults=len(found.faults)
+        )
+        reached |= {example.op} if found.is_compiled else set()
+        if lines := [*found.faults, *(f"stricter: {line}" for line in found.stricter if arguments.stricter)]:
+            print(example, *(f"    {' '.join(line.split())[:400]}" for line in lines), sep="\n", flush=True)
+    print(
+        f"{counts['calls']:,} calls to {counts['graphs']} graphs of {len(reached)} ops, each through a session and"
+        f" an export. The sessions refused {counts['refused']:,}. Faults: {counts['faults']}"
+    )
+    if missed := sorted(ops - reached):
+        print(f"No graph was compiled for {', '.join(missed)}")
+    raise SystemExit(bool(counts["faults"]))
+
+
+if __name__ == "__main__":
+    main()
