@@ -101,6 +101,23 @@ def test_a_full_cache_is_an_error_and_stays_whole(built):
     np.testing.assert_equal(decoder._cache, before)
 
 
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        ([0, 0, 0, 0], "the last position -1"),
+        ([5, 5, 5, 5], "the last position 19"),
+        ([1] * 12, "fit in the cache"),
+    ],
+)
+def test_a_mask_that_does_not_fit_the_cache_is_refused_and_leaves_it_whole(built, mask, message):
+    decoder = InPlaceDecoder(farm.load(built.bundle), HEAD, 4)
+    next(decoder.greedy([1, 2, 3]))
+    before = {name: cache.copy() for name, cache in decoder._cache.items()}
+    with pytest.raises(farm.InputError, match=message):
+        decoder._logits({"input_ids": np.array([[7]]), "attention_mask": np.array([mask])})
+    np.testing.assert_equal(decoder._cache, before)
+
+
 def nibbles(dtype, *shape):
     return RANDOM.integers(ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max + 1, shape).astype(dtype)
 

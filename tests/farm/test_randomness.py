@@ -7,7 +7,7 @@ import pytest
 
 import farm
 from tests.building import Lab
-from tests.farm.bundle.stock import run_on_stock
+from tests.farm.bundle.stock import run_on_stock, stock_context
 
 COUNT = 200_000
 MODEL = """
@@ -84,6 +84,15 @@ def test_each_run_has_a_fresh_seed_unless_it_gives_one(built, count):
 def test_verify_gives_both_sides_the_same_noise(built):
     (variant,) = farm.verify(built.bundle).variants
     assert variant.agreement.ok and "the same noise" in variant.agreement.detail
+
+
+def test_an_exported_module_draws_fresh_noise_for_each_call_unless_it_is_given_a_seed(built, tmp_path):
+    main = stock_context(farm.export(built.bundle, tmp_path).parent)
+    default, given = np.load(tmp_path / "default0.npy"), np.array(0)
+    first, second, third, fourth = (
+        main(seed, *FEEDS.values())[0] for seed in (default, default, given, given)
+    )
+    assert not np.array_equal(first, second) and np.array_equal(third, fourth)
 
 
 def test_an_exported_module_takes_its_seed_from_the_flags(built, tmp_path):

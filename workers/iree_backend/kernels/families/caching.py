@@ -72,7 +72,7 @@ class Caching(Sealed):
             code.size(self.turn.room),
             self.turn.bounds(frame, batch),
         )
-        number = batch * self.heads + head
+        number, has_place = batch * self.heads + head, self.turn.has_place(frame, batch)
         queries, *caches = (frame.pointers[result] for result in self.results)
         with code.when(code.compare(block, "eq", 0)):
             for cache, past in zip(caches, self.past, strict=False):
@@ -84,7 +84,7 @@ class Caching(Sealed):
             for member in code.range(0, self.group):
                 place = queries + ((number * new + token) * self.group + member) * width
                 self._put(frame, self.new[0], (batch, token, head * self.group + member), position, place)
-            with code.when(code.compare(start + token, "slt", room)):
+            with code.when(has_place & code.compare(start + token, "slt", room)):
                 for cache, term, turned in zip(caches, self.new[1:], (position, None), strict=True):
                     self._put(
                         frame,

@@ -27,6 +27,16 @@ class Turn:
     def bounds(self, frame: Frame, batch: Index) -> tuple[Index, Index]:
         """The place of the first new token, and how many places hold tokens and not padding."""
         code = frame.code
-        last = code.convert("extsi", Evaluation(frame, span=Span(batch, 0))(self.lasts), "i64")
-        end = code.least(code.most(last + 1, 0), code.size(self.room))
+        end = code.least(code.most(self._asked_end(frame, batch), 0), code.size(self.room))
         return code.select(self.is_first(frame), 0, code.most(end - code.size(self.new), 0)), end
+
+    def has_place(self, frame: Frame, batch: Index) -> Value:
+        """If not, the call will be refused, and must leave the tokens in a bound cache as they are."""
+        code, end = frame.code, self._asked_end(frame, batch)
+        is_inside = code.compare(end, "sge", code.size(self.new)) & code.compare(
+            end, "sle", code.size(self.room)
+        )
+        return self.is_first(frame) | is_inside
+
+    def _asked_end(self, frame: Frame, batch: Index) -> Value:
+        return frame.code.convert("extsi", Evaluation(frame, span=Span(batch, 0))(self.lasts), "i64") + 1

@@ -1,0 +1,30 @@
+"""A seeded sample of the bad calls, and proof that they can fail. `python -m tests.bad_calls` makes them all."""
+
+import random
+
+import pytest
+
+from passes.ops import OPS, record
+from tests.bad_calls.examples import examples
+from tests.bad_calls.trial import try_example
+
+SAMPLE = 8
+
+
+@pytest.fixture(scope="module")
+def sample():
+    needy = sorted({op for (_, op), each in OPS.items() if each.needs is not record.nothing})
+    return list(examples(1, 0, {"TopK", *random.Random(0).sample(needy, SAMPLE)}))
+
+
+def test_each_call_of_a_sample_is_answered_rightly_or_refused(sample, lab):
+    found = [try_example(example, lab) for example in sample]
+    assert [fault for each in found for fault in each.faults] == []
+    assert sum(each.is_compiled and each.refused > 2 for each in found) >= SAMPLE
+
+
+def test_it_finds_an_op_whose_record_forgets_a_need(sample, lab, monkeypatch):
+    monkeypatch.setitem(OPS, ("", "TopK"), record.Op(record.nothing))
+    lab.prelude = "from passes.ops import OPS, record; OPS['', 'TopK'] = record.Op(record.nothing)"
+    example = next(each for each in sample if each.op == "TopK")
+    assert try_example(example, lab).faults

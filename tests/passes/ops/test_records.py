@@ -1,0 +1,60 @@
+"""What the records say of single nodes."""
+
+import onnx_ir as ir
+import pytest
+
+from farm_runtime.engines.reference import onnxruntime
+from passes.ops import OPS, Agreement, Indices, needs_of, why_not_compiled
+from passes.shapes import ShapeAnalysis
+from tests.building import parse
+
+
+def last_node(text):
+    model = ir.serde.deserialize_model(parse(text, 21, com_microsoft=1))
+    return model.graph[-1], ShapeAnalysis(model)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g (float[n, 4] a, float[n, 1] b) => (y) { y = Add(a, b) }",
+        "g (float[5, n] a) => (y) <int64 last = {-1}> { y = Gather(a, last) }",
+        "g (int64[n] a) => (y) <int64 two = {2}> { y = Div(a, two) }",
+    ],
+)
+def test_what_the_shapes_prove_is_no_need(text):
+    assert needs_of(*last_node(text)) == ()
+
+
+def test_indices_need_a_range_and_a_table_that_is_not_empty():
+    indices, sizes = needs_of(*last_node("g (float[n, 4] t, int64[m] at) => (y) { y = Gather(t, at) }"))
+    assert isinstance(indices, Indices) and [tuple(map(str, ends)) for ends in indices.ranges] == [
+        ("-n", "n")
+    ]
+    assert isinstance(sizes, Agreement)
+    holds = [(sizes.left - sizes.right).evaluate({"n": n, "m": m}) == 0 for n, m in ((1, 9), (0, 0), (0, 1))]
+    assert holds == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("g (float[3, 3] x) => (y) { y = Det(x) }", "does not compile the op Det"),
+        ("g (float[3] x) => (y, z) <int64[1] k = {5}> { y, z = TopK(x, k) }", "k must not pass"),
+        ("g (float[3] x) => (y) { y = com.microsoft.Gelu<flavour = 1>(x) }", "not compiled with flavour=1"),
+        (
+            "g (float[2, 3, 3] x) => (y) { y = com.microsoft.FusedMatMul<transBatchA = 1>(x, x) }",
+            "transBatchA=1",
+        ),
+    ],
+)
+def test_what_no_record_covers_is_not_compiled(text, reason):
+    assert reason in why_not_compiled(*last_node(text))
+
+
+def test_each_attribute_in_a_record_is_one_that_onnxruntime_has():
+    schemas = onnxruntime.capi._pybind_state.get_all_operator_schema()
+    known = {(each.domain, each.name): set(each.attributes) for each in schemas}
+    listed = {op: set(record.attributes) for op, record in OPS.items() if record.attributes is not None}
+    assert {op for op in OPS if op[0]} <= listed.keys()
+    assert {op: names - known[op] for op, names in listed.items() if names - known[op]} == {}
