@@ -1,6 +1,5 @@
 """What lets a forked child go on. Threads do not survive a fork, and the locks that they held stay locked."""
 
-import contextlib
 import ctypes
 import functools
 import logging  # noqa: F401  (Its hook must come second at a fork: it takes a lock that imports need.)
@@ -15,19 +14,21 @@ T = TypeVar("T")
 
 _MADV_WIPEONFORK = 18
 _page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
-with contextlib.suppress(OSError):
+try:
     _page.madvise(_MADV_WIPEONFORK)
+    _is_wiped = True
+except OSError:
+    _is_wiped = False
 _stamp, _generation = memoryview(_page).cast("q"), 0
 
 
 def _this_process() -> int:
-    """A number that no ancestor had. A fork from C, as uWSGI's is, runs none of Python's hooks.
-
-    A process may get the id of an ancestor that has ended. Linux wipes the stamp then too.
+    """A number that no ancestor had. A fork from C, as uWSGI's is, runs none of Python's hooks, but Linux wipes
+    the stamp. That is also quicker to see than a new process id, and surer, since ids are used again.
     """
     global _generation
-    if (pid := os.getpid()) != _stamp[0]:
-        _generation, _stamp[0] = _generation + 1, pid
+    if not _stamp[0] or not (_is_wiped or _stamp[0] == os.getpid()):
+        _generation, _stamp[0] = _generation + 1, os.getpid()
     return _generation
 
 
@@ -79,7 +80,9 @@ class ProcessLocal(Generic[T]):
 holding_off_forks = ProcessLocal(object).lock
 """Goes around each late import. A child could neither use a module that is half imported, nor finish it."""
 os.register_at_fork(
-    before=lambda: holding_off_forks().acquire(), after_in_parent=lambda: holding_off_forks().release()
+    before=lambda: holding_off_forks().acquire(),
+    after_in_parent=lambda: holding_off_forks().release(),
+    after_in_child=lambda: _stamp.__setitem__(0, 0),  # An emulator may only pretend to wipe it.
 )
 
 

@@ -26,8 +26,8 @@ from farm_runtime.serving.resources import Resources
 
 _REMEMBERED = 1024
 _LISTED = 12
-_PAUSE = 0.001
-"""Seconds."""
+_SECONDS_BETWEEN_LOOKS = 0.00025
+"""At the weights' file. A look on every call would add a fifth to the shortest ones."""
 _PLAIN = frozenset({np.ndarray, Tensor})
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
@@ -74,12 +74,12 @@ class Session:
         names = [name for name in targets if not (caches and name in caches.outputs)]
         feeds, places = {**feeds, **caches.inputs} if caches else feeds, self._places(names)
         results = executor.run(feeds, admitted, places, run_options, stay=True, in_place=bool(caches))
-        self._resources.files.require_unchanged()
+        self._watch_weights()
         iobinding.deliver(dict(zip(names, results, strict=True)))
 
     def preload(self) -> None:
         """Loads now every variant that a call could choose, so that no request waits for one."""
-        self._resources.files.require_unchanged()
+        self._watch_weights()
         seen = set()
         for number, variant in enumerate(self._variants):
             shapes = tuple((port.shape, port.pinned) for port in variant.program.inputs)
@@ -115,7 +115,7 @@ class Session:
         self._executors: dict[int, Executor] = {}
         self._known: dict[Hashable, tuple[Executor, Admitted]] = {}
         self._well_typed: set[Hashable] = set()
-        self._last_call = 0.0
+        self._next_look = 0.0
         self._obstacles: dict[int, str | None] = {}
         pinned = sorted({name for variant in variants for name in variant.program.pins()})
         self._signature: Callable[[Mapping[str, Any]], _Signature] = (
@@ -135,7 +135,7 @@ class Session:
         places = self._places(names) if names else None
         feeds, executor, admitted = self._prepared(feeds, options)
         results = executor.run(feeds, admitted, places, options, stay=stay)
-        self._resources.files.require_unchanged()
+        self._watch_weights()
         return results
 
     def _prepared(
@@ -143,10 +143,7 @@ class Session:
     ) -> tuple[Mapping[str, Any], Executor, Admitted]:
         if options is not None:
             _check_run_options(options)
-        # After a pause the file may have become shorter, and reading past its end would end the process.
-        if (now := time.monotonic()) > self._last_call + _PAUSE:
-            self._resources.files.require_unchanged()
-        self._last_call = now
+        self._watch_weights()
         signature = self._signature(feeds)
         if signature is None or signature[0] not in self._well_typed:
             if isinstance(feeds, Mapping):
@@ -162,6 +159,12 @@ class Session:
             if signature is not None:
                 self._known[signature] = known
         return feeds, known[0], known[1]
+
+    def _watch_weights(self) -> None:
+        """Before a call, since the file may have become shorter; after it, since it may have changed meanwhile."""
+        if (now := time.monotonic()) > self._next_look:
+            self._resources.files.require_unchanged()
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS
 
     def _places(self, names: Sequence[str]) -> list[int]:
         if isinstance(names, str):

@@ -3,6 +3,7 @@
 python -m tests.farm.bundle.forking NAME ARGUMENTS...
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import os
@@ -92,6 +93,8 @@ def imports_that_a_fork_could_split(bundle):
     session = farm_runtime.InferenceSession(bundle)
     for ids in (np.arange(4), np.arange(0), [1, 2]):
         session.run_with_ort_values(None, {"ids": ids})
+    with contextlib.suppress(farm_runtime.InputError):
+        session.run(None, {"ids": [100]})
     farm_runtime.load(bundle).get_outputs()
 
 

@@ -3,6 +3,7 @@
 python -m tests.farm.bundle.serving NAME ARGUMENTS...
 """
 
+import contextlib
 import gc
 import json
 import multiprocessing
@@ -101,11 +102,10 @@ def packs_once(bundle):
 
 def count_threads(bundle, threads):
     farm_runtime.load(bundle, threads=int(threads)).run(None, IDS)
-    others = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != os.getpid()]
     # A thread names itself, which on a busy machine it may not have had the turn to do.
-    while any("(running)" in (task / "status").read_text() for task in others):
+    while any("(running)" in status for status in _of_other_threads("status")):
         time.sleep(0.01)
-    names = [(task / "comm").read_text() for task in others]
+    names = _of_other_threads("comm")
     print(sum(name.startswith("iree-worker") for name in names))
 
 
@@ -139,6 +139,14 @@ def rebuild_until_told(models, folder, cache):
 
 def _answer(bundle, **options):
     return farm_runtime.load(bundle, **options).run(None, IDS)[0]
+
+
+def _of_other_threads(file):
+    texts = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # One that Python has joined may still be ending.
+            texts += [(task / file).read_text()] if int(task.name) != os.getpid() else []
+    return texts
 
 
 def _held():

@@ -172,11 +172,15 @@ def test_weights_that_are_written_into_give_an_error_and_no_answer(embedder, tmp
     session, content, run = farm.load(weights.parent), weights.read_bytes(), Executor.run
     session.run(None, IDS)
     other = b"" if moment == "cut short" else content[:4096] + bytes(8) + content[4104:]
-    if moment == "during a call":
-        monkeypatch.setattr(Executor, "run", lambda *a, **k: weights.write_bytes(other) and run(*a, **k))
-    else:
+
+    def overwrite():
         weights.write_bytes(other)
-        time.sleep(0.01)
+        time.sleep(0.001)
+
+    if moment == "during a call":
+        monkeypatch.setattr(Executor, "run", lambda *given, **more: overwrite() or run(*given, **more))
+    else:
+        overwrite()
     for _ in range(2):
         with pytest.raises(farm.FarmError, match="overwritten while this session had it open"):
             session.run(None, IDS)
