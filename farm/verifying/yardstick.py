@@ -18,9 +18,10 @@ from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from farm_runtime.serving.randomness import seed_random_ops
 from passes.graph.inlining import inline_functions
 from passes.opsets.randomness import spell_out_randomness
+from workers.check.adapting import adapt, has_bfloat16
 from workers.check.compare import is_float
 from workers.check.editing import bodies
-from workers.check.exact_products import make_products_exact, may_saturate
+from workers.check.exact_products import may_saturate
 from workers.check.quantised_ops import signature
 from workers.check.rounding import Rerounded
 from workers.planning.parsing import parse
@@ -63,7 +64,10 @@ class Yardstick:
         self.is_random = seed_random_ops(skeleton, lambda: SEED)
         found = [signature(node.op_type, len(node.input)) for node in all_nodes(skeleton)]
         self._is_quantised = any(each.operands or each.result for each in found)
-        self._needs_inlining = any(each.is_product for each in found) or has_branches(skeleton)
+        self._has_bfloat16 = has_bfloat16(skeleton.graph)
+        self._needs_inlining = (
+            any(each.is_product for each in found) or self._has_bfloat16 or has_branches(skeleton)
+        )
 
     def run(self, feeds: Mapping[str, Any], inner: Sequence[str] = ()) -> Answer:
         """With 8-bit products exact, as ONNX defines them, whatever this machine's CPU."""
@@ -121,7 +125,7 @@ class Yardstick:
 
     def _exact(self, inner: Sequence[str]) -> _Session:
         model, folder = self._model(inner)
-        make_products_exact(model.graph, _types(model) if self._is_quantised else {})
+        adapt(model.graph, _types(model) if self._is_quantised or self._has_bfloat16 else {})
         branches = watch_branches(model)
         return _Session(Reference(model.SerializeToString(), data_folder=folder), branches)
 

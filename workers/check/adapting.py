@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from workers.check.editing import Nodes, bodies, replace_nodes
+from workers.check.editing import Nodes, all_nodes, bodies, replace_nodes
 from workers.check.exact_products import make_products_exact
 
 _TAKING_BFLOAT16 = frozenset(
@@ -20,6 +20,13 @@ def adapt(graph: onnx.GraphProto, types: Mapping[str, int]) -> None:
     if TensorProto.BFLOAT16 in types.values():
         replace_nodes(graph, lambda node: _in_float32(node, types))
     make_products_exact(graph, types)
+
+
+def has_bfloat16(graph: onnx.GraphProto) -> bool:
+    """Whether an input, a weight or a cast brings it in."""
+    cast = (each.i for node in all_nodes(graph) for each in node.attribute if each.name == "to")
+    given = (value.type.tensor_type.elem_type for value in graph.input)
+    return TensorProto.BFLOAT16 in {*given, *(tensor.data_type for tensor in graph.initializer), *cast}
 
 
 def _in_float32(node: onnx.NodeProto, types: Mapping[str, int]) -> list[onnx.NodeProto]:

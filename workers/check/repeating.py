@@ -54,7 +54,7 @@ def _map_at(address: int, file: int) -> None:
 
 @functools.cache
 def _forgotten(_process: int) -> "weakref.WeakValueDictionary[int, mmap.mmap]":
-    """A page counts against the memory limit once for each mapping that it was read through, until it is dropped."""
+    """Until it is dropped, a page counts in the process's size once for each mapping that it was read through."""
     mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
     def forget() -> None:

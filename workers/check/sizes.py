@@ -39,7 +39,7 @@ class Solver:
         """Symbols that no input has as a dim, each with the largest dim that is computed from it."""
 
     def wished(self, wish: Sizes, exactly: Sizes, *, in_every_body: bool = False) -> Sizes | None:
-        """A symbol that cannot be n gets the nth size that it can be: with frames of 160, a wish for 3 gives 480.
+        """A symbol that cannot be n gets the nth size that it can be, so a larger wish gives more frames of 160.
 
         With `in_every_body` the sizes also suit each branch, whether it is taken or not.
         """

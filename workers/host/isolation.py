@@ -197,8 +197,10 @@ def _family_of(child: int) -> list[int]:
 
 
 def _memory_of(process: int) -> int:
+    """Without the pages of files, which are shared, and which the system can take back."""
     with contextlib.suppress(psutil.Error):
-        return int(psutil.Process(process).memory_info().rss)
+        held = psutil.Process(process).memory_info()
+        return int(held.rss - held.shared)
     return 0
 
 
