@@ -75,6 +75,10 @@ class JobBuild:
 
     async def _build(self, output: OutputFolder, skeleton: Skeleton, *, verify: bool, bench: bool) -> None:
         job = self.job
+        if job.inputs:
+            from farm.verifying.declared import require_fitting_samples
+
+            await asyncio.to_thread(require_fitting_samples, job, skeleton)
         receipt = output.current_receipt(job.name, skeleton.stamps)
         async with self._staging(output, skeleton, eagerly=receipt is None) as staging:
             digest = await self._stage(output, skeleton, staging, receipt)

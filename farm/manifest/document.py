@@ -17,11 +17,18 @@ from farm_runtime.errors import UsageError
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _SURROGATE_PAIR = re.compile(rb"\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})")
+_TEXT_OR_COMMENT = re.compile(rb""" "(?:[^"\\\n]|\\.)*+"? | \#.* | (?<![\w:/.~]) (//|/\*) """, re.VERBOSE)
 
 
 def parse_document(text: bytes, source: str, problems: Problems) -> Located:
     """Duplicate keys go to `problems`. What prevents reading on is raised at once."""
     if source.lower().endswith(".json"):
+        if comment := next((found for found in _TEXT_OR_COMMENT.finditer(text) if found[1]), None):
+            line = text.count(b"\n", 0, comment.start()) + 1
+            raise UsageError(
+                f"{source}:{line}: JSON has no comments; remove the one that starts with {comment[1].decode()},"
+                " or write the manifest in YAML, where they start with #"
+            )
         # The one part of JSON that a YAML parser refuses.
         text = _SURROGATE_PAIR.sub(lambda pair: json.loads(b'"%s"' % pair[0]).encode(), text)
     builder = _Builder(source, problems)

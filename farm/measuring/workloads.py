@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from farm.verifying.arrays import read_arrays
+from farm.verifying.arrays import read_samples
 from farm.verifying.samples import candidate_feeds
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.errors import FarmError, UsageError, did_you_mean
 from farm_runtime.serving.choice import by_preference, for_target, no_fit, why_not_here
 from farm_runtime.serving.executor import Executor
-from farm_runtime.serving.feeds import typed_feeds, why_unfit
+from farm_runtime.serving.feeds import why_unfit
 
 Feeds = dict[str, Any]
 
@@ -34,7 +34,7 @@ def workloads(
     if sample and dims:
         raise UsageError("give either --input or --dim: the input's arrays already decide every dim")
     runnable = by_preference(_runnable(for_target(files.index.variants, target)))
-    given = typed_feeds(runnable[0].program, read_arrays(sample)) if sample else None
+    given = read_samples(runnable[0].program, [sample])[0] if sample else None
     found = []
     for variant in _with_dims(runnable, dims):
         feeds = _generated(files, variant, dims) if given is None else given

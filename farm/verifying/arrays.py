@@ -1,15 +1,16 @@
 """Named arrays in `.npz` files."""
 
+import contextlib
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from farm_runtime.bundle.program import Program
-from farm_runtime.errors import UsageError
+from farm_runtime.errors import InputError, UsageError
 from farm_runtime.serving.feeds import typed_feeds
 
 Sample = str | os.PathLike[str] | Mapping[str, Any]
@@ -17,13 +18,35 @@ Sample = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def read_samples(program: Program, samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    return [typed_feeds(program, s if isinstance(s, Mapping) else read_arrays(Path(s))) for s in samples]
+    found = []
+    for number, sample in enumerate(samples):
+        with naming(samples, number):
+            found.append(
+                typed_feeds(program, sample if isinstance(sample, Mapping) else read_arrays(Path(sample)))
+            )
+    return found
+
+
+@contextlib.contextmanager
+def naming(samples: Sequence[Sample], number: int) -> Iterator[None]:
+    """Says which sample an `InputError` is about."""
+    try:
+        yield
+    except InputError as error:
+        name = f"sample {number + 1}" if isinstance(samples[number], Mapping) else samples[number]
+        raise InputError(f"{name}: {error}") from None
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
     try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
-            return dict(archive)
+        with path.open("rb") as file:
+            if file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+                raise UsageError(
+                    f"{path} is an .npy file, whose one array has no name; save each array under its input's name,"
+                    f' as with numpy.savez("in.npz", NAME=numpy.load("{path}"))'
+                )
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                return dict(archive)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, EOFError, zipfile.BadZipFile) as error:

@@ -11,7 +11,7 @@ from farm.model.source import Source
 from farm.reporting.explain import read_cluster_maps
 from farm.reporting.report import Agreement, Gate, unmeasured
 from farm.verifying.accuracy import Accuracy
-from farm.verifying.arrays import Sample, read_samples
+from farm.verifying.arrays import Sample, naming, read_samples
 from farm.verifying.comparison import Comparison
 from farm.verifying.samples import candidate_feeds
 from farm.verifying.source_model import find_source
@@ -76,9 +76,10 @@ def _verify(
 ) -> Verification:
     program = variants[0].program
     given = read_samples(program, samples)
-    for feeds in given:
+    for number, feeds in enumerate(given):
         if all(why_unfit(variant.program, feeds) for variant in variants):
-            raise no_fit(variants, feeds)
+            with naming(samples, number):
+                raise no_fit(variants, feeds)
     yardstick = Yardstick(
         source,
         [port.name for port in program.inputs if port.default is None],

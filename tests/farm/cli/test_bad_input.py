@@ -4,6 +4,7 @@ import os
 import random
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper
 from farm.model.wire import bytes_field
 from tests.building import parse
 from tests.layers import layered_model
+from tests.releases.stored import SECOND
 from workers.planning.given import MAX_NESTING, MAX_NODES
 
 MODEL = Path("model.onnx")
@@ -143,3 +145,38 @@ def test_a_bad_command_line(cli, built, arguments, words):
     before = contents(built)
     assert_refused(cli(*arguments.split()), *words)
     assert contents(built) == before
+
+
+@pytest.mark.parametrize(
+    ("arrays", "said"),
+    [
+        ({"x": np.ones((1, 16))}, "as float32, got float64"),
+        ({"x": np.ones((2, 16), np.float32)}, "[1, 16], got shape [2, 16]"),
+        ({"X": np.ones((1, 16), np.float32)}, 'has no input "X"'),
+        ({}, 'missing input: expected "x"'),
+    ],
+)
+def test_a_bad_sample_is_named_before_anything_is_planned(cli, monkeypatch, arrays, said):
+    monkeypatch.delattr("farm.building.job_build.plan_variants")
+    np.savez("bad.npz", **arrays)
+    Path("farm.yaml").write_text("jobs: [{model: model.onnx, dims: {batch: 1}, inputs: [in.npz, bad.npz]}]")
+    ran = cli("build", "farm.yaml")
+    assert (ran.status, "bad.npz: " in ran.err, said in ran.err) == (2, True, True), ran.err
+
+
+def test_a_lone_array_is_told_to_get_a_name(cli):
+    np.save("x.npy", np.ones(3))
+    ran = cli("run", SECOND / "build/mixed", "-i", "x.npy", "-o", "out.npz")
+    assert ran.status == 2
+    assert 'numpy.savez("in.npz", NAME=numpy.load("x.npy"))' in ran.err
+
+
+@pytest.mark.parametrize("comment", ["// the first", "/* the first */"])
+def test_a_comment_in_json_is_named(cli, comment):
+    text = '{{"x-note": "a \\" // b /* c",\n"jobs": [{}\n{{"model": "model.onnx"}}]}}'
+    Path("farm.json").write_text(text.format(comment))
+    ran = cli("plan", "farm.json")
+    assert ran.status == 2
+    assert f"farm.json:2: JSON has no comments; remove the one that starts with {comment[:2]}" in ran.err
+    Path("farm.json").write_text(text.format(""))
+    assert cli("plan", "farm.json").status == 0
