@@ -1,5 +1,6 @@
 # A farm on hosts that you can reach by ssh. Fill in the lines marked "yours"; docs/clusters.md has the rest.
 #
+#   ssh-keygen -t ed25519 -N '' -f ~/.ssh/compile-farm     # once; then ssh-copy-id -i it to each host
 #   ray up cluster.yaml
 #   ray submit cluster.yaml jobs/submit.py -- jobs/nightly.yaml
 #   ray rsync-down cluster.yaml '~/build/' build/
@@ -15,7 +16,8 @@ provider:
 
 auth:
   ssh_user: builder                      # yours
-  ssh_private_key: ~/.ssh/id_ed25519     # yours; Ray copies it to the head, which sets up the workers
+  # Ray copies this key to the head, which sets up the workers. So it must open these hosts and nothing else.
+  ssh_private_key: ~/.ssh/compile-farm
 
 # These go to every host, so keep models out of them: only the head reads weights.
 file_mounts:

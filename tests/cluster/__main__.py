@@ -50,8 +50,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the hosts' files and logs")
     arguments = parser.parse_args()
     if reason := why_not_allowed():
-        print(f"SKIPPED: the cluster test did not run, because {reason}")
-        return 0
+        return f"the cluster test cannot run, because {reason}"
     if missing := [package for program, package in _PACKAGES.items() if not shutil.which(program)]:
         return f"the cluster test needs more programs: apt-get install {' '.join(missing)}"
     with tempfile.TemporaryDirectory(prefix="farm-cluster-") as scratch:

@@ -25,7 +25,7 @@ class Launcher:
     def __init__(self, project, folder):
         self.user = f"builder{secrets.token_hex(3)}"  # Ray shares ssh connections by user and address.
         self.home, self.checkout = folder, folder / "checkout"
-        self.key = self.home / ".ssh/id_ed25519"
+        self.key = self.home / ".ssh/compile-farm"
         self.key.parent.mkdir(parents=True)
         self.checkout.mkdir()
         make_key(self.key)
