@@ -1,6 +1,8 @@
 """What the relay asks of a Ray that it shares with other programs: who holds its CPUs, and for more of them."""
 
+import json
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -9,6 +11,13 @@ from typing import Any, TypeVar
 from farm.dispatch.census import Census, Survey
 
 T = TypeVar("T")
+
+_OWN = {"CPU": 1, "compile-farm": 0}
+"""Ray keeps one request for the whole cluster, as a list of bundles of resources. The farm's bundles ask for none of
+a resource of its own, which changes nothing for the autoscaler and tells them from other programs'."""
+
+_Bundle = tuple[dict[str, float], dict[str, str]]
+"""Resources, and the labels that their node must have."""
 
 
 class Tenancy:
@@ -50,12 +59,10 @@ class Tenancy:
             return self._census.survey(cores, free, begun, time.monotonic())
 
     def request(self, cores: int) -> None:
-        """Ray keeps one request for the whole cluster, so a build that needs no more leaves it alone."""
-        if cores != self._requested:
-            from ray.autoscaler.sdk import request_resources
-
-            self._requested = cores
-            self._on_cluster(lambda: request_resources(num_cpus=cores))
+        """Asks again for as long as it needs any, since another program's request replaces the whole."""
+        if cores or self._requested:
+            is_less, self._requested = cores < self._requested, cores
+            self._on_cluster(lambda: _ask_for(cores, may_lower=is_less))
 
     def leave(self) -> None:
         from ray.experimental.internal_kv import _internal_kv_del
@@ -69,5 +76,44 @@ class Tenancy:
             return call()
         import ray
 
+        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # That node may lack the farm.
         answer: T = ray.get(ray.remote(num_cpus=0)(call).remote())
         return answer
+
+
+def _ask_for(cores: int, *, may_lower: bool) -> None:
+    """Adds CPUs to what others ask for, up to `cores`. Builds share one part, so only a change of mind lowers it."""
+    from ray.autoscaler.sdk import request_resources
+
+    standing = _standing()
+    others = [bundle for bundle in standing if bundle[0] != _OWN]
+    wanted = max(cores - int(sum(resources.get("CPU", 0) for resources, _ in others)), 0)
+    if wanted > (own := len(standing) - len(others)) or (may_lower and wanted < own):
+        bundles = [*others, *[(_OWN, {})] * wanted]
+        request_resources(
+            bundles=[dict(resources) for resources, _ in bundles],
+            bundle_label_selectors=[labels for _, labels in bundles],
+        )
+
+
+def _standing() -> list[_Bundle]:
+    """Ray has no public call for this, and each of its two autoscalers keeps the request in its own way."""
+    from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+    from ray.core.generated.common_pb2 import LABEL_OPERATOR_NOT_IN
+    from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
+
+    if not is_autoscaler_v2():
+        stored = _internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL)
+        return [(resources, {}) for resources in json.loads(stored or "[]")]
+    found: list[_Bundle] = []
+    for constraint in get_cluster_resource_state(internal_kv_get_gcs_client()).cluster_resource_constraints:
+        for each in constraint.resource_requests:
+            labels = {
+                rule.label_key: f"{'!' * (rule.operator == LABEL_OPERATOR_NOT_IN)}in({','.join(rule.label_values)})"
+                for selector in each.request.label_selectors
+                for rule in selector.label_constraints
+            }
+            found += [(dict(each.request.resources_bundle), labels)] * each.count
+    return found

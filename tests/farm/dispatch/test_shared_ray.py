@@ -1,6 +1,7 @@
 """A real Ray of two nodes, shared with a program whose actors hold CPUs."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -14,8 +15,10 @@ from tests.faults import Gate, RunningBuild, assert_right, chain, manifest, repo
 pytestmark = pytest.mark.slow
 
 _OTHER_PROGRAM = """
-import sys, ray
+import json, sys, ray
 from ray.experimental.internal_kv import _internal_kv_list
+from farm.dispatch.tenancy import _standing
+from ray.autoscaler.sdk import request_resources
 
 @ray.remote(num_cpus=1)
 class Holder:
@@ -30,13 +33,19 @@ for line in sys.stdin:
         ray.get(holders[-1].ready.remote())
     elif line == "release\\n":
         ray.kill(holders.pop())
-    print("marks", len(_internal_kv_list("compile-farm/")), flush=True)
+    elif line.startswith("{"):
+        request_resources(**json.loads(line))
+    answer = _standing() if line == "request\\n" else len(_internal_kv_list("compile-farm/"))
+    print("answer", json.dumps(answer), flush=True)
 """
 
 
 @contextlib.contextmanager
 def shared_ray():
-    """Yields its address, and a function that has the other program "hold" or "release" a CPU, or just "look"."""
+    """Yields its address, and a function that has the other program "hold" or "release" a CPU, or just "look".
+
+    That gives the number of the build's marks. Arguments of `request_resources`, as JSON, make a "request".
+    """
     with many_nodes() as add_node:
         add_node()
         address, _ = add_node()
@@ -45,7 +54,9 @@ def shared_ray():
 
             def tell(order):
                 print(order, file=other.stdin, flush=True)
-                return int(next(line for line in other.stdout if line.startswith("marks ")).split()[1])
+                return json.loads(
+                    next(line for line in other.stdout if line.startswith("answer ")).split(None, 1)[1]
+                )
 
             yield address, tell
 
@@ -82,3 +93,26 @@ def test_a_full_cluster_is_explained_and_whichever_cpu_falls_free_is_used(tmp_pa
             build.ends_with(0)
     assert len(gate.arrivals) == 2
     assert_right(tmp_path / "out", model)
+
+
+@pytest.mark.parametrize("is_v2", [False, True], ids=["v1", "v2"])
+def test_another_programs_request_to_the_autoscaler_stands(tmp_path, monkeypatch, is_v2):
+    def requested():
+        bundles = tell("request")
+        return [each for each in bundles if "compile-farm" not in each[0]], len(bundles)
+
+    monkeypatch.setenv("RAY_enable_autoscaler_v2", str(int(is_v2)))
+    gate = Gate(tmp_path)
+    with shared_ray() as (address, tell):
+        tell(json.dumps({"bundles": [{"GPU": 2}], "bundle_label_selectors": [{"zone": "!in(a,b)"}]}))
+        first = [[{"GPU": 2}, {"zone": "!in(a,b)"} if is_v2 else {}]]
+        _, build = building(tmp_path, address, "Relu", "Tanh", "Abs", "Exp", compiler=str(gate.path))
+        with build:
+            gate.holds(2)
+            wait_until(lambda: requested() == (first, 1 + 4))
+            tell(json.dumps({"num_cpus": 1}))
+            second = [[{"CPU": 1}, {}]]
+            wait_until(lambda: requested() == (second, 4))
+            gate.open()
+            build.ends_with(0)
+        wait_until(lambda: requested() == (second, 1))
