@@ -12,7 +12,7 @@ from farm.dispatch.census import Census, Survey
 
 T = TypeVar("T")
 
-_OWN = {"CPU": 1, "compile-farm": 0}
+_OWN: dict[str, float] = {"CPU": 1, "compile-farm": 0}
 """Ray keeps one request for the whole cluster, as a list of bundles of resources. The farm's bundles ask for none of
 a resource of its own, which changes nothing for the autoscaler and tells them from other programs'."""
 
@@ -89,9 +89,9 @@ def _ask_for(cores: int, *, may_lower: bool) -> None:
     others = [bundle for bundle in standing if bundle[0] != _OWN]
     wanted = max(cores - int(sum(resources.get("CPU", 0) for resources, _ in others)), 0)
     if wanted > (own := len(standing) - len(others)) or (may_lower and wanted < own):
-        bundles = [*others, *[(_OWN, {})] * wanted]
+        bundles: list[_Bundle] = [*others, *[(_OWN, {})] * wanted]
         request_resources(
-            bundles=[dict(resources) for resources, _ in bundles],
+            bundles=[resources for resources, _ in bundles],
             bundle_label_selectors=[labels for _, labels in bundles],
         )
 
@@ -101,17 +101,18 @@ def _standing() -> list[_Bundle]:
     from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
     from ray.autoscaler.v2.utils import is_autoscaler_v2
-    from ray.core.generated.common_pb2 import LABEL_OPERATOR_NOT_IN
+    from ray.core.generated import common_pb2
     from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
 
     if not is_autoscaler_v2():
         stored = _internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL)
         return [(resources, {}) for resources in json.loads(stored or "[]")]
     found: list[_Bundle] = []
+    negation = vars(common_pb2)["LABEL_OPERATOR_NOT_IN"]
     for constraint in get_cluster_resource_state(internal_kv_get_gcs_client()).cluster_resource_constraints:
         for each in constraint.resource_requests:
             labels = {
-                rule.label_key: f"{'!' * (rule.operator == LABEL_OPERATOR_NOT_IN)}in({','.join(rule.label_values)})"
+                rule.label_key: f"{'!' * (rule.operator == negation)}in({','.join(rule.label_values)})"
                 for selector in each.request.label_selectors
                 for rule in selector.label_constraints
             }

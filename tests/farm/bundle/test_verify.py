@@ -35,10 +35,9 @@ def test_a_right_bundle_agrees_and_shows_its_time_in_fallback(chain, embedder):
 
 
 def test_a_mismatch_names_the_first_cluster_that_differs(chain, tmp_path):
-    damaged = shutil.copytree(chain.bundle, tmp_path / "damaged")
-    archive = damaged / "weights.irpa"
-    archive.write_bytes(archive.read_bytes().replace(WEIGHTS["w1"][:1].tobytes(), np.float32(9).tobytes()))
-    ran = command("verify", damaged, "--json")
+    other = tmp_path / "other.onnx"
+    other.write_bytes(chain.model.read_bytes().replace(WEIGHTS["w1"][:1].tobytes(), np.float32(9).tobytes()))
+    ran = command("verify", chain.bundle, "--model", other, "--json")
     (variant,) = json.loads(ran.stdout)["variants"]
     assert (ran.returncode, variant["first_differing_cluster"]) == (1, 2)
     assert 'output "y" has' in variant["agreement"]["detail"]
