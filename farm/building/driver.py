@@ -21,6 +21,7 @@ from farm.events import BuildStarted, JobEnded, JobStarted, Listener, Notice
 from farm.manifest import Job
 from farm.output.folder import OutputFolder
 from farm.output.publishing import publish_report
+from farm.reporting.credit import credited
 from farm.reporting.report import JobReport, Report
 from farm_runtime.errors import FarmError, UsageError
 from workers.messages.results import SetupError
@@ -88,7 +89,7 @@ class Driver:
             workers.push_async_callback(context.close)
             lull = _Lull(len(self.jobs), workers.aclose)
             reports = await listener.during(self._run_jobs(context, action, folder, lull))
-        ledger = context.ledger
+        ledger, jobs = context.ledger, tuple(reports[job.name] for job in self.jobs)
         return Report(
             version=__version__,
             start=start,
@@ -98,8 +99,8 @@ class Driver:
             links=ledger.links,
             pass_times=ledger.passes.seconds,
             compiler_times=ledger.compiler_passes.seconds,
-            core_usage=ledger.core_usage(dispatcher.slots_by_host),
-            jobs=tuple(reports[job.name] for job in self.jobs),
+            core_usage=credited(ledger.core_usage(dispatcher.slots_by_host), jobs),
+            jobs=jobs,
         )
 
     async def _run_jobs(
@@ -157,6 +158,7 @@ class Driver:
             start=start,
             end=time.time(),
             variants=build.variants,
+            driver_tasks=build.driver_tasks,
         )
 
     def _describe(self, error: BaseException, folder: Path | None) -> str:

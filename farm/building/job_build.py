@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from farm.building.diagnostics import write_diagnostics
 from farm.building.gates import fallback_gates, latency_gates, require_compiled, require_gates, require_memory
@@ -21,7 +22,7 @@ from farm.model.stamp import Stamp
 from farm.output.folder import KEPT_MODELS, OutputFolder, Receipt
 from farm.output.staging import Stage
 from farm.output.weights import WeightArchive
-from farm.reporting.report import Gate, VariantReport
+from farm.reporting.report import DriverTask, Gate, VariantReport
 from farm_runtime.bundle.format import WEIGHTS
 from farm_runtime.errors import FarmError
 
@@ -40,6 +41,7 @@ class JobBuild:
     variants: tuple[VariantReport, ...] = ()
     unchanged: bool = False
     narrowed_mode: str | None = None
+    driver_tasks: tuple[DriverTask, ...] = ()
 
     async def plan(self) -> None:
         model = await asyncio.to_thread(self._locate)
@@ -142,7 +144,7 @@ class JobBuild:
     async def _compare(self, bundle: Path, source: Source, expect: Expect) -> None:
         from farm.verifying.verify import verify_for_build
 
-        with self.context.ledger.passes.timed("verify"):
+        with self._on_driver("verify"):
             if expect.reference:
                 source = await asyncio.to_thread(
                     Source.find, expect.reference, trust_code=self.job.options.trust_code
@@ -156,7 +158,7 @@ class JobBuild:
 
         job, listener = self.job, self.context.listener
         with (
-            self.context.ledger.passes.timed("bench"),
+            self._on_driver("bench"),
             Timer(bundle, source, job.inputs, job.expect.threads) as timer,
         ):
             for number, variant in enumerate(self.variants):
@@ -168,6 +170,15 @@ class JobBuild:
                     listener(
                         Notice(f"{job.name}: variant {variant} {what}, because {obstacle}", is_warning=True)
                     )
+
+    @contextlib.contextmanager
+    def _on_driver(self, task: Literal["verify", "bench"]) -> Iterator[None]:
+        start = time.time()
+        try:
+            with self.context.ledger.passes.timed(task):
+                yield
+        finally:
+            self.driver_tasks += (DriverTask(task=task, start=start, end=time.time()),)
 
     def _note(self, number: int, gates: Iterable[Gate], **fields: object) -> None:
         variant = self.variants[number]

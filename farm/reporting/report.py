@@ -178,6 +178,14 @@ def unpack_members(members: str) -> list[tuple[tuple[str, str], ...]]:
         return []
 
 
+class DriverTask(Record):
+    """A time during which the driver ran a job's bundle."""
+
+    task: Literal["verify", "bench"]
+    start: float
+    end: float
+
+
 class JobReport(Record):
     name: str
     status: Literal["ok", "failed"]
@@ -191,6 +199,7 @@ class JobReport(Record):
     start: float
     end: float
     variants: tuple[VariantReport, ...] = ()
+    driver_tasks: tuple[DriverTask, ...] = ()
 
 
 def why_failed(job: JobReport) -> str:

@@ -30,7 +30,8 @@ function clusterTable(variant) {
     integer(cluster.nodes),
     ...(isTimed ? [duration(cluster.seconds ?? 0), percent(cluster.share), meter(cluster.share / rows[0].share)] : []),
   ];
-  return table(["Cluster", "Shard", "#Nodes", ...(isTimed ? ["#Time", "#Share of a call", ""] : [])], rows, cells, 8);
+  const headings = ["Cluster", "Shard", "#Nodes", ...(isTimed ? ["#Profiled time", "#Share", ""] : [])];
+  return [table(headings, rows, cells, 8), isTimed && profileNote(variant.latency)];
 }
 
 function clusterFinder(variant) {
@@ -61,8 +62,9 @@ function clusterView(cluster) {
     content: [
       facts(
         ["Shard", shard && [shardLink(shard), " ", badge(shard.origin, shard.origin)]],
+        ["Check", shard && [checkBadge(shard), " ", soft(whyNotPassed(shard))]],
         ["Runs on", !shard && badge("fallback", "onnxruntime")],
-        ["Time", cluster.seconds && `${duration(cluster.seconds)}, ${percent(cluster.share)} of a call`],
+        ["Time", cluster.seconds && `${duration(cluster.seconds)}, ${percent(cluster.share)} of the profiled run`],
         ["Repeats", repeats.length > 1 && clusterChips(repeats, cluster)],
         ["Reads from", clusterChips(cluster.after.map((earlier) => all[earlier]))],
         ["Read by", clusterChips(all.filter((each) => each.after.includes(place)))],

@@ -28,6 +28,7 @@ const note = (...children) => html("p", { class: "note" }, children);
 const soft = (...children) => html("span", { class: "soft" }, children);
 const code = (text) => html("code", {}, text);
 const badge = (kind, text) => html("span", { class: `badge ${kind}` }, text);
+const tileContent = (label, value, detail) => [soft(label), html("b", {}, value), html("span", { class: "note" }, detail)];
 // For the user's own text, which may be one endless word. It breaks at a separator if it can, or else anywhere.
 const named = (text) =>
   text.length < LONG_NAME

@@ -63,10 +63,30 @@ function drawRuns(clusters, runs, boxOf) {
   const light = (box) => () => arrows.forEach((each) => each.drawn.classList.toggle("lit", each.ends.includes(box)));
   const lighting = (box) => ({ onpointerenter: light(box), onfocus: light(box), onpointerleave: light(), onblur: light() });
   const buttons = boxes.map((box, n) => filled(drawBox(box.clusters, n), lighting(n), []));
+  const frame = html("div", { class: "scroll" }, html("div", { class: "graph", style: `width:${width}px` }, drawing, buttons));
   return [
-    html("div", { class: "scroll" }, html("div", { class: "graph", style: `width:${width}px` }, drawing, buttons)),
+    frame,
+    pager(frame, count),
     leftOut && note(`There is no room for ${counted(leftOut, "long arrow")}. Select a cluster to see all that it reads.`),
   ];
+}
+
+// Says how many boxes are out of view on each side, and turns to them. A phone shows no scroll bar.
+function pager(frame, count) {
+  const step = BOX.width + BOX.gap;
+  const turn = (way) => () => (frame.scrollLeft += way * step * Math.max(Math.floor(frame.clientWidth / step), 1));
+  const [earlier, later] = [-1, 1].map((way) => html("button", { onclick: turn(way) }));
+  const holder = html("div", { class: "pager", hidden: "" }, earlier, later);
+  const update = () => {
+    const before = Math.max(Math.ceil((frame.scrollLeft - boxLeft(0) - 1) / step), 0);
+    const after = Math.max(count - 1 - Math.floor((frame.scrollLeft + frame.clientWidth + 1 - boxLeft(0) - BOX.width) / step), 0);
+    Object.assign(earlier, { textContent: `← ${integer(before)} more`, ariaDisabled: !before });
+    Object.assign(later, { textContent: `${integer(after)} more →`, ariaDisabled: !after });
+    holder.hidden = !frame.clientWidth || !(before || after);
+  };
+  frame.onscroll = update;
+  new ResizeObserver(() => requestAnimationFrame(update)).observe(frame);
+  return holder;
 }
 
 const boxLeft = (box) => 9 + box * (BOX.width + BOX.gap);
@@ -111,12 +131,13 @@ function drawFrame(run) {
 function drawBox(repeats, box) {
   const [{ shard, fallbacks, nodes, variant }] = repeats;
   const ops = shard ? Object.keys(shard.ops) : unique(fallbacks.map((each) => each.op));
+  const doubt = shard && !hasPassed(shard) && CHECKS[shard.check];
   const share = sum(repeats, (cluster) => cluster.share ?? 0);
   const style = `left:${boxLeft(box)}px;top:${BOX.top}px;width:${BOX.width}px;height:${BOX.height}px;--share:${100 * share}%`;
   return opens(
     () => clusterView(repeats[0]),
-    { class: `cluster ${shard ? shard.origin : "fallback"}`, style },
+    { class: `cluster ${shard ? shard.origin : "fallback"} ${doubt ? `striped ${doubt.kind}` : ""}`, style },
     html("span", {}, `${shard ? shard.digest.slice(0, 6) : "fallback"} · ${counted(nodes, "node")}`),
-    html("small", {}, hasShares(variant) && html("b", {}, `${percent(share)} `), ops.join(" ")),
+    html("small", {}, hasShares(variant) && html("b", {}, `${percent(share)} `), doubt && html("em", {}, `${doubt.text} `), ops.join(" ")),
   );
 }

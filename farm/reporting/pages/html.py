@@ -7,7 +7,7 @@ from pathlib import Path
 
 _FOLDER = str(Path(__file__).parent)
 _FOUNDATIONS = ("formats", "elements", "report", "panel")
-_PARTS = ("tasks", "timeline", "graph", "clusters", "shards", "fallbacks", "latency", "jobs")
+_PARTS = ("checks", "tasks", "timeline", "graph", "clusters", "shards", "fallbacks", "latency", "jobs")
 
 
 def report_page(report_json: bytes) -> bytes:

@@ -16,6 +16,8 @@ function jobList() {
   const draw = (found) => list("jobs", found, entry, 30);
   const legend = note(
     [badge("compiled", "compiled"), badge("cached", "from the cache"), badge("fallback", "on onnxruntime")].map((each) => [each, " "]),
+    VARIANTS.some(hasShares) && "A percentage is a box's share of a profiled run. ",
+    DOUBTED_SHARDS.length && "A striped box was not fully checked. ",
     "Clusters run from left to right, and a frame holds a block that repeats. Select a cluster for its nodes.",
   );
   return [legend, isFew ? draw(jobs) : searchable("Filter jobs by name", "job", jobs, (job) => job.name, draw)];
@@ -23,7 +25,6 @@ function jobList() {
 
 function jobBadges(job) {
   const count = (measure) => sum(job.variants, measure);
-  const checked = (check) => count((variant) => sum(variant.shards, (shard) => shard.check === check));
   const warning = (number, noun) => number && badge("fallback", counted(number, noun));
   const gates = job.variants.flatMap((variant) => variant.gates);
   const missed = sum(gates, (gate) => !gate.passed);
@@ -31,8 +32,7 @@ function jobBadges(job) {
     badge(job.status, jobState(job)),
     gates.length && (missed ? badge("failed", `${counted(missed, "gate")} missed`) : badge("ok", `${counted(gates.length, "gate")} passed`)),
     warning(count((variant) => variant.fallback_nodes), "fallback node"),
-    warning(checked("unchecked"), "unchecked shard"),
-    warning(checked("partly_checked"), "partly checked shard"),
+    checkBadges(job.variants.flatMap((variant) => variant.shards)),
     soft(job.variants.length ? `${counted(job.variants.length, "variant")} in ${duration(took(job))}` : `after ${duration(took(job))}`),
   ].map((each) => each && [each, " "]);
 }
@@ -49,8 +49,10 @@ function variantEntry(variant) {
       "p",
       {},
       named(variant.name),
+      " ",
+      checkBadges(variant.shards),
       verified && [" ", badge(verified.ok ? "ok" : "failed", `${verified.ok ? "agrees with" : "differs from"} onnxruntime`)],
-      latency && [" ", soft(`· ${duration(latency.seconds)} a call `), ratioBadge(latency, " onnxruntime's")],
+      latency && [" ", soft(`· ${duration(latency.seconds)} a call `), comparison(latency)],
       variant.gates.map(({ gate, passed }) => passed && [" ", badge("ok", `passes ${gate}`)]),
     ),
     clusterGraph(variant),
@@ -98,7 +100,12 @@ function jobView(job) {
     title: [swatch(job), named(job.name)],
     subtitle: jobBadges(job),
     content: [
-      facts(["Model", job.model], ["Start", `${startOf(job)} into the build`], ["Took", duration(took(job))]),
+      facts(
+        ["Model", job.model],
+        ["Start", `${startOf(job)} into the build`],
+        ["Took", duration(took(job))],
+        ...(job.driver_tasks ?? []).map((task) => [DRIVER_TASK_NAMES[task.task], `${duration(took(task))}, from ${startOf(task)}`]),
+      ),
       errorOf(job),
       variantList(job),
       tasks.length && part("Its longest tasks", taskTable(tasks, 4)),

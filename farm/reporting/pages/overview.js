@@ -3,12 +3,11 @@
 const TOP_ROWS = 6;
 
 function tiles() {
-  const content = (label, value, detail) => [soft(label), html("b", {}, value), html("span", { class: "note" }, detail)];
-  const tile = (id, ...texts) => html("div", { class: "tile", id }, content(...texts));
+  const tile = (id, ...texts) => html("div", { class: "tile", id }, tileContent(...texts));
   const total = (field) => sum(VARIANTS, (variant) => variant[field]);
   const spared = sum(DISTINCT_SHARDS, ({ shard }) => (shard.origin === "cached" ? shard.compile_seconds : 0));
   const [slowest] = largestFirst(TASKS.filter((task) => task.task === "compile"), took);
-  const outside = content("Fallback nodes", integer(total("fallback_nodes")), `of ${counted(total("nodes"), "node")}`);
+  const outside = tileContent("Fallback nodes", integer(total("fallback_nodes")), `of ${counted(total("nodes"), "node")}`);
   return html(
     "div",
     { class: "tiles" },
@@ -19,8 +18,9 @@ function tiles() {
       opens(
         () => taskView(slowest),
         { class: "tile", id: "slowest" },
-        content("Slowest shard", duration(took(slowest)), `${slowest.shard.slice(0, 6)} on ${slowest.slot}, from ${startOf(slowest)}`),
+        tileContent("Slowest shard", duration(took(slowest)), `${slowest.shard.slice(0, 6)} on ${slowest.slot}, from ${startOf(slowest)}`),
       ),
+    checkTile(),
     html(total("fallback_nodes") ? "a" : "div", { class: "tile", id: "outside", href: "#fallbacks" }, outside),
   );
 }
@@ -81,6 +81,7 @@ function page() {
   const timed = VARIANTS.filter((variant) => variant.latency);
   const main = sections(
     ["failures", "Failures", failed.length && failures(failed)],
+    ["unchecked", "Not fully checked", doubtedList()],
     ["timeline", "Timeline", timeline()],
     ["tasks", "Longest tasks", TASKS.length && longestTasks()],
     ["jobs", "Jobs", jobList()],

@@ -3,38 +3,71 @@
 
 const PANEL = html("dialog", { "aria-labelledby": "panel-title" });
 const FILLS_THE_SCREEN = matchMedia("(max-width: 700px)");
-const visit = { trail: [], opener: null };
+// Each page of the trail keeps its elements, so going back finds it as it was left.
+const visit = { trail: [], opener: null, isLeavingHistory: false };
 
 function openPanel(view, opener) {
-  if (!PANEL.contains(opener)) {
+  if (PANEL.contains(opener)) {
+    Object.assign(visit.trail.at(-1), { focus: opener, scroll: scrollsInPanel() });
+  } else {
     visit.opener?.classList.remove("chosen");
     opener.classList.add("chosen");
     Object.assign(visit, { trail: [], opener });
   }
-  visit.trail.push(view);
-  drawPanel();
+  const { title, subtitle, content } = view();
+  const heading = html("h2", { id: "panel-title", tabindex: -1 }, title);
+  const back = visit.trail.length && html("button", { onclick: goBack }, "Back");
+  const header = html("header", {}, heading, back, html("button", { onclick: closePanel }, "Close"));
+  const body = html("div", {}, subtitle && html("p", {}, subtitle), content);
+  visit.trail.push({ elements: [header, body], focus: heading, scroll: [[PANEL, 0, 0]] });
+  showPage();
 }
 
-function drawPanel() {
-  const { title, subtitle, content } = visit.trail.at(-1)();
-  const heading = html("h2", { id: "panel-title", tabindex: -1 }, title);
-  const goBack = () => {
-    visit.trail.pop();
-    drawPanel();
-  };
-  const back = visit.trail.length > 1 && html("button", { onclick: goBack }, "Back");
-  const close = html("button", { onclick: closePanel }, "Close");
-  refill(PANEL, html("header", {}, heading, back, close), html("div", {}, subtitle && html("p", {}, subtitle), content));
+const scrollsInPanel = () => [PANEL, ...PANEL.querySelectorAll(".scroll")].map((each) => [each, each.scrollLeft, each.scrollTop]);
+
+function showPage() {
+  const { elements, focus, scroll } = visit.trail.at(-1);
+  refill(PANEL, elements);
   if (!PANEL.open) PANEL[FILLS_THE_SCREEN.matches ? "showModal" : "show"]();
-  PANEL.scrollTop = 0;
-  heading.focus();
+  focus.focus({ preventScroll: true });
+  for (const [element, left, top] of scroll) element.scrollTo(left, top);
+  enterHistory();
+}
+
+function goBack() {
+  visit.trail.pop();
+  if (visit.trail.length) showPage();
+  else closePanel();
 }
 
 function closePanel() {
   PANEL.close();
   visit.opener.classList.remove("chosen");
   visit.opener.focus({ preventScroll: true });
+  if (history.state?.isPanel && !visit.isLeavingHistory) {
+    visit.isLeavingHistory = true;
+    history.back();
+  }
 }
+
+// A panel that fills the screen looks like a page, so the browser's Back must not leave the report.
+function enterHistory() {
+  if (PANEL.matches(":modal") && !history.state?.isPanel && !visit.isLeavingHistory) history.pushState({ isPanel: true }, "");
+}
+
+addEventListener("popstate", () => {
+  const wasOurs = visit.isLeavingHistory;
+  visit.isLeavingHistory = false;
+  if (wasOurs) enterHistory();
+  else if (PANEL.matches(":modal")) goBack();
+});
+
+// Android's Back is given to a modal dialog as a request to close.
+PANEL.addEventListener("cancel", (event) => {
+  event.preventDefault();
+  if (event.cancelable) goBack();
+  else closePanel();
+});
 
 document.addEventListener("keydown", (event) => {
   const isClearingASearch = event.target.type === "search" && event.target.value;

@@ -4,6 +4,7 @@ const REPORT = JSON.parse(document.getElementById("report").textContent);
 const JOBS = new Map(REPORT.jobs.map((job) => [job.name, job]));
 const VARIANTS = REPORT.jobs.flatMap((job) => job.variants);
 const TASKS = REPORT.core_usage.records;
+const DRIVER_TASKS = REPORT.jobs.flatMap((job) => (job.driver_tasks ?? []).map((task) => ({ ...task, job })));
 // Workers keep their own clocks, so their tasks may lie outside the driver's span.
 const ORIGIN = Math.min(REPORT.start, least(TASKS, (task) => task.start));
 
@@ -25,7 +26,8 @@ REPORT.jobs.forEach((job, place) => {
 const SHARDS = VARIANTS.flatMap((variant) => variant.shards);
 const SHARDS_BY_DIGEST = grouped(SHARDS, (shard) => shard.digest);
 // Code that several variants or jobs use counts once.
-const DISTINCT_SHARDS = [...grouped(SHARDS, (shard) => JSON.stringify(shard.key) + shard.digest).values()].map((same) => ({
+const codeKey = (shard) => JSON.stringify(shard.key) + shard.digest;
+const DISTINCT_SHARDS = [...grouped(SHARDS, codeKey).values()].map((same) => ({
   shard: same.find((shard) => shard.origin === "compiled") ?? same[0],
   uses: sum(same, (shard) => shard.uses),
 }));

@@ -1,13 +1,5 @@
 // A variant's shards, and all that is known of one.
 
-const CHECKS = {
-  passed: ["ok", "passed"],
-  passed_on_host: ["compiled", "passed on a CPU", "It was right as built for a CPU. The target's own code has not run."],
-  partly_checked: ["fallback", "partly checked", "All that was compared agreed, but a path never reached a result."],
-  unchecked: ["fallback", "unchecked"],
-};
-
-const checkBadge = (shard) => badge(...CHECKS[shard.check]);
 const narrowKernels = (shard) => `${shard.kernels.filter(isOnOneCore).length} of ${shard.kernels.length}`;
 
 function shardTable(variant) {
@@ -50,9 +42,9 @@ function shardView(shard) {
       facts(
         ["Origin", [badge(shard.origin, shard.origin), " ", soft(shard.recompiled_because)]],
         ["Compile", [duration(shard.compile_seconds), shard.origin === "cached" && soft(", in an earlier build")]],
-        ["Check", [checkBadge(shard), " ", soft(shard.unchecked_reason ?? CHECKS[shard.check][2])]],
+        ["Check", [checkBadge(shard), " ", soft(whyNotPassed(shard))]],
         ["Precision", shard.precision === "bf16" && `bfloat16 products${error}`],
-        ["Time", hasShares(variant) && `${time.join(", ")} of a call`],
+        ["Time", hasShares(variant) && `${time.join(", ")} of the profiled run`],
         ["Allocates", size(shard.allocated_bytes)],
         ["Ops", Object.entries(shard.ops).map(([op, count]) => `${count} ${op}`).join(", ")],
         ["Clusters", clusterChips(clusters)],

@@ -8,6 +8,8 @@ const TASK_KINDS = {
   link: "Joins a variant's compiled shards into one module.",
 };
 
+const DRIVER_TASK_NAMES = { verify: "Verifying", bench: "Benchmark" };
+
 const taskName = (task) => `${task.task} ${short(task.shard) || task.target}`;
 const jobOfTask = (task) => (JOBS.has(task.job) ? jobLink(JOBS.get(task.job)) : named(task.job));
 
@@ -34,6 +36,8 @@ function longestTasks() {
 
 function taskView(task) {
   const shard = shardOf(task);
+  const users = shard ? SHARDS_BY_DIGEST.get(shard.digest).filter((each) => codeKey(each) === codeKey(shard)) : [];
+  const others = unique(users.map((each) => each.variant.job)).filter((job) => job.name !== task.job);
   const clock = new Date(1000 * task.start).toLocaleTimeString();
   const unused = [code(short(task.shard)), soft(" is in no variant: it was split, it fell back, or its job failed")];
   return {
@@ -42,6 +46,7 @@ function taskView(task) {
     content: [
       facts(
         ["Job", jobOfTask(task)],
+        ["Also used by", others.length && list("chips", others, jobLink, 8)],
         ["Shard", shard ? [shardLink(shard), soft(` ${counted(shard.nodes, "node")}`)] : task.shard && unused],
         ["Target", task.target],
         ["Recipe", task.recipe],

@@ -29,6 +29,14 @@ function slotLane([slot, tasks]) {
   return lane("bars", slot, tasks.map(taskBar));
 }
 
+function driverLane(tasks) {
+  const taskBar = (task) => {
+    const name = DRIVER_TASK_NAMES[task.task].toLowerCase();
+    return bar(task, "driver", task.job, () => jobView(task.job), `${task.job.name} · ${name}`, `${task.job.name}, ${name} on the driver`);
+  };
+  return lane("bars", "driver", tasks.map(taskBar));
+}
+
 // The one lane that shows a whole farm, however many slots it has.
 function busyLane(slots) {
   const busy = new Array(BUSY_STEPS).fill(0);
@@ -77,6 +85,7 @@ function timeline() {
     { class: "chart" },
     axis,
     list("lanes", REPORT.jobs, jobLane, 12),
+    list("lanes", packed(DRIVER_TASKS), driverLane, 4),
     TASKS.length && [busyLane(Math.max(REPORT.core_usage.slots, rows.length)), list("lanes", rows, slotLane, 16)],
   );
   new ResizeObserver(() => drawTicks(chart, axis.lastChild)).observe(axis.lastChild);

@@ -45,6 +45,8 @@ def _events(report: Report) -> Iterator[Event]:
     for job, tid in zip(report.jobs, numbers, strict=False):
         yield _name("thread", _DRIVER, tid, job.name)
         yield span(job.name, "job", _DRIVER, tid, job.start, job.end, {"status": job.status})
+        for task in job.driver_tasks:
+            yield span(f"{task.task} {job.name}", task.task, _DRIVER, tid, task.start, task.end, {})
     hosts = dict(zip(sorted({record.host for record in records}), numbers, strict=False))
     for host, pid in hosts.items():
         yield _name("process", pid, pid, host)

@@ -64,6 +64,34 @@ def changed(record, **fields):
     return record.model_copy(update=fields)
 
 
+def doubtful(report):
+    """The first job, which was timed, with a variant for each outcome of the check and of the race."""
+    job = report.jobs[0]
+    (plain,) = job.variants
+    races = {
+        "unchecked": (1.5, 0.1),
+        "partly_checked": (0.97, 0),
+        "passed_on_host": (0.8, 0.15),
+        "passed": (0.5, 0.1),
+    }
+    variants = [
+        changed(
+            plain,
+            dims={"batch": number},
+            shards=tuple(changed(shard, check=check, key={"boundary": check}) for shard in plain.shards),
+            latency=changed(
+                plain.latency,
+                seconds=seconds,
+                spread_seconds=spread,
+                onnxruntime_seconds=1.0,
+                onnxruntime_spread_seconds=spread,
+            ),
+        )
+        for number, (check, (seconds, spread)) in enumerate(races.items())
+    ]
+    return changed(report, jobs=(changed(job, variants=tuple(variants)),))
+
+
 def vast():
     """100 jobs, with 3,000 tasks on 1,000 slots. job-42 has 20,000 clusters in no order, and a dynamic peak."""
     report = farm.Report.model_validate_json(FIRST_RELEASE.read_bytes())

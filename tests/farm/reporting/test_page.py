@@ -7,6 +7,7 @@ import re
 import zlib
 
 import pytest
+from playwright.sync_api import expect
 
 import farm
 from benchmarks.chromium import CHROMIUM, chromium
@@ -14,6 +15,7 @@ from farm.reporting.pages.html import report_page
 from tests.farm.reporting import reports
 from tests.farm.reporting.reader import WIDTHS, Reader
 from tests.farm.reporting.reports import COPIES, DEPTH, FIRST_RELEASE, MARKED_JOB, MARKUP, changed
+from tests.releases.stored import SECOND
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no chromium on PATH")
 each_hand = pytest.mark.parametrize("hand", WIDTHS)
@@ -40,8 +42,12 @@ def made(folder):
     idle = changed(made["cold"].core_usage, records=(), hosts=())
     made["bare"] = changed(made["cold"], jobs=(), core_usage=idle, pass_times={})
     made["vast"] = reports.vast()
-    stored = {name: made[name].model_dump_json().encode() for name in ("bare", "vast")}
-    stored["first"] = FIRST_RELEASE.read_bytes()
+    made["doubtful"] = reports.doubtful(made["failed"])
+    stored = {name: made[name].model_dump_json().encode() for name in ("bare", "vast", "doubtful")}
+    stored["first"], stored["second"] = (
+        FIRST_RELEASE.read_bytes(),
+        (SECOND / "build/report.json").read_bytes(),
+    )
     made["first"] = farm.Report.model_validate_json(stored["first"])
     for name, data in stored.items():
         (folder / name).mkdir()
@@ -151,7 +157,7 @@ def test_a_node_leads_to_its_cluster(read):
     assert reader.texts("dialog h2") == ["Cluster 155"]
 
 
-@pytest.mark.parametrize("name", ["cold", "cached", "failed", "tuned", "first", "bare"])
+@pytest.mark.parametrize("name", ["cold", "cached", "failed", "tuned", "first", "second", "bare", "doubtful"])
 def test_a_page_is_legible_at_any_width(read, name):
     reader = read(name)
     reader.unfold()
@@ -221,10 +227,13 @@ def test_latency_stands_beside_onnxruntimes_with_each_clusters_share(read, made)
 
     reader.choose(reader.find("#latency .link", "host"))
     shares = [100 * each / sum(latency.cluster_seconds) for each in latency.cluster_seconds]
-    rows = [row for row in reader.rows("dialog") if "Share of a call" in row]
-    shown = {row["Cluster"]: float(row["Share of a call"][:-1]) for row in rows}
+    rows = [row for row in reader.rows("dialog") if "Share" in row]
+    shown = {row["Cluster"]: float(row["Share"][:-1]) for row in rows}
     assert shown == pytest.approx({f"Cluster {n}": share for n, share in enumerate(shares)}, abs=0.51)
     assert len(shown) == 8 and list(shown.values()) == sorted(shown.values(), reverse=True)
+    (note,) = reader.find("dialog .note", "a separate, profiled run").all_inner_texts()
+    assert seconds(note) == rounded(sum(latency.cluster_seconds))
+    assert "of a call" not in reader.texts("dialog")[0]
     boxes = [float(text.strip(" %")) for text in reader.texts("dialog .cluster b")]
     assert boxes == pytest.approx([sum(shares[::2]), sum(shares[1::2])], abs=0.51)
     assert reader.flaws() == []
@@ -310,3 +319,96 @@ def test_a_vast_report_opens_small_and_all_of_it_can_be_reached(read):
     for (start, y, end), (other_start, other_y, _) in itertools.permutations(stretches, 2):
         assert y != other_y or not start < other_start < end
     assert "no room for" in reader.texts("#jobs")[0]
+
+
+def test_whether_all_was_checked_stands_at_the_top(read):
+    reader = read("cached")
+    assert reader.texts("#checked > *") == ["Shards checked", "1 of 1", "all agree with onnxruntime"]
+    assert reader.find("#unchecked, .striped").count() == 0
+
+    reader, words = read("doubtful", "finger"), ["unchecked", "partly checked", "not run on target"]
+    assert reader.texts("#checked b") == ["1 of 4"]
+    assert reader.texts("#checked .badge") == [f"1 shard {word}" for word in words]
+    reader.choose(reader.find("#checked"))
+    assert reader.texts("#unchecked .badge") == words
+    assert [text.strip() for text in reader.texts(".cluster em")] == words
+
+    def colours(selector):
+        return set(
+            reader.find(selector).evaluate_all(
+                "all => all.map((it) => getComputedStyle(it).getPropertyValue('--hue'))"
+            )
+        )
+
+    assert not colours(".cluster") & colours(".badge.ok")
+    assert not colours(".cluster.striped") & colours(".cluster.cached:not(.striped)")
+
+
+def test_only_a_difference_beyond_the_noise_is_called_faster(read):
+    verdicts = {row["Ratio"][:-1]: row["Bundle is"] for row in read("doubtful").rows("#latency")}
+    assert verdicts == {
+        "1.50": "slower",
+        "0.97": "within the noise",
+        "0.80": "within the noise",
+        "0.50": "faster",
+    }
+
+
+def test_the_timeline_has_the_benchmark(read, made):
+    reader, report = read("failed"), made["failed"]
+    (task,) = report.jobs[0].driver_tasks
+    assert task.end - task.start == pytest.approx(report.pass_times["bench"], abs=0.5)
+    label = reader.find(".bar.driver").get_attribute("aria-label")
+    assert label.startswith("timed, benchmark") and seconds(label) == rounded(task.end - task.start)
+    reader.choose(reader.find(".bar.driver"))
+    assert seconds(reader.facts()["Benchmark"]) == rounded(task.end - task.start)
+
+
+def test_a_graph_that_is_too_wide_says_so_and_turns_to_the_rest(read):
+    reader = read("vast", "finger")
+    reader.search("#jobs > .tools", "job-42")
+    reader.unfold()
+    hidden = """(graph) => {
+      const { left, right } = graph.parentNode.getBoundingClientRect();
+      const boxes = [...graph.querySelectorAll(".cluster")].map((box) => box.getBoundingClientRect());
+      return [(box) => box.left < left - 1, (box) => box.right > right + 1].map((is) => boxes.filter(is).length);
+    }"""
+    for turns in range(3):
+        before, after = reader.find(".graph").evaluate(hidden)
+        assert before == turns and after > 90
+        expect(reader.find(".pager button:visible")).to_have_text([f"← {before} more", f"{after} more →"])
+        reader.choose(reader.find(".pager button").last)
+    assert read("cold").find(".pager:visible").count() == 0
+
+
+@each_hand
+def test_the_focus_enters_the_panel_and_back_returns_to_the_same_place(read, hand):
+    reader = read("large", hand)
+    reader.choose(reader.find(".bar.span").first)
+    expect(reader.find("dialog h2")).to_be_focused()
+    if hand == "keyboard":
+        expect(reader.find("dialog h2")).not_to_have_css("outline-style", "none")
+    reader.choose(reader.find("dialog .more > summary"))
+    link = reader.find("dialog .more td .link", "Cluster 7")
+    link.scroll_into_view_if_needed()
+    reader.find("dialog").evaluate(
+        "it => it.addEventListener('click', () => (it.left ??= it.scrollTop), true)"
+    )
+    reader.choose(link)
+    expect(reader.find("dialog h2")).to_be_focused()
+    reader.choose(reader.find("dialog button", "Back"))
+    expect(link).to_be_focused()
+    assert reader.find("dialog").evaluate("it => it.left > 0 && it.scrollTop === it.left")
+
+
+def test_on_a_phone_the_browsers_back_goes_through_the_panel_and_stays_in_the_report(read):
+    reader = read("cold", "finger")
+    box = reader.find(".cluster").first
+    reader.choose(box)
+    place = reader.page.evaluate("scrollY")
+    reader.choose(reader.find("dialog button", "Next cluster"))
+    reader.page.evaluate("history.back()")
+    expect(reader.find("dialog h2")).to_have_text("Cluster 0")
+    reader.page.evaluate("history.back()")
+    expect(box).to_be_focused()
+    assert reader.page.evaluate("scrollY") == place > 0 and not reader.find("dialog").is_visible()

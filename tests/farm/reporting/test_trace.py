@@ -6,6 +6,7 @@ import pytest
 
 from farm.output.ownership import REPORT_FILES, TRACE
 from farm.reporting.pages.trace import report_trace
+from farm.reporting.report import DriverTask
 from tests.farm.reporting import reports
 from tests.farm.reporting.perfetto_engine import ask_perfetto
 from tests.farm.reporting.reports import changed
@@ -20,11 +21,13 @@ FAULTS = "select name, value from stats where value > 0 and severity in ('error'
 
 @pytest.fixture(scope="module")
 def vast():
-    """With two more tasks, which overlap on one slot, by a clock that is behind the driver's."""
+    """With two more tasks, which overlap on one slot, by a clock that is behind the driver's, and a benchmark."""
     report = reports.vast()
     records = report.core_usage.records
     early = (changed(records[0], start=report.start - 3 + n, end=report.start - 1 + n) for n in (0, 1))
-    return changed(report, core_usage=changed(report.core_usage, records=(*records, *early)))
+    bench = DriverTask(task="bench", start=report.start + 7, end=report.start + 8)
+    jobs = (changed(report.jobs[0], driver_tasks=(bench,)), *report.jobs[1:])
+    return changed(report, jobs=jobs, core_usage=changed(report.core_usage, records=(*records, *early)))
 
 
 def expected_slices(report):
@@ -36,6 +39,11 @@ def expected_slices(report):
         return start, end - start
 
     jobs = [("driver", job.name, job.name, *times(job), None) for job in report.jobs]
+    jobs += [
+        ("driver", job.name, f"{task.task} {job.name}", *times(task), None)
+        for job in report.jobs
+        for task in job.driver_tasks
+    ]
     tasks = [
         (
             r.host,
