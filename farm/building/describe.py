@@ -78,10 +78,8 @@ def _shard(made: MadePlan, step: PlannedStep, uses: int, target: Target) -> Shar
     digest = step.call.shard
     history, code = made.stored.histories[digest], made.codes.get(digest)
     verdict, on_host = history.verdict, history.is_verdict_of_host
+    # Code that the check could not compare along every path has failed, and is in no plan.
     unchecked = verdict.unchecked if verdict else "the check is off" if code else "not compiled yet"
-    unseen = tuple(
-        f'{path.what} (node "{step.nodes[path.node].name}")' for path in (verdict.unseen if verdict else ())
-    )
     return ShardReport(
         digest=digest,
         nodes=len(_counted(step)),
@@ -95,15 +93,8 @@ def _shard(made: MadePlan, step: PlannedStep, uses: int, target: Target) -> Shar
         candidates=tuple(
             Candidate(recipe=name, flags=flags, latency=latency) for name, flags, latency in history.rivals
         ),
-        check="unchecked"
-        if unchecked
-        else "partly_checked"
-        if unseen
-        else "passed_on_host"
-        if on_host
-        else "passed",
-        unchecked_reason=unchecked or ("the target's own code has not run" if unseen and on_host else None),
-        unseen_paths=unseen,
+        check="unchecked" if unchecked else "passed_on_host" if on_host else "passed",
+        unchecked_reason=unchecked,
         precision="bf16" if code and code.narrows else "exact",
         relative_error=verdict.narrowing_error if verdict else None,
         compile_seconds=code.seconds if code else history.estimated_seconds,

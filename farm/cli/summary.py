@@ -109,13 +109,11 @@ def _caveats(variant: VariantReport) -> Iterator[str]:
     yield from _first_few(
         [f"unchecked: {counted(n, 'shard')} ({_brief(why)})" for why, n in unchecked.items()]
     )
-    unseen = [path for shard in shards for path in shard.unseen_paths]
-    yield from _first_few([f"partly checked: no input reached {_brief(path)}" for path in unseen])
     if narrowed := [shard for shard in shards if shard.precision == "bf16"]:
         errors = [shard.relative_error for shard in narrowed if shard.relative_error is not None]
         measured = f", each off by up to {max(errors):.2%} in the check" if errors else ""
         yield f"    bfloat16 products in {counted(len(narrowed), 'shard')}{measured}"
-    if on_host := sum(map(_is_checked_on_host, shards)):
+    if on_host := sum(shard.check == "passed_on_host" for shard in shards):
         yield (
             f"    the code for {variant.target} has not run:"
             f" {counted(on_host, 'shard')} passed the check only as built for a CPU"
@@ -133,12 +131,6 @@ def _measured(variant: VariantReport) -> Iterator[str]:
         peer = f", and on onnxruntime {duration(theirs)}" if theirs else ""
         yield f"    a call takes {duration(latency.seconds)}{peer}"
     yield from (f"    {gate}" for gate in variant.gates)
-
-
-def _is_checked_on_host(shard: ShardReport) -> bool:
-    return shard.check == "passed_on_host" or (
-        shard.check == "partly_checked" and bool(shard.unchecked_reason)
-    )
 
 
 def _shard(shard: ShardReport) -> str:
