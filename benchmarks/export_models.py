@@ -62,6 +62,12 @@ def _text_encoder(model: Any) -> _Signature:
     return _by_keyword(model, inputs, {"last_hidden_state": _TOKEN_AXES, "pooler_output": _BATCH_AXIS})
 
 
+def _sentence_encoder(model: Any) -> _Signature:
+    return _by_keyword(
+        model, _text_inputs(), {"last_hidden_state": _TOKEN_AXES, "pooler_output": _BATCH_AXIS}
+    )
+
+
 def _language_model(model: Any) -> _Signature:
     return _by_keyword(model, _text_inputs(), {"logits": _TOKEN_AXES})
 
@@ -126,6 +132,7 @@ class _Source:
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = {
     "bert": _Source("google-bert/bert-base-uncased", "AutoModel", _text_encoder),
+    "mpnet": _Source("sentence-transformers/all-mpnet-base-v2", "AutoModel", _sentence_encoder),
     "gpt2": _Source("openai-community/gpt2", "AutoModelForCausalLM", _language_model),
     "smollm2": _Source(_SMOLLM2, "AutoModelForCausalLM", _language_model),
     "smollm2-kv": _Source(_SMOLLM2, "AutoModelForCausalLM", _cached_language_model),

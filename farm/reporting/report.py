@@ -43,7 +43,7 @@ class ShardReport(Record):
     candidates: tuple[Candidate, ...] = ()
     check: Literal["passed", "passed_on_host", "unchecked", "partly_checked"]
     """`passed_on_host`: the same MLIR was right when built for a CPU; the target's own code has not run.
-    `partly_checked`: all that was compared agreed, but some path never reached a result."""
+    `partly_checked` is only in reports of earlier releases: some path never reached a compared result."""
     unchecked_reason: str | None = None
     unseen_paths: tuple[str, ...] = ()
     precision: Literal["exact", "bf16"] = "exact"

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from benchmarks.operators import ops_by_name, passes_on_onnxruntime, plain_cases, run_cases
+from benchmarks.operators import LEAST_COMPILED, ops_by_name, passes_on_onnxruntime, plain_cases, run_cases
 
 SAMPLE = 24
 
@@ -14,5 +14,6 @@ def test_a_sample_is_right_and_mostly_compiled(ray_address, tmp_path):
     cases = list(itertools.islice(filter(passes_on_onnxruntime, shuffled), SAMPLE))
     outcomes = run_cases(cases, ops_by_name(plain), ray_address, tmp_path)
     assert {name: each for name, each in outcomes.items() if each.status in ("wrong", "failed")} == {}
-    # The share over all tests is above 70%. A sample this small may stray from that.
-    assert sum(each.status == "compiled" for each in outcomes.values()) >= 0.6 * SAMPLE
+    assert [name for name, each in outcomes.items() if each.unchecked] == []
+    fallen = {name: each.detail for name, each in outcomes.items() if each.status != "compiled"}
+    assert len(fallen) <= (1 - LEAST_COMPILED) * SAMPLE, fallen

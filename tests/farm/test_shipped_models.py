@@ -19,6 +19,27 @@ RANDOM = np.random.default_rng(0)
 WHY_IS_THE_SKY_BLUE = [1, 4093, 198, 4898, 314, 260, 6376, 4461, 47, 2, 198, 1, 520, 9531, 198]
 
 
+SENTENCES = {
+    "mpnet": (
+        [0, 2000, 4252, 2833, 4423, 14527, 2062, 2000, 13975, 3903, 1016, 2],
+        [0, 2133, 2120, 2115, 2448, 2003, 4072, 1033, 2],
+    ),
+    "t5": (
+        [37, 1704, 4216, 3, 20400, 4418, 7, 147, 8, 19743, 1782, 5, 1],
+        [571, 186, 151, 619, 16, 4308, 58, 1],
+    ),
+}
+"""The tokens of "The quick brown fox jumps over the lazy dog." and of "How many people live in Berlin?"."""
+
+
+def sentences(tokenizer):
+    """The first is repeated, so that its tokens lie further apart than any table of distances reaches."""
+    first, second = SENTENCES[tokenizer]
+    lengths = np.array([[len(first) * 16], [len(second)]])
+    ids = np.array([first * 16, second + [int(tokenizer == "mpnet")] * (len(first) * 16 - len(second))])
+    return {"input_ids": ids, "attention_mask": (np.arange(ids.shape[1]) < lengths).astype(np.int64)}
+
+
 def floats(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
@@ -96,6 +117,49 @@ def test_whisper_s_merged_decoder(lab):
         lab, MODELS / "whisper-tiny/decoder_model_merged.onnx", call(4, 0, 0), call(1, 4, 1500)
     )
     assert sorted(shard.uses for shard in built.variant.shards)[-2:] == [4, 4]  # One layer for each branch.
+
+
+def assert_modest(built):
+    assert max(record.peak_memory_bytes for record in built.report.core_usage.records) < 1 << 30
+
+
+def test_mpnet(lab):
+    assert_modest(assert_ships(lab, MODELS / "mpnet-dynamo.onnx", sentences("mpnet")))
+
+
+def test_eight_lengths_of_mpnet_share_their_code(lab):
+    lengths = [16, 32, 64, 96, 128, 192, 256, 384]
+    built = lab.build(MODELS / "mpnet-dynamo.onnx", dims={"batch_size": 1, "sequence_length": lengths})
+    variants = built.report.jobs[0].variants
+    assert {(each.shared_dims, each.fallback_nodes) for each in variants} == {(("sequence_length",), 0)}
+    assert {shard.check for each in variants for shard in each.shards} == {"passed"}
+    assert_modest(built)
+
+
+@pytest.mark.parametrize(
+    "part", ["encoder_model", "decoder_model", "decoder_with_past_model", "decoder_model_merged"]
+)
+def test_flan_t5(lab, part):
+    def session(name):
+        return onnxruntime.InferenceSession(MODELS / f"flan-t5-small/{name}.onnx")
+
+    source, answer = sentences("t5"), sentences("t5")["input_ids"][::-1, :150]
+    (encoded,) = session("encoder_model").run(None, source)
+    first = {"encoder_attention_mask": source["attention_mask"], "encoder_hidden_states": encoded}
+    decoder = session("decoder_model")
+    results = zip(
+        decoder.get_outputs(), decoder.run(None, first | {"input_ids": answer[:, :-1]}), strict=True
+    )
+    caches = {port.name.replace("present", "past_key_values"): array for port, array in results}
+    calls = [
+        source
+        if part == "encoder_model"
+        else caches | first | {"input_ids": ids, "use_cache_branch": np.array([cached])}
+        for ids, cached in ((answer, False), (answer[:, -1:], True))
+    ]
+    names = [port.name for port in session(part).get_inputs()]
+    samples = [{name: call[name] for name in names} for call in calls[part == "decoder_with_past_model" :]]
+    assert_modest(assert_ships(lab, MODELS / f"flan-t5-small/{part}.onnx", *samples))
 
 
 def test_bert_after_onnxruntime_s_optimiser(lab):
