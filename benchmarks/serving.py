@@ -14,13 +14,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import onnx.parser
 import psutil
 
 import farm
 import farm_runtime
-from farm.model.source import Source
-from farm_runtime.engines.reference import onnxruntime
 
 T = TypeVar("T")
 
@@ -89,6 +86,8 @@ def first_answer(open_session: Callable[[], Any]) -> float:
 
 
 def write_wide_product(path: Path) -> Path:
+    import onnx.parser
+
     rows, columns = WIDE
     model = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["" : 18]> g (float[1,{rows}] x) => (float[1,{columns}] y)'
@@ -101,12 +100,21 @@ def write_wide_product(path: Path) -> Path:
     return path
 
 
+def on_onnxruntime(model: Path) -> Any:
+    """Imported late, like onnx, so that a bundle's process does not hold it."""
+    from farm_runtime.engines.reference import onnxruntime
+
+    return onnxruntime.InferenceSession(model)
+
+
 def both_sides(model: str | Path, output: Path) -> dict[str, Callable[[], Any]]:
+    from farm.model.source import Source
+
     report = farm.build(model, output=output, options={"min_cluster_size": 1})
     assert report.ok, report.jobs[0].error
     return {
         "bundle": partial(farm_runtime.load, output / report.jobs[0].name),
-        "onnxruntime": partial(onnxruntime.InferenceSession, Source.find(str(model)).path),
+        "onnxruntime": partial(on_onnxruntime, Source.find(str(model)).path),
     }
 
 

@@ -36,8 +36,8 @@ def drops_during(tmp_path, monkeypatch):
     return lambda steps: mapped.forgetting_pages(lambda: pack(steps))
 
 
-def test_a_matrix_that_is_read_column_by_column_is_fetched_only_a_few_times(drops_during):
-    assert drops_during([(0, 64)] * 64) <= 6
+def test_a_matrix_that_is_read_column_by_column_is_not_fetched_again_and_again(drops_during):
+    assert drops_during([(0, 64)] * 64) <= 1
 
 
 def test_weights_that_are_read_in_turn_are_let_go_along_the_way(drops_during):

@@ -22,7 +22,8 @@ from farm_runtime.forks import keep_for_ever
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOOKS = 0.01
-_MOST_FETCHES = 4
+_LEEWAY = 2.25
+"""The most pages that are read for each that is packed. Rounding to bfloat16 halves a weight."""
 
 
 class Weights:
@@ -69,15 +70,18 @@ class Weights:
                 thread.join()
 
     def _forget_during(self, packing: "threading.Lock") -> None:
-        """A wide matrix is read column by column, so its pages are all needed until its end. Waiting until a share
-        of what is mapped has been packed means that a page is fetched only a few times.
+        """A wide matrix is read column by column: its pages are mapped at once, and needed until its end. So pages
+        go only when packing is moving on to new ones, and has made something of those that are mapped.
         """
-        whole, before = self.archive(), _resident_pages()
+        whole = self.archive()
+        at_drop = at_look = _resident_pages()
         while not packing.acquire(timeout=_SECONDS_BETWEEN_LOOKS):
-            packed, mapped = _resident_pages() - before
-            if 0 < mapped <= _MOST_FETCHES * packed:
+            now = _resident_pages()
+            (packed, mapped), (_, just_mapped) = now - at_drop, now - at_look
+            at_look = now
+            if 0 < mapped <= _LEEWAY * packed and just_mapped > 0:
                 advise(whole, mmap.MADV_DONTNEED)
-                before = _resident_pages()
+                at_drop = at_look = _resident_pages()
         advise(whole, mmap.MADV_DONTNEED)
 
 
