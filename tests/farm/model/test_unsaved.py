@@ -169,7 +169,12 @@ def test_a_pt2_file_from_the_hub_needs_trust(monkeypatch):
 WITH_TORCH = """
 import io, os, zipfile, numpy as np, torch, farm
 
-network = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 8)).eval()
+class Shift(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.tensor([0.5] * 64)
+
+layers = torch.nn.Linear(32, 64), torch.nn.BatchNorm1d(64), Shift(), torch.nn.GELU(), torch.nn.Linear(64, 8)
+network = torch.nn.Sequential(*layers).eval()
 x = torch.randn(3, 32)
 exported = torch.export.export(network, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
 torch.export.save(exported, "saved.pt2")
@@ -207,6 +212,6 @@ def test_torchs_programs_give_what_torch_does():
     )
     ran = subprocess.run([python, "-c", WITH_TORCH], capture_output=True, text=True, timeout=600)
     assert ran.returncode == 0, ran.stderr
-    assert ran.stdout.count("give `torch.onnx.export(") == 2
+    assert ran.stdout.count("give `torch.onnx.export(") == 3
     assert "pickled objects that are not tensors" in ran.stdout and not Path("unpickled").exists()
     assert farm.verify("build/saved").ok
