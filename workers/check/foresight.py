@@ -16,6 +16,7 @@ from workers.check.editing import only_for
 _Stage = dict[Symbol, list[str]]
 """Symbols, each with the names of the values that tell it."""
 _ENDLESS = 1 << 62
+_SHAPE = ".shape"
 
 
 class Foresight:
@@ -31,7 +32,9 @@ class Foresight:
             dims = (dim for value in node.outputs if value.name for dim in shapes.info(value).shape or ())
             new = [symbol for dim in dims for symbol in dim.symbols() if symbol not in seen]
             seen.update(new)
-            if told := {symbol: names for symbol in new if (names := _tellers(symbol, node))}:
+            is_used = any(value.uses() for value in node.outputs)
+            told = {symbol: names for symbol in new if (names := _tellers(symbol, node))}
+            if told := {s: names for s, names in told.items() if is_used or not names[0].endswith(_SHAPE)}:
                 stages.setdefault(depth, {}).update(told)
             depths |= dict.fromkeys(node.outputs, depth + bool(told))
         self._stages = [(stage, _up_to(proto, stage)) for _, stage in sorted(stages.items())]
@@ -47,20 +50,22 @@ class Foresight:
 
 
 def _tellers(symbol: Symbol, node: ir.Node) -> list[str]:
-    """None for an op such as NonZero or Slice, whose result is no larger than what it was given."""
-    if symbol.kind == "value" and symbol.source in node.inputs:
-        return [symbol.source.name or ""] if symbol.source else []
-    places = {"OneHot": slice(1, 2), "Range": slice(3)}.get(node.op_type, slice(0))
-    return [value.name or "" for value in node.inputs[places] if value and symbol.source in node.outputs]
+    """Most ops, such as NonZero or Reshape, make no more than they were given, and so can be run to find out."""
+    if symbol.source is None or symbol.source not in (
+        node.inputs if symbol.kind == "value" else node.outputs
+    ):
+        return []
+    if symbol.kind == "value":
+        return [symbol.source.name or ""]
+    if node.op_type == "Range":
+        return [value.name or "" for value in node.inputs if value]
+    return [f"{symbol.source.name}{_SHAPE}"]
 
 
 def _size(symbol: Symbol, arrays: Sequence[Array]) -> int:
     numbers = np.concatenate([array.astype(np.float64).reshape(-1) for array in arrays])
     with np.errstate(all="ignore"):
-        if len(arrays) > 1:
-            size = np.ceil((numbers[1] - numbers[0]) / numbers[2])
-        else:
-            size = numbers[symbol.index if symbol.kind == "value" else 0]
+        size = np.ceil((numbers[1] - numbers[0]) / numbers[2]) if len(arrays) > 1 else numbers[symbol.index]
     return max(int(size), 0) if math.isfinite(size) else _ENDLESS
 
 
@@ -69,6 +74,8 @@ def _up_to(proto: onnx.ModelProto, stage: _Stage) -> Reference:
     part.CopyFrom(proto)
     del part.graph.output[:]
     names = dict.fromkeys(name for names in stage.values() for name in names)
+    measured = (name for name in names if name.endswith(_SHAPE))
+    part.graph.node.extend(onnx.helper.make_node("Shape", [n.removesuffix(_SHAPE)], [n]) for n in measured)
     part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     for end in part.graph.output:  # onnxruntime infers no type for a result that is also an input.
         end.MergeFrom(next((each for each in part.graph.input if each.name == end.name), end))

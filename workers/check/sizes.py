@@ -8,15 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.ops import Agreement, Indices, needs_of
-from passes.ops.needs import excess
-from passes.shapes import Expr, ShapeAnalysis, Symbol
+from passes.shapes import Expr, ShapeAnalysis
+from passes.shapes.atoms import Operation
 from workers.check.spans import span_of
 
 Sizes = Mapping[str, int]
 
-_REACHES = (1 << 8, 1 << 13, 1 << 18, 1 << 21)
-"""How far a search for one symbol's size goes, at first and then if it finds too little."""
-_MOST_STEPS = 200
+_SEARCHES = ((1 << 8, 200), (1 << 13, 16), (1 << 19, 2))
+"""How far each goes in a symbol's sizes, and how many steps it may take."""
 _FAR = 1 << 16
 _NONTRIVIAL = 2
 
@@ -30,8 +29,8 @@ class Solver:
         given = self._own(dim for value in graph.inputs for dim in shapes.info(value).shape or ())
         made = (shapes.info(value).shape for node in graph for value in node.outputs if value.name)
         self._inner = self._own(dim for shape in made for dim in shape or ())
-        self._needed = self._own([*_needs(graph, shapes), *(excess(0, dim) for dim in given)])
-        self._filled = self._own(excess(1, dim) for dim in given if self._grows(dim))
+        self._needed = self._own([*_needs(graph, shapes), *(_excess(0, dim) for dim in given)])
+        self._filled = self._own(_excess(1, dim) for dim in given if self._grows(dim))
         self._likely = self._own(_likely_needs(graph, shapes))
         bare = {symbol.name for dim in given if (symbol := dim.singleton())}
         growing = sorted(filter(self._grows, given), key=self._far)
@@ -45,12 +44,12 @@ class Solver:
         """
         start = {**wish, **exactly}
         valid = [*self._needed, *self._filled, *(self._likely if in_every_body else ())]
-        roomy = [excess(wish[name], dim) for name, dim in self._stretched.items() if name not in exactly]
+        roomy = [_excess(wish[name], dim) for name, dim in self._stretched.items() if name not in exactly]
         if not _broken([*valid, *roomy], start):
             return start
         # At the least valid size a chain of windows gives one element, which shows little.
         rich = [
-            excess(min(_NONTRIVIAL, *(start[name] for name in _names(dim))), dim)
+            _excess(min(_NONTRIVIAL, *(start[name] for name in _names(dim))), dim)
             for dim in filter(self._grows, self._inner)
             if not exactly.keys() >= set(_names(dim))
         ]
@@ -73,6 +72,12 @@ class Solver:
         return self._far(dim, 16 * _FAR) > self._far(dim)
 
 
+def _excess(size: Expr | int, over: Expr | int) -> Expr:
+    """Not simplified, which takes longer than solving does."""
+    gap = Expr.of(size) - over
+    return Expr.of(Operation("max", (gap, Expr.of(0)), f"max({gap}, 0)"))
+
+
 def _needs(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> Iterator[Expr]:
     needs = (need for node in nodes for need in needs_of(node, shapes))
     return (need.left - need.right for need in needs if isinstance(need, Agreement))
@@ -86,56 +91,83 @@ def _likely_needs(graph: ir.Graph, shapes: ShapeAnalysis) -> Iterator[Expr]:
         for need in needs_of(node, shapes):
             if isinstance(need, Indices) and len(need.ranges) == 1:
                 (least, limit), span = need.ranges[0], span_of(node.inputs[need.place], shapes)
-                yield from (excess(least, span[0]), excess(span[1] + 1, limit)) if span else ()
+                yield from (_excess(least, span[0]), _excess(span[1] + 1, limit)) if span else ()
 
 
 def _repaired(
     conditions: Sequence[Expr], start: Sizes, kept: Collection[str], *, by_rank: bool
 ) -> Sizes | None:
-    """Depth first: mends a broken condition by changing one of its symbols, which then stays as it is."""
-    pending = [(dict(start), frozenset(kept))]
-    for _ in range(_MOST_STEPS):
-        if not pending:
-            break
-        sizes, settled = pending.pop()
-        if not (broken := _broken(conditions, sizes)):
-            return sizes
-        first = min(broken, key=lambda each: len(set(_names(each)) - settled))
-        ways = []
-        for name in (name for name in _names(first) if name not in settled):
-            touched = [each for each in conditions if name in _names(each)]
-            musts = [each for each in touched if each == first or set(_names(each)) <= settled | {name}]
-            if size := _best_size(name, sizes, musts, touched, by_rank=by_rank):
-                changed = {**sizes, name: size}
-                ways.append(((len(_broken(conditions, changed)), size < sizes[name], name), changed, name))
-        ways.sort(key=lambda way: way[0], reverse=True)
-        pending += [(changed, settled | {name}) for _, changed, name in ways]
+    """Depth first: mends a broken condition by changing some of its symbols, which then stay as they are."""
+    for reach, steps in _SEARCHES:
+        pending = [(dict(start), frozenset(kept))]
+        for _ in range(steps):
+            sizes, settled = pending.pop()
+            if not (broken := _broken(conditions, sizes)):
+                return sizes
+            first = min(broken, key=lambda each: len(set(_names(each)) - settled))
+            free = [name for name in _names(first) if name not in settled]
+            groups = [(name,) for name in free] + (_pairs(free, conditions, settled) if reach < _FAR else [])
+            ways = []
+            for group in groups:
+                touched = [each for each in conditions if not set(group).isdisjoint(_names(each))]
+                musts = [first, *(each for each in touched if settled.union(group).issuperset(_names(each)))]
+                if found := _best_sizes(group, sizes, musts, touched, reach, by_rank=by_rank):
+                    changed = {**sizes, **found}
+                    shrinks = any(size < sizes[name] for name, size in found.items())
+                    ways.append(((len(group), len(_broken(conditions, changed)), shrinks, group), changed))
+            ways.sort(key=lambda way: way[0], reverse=True)
+            pending += [(changed, settled.union(rank[-1])) for rank, changed in ways]
+            if not pending:
+                break
     return None
 
 
-def _best_size(
-    name: str, sizes: Sizes, musts: Sequence[Expr], wanted: Sequence[Expr], *, by_rank: bool
-) -> int | None:
-    """One that meets all of `musts`, and as many of `wanted` as any does."""
-    found, own = np.empty(0), sizes[name]
-    for reach in _REACHES:
-        before, found = len(found), np.arange(1.0, reach + max(sizes.values()))
-        with np.errstate(all="ignore"):
-            for each in musts:
-                found = found[_evaluate(each, {**sizes, name: found}) == 0]
-            if not found.size:
-                continue
-            met = sum(_evaluate(each, {**sizes, name: found}) == 0 for each in wanted)
-        found = found[met == np.max(met)]
-        place = max(own - 1, 0) if by_rank else int(np.searchsorted(found, own))
-        if place < len(found) or len(found) == before:
-            break
-    return int(found[min(place, len(found) - 1)]) if found.size else None
+def _pairs(free: Sequence[str], conditions: Sequence[Expr], settled: frozenset[str]) -> list[tuple[str, ...]]:
+    """Each of these with each symbol that shares a condition with it. A height and a width may both have to change."""
+    shared = {
+        (name, other)
+        for each in conditions
+        for name in free
+        if name in _names(each)
+        for other in _names(each)
+    }
+    return sorted({tuple(sorted(pair)) for pair in shared if pair[0] != pair[1] and pair[1] not in settled})
+
+
+def _best_sizes(
+    group: Sequence[str],
+    sizes: Sizes,
+    musts: Sequence[Expr],
+    wanted: Sequence[Expr],
+    reach: int,
+    *,
+    by_rank: bool,
+) -> Sizes | None:
+    """One size for all of the group, which meets all of `musts`, and as many of `wanted` as any does."""
+    own = min(sizes[name] for name in group)
+
+    def best_below(end: int) -> Any:
+        found = np.arange(1.0, end + max(sizes.values()))
+        for each in sorted(musts, key=lambda each: len(str(each))):
+            if found.size:
+                found = found[_evaluate(each, {**sizes, **dict.fromkeys(group, found)}) == 0]
+        known = {**sizes, **dict.fromkeys(group, found)}
+        met = sum(_evaluate(each, known) == 0 for each in wanted) if found.size else 0
+        return found[met == np.max(met)] if found.size else found
+
+    with np.errstate(all="ignore"):
+        if not (found := best_below(reach)).size:
+            return None
+        if by_rank and len(found) < own:
+            found = best_below(min(int(found[0]) * (own + 1), _SEARCHES[-1][0]) + reach)
+    place = max(own - 1, 0) if by_rank else int(np.searchsorted(found, own))
+    return dict.fromkeys(group, int(found[min(place, len(found) - 1)]))
 
 
 def _broken(conditions: Sequence[Expr], sizes: Sizes) -> list[Expr]:
+    known: dict[str, Any] = dict(sizes)
     with np.errstate(all="ignore"):
-        return [each for each in conditions if _evaluate(each, sizes) != 0]
+        return [each for each in conditions if _evaluate(each, known) != 0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -143,21 +175,25 @@ def _names(expression: Expr) -> tuple[str, ...]:
     return tuple(symbol.name for symbol in expression.symbols())
 
 
-def _evaluate(expression: Expr, sizes: Mapping[str, Any]) -> Any:
-    """As `Expr.evaluate`, but a size may be an array, and a division by 0 gives a number that meets no condition."""
-    total: Any = np.float64(0)
+def _evaluate(expression: Expr, known: dict[str, Any]) -> Any:
+    """As `Expr.evaluate`, but a size may be an array, and a division by 0 gives a number that meets no condition.
+
+    `known` has the symbols, and gains each atom that is worked out, since conditions share most of theirs.
+    """
+    total: Any = 0.0
     for monomial, factor in expression.terms:
-        term: Any = np.float64(factor)
+        term: Any = float(factor)
         for atom in monomial:
-            if isinstance(atom, Symbol):
-                term = term * sizes[atom.name]
-                continue
-            args = [_evaluate(arg, sizes) for arg in atom.args]
-            if atom.op == "//":
-                term = term * np.floor(args[0] / args[1])
-            else:
-                least, most = functools.reduce(np.minimum, args), functools.reduce(np.maximum, args)
-                term = term * (least if atom.op == "min" else most)
-                term = term * np.minimum(least, 1) if atom.op == "broadcast" else term
+            if isinstance(atom, Operation) and atom.name not in known:
+                known[atom.name] = _applied(atom, [_evaluate(arg, known) for arg in atom.args])
+            term = term * known[atom.name]
         total = total + term
     return total
+
+
+def _applied(atom: Operation, args: Sequence[Any]) -> Any:
+    if atom.op == "//":
+        return np.floor(np.divide(*args))
+    if atom.op == "broadcast":
+        return functools.reduce(np.maximum, args) * functools.reduce(np.minimum, args, 1)
+    return functools.reduce(np.minimum if atom.op == "min" else np.maximum, args)

@@ -92,10 +92,9 @@ class Trials:
         )
         self._solver = Solver(model.graph, shapes, self._symbols)
         self._costs = Costs(model.graph, shapes, len(shard.inputs))
-        self._in_every_body = False
         least = self._solver.wished(dict.fromkeys(self._symbols, 1), {}) or {}
         self._least_cost = self._cost(least)
-        self._budget = _AFFORDABLE.at_least(self._least_cost, _TIMES_THE_LEAST)
+        self._expect(is_guess=False)
         largest = max((least, *wanted), key=lambda sizes: self._cost(sizes).memory)
         self.graph = in_blocks(shard.graph, model, shapes, len(shard.inputs), largest)
         """What onnxruntime runs for the shard."""
@@ -247,9 +246,14 @@ class Trials:
     def _wishes(self, free: Sequence[str]) -> Iterator[tuple[Sizes, Sizes]]:
         """Equal sizes and unequal ones. The later pairs are for when the first gives no valid trial."""
         for number, size in enumerate((_USUAL, *(_OTHER_WISHES if free else ()))):
-            self._in_every_body = number > 0
+            self._expect(is_guess=number > 0)
             unequal = (max(size * each // _USUAL, 1) for each in itertools.cycle(_UNEQUAL))
             yield dict.fromkeys(free, size), dict(zip(free, unequal, strict=False))
+
+    def _expect(self, *, is_guess: bool) -> None:
+        """Most guesses are refused, so they must be cheap."""
+        self._in_every_body = is_guess
+        self._budget = (_CHEAP if is_guess else _AFFORDABLE).at_least(self._least_cost, _TIMES_THE_LEAST)
 
     def _wished(self, wish: Sizes, exactly: Mapping[str, int] = {}) -> Sizes | None:
         """Valid sizes. The wish is halved until they are affordable, or as cheap as `exactly` allows."""

@@ -78,6 +78,14 @@ def test_inputs_that_ask_for_a_huge_tensor_are_left_out_before_it_is_made():
     assert len(largest) > 4 and max(largest) < 20
 
 
+def test_a_size_that_only_a_run_can_tell_is_measured_before_it_is_squared():
+    text = """g (float[300,300] x, float[1] far) => (float[1,1] y) {
+        kept = Greater(x, far)  at = NonZero(kept)  f = Cast<to = 1>(at)  t = Transpose(f)
+        pairs = MatMul(t, f)  y = ReduceMax(pairs) }"""
+    counts = [np.sum(trial.inputs[0] > trial.inputs[1]) for trial in tried(text)]
+    assert counts and max(counts) < 11_000
+
+
 @pytest.mark.parametrize("form", ATTENTIONS)
 def test_attention_in_blocks_gives_the_same_results(form, small_blocks):
     shard = shard_of(attention(form))

@@ -24,6 +24,10 @@ NARROW = {
         r = Reshape(x, s)  y = Neg(r) }""",
     "patches of 14 in two dims": """g (float[1,1,h,w] x) => (float[1,196,?,?] y) {
         p = SpaceToDepth<blocksize = 14>(x)  y = Neg(p) }""",
+    "sides that must both change": """g (float[h,w] x, float[h,w] t) => (float[?] y)
+        <int64[1] flat = {-1}, int64[4] pads = {0, 0, 40, 40}, int64[2] twice = {2, 2}> {
+        p = Pad(x, pads)  d = Tile(t, twice)  a = Reshape(p, flat)  b = Reshape(d, flat)
+        s = Add(a, b)  y = Neg(s) }""",
     "a length that is three times another, plus 5": """g (float[a] p, float[b] q, float[5] r) => (float[?] y) {
         c = Concat<axis = 0>(p, p, p, r)  s = Add(c, q)  y = Neg(s) }""",
     "the top 700": "g (float[n] x) => (float[700] y) <int64[1] k = {700}> { t, at = TopK(x, k)  y = Neg(t) }",
