@@ -27,7 +27,7 @@ GRAPHS ?= 2000
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
 .PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
-.PHONY: test-ray test-earlier-ray bench-running bench-building bench-passes bench-scaling
+.PHONY: test-bad-calls test-ray test-earlier-ray bench-running bench-building bench-passes bench-scaling
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -53,6 +53,9 @@ test-operators: $(VENV)/.installed
 
 test-sweep: $(VENV)/.installed
 	$(BIN)/python -m tests.sweep
+
+test-bad-calls: $(VENV)/.installed
+	$(BIN)/python -m tests.bad_calls
 
 test-differential: $(VENV)/.installed
 	$(BIN)/python -m tests.differential --graphs $(GRAPHS) --seed $(SEED)

@@ -30,6 +30,7 @@ class Capacity:
 
 
 _NEEDED_BEFOREHAND = frozenset({"OneHot", "Pad", "Range", "Reshape", "Resize", "Split", "Upsample"})
+_RESIZING = ("Resize", "Upsample")
 _SIZED = _NEEDED_BEFOREHAND | {"ConstantOfShape", "Expand", "If", "Loop", "Slice", "Tile", "TopK"}
 _SIZED |= {"GroupQueryAttention"}
 _NO_DATA_OPERAND = ("ConstantOfShape", "If", "Loop", "Range")
@@ -55,6 +56,9 @@ def is_held_exactly(call: Call, expr: Expr, dtype: ir.DataType | None) -> bool:
         return False
     call.reusable = False  # The answer depends on the node's consumers.
     if not _is_needed(call.node, capacity.needed_by):
+        return False
+    is_from_data = any(each.source is not None and each.source.producer() for each in expr.symbols())
+    if is_from_data and call.op not in _RESIZING:  # Folding would leave no node to test the limit.
         return False
     call.symbols.limits.setdefault((expr, capacity.largest), call.node)
     return True

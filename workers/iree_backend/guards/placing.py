@@ -15,6 +15,7 @@ import onnx_ir as ir
 from passes.folding.editor import Editor
 from passes.graph.edges import nested_nodes, operands
 from passes.ops import Agreement, Divisor, Indices, Operands, needs_of
+from passes.ops.agreements import limits
 from passes.ops.needs import any_of
 from passes.ops.origins import origin
 from passes.shapes import Expr, ShapeAnalysis
@@ -49,6 +50,8 @@ class ShardGuards:
                 self._test(node, need)
                 # The code for onnxruntime's own ops stays in range by itself.
                 keeping += [(node, need)] if isinstance(need, Indices) and not node.domain else []
+        for limit, (node,) in limits(shapes).items():
+            self._require(node, limit)
         for node, indices in keeping:
             self._keep_in_range(node, indices)
         measures = (self._measures, *(each for each, _ in self._conditions.values()))
