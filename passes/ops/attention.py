@@ -31,6 +31,7 @@ def _attention(given: Operands) -> Needs:
     for shape, count in zip(given, counts, strict=False):
         if len(shape) == 3:
             yield from multiple(shape[2], count, "the width")
+    yield from at_most(1, new, "it needs at least one query")
     yield from fits(keys, (batch, None, None, size))
     yield from fits(values, keys[:3])
     yield from equal(heads % keys[1], 0, "the heads must be a multiple of those of the keys")

@@ -13,7 +13,8 @@ def _reduce(given: Operands) -> Needs:
 
 
 def _arg_extreme(given: Operands) -> Needs:
-    return at_most(1, given[0][given.attribute("axis")], "the axis to search must not be empty")
+    length = given[0][given.attribute("axis")]
+    return at_most(any_of(given.result()), length, "the axis to search must not be empty")
 
 
 def _top_k(given: Operands) -> Needs:
@@ -31,6 +32,8 @@ def _layer_norm(given: Operands) -> Needs:
 def _channel_norm(given: Operands) -> Needs:
     for place in range(1, 5):
         yield from fits(given[place], given[0][1:2] or [1])
+    if given.attribute("training_mode"):
+        yield from at_most(1, any_of(given[0]), "there is nothing to take statistics of")
 
 
 def _group_norm(given: Operands) -> Needs:

@@ -40,7 +40,8 @@ def pool(given: Operands) -> Needs:
 
 
 def _causal_convolution(given: Operands) -> Needs:
-    (batch, channels, _), window = given[0], given[1][2]
+    (batch, channels, length), window = given[0], given[1][2]
+    yield from at_most(1, length, "the signal must not be empty")
     yield from fits(given[1], (channels, 1))
     yield from at_most(1, window, "the window must not be empty")
     yield from fits(given[2], [channels])

@@ -14,13 +14,13 @@ from benchmarks.operators import plain_cases
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.folding import fold_shapes
 from passes.ops import OPS
-from passes.ops.agreements import may_broadcast_unforeseen
+from passes.ops.agreements import agreements, are_over, may_broadcast_unforeseen
 from passes.opsets.upgrade import upgrade_opset
 from passes.shapes import ShapeError
 from tests.sweep.cases import all_cases
 from workers.iree_backend.support import refusal
 
-_MOST_ELEMENTS = 20_000
+_MOST_ELEMENTS, _MOST_INPUTS = 20_000, 12
 _TYPES = {np.dtype(name) for name in ("bool", "float32", "int8", "int32", "int64", "uint8")}
 
 
@@ -66,7 +66,7 @@ def _valid_calls():
             each.dtype in _TYPES and 0 < each.size <= _MOST_ELEMENTS for each in arrays.values()
         ):
             node = model.graph.node[-1]
-            if (node.domain, node.op_type) in OPS:
+            if (node.domain, node.op_type) in OPS and len(arrays) <= _MOST_INPUTS:
                 yield Example(
                     node.op_type, model, {name: _tamed(each, mild) for name, each in arrays.items()}
                 )
@@ -92,13 +92,14 @@ def _form(model):
 
 def _is_usable(example):
     try:
-        Reference(example.model.SerializeToString(), threads=1).run(example.feeds)
+        results = Reference(example.model.SerializeToString(), threads=1).run(example.feeds)
     except OnnxRuntimeError:
         return False
-    return _is_compiled(_declared(example, set()))
+    return all(each.dtype in _TYPES for each in results) and _is_compiled(_declared(example, set()))
 
 
-def _is_compiled(proto):
+def _is_compiled(proto, feeds=None):
+    """And whether its code takes these feeds, as it would not if an open dim were to broadcast."""
     model = ir.serde.deserialize_model(copy.deepcopy(proto))
     try:
         upgrade_opset(model)
@@ -106,6 +107,11 @@ def _is_compiled(proto):
     except ShapeError:
         return False
     inputs = set(model.graph.inputs)
+    for need in agreements(model.graph, shapes) if feeds else ():
+        if are_over((need.left, need.right), inputs):
+            sizes = {each.name: feeds[each.source.name].shape[each.index] for each in need.symbols()}
+            if (need.left - need.right).evaluate(sizes):
+                return False
     nodes = model.graph.all_nodes()
     return not any(refusal(node, shapes) or may_broadcast_unforeseen(node, shapes, inputs) for node in nodes)
 
@@ -129,7 +135,7 @@ def _declared(example, open_axes):
 def _opened(example):
     open_axes = set()
     for place in [(name, axis) for name, array in example.feeds.items() for axis in range(array.ndim)]:
-        if _is_compiled(_declared(example, open_axes | {place})):
+        if _is_compiled(_declared(example, open_axes | {place}), example.feeds):
             open_axes.add(place)
     return Example(example.op, _declared(example, open_axes), example.feeds)
 

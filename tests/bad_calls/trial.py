@@ -24,7 +24,10 @@ class Findings:
 def try_example(example, lab):
     built = lab.build(example.model)
     if not built.report.ok:
-        return Findings(faults=[f"the build failed: {built.report.jobs[0].error}"])
+        error = built.report.jobs[0].error  # Some of ONNX's function bodies work only with static dims.
+        return Findings(
+            faults=[] if "neither IREE nor onnxruntime" in error else [f"the build failed: {error}"]
+        )
     if built.variant.fallback_nodes:
         return Findings()
     labels, calls = zip(*bad_calls(example), strict=True)

@@ -30,6 +30,7 @@ TENSOR_IMPORTS = {
         "hal.buffer_view.create": f"(%buffer : {BUFFER}, %offset : i64, %length : i64, %type : i32,"
         f" %encoding : i32, %shape : i64 ...) -> {VIEW} {_PURE}",
         "hal.buffer_view.dim": f"(%view : {VIEW}, %axis : i32) -> i64 {_PURE}",
+        "hal.buffer_view.element_type": f"(%view : {VIEW}) -> i32 {_PURE}",
         "hal.buffer_view.rank": f"(%view : {VIEW}) -> i32 {_PURE}",
         "hal.command_buffer.copy_buffer": f"(%commands : {_COMMANDS}, %source_slot : i32, %target_slot : i32,"
         f" %source : {BUFFER}, %start : i64, %target : {BUFFER}, %place : i64, %length : i64, %flags : i64)",

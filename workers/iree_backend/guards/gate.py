@@ -14,16 +14,19 @@ from passes.shapes import Expr, Symbol
 from passes.shapes.atoms import Atom
 from workers.iree_backend.vm_support import SESSION_PRESENT
 from workers.iree_backend.vm_text import BUFFER, FENCE, VIEW, awaiting, body_guard
-from workers.iree_backend.vm_writer import VmWriter, views
+from workers.iree_backend.vm_writer import VmWriter, element_of, views
 
 UNGUARDED = "farm.run"
 """What `main` calls once the inputs have passed."""
+_BIT_COUNT = 0xFF
+"""The part of IREE's element type that holds it."""
 
 
 @dataclass(frozen=True)
 class _Input:
     value: int
     name: str
+    dtype: str
     dim_names: tuple[str | None, ...] | None
     pin: bytes | None
     is_seed: bool
@@ -46,6 +49,7 @@ class Gate:
             _Input(
                 value=port.value,
                 name=port.name,
+                dtype=program.values[port.value].dtype,
                 dim_names=None
                 if port.shape is None
                 else tuple(
@@ -125,6 +129,7 @@ class _Writer(VmWriter):
         named: dict[str, tuple[str, str]] = {}
         for each in (each for each in self._gate.inputs if each.dim_names is not None):
             view, names = f"%v{each.value}", each.dim_names or ()
+            self._element_type(each)
             rank = self.call("hal.buffer_view.rank", [(view, VIEW)], "i32")
             fits = self.op(f"vm.cmp.eq.i32 {rank}, {self.i32(len(names))} : i32")
             self.require(fits, f'input "{each.name}" must have {len(names)} dims')
@@ -140,6 +145,13 @@ class _Writer(VmWriter):
                         self._equal(first[0], size), f'{name} differs in "{first[1]}" and "{each.name}"'
                     )
             word += len(names)
+
+    def _element_type(self, given: _Input) -> None:
+        """A piece tests the kind of each input whose elements it reads. For any other, the width is enough."""
+        stated = self.call("hal.buffer_view.element_type", [(f"%v{given.value}", VIEW)], "i32")
+        bits = self.op(f"vm.and.i32 {stated}, {self.i32(_BIT_COUNT)} : i32")
+        fits = self.op(f"vm.cmp.eq.i32 {bits}, {self.i32(8 * element_of(given.dtype)[1])} : i32")
+        self.require(fits, f'input "{given.name}" must be of the type {given.dtype}')
 
     def _contents(self, given: _Input) -> str:
         """Tests a pin. Returns the tensor that the model gets."""

@@ -82,6 +82,8 @@ def _taps(w: Writer, normalised: Scalar, size: Scalar, mode: str) -> list[Tap]:
 def _affine_grid(w: Writer) -> Array:
     theta, (batch, _, *space) = w[0], w.integers(1)
     w.require_equal(theta.shape, [batch, len(space), len(space) + 1], "theta")
+    for size in space:
+        w.require(size > 0, "each side of the grid must be above 0")
 
     def element(image: Scalar, *index: Scalar) -> Scalar:
         total = widened(theta[image, index[-1], len(space)])
