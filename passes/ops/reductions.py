@@ -40,8 +40,9 @@ def _group_norm(given: Operands) -> Needs:
     groups, graph = given.attribute("num_groups"), given.node.graph
     is_by_group = graph is not None and graph.opset_imports.get("", 21) < 21
     yield from multiple(given[0][1], groups, "the number of channels")
+    yield from at_most(1, any_of(given[0][1:]), "there is nothing to normalise")
     for place in (1, 2):
-        yield from fits(given[place], [groups if is_by_group else given[0][1]])
+        yield from stretches(given[place], [Expr.of(groups) if is_by_group else given[0][1]])
 
 
 def _skip_norm(given: Operands) -> Needs:

@@ -13,7 +13,7 @@ import farm
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
 RUN_MODULE = str(Path(iree._runtime_libs.__file__).with_name("iree-run-module"))
-_SECONDS, _BYTES = 60, 6 << 30
+_SECONDS, _BYTES = 30, 6 << 30
 
 
 class Refusal(str):
@@ -38,8 +38,8 @@ def of_stock_runtime(folder, names, count, feeds):
         np.save(folder / f"in{names.index(name)}.npy", feeds[name])
     inputs = [f"--input=@in{number}.npy" for number in range(len(names))]
     outputs = [f"--output=@out{number}.npy" for number in range(count)]
-    command = [RUN_MODULE, "--flagfile=run.flags", *inputs, *outputs]
-    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, preexec_fn=_limit)
+    command = ["prlimit", f"--as={_BYTES}", RUN_MODULE, "--flagfile=run.flags", *inputs, *outputs]
+    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_SECONDS)
     if ran.returncode:
         return Refusal(ran.stderr[:300]) if ran.returncode > 0 else Crash(f"signal {-ran.returncode}")
     return [np.load(folder / f"out{number}.npy") for number in range(count)]

@@ -24,20 +24,23 @@ def bad_calls(example):
                 changed[name] = np.take(changed[name], np.arange(other) % size, axis)
             yield f"{together} of size {other}", changed
     for name, array in feeds.items():
-        for what, spoilt in _with_bad_elements(array):
+        # So many turns are valid, and would never end.
+        for what, spoilt in _with_bad_elements(array, may_be_largest=example.op != "Loop"):
             yield f"{name} with {what}", feeds | {name: spoilt}
     name, array = next(iter(feeds.items()))
     yield f"{name} with one dim more", feeds | {name: array[None]}
     yield f"{name} as float64", feeds | {name: array.astype(np.float64)}
 
 
-def _with_bad_elements(array):
+def _with_bad_elements(array, *, may_be_largest):
     if array.dtype == bool and array.ndim == 1:
         for kept in sorted({0, 1, array.size - 1}):
             yield f"{kept} true", np.arange(array.size) < kept
     elif array.dtype in (np.int32, np.int64):
         ends, most = np.iinfo(array.dtype), min(int(np.abs(array).max()), 100)
-        numbers = dict.fromkeys((-1, 0, most + 1, -most - 2, 300, -300, ends.min, ends.max))
+        numbers = dict.fromkeys(
+            (-1, 0, most + 1, -most - 2, 300, -300, ends.min, *[ends.max] * may_be_largest)
+        )
         for place in dict.fromkeys((0, array.size - 1)):
             for number in numbers:
                 spoilt = array.copy()
