@@ -60,7 +60,7 @@ def in_blocks(graph: bytes, model: ir.Model, shapes: ShapeAnalysis, inputs: int,
     if standard_opset(proto) < _LEAST_OPSET:
         return graph
     protos = dict(zip(model.graph, proto.graph.node, strict=True))
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in model.graph:
         if body := bodies.get(node):
             rows = Operands(node, shapes).result()[_ROWS].evaluate(known)

@@ -39,7 +39,7 @@ class Costs:
         last = {value: place for place, node in enumerate(nodes) for value in operands(node)}
         last |= dict.fromkeys(graph.outputs, len(nodes))
         self._lives = [(0, len(nodes), bytes_of(value, shapes)) for value in graph.inputs[:inputs]]
-        work = []
+        work: list[Expr] = []
         for place, node in enumerate(nodes):
             for each in (node, *nested_nodes(node)):
                 made = [value for value in each.outputs if value.name]

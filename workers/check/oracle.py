@@ -109,12 +109,12 @@ def _filled(cast: onnx.NodeProto, target: ir.DataType | None) -> list[onnx.NodeP
         return nodes.scalar(TensorProto.DOUBLE, value)
 
     source = nodes.op("Cast", cast.input[0], to=TensorProto.DOUBLE)
-    above = nodes.op("Greater", source, number(target.min - 1.0))
+    above = nodes.op("Greater", source, number(int(target.min) - 1.0))
     held = nodes.op(
-        "And", above, nodes.op("Less", source, number(target.max + 1.0)), into=f"{cast.output[0]}.held"
+        "And", above, nodes.op("Less", source, number(int(target.max) + 1.0)), into=f"{cast.output[0]}.held"
     )
     # Half of the range, so that adding a little to it does not overflow.
-    fill = nodes.op("Max", nodes.op("Min", _FILL, number(target.max // 2)), number(target.min // 2))
+    fill = nodes.op("Max", nodes.op("Min", _FILL, number(int(target.max) // 2)), number(int(target.min) // 2))
     cast.input[0] = nodes.op("Where", held, source, fill)
     return [*nodes, cast]
 
