@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from passes.ops.layout import joined
-from passes.ops.needs import Needs, broadcast, equal, fits, single, stretches
+from passes.ops.needs import Needs, at_most, broadcast, equal, fits, single, stretches
 from passes.ops.products import gemm, multiplied
 from passes.ops.record import Op, Operands, Shape, alike, contrib, nothing
 from passes.ops.windows import convolution, pool
@@ -43,6 +43,8 @@ def _product(right: int, by_row: tuple[int, ...], by_column: tuple[int, ...]) ->
 
     def needs(given: Operands) -> Needs:
         yield from multiplied(given[0], given[right])
+        # onnxruntime gives old memory for an empty sum, or crashes.
+        yield from at_most(1, given[0][-1], "the sums must not be empty")
         for place in by_row:
             yield from spread(given[place], given[0], -2)
         for place in by_column:

@@ -125,6 +125,7 @@ def with_controls(**changes):
     }
     guards = PROGRAM["guards"]
     further = {"is_conditional": False, "pinned": None, "is_default_pinned": False, "is_seed": False}
+    further |= {"table_length": 50}
     program = PROGRAM | {
         "values": [{"name": f"v{number}", "dtype": "int64"} for number in range(15)],
         **{side: [each | further for each in PROGRAM[side]] for side in ("inputs", "outputs")},
