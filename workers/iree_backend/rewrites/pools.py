@@ -29,8 +29,20 @@ def _per_axis(site: Site, name: str) -> list[int]:
     return list(site.attribute(name) or [1] * (site.rank(site[0]) - 2))
 
 
+def _taps(site: Site) -> list[int]:
+    """Without those past the pads of a static input that has one window. Some models pool all of it that way."""
+    taps, pads = list(site.attribute("kernel_shape")), _stated_pads(site)
+    if site.attribute("auto_pad", "").startswith("SAME") or divides_by_whole_window(site.node, site.opset):
+        return taps
+    sizes = zip(site.dims(site[0])[2:], site.dims(site.node.outputs[0])[2:], strict=True)
+    for place, (length, count) in enumerate(sizes):
+        if length and count == 1 and _per_axis(site, "dilations")[place] == 1:
+            taps[place] = min(taps[place], length + pads[place] + pads[place + len(taps)])
+    return taps
+
+
 def _spans(site: Site) -> list[int]:
-    sizes = zip(site.attribute("kernel_shape"), _per_axis(site, "dilations"), strict=True)
+    sizes = zip(_taps(site), _per_axis(site, "dilations"), strict=True)
     return [(taps - 1) * step + 1 for taps, step in sizes]
 
 
@@ -80,8 +92,8 @@ def _pooled(site: Site, kind: str, x: ir.Value, axes: list[_Axis], filling: floa
         tails = [op("Max", axis.reach, 0) for axis in axes]
         pads = op("Concat", [0, 0], *(axis.head for axis in axes), [0, 0], *tails, axis=0)
         x = op("Pad", x, pads, site.constant(filling, site.dtype(x)))
-    names = ("kernel_shape", "strides", "dilations")
-    pooled = op(kind, x, **{name: site.attribute(name) for name in names if site.attribute(name)})
+    steps = {name: site.attribute(name) for name in ("strides", "dilations") if site.attribute(name)}
+    pooled = op(kind, x, kernel_shape=_taps(site), **steps)
     site.made.pop()  # It is in its last form, and must not be padded again.
     return pooled
 
@@ -96,7 +108,8 @@ def _max_pool(site: Site) -> Replacement:
     dtype = site.dtype(site[0])
     # A dilated window may miss the input altogether, and onnxruntime then gives the lowest finite number.
     has_infinity = dtype.is_floating_point() and max(_per_axis(site, "dilations")) == 1
-    if has_infinity and _is_plain(site, takes_even_pads=True) and len(site.node.outputs) == 1:
+    is_whole = _taps(site) == list(site.attribute("kernel_shape"))
+    if has_infinity and is_whole and _is_plain(site, takes_even_pads=True) and len(site.node.outputs) == 1:
         return None
     x = site[0] if dtype.is_floating_point() else site.cast(site[0], _FLOAT)
     least = -np.inf if has_infinity else float(dtype.min)
@@ -105,7 +118,7 @@ def _max_pool(site: Site) -> Replacement:
 
 def _mean_of_windows(site: Site, x: ir.Value, axes: list[_Axis]) -> ir.Value:
     """Each is divided by the whole number of taps."""
-    is_long = site.has_doubles and math.prod(site.attribute("kernel_shape")) > _LARGEST_NARROW_WINDOW
+    is_long = site.has_doubles and math.prod(_taps(site)) > _LARGEST_NARROW_WINDOW
     wide = site.cast(x, ir.DataType.DOUBLE) if is_long else x
     return site.cast(_pooled(site, "AveragePool", wide, axes, 0), site.dtype(x))
 
@@ -120,7 +133,7 @@ def _average_pool(site: Site) -> Replacement:
     op, axes = site.op, _axes(site)
     y = _mean_of_windows(site, site.widened(site[0]), axes)
     for place, axis in enumerate([] if divides_by_whole_window(site.node, site.opset) else axes):
-        taps, step = site.attribute("kernel_shape")[place], _per_axis(site, "dilations")[place]
+        taps, step = _taps(site)[place], _per_axis(site, "dilations")[place]
         starts = op("Sub", op("Mul", site.counting(axis.count), _per_axis(site, "strides")[place]), axis.head)
         if site.attribute("count_include_pad"):
             low, high = op("Neg", axis.head), op("Add", axis.length, axis.tail)
@@ -139,9 +152,7 @@ def _lp_pool(site: Site) -> Replacement:
     op, p = site.op, site.attribute("p", 2)
     powers = op("Pow", op("Abs", site.widened(site[0])), p)
     if site.node.op_type == "LpPool":
-        total = op(
-            "Mul", _mean_of_windows(site, powers, _axes(site)), math.prod(site.attribute("kernel_shape"))
-        )
+        total = op("Mul", _mean_of_windows(site, powers, _axes(site)), math.prod(_taps(site)))
     else:
         total = _over_the_image(site, "ReduceSum", powers)
     return site.cast(op("Pow", total, 1 / p), site.dtype(site[0]))

@@ -64,6 +64,19 @@ def test_a_static_input_that_is_shorter_than_the_window(opset, kernels):
 
 
 @both_ways
+def test_a_window_far_larger_than_a_static_image_takes_no_memory_of_its_own(kernels):
+    c, settings = Cases(0), {"kernel_shape": [10**6] * 2, "strides": [10**6] * 2, "ceil_mode": 1}
+    x = c.op("Conv", c.input((2, 3, 7, 7)), c.array((5, 3, 1, 1)))
+    c.output(c.op("MaxPool", x, **settings), c.op("AveragePool", x, count_include_pad=1, **settings))
+    actual = lowered(c.model(), kernels=kernels).call(c.feeds, dict.fromkeys(c.outputs, np.dtype("f4")))
+    largest, mean = map(actual.get, c.outputs)
+    c.outputs = [x]
+    (image,) = expected_of(c.model(), c.feeds).values()
+    np.testing.assert_allclose(largest, image.max((2, 3), keepdims=True), atol=1e-5)
+    np.testing.assert_allclose(mean, image.mean((2, 3), keepdims=True), atol=1e-5)
+
+
+@both_ways
 def test_convolutions_whose_pads_make_room_for_their_windows(kernels):
     c = Cases(0)
     x = c.input((1, 32, 7, 7), dynamic={2: "height", 3: "width"})
