@@ -16,7 +16,7 @@ from farm.model.stamp import Stamp
 from farm.model.storage import Stored, content_of
 from farm.model.wire import WireError, bytes_field, fields
 from farm_runtime.errors import UsageError
-from workers.planning.given import MOST_SCALAR_BYTES
+from workers.planning.given import LEARNT_ATTRIBUTES, MOST_SCALAR_BYTES
 
 
 @dataclass(frozen=True)
@@ -91,5 +91,6 @@ def read_skeleton(source: Source, *, for_build: bool = False) -> Skeleton:
 
 
 def _has_learnt_lists(graph: bytes) -> bool:
-    """A node of the domain for trees and linear models, or a Constant that gets its list from a function's caller."""
-    return bytes_field(7, b"ai.onnx.ml") in graph or bytes_field(1, b"value_floats") in graph
+    """A node of the domain for trees and linear models, or one with an attribute that was learnt."""
+    names = (bytes_field(1, name.encode()) for name in LEARNT_ATTRIBUTES)
+    return any(field in graph for field in (bytes_field(7, b"ai.onnx.ml"), *names))

@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 
 from passes.graph.withheld import Withheld
-from workers.planning.given import Outline
+from workers.planning.given import LEARNT_ATTRIBUTES, Outline
 from workers.planning.settings import settings_of
 
-_LEARNT_LISTS = (ir.AttributeType.FLOATS, ir.AttributeType.TENSOR)
+_LEARNT_LISTS = (ir.AttributeType.FLOATS, ir.AttributeType.STRINGS, ir.AttributeType.TENSOR)
 
 
 @dataclass
@@ -75,9 +75,7 @@ class ModelConstants:
         def attached(tensor: Any) -> Any:
             if isinstance(tensor, ir.ExternalTensor):
                 return Weight(tensor, outline, self.reads)
-            if (
-                tensor.dtype != ir.DataType.STRING and tensor.size
-            ):  # Of a type that the skeleton does not know.
+            if tensor.size:  # Of strings, or of a type that the skeleton does not know.
                 self.reads.has_weights = True
             return tensor
 
@@ -144,7 +142,7 @@ def _tensor_attributes(attributes: Any) -> list[ir.Attr]:
 
 
 def _holds_weights(node: ir.Node) -> bool:
-    """Trees and linear models keep theirs in attributes, and so does a Constant whose list came from a call."""
+    """Trees, linear models and encoders of labels keep theirs in attributes."""
     if node.domain == "ai.onnx.ml":
         return any(each.type in _LEARNT_LISTS for each in node.attributes.values())
-    return node.op_type == "Constant" and "value_floats" in node.attributes
+    return any(name in node.attributes for name in LEARNT_ATTRIBUTES)

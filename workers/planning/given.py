@@ -8,6 +8,8 @@ from farm_runtime.records import Record
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 24
+LEARNT_ATTRIBUTES = ("value_floats", "value_strings", "pool_strings", "pool_int64s")
+"""They hold weights: a Constant's list that is no tensor, and the vocabulary of a TfIdfVectorizer."""
 MOST_SCALAR_BYTES = 16
 
 PinValue = bool | int | float

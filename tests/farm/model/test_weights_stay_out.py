@@ -138,3 +138,18 @@ def test_a_plan_that_holds_weights_is_not_cached(lab, kind):
     built = lab.build(parse(f"g (float[2] x) => (float[2] y) {{ {node} }}", ai_onnx_ml=3), opt_out="*")
     built.assert_agrees({"x": w})
     assert not any(w[:1].tobytes() in entry.payload for entry in entries(lab).values())
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'names = Constant<value = string[2] {"Aldous", "Beatrix"}>() y = Gather(names, j)',
+        'names = Constant<value_strings = ["Aldous", "Beatrix"]>() y = Gather(names, j)',
+        'y = ai.onnx.ml.LabelEncoder<keys_int64s = [0, 1], values_strings = ["Aldous", "Beatrix"]>(j)',
+    ],
+)
+def test_a_table_of_strings_is_not_cached(lab, nodes):
+    built = lab.build(parse(f"g (int64[1] i) => (string[1] y) {{ j = Neg(i) {nodes} }}", ai_onnx_ml=3))
+    built.assert_agrees({"i": np.array([-1])})
+    assert not any(b"Beatrix" in entry.payload for entry in entries(lab).values())
+    assert is_planned(lab.build(built.model))
