@@ -26,7 +26,10 @@ def _reshape(given: Operands) -> Needs:
     if (target := given.integers(1)) is None:
         return
     count, result = product(given[0]), given.result()
+    beside = [dim for size, dim in zip(target, result, strict=True) if not size.is_constant(-1)]
     if not any(symbol.source is given.node.outputs[0] for dim in result for symbol in dim.symbols()):
+        if len(beside) < len(result):
+            yield from at_most(1, any_of(beside), "a -1 beside a 0 could be any size")
         yield from equal(count, product(result))
         return
     # A computed entry may be 0 or -1, which compiled code would take at face value.

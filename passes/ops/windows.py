@@ -51,6 +51,12 @@ def _causal_convolution(given: Operands) -> Needs:
 def _resize(given: Operands) -> Needs:
     if sizes := given.integers(3):
         yield from at_most(any_of(sizes), any_of(given[0]), "an empty tensor cannot grow")
+        if given.attribute("mode", "nearest") != "nearest" and len(sizes) == len(given[0]) > 3:
+            batch, first, *_, last = (size - dim for size, dim in zip(sizes, given[0], strict=True))
+            yield from equal(batch, 0, "it does not interpolate between the items of a batch")
+            yield from equal(
+                first * last if len(sizes) == 4 else first, 0, "it does not interpolate between channels"
+            )
 
 
 def _grid_sample(given: Operands) -> Needs:

@@ -67,7 +67,7 @@ class Examination:
         if schedule.unchecked:
             return Verdict(unchecked=schedule.unchecked, refused_at=schedule.refused_at)
         self._progress[0] = Stage.PASSED
-        handles_empty = not any(map(self._failure, schedule.empty_trials()))
+        handles_empty = all(trial and not self._failure(trial) for trial in schedule.empty_trials())
         return Verdict(handles_empty=handles_empty, narrowing_error=self._error)
 
     def verdict_at(self, sizes: Sizes) -> Verdict:

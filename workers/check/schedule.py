@@ -86,7 +86,7 @@ class Schedule:
             self._weights_by_style[style] = self.source.weights(style)
         return self._weights_by_style[style]
 
-    def empty_trials(self) -> Iterable[Trial]:
+    def empty_trials(self) -> Iterable[Trial | None]:
         return self.source.empty(self._weights)
 
     def tolerance(self, expected: Array) -> float | None:
@@ -159,7 +159,7 @@ class ForcedSchedule(Schedule):
             if not self.coverage.unseen:
                 return
 
-    def empty_trials(self) -> Iterable[Trial]:
+    def empty_trials(self) -> Iterable[Trial | None]:
         return ()
 
 

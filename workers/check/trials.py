@@ -237,11 +237,14 @@ class Trials:
             if trial := self._draw(sizes, Style.BOUNDARY, weights, placed):
                 yield trial
 
-    def empty(self, weights: Sequence[Array]) -> Iterator[Trial]:
-        """The other dims are small, unless the shard needs them large."""
+    def empty(self, weights: Sequence[Array]) -> Iterator[Trial | None]:
+        """Each dim at 0, where the guards let that through. None if onnxruntime does not.
+
+        The other dims are small, unless the shard needs them large.
+        """
         usual = self._wished(dict.fromkeys(self._symbols, 4)) or {}
         for sizes in _distinct(self._solver.near({**usual, name: 0}, [name]) for name in usual):
-            yield from filter(None, [self._draw(sizes, Style.ORDINARY, weights)])
+            yield self._draw(sizes, Style.ORDINARY, weights)
 
     def _wishes(self, free: Sequence[str]) -> Iterator[tuple[Sizes, Sizes]]:
         """Equal sizes and unequal ones. The later pairs are for when the first gives no valid trial."""

@@ -37,9 +37,8 @@ def explained(
 
 def _out_of_range(variant: Variant, step: int, node: str, what: str, fault: Sequence[int]) -> str:
     (place, element, least, limit), program = fault, variant.program
-    ports = [
-        port for port in program.inputs if place >= 0 and port.value == program.steps[step].inputs[place]
-    ]
+    value = dict(enumerate(program.steps[step].inputs)).get(place)  # A weight's place is past the inputs.
+    ports = [port for port in program.inputs if port.value == value]
     source = f'input "{ports[0].name}"' if ports else "the call"
     table = f" for its table of {limit}" if what == "index" else ""
     return f"{source} gives {node} the {what} {element}, which is out of range{table}: expected {least} to {limit - 1}"

@@ -37,6 +37,10 @@ def resize(w: Writer) -> Array:
     sizes = {each.number: each.new for each in plans}
     y = w.result([sizes.get(axis, size) for axis, size in enumerate(x.shape)])
     w.require((x.count > 0) | y.count.equals(0), "an empty tensor cannot grow")
+    if _mode(w) != "nearest" and len(x.shape) > 3:
+        batch, first, *_, last = (old.equals(new) for old, new in zip(x.shape, y.shape, strict=True))
+        keeps_channels = first | last if len(x.shape) == 4 else first
+        w.require(batch & keeps_channels, "it does not interpolate between channels, or the items of a batch")
     # onnxruntime copies a tensor that keeps its shape, whatever the scales are.
     is_copy = w.product(each.old.equals(each.new).to(INT64) for each in plans).equals(1)
     moving = [each for each in plans if not _stays(w, each)] or plans[:1]
