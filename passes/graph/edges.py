@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from passes.graph.search import sources_first
@@ -98,6 +99,8 @@ def attribute_tensor(name: str, attribute: ir.Attr) -> ir.TensorProtocol | None:
         tensor: ir.TensorProtocol = attribute.value  # as_tensor() checks a protocol, which is slow
         return tensor
     dtype = _LITERAL_TYPES.get(name.removesuffix("s"))
+    if dtype == ir.DataType.STRING:  # `ir.tensor` fails on strings when it is told their type.
+        return ir.StringTensor(np.strings.encode(np.array(attribute.value, str)))
     return None if dtype is None else ir.tensor(attribute.value, dtype=dtype)
 
 

@@ -151,5 +151,6 @@ def test_a_plan_that_holds_weights_is_not_cached(lab, kind):
 def test_a_table_of_strings_is_not_cached(lab, nodes):
     built = lab.build(parse(f"g (int64[1] i) => (string[1] y) {{ j = Neg(i) {nodes} }}", ai_onnx_ml=3))
     built.assert_agrees({"i": np.array([-1])})
+    assert built.warnings == []
     assert not any(b"Beatrix" in entry.payload for entry in entries(lab).values())
     assert is_planned(lab.build(built.model))
