@@ -13,9 +13,9 @@ _LONGEST_FUSED_SOFTMAX = 4096
 def _moments(site: Site, x: ir.Value, axes: Sequence[int]) -> tuple[ir.Value, ir.Value, ir.Value]:
     """The mean, each element's distance from it, and the variance."""
     mean = site.reduce("ReduceMean", x, axes)
-    if not site.has_doubles:  # A small epsilon would magnify the error in the mean of equal numbers.
-        mean = site.op("Add", mean, site.reduce("ReduceMean", site.op("Sub", x, mean), axes))
-    centred = site.op("Sub", x, mean)
+    nearly = site.op("Sub", x, mean)
+    # Equal numbers may still lie a rounding from their mean, which a small epsilon would magnify.
+    centred = site.op("Sub", nearly, site.reduce("ReduceMean", nearly, axes))
     return mean, centred, site.reduce("ReduceMean", site.op("Mul", centred, centred), axes)
 
 
