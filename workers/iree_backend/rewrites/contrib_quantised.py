@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from workers.iree_backend.rewrites.pools import QUANTISED
 from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
 
@@ -29,6 +30,8 @@ def _unary(site: Site) -> Replacement:
     if is_channels_last := site.attribute("channels_last"):
         x = op("Transpose", x, perm=[0, rank - 1, *range(1, rank - 1)])
     y = op(site.node.op_type.removeprefix("QLinear"), x, **site.attributes("channels_last"))
+    if site.node.op_type == "QLinearAveragePool":
+        site.made[-1].metadata_props[QUANTISED] = ""
     return _quantised(site, op("Transpose", y, perm=[0, *range(2, rank), 1]) if is_channels_last else y, 3)
 
 

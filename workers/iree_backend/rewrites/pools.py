@@ -11,6 +11,8 @@ from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 _FLOAT = ir.DataType.FLOAT
 _LARGEST_NARROW_WINDOW = 1024
 _COUNTING_SINCE = 19
+QUANTISED = "farm.quantised"
+"""Marks an AveragePool that stands for onnxruntime's quantised one."""
 
 
 @dataclass(frozen=True)
@@ -124,9 +126,9 @@ def _mean_of_windows(site: Site, x: ir.Value, axes: list[_Axis]) -> ir.Value:
 
 
 def divides_by_whole_window(node: ir.Node, opset: int) -> bool:
-    """Whether onnxruntime's average also counts the taps that lie past the pads of a short input."""
-    settings, is_old = node.attributes, opset < _COUNTING_SINCE
-    return is_old and bool(settings.get_int("count_include_pad")) and not settings.get_int("ceil_mode")
+    """Whether onnxruntime's average also counts the taps of a window that lie past the pads."""
+    is_old = opset < _COUNTING_SINCE and not node.attributes.get_int("ceil_mode")
+    return bool(node.attributes.get_int("count_include_pad")) and (is_old or QUANTISED in node.metadata_props)
 
 
 def _average_pool(site: Site) -> Replacement:

@@ -64,6 +64,16 @@ def test_a_static_input_that_is_shorter_than_the_window(opset, kernels):
 
 
 @both_ways
+def test_a_quantised_average_counts_its_whole_window(kernels):
+    c = Cases(0)
+    x, scale = c.input((1, 3, 9), np.uint8, {2: "length"}), (c.weight(1, np.float32), c.weight(0, np.uint8))
+    y = c.op("QLinearConv", x, *scale, c.weight(np.eye(3)[..., None], np.uint8), *scale, *scale)
+    settings = {"domain": "com.microsoft", "kernel_shape": [5], "strides": [3], "count_include_pad": 1}
+    c.output(*(c.op("QLinearAveragePool", y, *scale, *scale, ceil_mode=n, **settings) for n in (0, 1)))
+    assert_agree(c, {x: c.array((1, 3, 3), np.uint8)}, kernels=kernels)
+
+
+@both_ways
 def test_a_window_far_larger_than_a_static_image_takes_no_memory_of_its_own(kernels):
     c, settings = Cases(0), {"kernel_shape": [10**6] * 2, "strides": [10**6] * 2, "ceil_mode": 1}
     x = c.op("Conv", c.input((2, 3, 7, 7)), c.array((5, 3, 1, 1)))
@@ -96,6 +106,9 @@ def test_a_constant_row_has_a_norm_of_zero(kernels, width):
         c.output(c.op("LayerNormalization", row, np.ones(width, np.float32), epsilon=1e-12))
         c.output(c.op("InstanceNormalization", row, np.ones(1, np.float32), np.zeros(1, np.float32)))
         c.output(c.op("Sub", row, c.op("ReduceMean", row, [-1])))
+    # Each pass of the norm multiplies again, and must round the product alike.
+    row = c.op("DequantizeLinear", c.input((2, width), np.uint8, values=np.full((2, width), 201)), 1.1)
+    c.output(c.op("LayerNormalization", row, np.ones(width, np.float32), epsilon=1e-12))
     actual = lowered(c.model(), kernels=kernels).call(c.feeds, dict.fromkeys(c.outputs, np.dtype("f4")))
     for name, label in zip(c.outputs, c.labels, strict=True):
         np.testing.assert_array_equal(actual[name], 0, label)
