@@ -55,8 +55,9 @@ def _split(given: Operands) -> Needs:
     axis, parts = given.attribute("axis"), range(len(given.node.outputs))
     if given.integers(1) is not None:
         yield from equal(given[0][axis], total(given.result(part)[axis] for part in parts))
-    if given.attribute("num_outputs"):
-        yield from at_most(1, given.result(-1)[axis], "the axis is too short for so many parts")
+    if count := given.attribute("num_outputs"):
+        length = given[0][axis]
+        yield from at_most(any_of([length]) * count, length, "the axis is too short for so many parts")
 
 
 def _expand(given: Operands) -> Needs:
