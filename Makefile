@@ -117,7 +117,7 @@ bench-running: $(VENV)/.installed models $(DECODERS)
 	done
 
 bench-building: $(VENV)/.installed models
-	$(BIN)/python -m benchmarks cold changes batch lengths footprint --models $(MODELS) --chart docs/depth.svg
+	$(BIN)/python -m benchmarks cold changes batch lengths footprint --models $(MODELS) --chart docs/reference/depth.svg
 
 bench-passes: $(VENV)/.installed models
 	$(BIN)/pip install --quiet onnx-shape-inference

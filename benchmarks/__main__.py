@@ -1,4 +1,4 @@
-"""Measures the farm beside its peers, and prints the tables of docs/performance.md.
+"""Measures the farm beside its peers, and prints the tables of docs/reference/performance.md.
 
 python -m benchmarks [cold] [changes] [batch] [lengths] [latency] [footprint] [--only MODEL...]
 """

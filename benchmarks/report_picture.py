@@ -1,6 +1,6 @@
 """Builds a small batch, and takes the picture of its report that the README shows. Run it on an idle machine.
 
-python -m benchmarks.report_picture [docs/report.png]
+python -m benchmarks.report_picture [docs/reference/report.png]
 """
 
 import argparse
@@ -31,7 +31,7 @@ _WIDTH, _MARGIN = 1240, 10
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("picture", type=Path, nargs="?", default=Path("docs/report.png"))
+    parser.add_argument("picture", type=Path, nargs="?", default=Path("docs/reference/report.png"))
     picture = parser.parse_args().picture
     with tempfile.TemporaryDirectory(prefix="farm-picture-") as scratch:
         folder = Path(scratch)

@@ -1,6 +1,6 @@
 """compile-farm: compiles each distinct part of an ONNX model once, on Ray, and caches it by content.
 
-The names in `__all__` are the whole public Python API; docs/python.md describes them.
+The names in `__all__` are the whole public Python API; docs/reference/python.md describes them.
 """
 
 import importlib

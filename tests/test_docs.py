@@ -31,14 +31,14 @@ from tests.farm.cli.surface import commands
 from tests.layers import layered_model, sample_input
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^( *)```([^\n]*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 COMMENT = re.compile(r"(?<!\S)#.*")
 REACHES_OUT = re.compile(
     r"://|import ray|(?:^|[;&|] *)(?:pip|make|git|ray|ssh|sudo|docker|apt)\b", re.MULTILINE
 )
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,9 @@ def test_the_recipes_for_fastembed_and_optimum_give_onnxruntime_s_embeddings(min
     run(scripts / "pip", "install", "--no-compile", ROOT / "runtime", folder=tmp_path)
     (tmp_path / "build").mkdir()
     (tmp_path / "build/model").symlink_to(minilm)
-    recipes = [block.code for block in blocks(ROOT / "docs/onnxruntime.md") if "embeddings =" in block.code]
+    recipes = [
+        block.code for block in blocks(ROOT / "docs/reference/onnxruntime.md") if "embeddings =" in block.code
+    ]
     assert len(recipes) == 2
     on_onnxruntime = (
         "import farm_runtime, onnxruntime\nreal = onnxruntime.InferenceSession\n"

@@ -1,4 +1,4 @@
-"""The fields of `report.json`, and of a bundle's `clusters.json`. docs/report.md describes them."""
+"""The fields of `report.json`, and of a bundle's `clusters.json`. docs/reference/report.md describes them."""
 
 import base64
 import json

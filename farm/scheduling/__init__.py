@@ -1,4 +1,4 @@
-"""Decide which task runs next, and where, with no clock and no Ray. See docs/scheduling.md."""
+"""Decide which task runs next, and where, with no clock and no Ray. See docs/internals/scheduling.md."""
 
 from farm.scheduling.placement import Node, Placement
 from farm.scheduling.ranges import scheduling_ranges

@@ -1,6 +1,6 @@
 """Runs the bundles that compile-farm builds. It needs no compiler, no Ray and no onnxruntime.
 
-The names in `__all__` are the whole public API; docs/python.md describes them.
+The names in `__all__` are the whole public API; docs/reference/python.md describes them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The differential fuzzer: python -m tests.differential --graphs 2000 --seed 0. See docs/passes.md."""
+"""The differential fuzzer: python -m tests.differential --graphs 2000 --seed 0. See docs/internals/passes.md."""
 
 import argparse
 import contextlib

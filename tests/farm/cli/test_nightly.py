@@ -1,4 +1,4 @@
-"""Runs the pipeline of docs/nightly.md as it is printed: a good night, and then a bad one."""
+"""Runs the pipeline of docs/guide/nightly.md as it is printed: a good night, and then a bad one."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ main()
 
 
 def test_the_pipeline(built, tmp_path):
-    for block in blocks(ROOT / "docs/nightly.md"):
+    for block in blocks(ROOT / "docs/guide/nightly.md"):
         for mark in block.marks:
             if mark.startswith("save="):
                 Path(mark.removeprefix("save=")).write_text(block.code)

@@ -11,7 +11,7 @@ import farm
 from tests.farm.cli.surface import PINNED, commands, records, surface
 from tests.layers import sample_input
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs" / "reference"
 
 
 def test_nothing_promised_is_gone():

@@ -12,8 +12,8 @@ from farm.manifest import limits, manifest_schema, read_jobs
 from farm.manifest.options import Effect, Options, option_meanings
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs" / "manifests.md").read_text()
-EXAMPLES = re.findall("```yaml\n(.*?)```", PAGE + (ROOT / "docs" / "targets.md").read_text(), re.DOTALL)
+PAGE = (ROOT / "docs/reference/manifests.md").read_text()
+EXAMPLES = re.findall("```yaml\n(.*?)```", PAGE + (ROOT / "docs/reference/targets.md").read_text(), re.DOTALL)
 
 
 def options_table() -> str:
@@ -26,7 +26,7 @@ def options_table() -> str:
 
 
 def test_the_options_table_is_current():
-    assert options_table() in PAGE, f"docs/manifests.md should have:\n{options_table()}"
+    assert options_table() in PAGE, f"docs/reference/manifests.md should have:\n{options_table()}"
 
 
 def test_the_limits_are_stated():

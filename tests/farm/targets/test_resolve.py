@@ -173,5 +173,5 @@ def test_bad_custom_targets_are_refused_before_any_build(flags, cause):
 
 
 def test_the_docs_list_every_name():
-    page = (Path(__file__).parents[3] / "docs" / "targets.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/targets.md").read_text()
     assert set(NAMES) <= set(re.findall("`([^`\n]+)`", page))
