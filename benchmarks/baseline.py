@@ -13,7 +13,7 @@ import onnx_ir as ir
 from passes.folding import fold_shapes
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import annotate, bind_dims
-from workers.iree_backend.tools import CPU_ONLY, stock_compiler
+from workers.iree_backend.mlir.tools import CPU_ONLY, stock_compiler
 
 _IMPORTER = str(Path(sys.executable).with_name("iree-import-onnx"))
 

@@ -27,7 +27,7 @@ from workers.iree_backend.kernels.routine import EXECUTABLE, executable, routine
 from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import FLOAT, number
 from workers.iree_backend.kernels.writing.views import Buffer
-from workers.iree_backend.tools import stock_compiler
+from workers.iree_backend.mlir.tools import stock_compiler
 
 _CHAINS, _STEPS = 12, 2_000_000
 _OWN_WORK = ("attention", "product", "window", "winograd")

@@ -14,7 +14,7 @@ from benchmarks.quantised import quantise
 from farm.model.source import Source
 from farm.reporting.report import Report
 from farm.targets import resolve_target
-from workers.iree_backend import recipes
+from workers.iree_backend.compile import recipes
 
 FARM = str(Path(sys.executable).with_name("farm"))
 REAL = ("minilm", "bert", "gpt2", "smollm2", "resnet50")

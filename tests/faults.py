@@ -18,7 +18,7 @@ import yaml
 from benchmarks import standing_ray
 from farm.reporting.report import Report
 from tests.building import FARM, Built, parse
-from workers.iree_backend.tools import stock_compiler
+from workers.iree_backend.mlir.tools import stock_compiler
 
 PATIENCE_SECONDS = 240
 FEEDS = {"x": np.linspace(-2, 2, 8, dtype=np.float32)}

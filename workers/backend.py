@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from farm_runtime.bundle.layout import block_of, functions_of
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.target import Target
-from workers.iree_backend.guards.gate import Gate
+from workers.iree_backend.compile.probe import ProbeError
+from workers.iree_backend.compile.targets import cpu_target, custom_target, gpu_target, host_target
+from workers.iree_backend.compile.toolchain import identify
 from workers.iree_backend.kernels import reach
-from workers.iree_backend.link import link_text
-from workers.iree_backend.probe import ProbeError
-from workers.iree_backend.targets import cpu_target, custom_target, gpu_target, host_target
-from workers.iree_backend.toolchain import identify
-from workers.iree_backend.tools import LinkError, compiler_release, serialise
-from workers.iree_backend.vm_cpu import needed_features
+from workers.iree_backend.link.program.cpu_check import needed_features
+from workers.iree_backend.link.program.gate import Gate
+from workers.iree_backend.link.program.linker import link_text
+from workers.iree_backend.mlir.tools import LinkError, compiler_release, serialise
 from workers.messages.linking import LinkRequest
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def takes_type(dtype: object) -> bool:
 
 def has_bfloats(target: Target) -> bool:
     """Whether `precision=bf16` can do anything for it."""
-    from workers.iree_backend import precision
+    from workers.iree_backend.compile import precision
 
     return precision.has_bfloats(target)
 
@@ -88,7 +88,7 @@ def ladder(
     target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...], narrows: bool = False
 ) -> list["Recipe"]:
     """The recipes for a shard with these ops, from fast to gentle. If it `narrows`, the first has bfloat16 products."""
-    from workers.iree_backend import precision, recipes
+    from workers.iree_backend.compile import precision, recipes
 
     rungs = recipes.ladder(target, ops, data_tiling=data_tiling, extra=extra)
     return precision.with_narrowing(rungs) if narrows else rungs
@@ -98,6 +98,6 @@ def candidates(
     target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]
 ) -> list["Recipe"]:
     """The recipes that are worth timing on a shard with these ops."""
-    from workers.iree_backend import recipes
+    from workers.iree_backend.compile import recipes
 
     return recipes.candidates(target, ops, data_tiling=data_tiling, extra=extra)

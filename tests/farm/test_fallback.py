@@ -11,7 +11,7 @@ import pytest
 import farm
 from tests.building import FARM, OTHER_CPU, Built, parse
 from tests.fake_worker import FakeWorker, fails
-from workers.iree_backend.tools import stock_compiler
+from workers.iree_backend.mlir.tools import stock_compiler
 
 AROUND_ATAN = "g (float[4] x) => (float[4] y) { a = Tanh(x)  b = Atan(a)  y = Add(b, x) }"
 X = {"x": np.array([-1, 0, 0.5, 2], np.float32)}

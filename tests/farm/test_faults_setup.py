@@ -8,7 +8,7 @@ import yaml
 import farm
 from tests.building import Lab
 from tests.faults import FEEDS, chain, report_in
-from workers.iree_backend.tools import stock_compiler
+from workers.iree_backend.mlir.tools import stock_compiler
 
 
 def script(folder, text, mode=0o755):
@@ -108,7 +108,7 @@ def test_a_worker_whose_files_differ_from_the_keys_compiles_nothing(lab):
 _FAULTS = """
 import time
 from workers.check.checker import Checker
-from workers.iree_backend import compiler
+from workers.iree_backend.compile import compiler
 from workers.tasks import compile_step, shard_task
 
 ops = set()

@@ -57,7 +57,7 @@ def test_core_records_add_up_and_are_appended_to_a_file(shared, built):
 
 
 def test_core_records_include_the_compiler_s_cpu_time(lab):
-    from workers.iree_backend.tools import stock_compiler
+    from workers.iree_backend.mlir.tools import stock_compiler
 
     compiler = lab.folder / "busy-compiler"
     spin = "python3 -c 'import time\nwhile time.process_time() < 3: pass'"

@@ -11,7 +11,7 @@ from farm_runtime.cpus import cpuid
 from farm_runtime.cpus.features import without_harmless
 from farm_runtime.engines import machine
 from tests.emulation import as_x86
-from workers.iree_backend.targets import host_cpu
+from workers.iree_backend.compile.targets import host_cpu
 
 HASWELL = (0x21, 0x7FFAFBFF, 0x7, 0x27AB, 0, 0, 0, 0, 0)
 ARROW_LAKE = (0x121, 0x7FFAFBFF, 0x207, 0x239CA7EB, 0x98C007AC, 0xFC1CC430, 0x44C009D7, 0x40430, 0)

@@ -22,13 +22,13 @@ from passes.shapes import ShapeAnalysis
 from passes.shards import encapsulate
 from tests.sweep.running import run_module
 from workers.inference import open_shard
-from workers.iree_backend import subnormals
+from workers.iree_backend.compile import subnormals
+from workers.iree_backend.compile.recipes import ladder
 from workers.iree_backend.guards.placing import complaints_of
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.lowering import lower
-from workers.iree_backend.recipes import ladder
+from workers.iree_backend.mlir.tools import stock_compiler
 from workers.iree_backend.support import refusal
-from workers.iree_backend.tools import stock_compiler
 from workers.version import installed
 
 _BLAMED = re.compile(r'"n(\d+)[^\n]*error:')

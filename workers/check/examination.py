@@ -20,7 +20,7 @@ from workers.check.schedule import Schedule
 from workers.check.sizes import Sizes
 from workers.check.trials import Trial
 from workers.check.values import Style
-from workers.iree_backend.reproducer import run_files
+from workers.iree_backend.compile.reproducer import run_files
 from workers.messages.results import Failure, FailureKind, Verdict
 
 Loader = Callable[[Sequence[Array]], LoneShard]

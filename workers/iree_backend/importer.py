@@ -9,9 +9,9 @@ from iree.compiler.extras import onnx_importer
 from iree.compiler.passmanager import PassManager
 
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
-from workers.iree_backend.contexts import new_context
 from workers.iree_backend.formulas import with_formulas
 from workers.iree_backend.kernels.placing import with_kernels
+from workers.iree_backend.mlir.contexts import new_context
 
 
 class _InlineConstants(onnx_importer.ContextCache):  # type: ignore[misc]

@@ -9,15 +9,15 @@ from passes.runner import PassRunner
 from workers.host.isolation import OutOfTime, Sandbox, within_time
 from workers.host.memory import within_memory
 from workers.inference import infer, open_shard
-from workers.iree_backend import subnormals
-from workers.iree_backend.compiler import Compiler
-from workers.iree_backend.front_end import is_all_kernels
+from workers.iree_backend.compile import subnormals
+from workers.iree_backend.compile.compiler import Compiler
+from workers.iree_backend.compile.front_end import is_all_kernels
+from workers.iree_backend.compile.reproducer import reproducer
+from workers.iree_backend.compile.toolchain import identify
 from workers.iree_backend.guards.placing import complaints_of
 from workers.iree_backend.kernels.placing import narrows_products, tunable_kernels
 from workers.iree_backend.lowering import lower
-from workers.iree_backend.reproducer import reproducer
-from workers.iree_backend.toolchain import identify
-from workers.iree_backend.tools import CPU_ONLY
+from workers.iree_backend.mlir.tools import CPU_ONLY
 from workers.messages.requests import Request
 from workers.messages.results import Code, Failure, Inferred, SetupError
 

@@ -16,7 +16,7 @@ from farm_runtime.errors import FarmError
 from workers.check.trials import Trials
 from workers.check.values import Style
 from workers.host.isolation import Sandbox
-from workers.iree_backend.reproducer import parameter_archive
+from workers.iree_backend.compile.reproducer import parameter_archive
 from workers.profiling.attribution import shares_of_time
 from workers.profiling.recording import Dispatch, Recorder
 

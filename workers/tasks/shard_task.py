@@ -16,8 +16,8 @@ from workers.check.sizes import Sizes
 from workers.check.trials import Trials
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
-from workers.iree_backend.link import Call, Function, link_text
-from workers.iree_backend.tools import serialise
+from workers.iree_backend.link.program.linker import Call, Function, link_text
+from workers.iree_backend.mlir.tools import serialise
 from workers.messages.requests import Request
 from workers.messages.results import AtSize, Code, Compiled, Failure, Result, SetupError, Verdict
 from workers.tasks.compile_step import CompileStep, with_reproducer

@@ -9,7 +9,7 @@ from passes.shapes import Facts
 from passes.shapes.binding import substituted
 from passes.shards import Shard
 from workers.inference import infer, open_shard
-from workers.iree_backend.call_figures import PieceReader
+from workers.iree_backend.link.piece.call_figures import PieceReader
 from workers.messages.results import Code, Figures
 
 

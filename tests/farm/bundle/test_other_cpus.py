@@ -11,8 +11,8 @@ from farm.targets import resolve_target
 from farm_runtime.bundle.calls import IN_PLACE
 from tests.emulation import arm_run_module, x86_run_module
 from tests.farm.bundle.stock import assert_stock_agrees
-from workers.iree_backend.link import link_text
-from workers.iree_backend.tools import CPU_DEVICE_FLAGS, serialise
+from workers.iree_backend.link.program.linker import link_text
+from workers.iree_backend.mlir.tools import CPU_DEVICE_FLAGS, serialise
 
 ARM = [
     *CPU_DEVICE_FLAGS,

@@ -10,9 +10,9 @@ from farm.targets import baseline_target, canonical_name, known_targets, resolve
 from farm_runtime.engines import machine
 from farm_runtime.errors import UsageError
 from tests.building import MINILM
-from workers.iree_backend import targets
-from workers.iree_backend.probe import describe_device
-from workers.iree_backend.tools import CPU_DEVICE_FLAGS, stock_compiler
+from workers.iree_backend.compile import targets
+from workers.iree_backend.compile.probe import describe_device
+from workers.iree_backend.mlir.tools import CPU_DEVICE_FLAGS, stock_compiler
 
 CPU = list(CPU_DEVICE_FLAGS)
 NAMES = [name for name, _ in known_targets()]

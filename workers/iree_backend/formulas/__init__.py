@@ -14,11 +14,12 @@ from farm_runtime.bundle.target import Target
 from farm_runtime.records import Record
 from passes.folding.editor import Editor
 from passes.shapes import ShapeAnalysis
-from workers.iree_backend.formulas import loops, narrow, nodes
+from workers.iree_backend.formulas import narrow, nodes
 from workers.iree_backend.formulas.elementwise import FORMULAS
 from workers.iree_backend.formulas.procedures import procedure_for
 from workers.iree_backend.formulas.procedures.writer import EXECUTABLE, Array, Writer
-from workers.iree_backend.formulas.scalars import Block
+from workers.iree_backend.mlir import loops
+from workers.iree_backend.mlir.scalars import Block
 from workers.iree_backend.rewrites.reductions import reduced_axes
 from workers.iree_backend.rewrites.site import AT_RUN_TIME, Site
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from onnx_ir import DataType
 
-from workers.iree_backend.formulas import functions, narrow
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.formulas import narrow
+from workers.iree_backend.mlir import functions
+from workers.iree_backend.mlir.scalars import Scalar
 from workers.iree_backend.rewrites.site import Site
 
 Formula = Callable[..., Scalar]

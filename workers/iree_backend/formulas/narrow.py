@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnx_ir import DataType
 
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.mlir.scalars import Scalar
 from workers.iree_backend.rewrites.site import Site
 
 _FLOAT, _INT32 = DataType.FLOAT, DataType.INT32

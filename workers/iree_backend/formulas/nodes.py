@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from onnx_ir import DataType
 
-from workers.iree_backend.formulas import loops
 from workers.iree_backend.formulas.elementwise import FORMULAS
-from workers.iree_backend.formulas.loops import Size, Tensor
 from workers.iree_backend.formulas.narrow import held_as
-from workers.iree_backend.formulas.scalars import Block, Scalar
+from workers.iree_backend.mlir import loops
+from workers.iree_backend.mlir.loops import Size, Tensor
+from workers.iree_backend.mlir.scalars import Block, Scalar
 from workers.iree_backend.rewrites.reductions import reduced_axes
 from workers.iree_backend.rewrites.site import Site
 

@@ -9,8 +9,8 @@ from farm_runtime.records import Record
 from passes.shapes import Expr
 from passes.shapes.rules import opaque
 from workers.iree_backend.kernels.routine import EXECUTABLE
-from workers.iree_backend.kernels.writing.builder import BYTES, Code, Index
-from workers.iree_backend.vm_text import DEVICE_LOCAL, TRANSFER_AND_STORAGE, succession_mark
+from workers.iree_backend.link.conventions import DEVICE_LOCAL, TRANSFER_AND_STORAGE, succession_mark
+from workers.iree_backend.mlir.builder import BYTES, Code, Index
 
 _OPAQUE = re.compile(
     rf'(?P<result>%\w+)(?::\d+)? = torch\.operator "onnx\.{opaque.OP}"\((?P<operands>[^)]*)\)'

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from passes.shapes import Expr, Symbol
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Kernel
 from workers.iree_backend.kernels.families.sliding import unravel
-from workers.iree_backend.kernels.writing.builder import AS_WRITTEN, POINTER, Code, Index, Pointer, Value
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Frame
 from workers.iree_backend.kernels.writing.views import Buffer
+from workers.iree_backend.mlir.builder import AS_WRITTEN, POINTER, Code, Index, Pointer, Value
 
 EXECUTABLE = "kernels"
 NAME = "@KERNEL"

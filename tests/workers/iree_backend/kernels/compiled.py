@@ -22,13 +22,13 @@ from passes.shards import Use, encapsulate
 from tests.farm.bundle.stock import RUN_MODULE
 from workers.check.exact_products import make_products_exact
 from workers.inference import open_shard
-from workers.iree_backend import recipes
+from workers.iree_backend.compile import recipes
+from workers.iree_backend.compile.reproducer import run_files
 from workers.iree_backend.importer import import_shard
 from workers.iree_backend.kernels import cpus
 from workers.iree_backend.lowering import lower
-from workers.iree_backend.reproducer import run_files
+from workers.iree_backend.mlir.tools import stock_compiler
 from workers.iree_backend.rewrites import rewrite_for_iree
-from workers.iree_backend.tools import stock_compiler
 
 
 @dataclass

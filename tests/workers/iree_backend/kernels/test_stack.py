@@ -8,8 +8,8 @@ from farm.targets import resolve_target
 from tests.workers.iree_backend.kernels.cases import Cases
 from tests.workers.iree_backend.kernels.compiled import lowered
 from tests.workers.iree_backend.kernels.test_families import assert_agree
-from workers.iree_backend import recipes
-from workers.iree_backend.tools import stock_compiler
+from workers.iree_backend.compile import recipes
+from workers.iree_backend.mlir.tools import stock_compiler
 
 WITH_SCRATCH = """
 stream.executable private @own {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from workers.iree_backend.formulas.procedures.writer import INT64, Number, Writer
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.mlir.scalars import Scalar
 
 
 def read_axes(w: Writer, place: int, rank: int, default: int = 0) -> list[Scalar]:

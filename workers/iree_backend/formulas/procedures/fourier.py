@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from workers.iree_backend.formulas import functions
 from workers.iree_backend.formulas.procedures.axes import around, by_axis, read_axes
 from workers.iree_backend.formulas.procedures.writer import (
     Array,
@@ -13,7 +12,8 @@ from workers.iree_backend.formulas.procedures.writer import (
     widened,
     working_type,
 )
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.mlir import functions
+from workers.iree_backend.mlir.scalars import Scalar
 
 Complex = tuple[Scalar, Scalar]
 Read = Callable[[Scalar, Scalar], Complex]

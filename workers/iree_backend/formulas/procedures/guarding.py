@@ -8,10 +8,10 @@ from functools import reduce
 from passes.shapes import Expr, Symbol
 from passes.shapes.atoms import Atom
 from passes.shapes.rules import opaque
-from workers.iree_backend.formulas import loops
 from workers.iree_backend.formulas.procedures.writer import INT64, LARGEST_DIM, Array, Procedure, Writer
-from workers.iree_backend.formulas.scalars import Scalar
-from workers.iree_backend.vm_text import REPORT_LENGTH
+from workers.iree_backend.link.conventions import REPORT_LENGTH
+from workers.iree_backend.mlir import loops
+from workers.iree_backend.mlir.scalars import Scalar
 
 Ranges = Sequence[tuple[Scalar, Scalar]]
 

@@ -14,7 +14,7 @@ from workers.iree_backend.formulas.procedures.writer import (
     whole,
     widened,
 )
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.mlir.scalars import Scalar
 
 
 def _reshape(w: Writer) -> Array:

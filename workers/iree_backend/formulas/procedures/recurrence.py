@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from workers.iree_backend.formulas import functions
 from workers.iree_backend.formulas.procedures.writer import INT64, Array, Writer
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.mlir import functions
+from workers.iree_backend.mlir.scalars import Scalar
 
 _FUNCTIONS: dict[str, Callable[[Scalar, float, float], Scalar]] = {
     "affine": lambda x, alpha, beta: x * alpha + beta,

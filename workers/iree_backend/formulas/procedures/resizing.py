@@ -6,7 +6,7 @@ from onnx_ir import DataType
 
 from workers.iree_backend.formulas.procedures.axes import around
 from workers.iree_backend.formulas.procedures.writer import INT64, Array, Writer, whole, working_type
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.mlir.scalars import Scalar
 from workers.iree_backend.rewrites.spatial import ROUNDS_UP_ABOVE
 
 _FLOAT = DataType.FLOAT

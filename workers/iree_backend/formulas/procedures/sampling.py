@@ -15,7 +15,7 @@ from workers.iree_backend.formulas.procedures.writer import (
     widened,
     working_type,
 )
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.mlir.scalars import Scalar
 
 Tap = tuple[Scalar, Scalar]
 """An index along one axis, and its weight."""

@@ -4,7 +4,7 @@ from onnx_ir import DataType
 
 from workers.iree_backend.formulas.procedures.axes import around
 from workers.iree_backend.formulas.procedures.writer import INT64, Array, Procedure, Writer
-from workers.iree_backend.formulas.scalars import Scalar
+from workers.iree_backend.mlir.scalars import Scalar
 
 Box = tuple[tuple[Scalar, Scalar], ...]
 """The least and the greatest coordinate along each axis."""

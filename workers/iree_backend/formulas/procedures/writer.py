@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx_ir import DataType
 
-from workers.iree_backend.formulas.loops import Tensor, as_integer, tensor_type
 from workers.iree_backend.formulas.narrow import held_as
-from workers.iree_backend.formulas.scalars import Block, Scalar, element_type
+from workers.iree_backend.link.conventions import DEVICE_LOCAL, TRANSFER_AND_STORAGE
+from workers.iree_backend.mlir.loops import Tensor, as_integer, tensor_type
+from workers.iree_backend.mlir.scalars import Block, Scalar, element_type
 from workers.iree_backend.rewrites.site import Site
-from workers.iree_backend.vm_text import DEVICE_LOCAL, TRANSFER_AND_STORAGE
 
 EXECUTABLE = "procedures"
 INT64 = DataType.INT64

@@ -12,11 +12,11 @@ from workers.iree_backend.kernels.cpus import FLOATS
 from workers.iree_backend.kernels.families.head import Direct, Head, Tiled
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.builder import Index, Pointer, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.functions import exp_of_negative
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
+from workers.iree_backend.mlir.builder import Index, Pointer, Span, Value
 
 _MOST_QUERIES = 132
 LOWEST = -3.4028234663852886e38

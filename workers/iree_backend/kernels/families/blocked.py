@@ -7,10 +7,10 @@ from passes.shapes import Expr
 from passes.shapes.expr import extremum
 from workers.iree_backend.kernels.families.codes import Codes
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
-from workers.iree_backend.kernels.writing.builder import Index, Pointer, Span
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.mlir.builder import Index, Pointer, Span
 
 _ROWS = 16
 _STAGED_BYTES = 32 << 10

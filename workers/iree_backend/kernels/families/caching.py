@@ -13,10 +13,10 @@ from workers.iree_backend.kernels.families.kernel import (
     typical,
 )
 from workers.iree_backend.kernels.families.turn import Turn
-from workers.iree_backend.kernels.writing.builder import Index, Pointer, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import Buffer, View
+from workers.iree_backend.mlir.builder import Index, Pointer, Span, Value
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, loads
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.builder import BYTES, Index, Pointer, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.mlir.builder import BYTES, Index, Pointer, Span, Value
 
 _LONGEST_CHUNK = 32
 """The most that share one scale of the activations. Sums of that many 4-bit products fit in 16 bits."""

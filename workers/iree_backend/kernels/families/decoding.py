@@ -18,11 +18,11 @@ from workers.iree_backend.kernels.families.kernel import (
     typical,
 )
 from workers.iree_backend.kernels.families.turn import Turn
-from workers.iree_backend.kernels.writing.builder import Index, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.functions import exp_of_negative
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.mlir.builder import Index, Span, Value
 
 _ENOUGH_WORKGROUPS = 16
 _LEAST_SHARE = 64

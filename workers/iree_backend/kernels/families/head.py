@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from passes.shapes.expr import ONE, ZERO
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.builder import Code, Index, Pointer, Span, Value, ceiling
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.mlir.builder import Code, Index, Pointer, Span, Value, ceiling
 
 _MOST_VECTORS = 8
 """Of one query's sums, in registers."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel
 from workers.iree_backend.kernels.families.sliding import unravel
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.builder import BYTES, Index, Pointer, Span
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import INT32, Term
+from workers.iree_backend.mlir.builder import BYTES, Index, Pointer, Span
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kern
 from workers.iree_backend.kernels.families.packing import Panels
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE, LONGEST_SUM, Sweep
-from workers.iree_backend.kernels.writing.builder import BYTES, POINTER, Index, Pointer, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import INT32, Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
+from workers.iree_backend.mlir.builder import BYTES, POINTER, Index, Pointer, Span, Value
 
 _WORKGROUP_STEPS = 1 << 14
 """Steps of a tile's loop in one workgroup: about 30 microseconds, against a fraction of one to start it."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from passes.shapes import Expr
 from passes.shapes.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, Grid, Kernel, ceil, typical
-from workers.iree_backend.kernels.writing.builder import Code, Index, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import REDUCTIONS, Term, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
+from workers.iree_backend.mlir.builder import Code, Index, Span, Value
 
 _MOST_PASSES = 4
 _LONGEST_FLOAT_SUM = 1024

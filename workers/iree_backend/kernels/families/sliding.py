@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr
-from workers.iree_backend.kernels.writing.builder import Index, Value
+from workers.iree_backend.mlir.builder import Index, Value
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.builder import BYTES, Index, Pointer, Value, ceiling
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
+from workers.iree_backend.mlir.builder import BYTES, Index, Pointer, Value, ceiling
 
 CACHE_LINE = 64
 LONGEST_SUM = 8192

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.iree_backend.kernels.cpus import Cpu, Dot
-from workers.iree_backend.kernels.writing.builder import Code, Index, Pointer, Value
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
+from workers.iree_backend.mlir.builder import Code, Index, Pointer, Value
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from passes.shapes import Expr
-from workers.iree_backend.kernels.writing.builder import Index, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.mlir.builder import Index, Span, Value
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from passes.shapes import Expr
 from passes.shapes.expr import product
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, typical
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel
-from workers.iree_backend.kernels.writing.builder import Index, Span, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term
+from workers.iree_backend.mlir.builder import Index, Span, Value
 
 _MOST_UNROLLED_TAPS = 7
 _SCRATCH_FLOATS = 4096

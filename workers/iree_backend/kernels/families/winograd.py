@@ -17,10 +17,10 @@ from passes.shapes import Expr
 from passes.shapes.expr import product
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.sliding import Slide, both, unravel
-from workers.iree_backend.kernels.writing.builder import Code, Index, Pointer, Value
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.mlir.builder import Code, Index, Pointer, Value
 
 Matrix = tuple[tuple[float, ...], ...]
 

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from passes.shapes.expr import ONE, ZERO
 from workers.iree_backend.kernels.writing import functions
-from workers.iree_backend.kernels.writing.builder import BYTES, Code, Index, Pointer, Span, Value
 from workers.iree_backend.kernels.writing.terms import BOOL, FLOAT, Term
 from workers.iree_backend.kernels.writing.views import Axis, Buffer, View
+from workers.iree_backend.mlir.builder import BYTES, Code, Index, Pointer, Span, Value
 
 ELEMENTS = {
     ir.DataType[name]: element

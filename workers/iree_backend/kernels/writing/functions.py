@@ -6,7 +6,7 @@ The coefficients are minimax fits of the relative error, lowest power first.
 import math
 from collections.abc import Sequence
 
-from workers.iree_backend.kernels.writing.builder import Value
+from workers.iree_backend.mlir.builder import Value
 
 _EXP = (1.0, 0.999999705, 0.499991461, 0.166676401, 0.0418983929, 0.00829022907)
 _ERF = (

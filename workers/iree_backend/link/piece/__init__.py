@@ -1,0 +1,1 @@
+"""What a worker does to the code of one shard, so that it can be linked."""

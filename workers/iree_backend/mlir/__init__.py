@@ -1,0 +1,1 @@
+"""Writes MLIR, and finds the tools that read it."""
