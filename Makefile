@@ -68,15 +68,15 @@ test-kernels: $(VENV)/.installed
 
 test-models: $(VENV)/.installed $(EXPORT_VENV)/.installed models
 	FARM_TEST_MODELS=$(MODELS) FARM_TEST_EXPORT_VENV=$(EXPORT_VENV) \
-		$(BIN)/pytest -m slow tests/passes tests/farm/bundle tests/farm/targets tests/farm/model \
-		tests/farm/test_exported_models.py tests/farm/test_unbound_models.py tests/farm/test_quantised_models.py \
-		tests/farm/test_lengths.py tests/farm/test_decoders.py tests/farm/test_fallback.py
+		$(BIN)/pytest -m slow tests/passes tests/runtime tests/farm/building tests/farm/model tests/farm/targets \
+		tests/end_to_end/devices tests/end_to_end/graphs tests/end_to_end/models \
+		--ignore tests/end_to_end/models/test_shipped_models.py
 
 test-shipped: $(VENV)/.installed $(SHIPPED)
-	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/farm/test_shipped_models.py
+	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/end_to_end/models/test_shipped_models.py
 
 test-faults: $(VENV)/.installed $(WEED)
-	WEED=$(abspath $(WEED)) $(BIN)/pytest -m slow tests/farm/cache tests/farm/dispatch tests/farm/test_faults_*.py
+	WEED=$(abspath $(WEED)) $(BIN)/pytest -m slow tests/farm/cache tests/farm/dispatch tests/end_to_end/faults
 
 test-cluster: $(VENV)/.installed
 	$(BIN)/python -m tests.cluster
@@ -89,7 +89,7 @@ test-ray: $(RAY_VENVS)/2.61/.installed
 	$(WITHOUT_NETWORK) $(<D)/bin/pytest $(RAY_TESTS)
 
 test-earlier-ray: $(RAY_VENVS)/2.60/.installed
-	$(WITHOUT_NETWORK) $(<D)/bin/pytest $(RAY_TESTS) tests/farm/test_faults_processes.py
+	$(WITHOUT_NETWORK) $(<D)/bin/pytest $(RAY_TESTS) tests/end_to_end/faults/test_processes.py
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -m slow tests/test_install.py

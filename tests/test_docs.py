@@ -1,6 +1,6 @@
 """Runs the examples of README.md and docs/, and checks what those pages name.
 
-A page's `python` and `sh` blocks run in order in one folder, which holds `model.onnx` (tests/layers.py),
+A page's `python` and `sh` blocks run in order in one folder, which holds `model.onnx` (tests/harness/layers.py),
 `in.npz`, `jobs/` and `build/model`, built at batch=1. A `yaml` block must be a manifest, and with
 `save=NAME` it is written to that folder. A block marked `no-run` is only parsed.
 """
@@ -26,9 +26,9 @@ import farm
 import farm.dispatch.dispatcher
 from farm.manifest import manifest_schema, read_jobs
 from farm.manifest.options import Options
-from tests.building import FARM
 from tests.farm.cli.surface import commands
-from tests.layers import layered_model, sample_input
+from tests.harness.building import FARM
+from tests.harness.layers import layered_model, sample_input
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -15,7 +15,7 @@ import farm
 from benchmarks.serving import sentence
 from farm.model.source import Source
 from farm_runtime.engines.reference import Reference
-from tests.building import MINILM
+from tests.harness.building import MINILM
 from tests.runtime.test_alone import RELEASED_BUNDLES
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from pathlib import Path
 from passes.ops import OPS
 from tests.bad_calls.examples import examples
 from tests.bad_calls.trial import try_example
-from tests.building import Lab
+from tests.harness.building import Lab
 
 
 def main():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.faults import wait_until
+from tests.harness.faults import wait_until
 
 LAUNCHER_ADDRESS = "198.51.100.1"
 ADDRESSES = {"head": "198.51.100.10", "worker-1": "198.51.100.11", "worker-2": "198.51.100.12"}

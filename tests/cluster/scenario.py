@@ -13,7 +13,7 @@ import yaml
 import farm
 from farm.dispatch.ray_settings import QUIET
 from tests.cluster.hosts import ADDRESSES, WHEELHOUSE, make_bridge, make_key, start_host
-from tests.faults import report_in, wait_until
+from tests.harness.faults import report_in, wait_until
 
 WIDTHS = {"small": 64, "medium": 128, "large": 192}
 _STEP_SECONDS = 900

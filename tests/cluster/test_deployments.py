@@ -16,8 +16,17 @@ import psutil
 import pytest
 
 from farm.dispatch.ray_settings import LOOPBACK, QUIET
-from tests.building import FARM
-from tests.faults import Gate, RunningBuild, assert_right, chain, kill_family, manifest, report_in, wait_until
+from tests.harness.building import FARM
+from tests.harness.faults import (
+    Gate,
+    RunningBuild,
+    assert_right,
+    chain,
+    kill_family,
+    manifest,
+    report_in,
+    wait_until,
+)
 
 pytestmark = [
     pytest.mark.slow,

@@ -66,7 +66,7 @@ def workers(on_ray):
         with standing_ray() as address:
             yield address
     else:
-        from tests.local_workers import local_workers
+        from tests.harness.local_workers import local_workers
 
         with local_workers(slots=1):
             yield None

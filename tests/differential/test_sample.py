@@ -5,7 +5,7 @@ import pytest
 
 from tests.differential.graphs import generate
 from tests.differential.trial import Trial
-from tests.local_workers import local_workers
+from tests.harness.local_workers import local_workers
 
 PASSES_ALONE = {"fuel": 0}
 

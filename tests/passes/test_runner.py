@@ -3,7 +3,7 @@ import pytest
 
 from passes.runner import PassRunner
 from passes.timer import PassTimer
-from tests.building import parse
+from tests.harness.building import parse
 
 
 def test_times_add_up_by_name_across_timers():

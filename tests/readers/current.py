@@ -1,7 +1,7 @@
 """Files in today's formats, beside the first release's."""
 
 import farm
-from tests.fake_worker import FakeWorker
+from tests.harness.fake_worker import FakeWorker
 from tests.releases.stored import RELEASED
 
 

@@ -13,8 +13,8 @@ from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.model.wire import bytes_field, fields, read_varint, varint_field
 from passes.runner import PassRunner
-from tests.building import parse
 from tests.farm.model.test_weights_stay_out import fine_tune, typed
+from tests.harness.building import parse
 from tests.readers.mutation import NUMBERS, TEXTS, changed_bytes, some
 from tests.workers.planning.test_inlined_size import BOTH_BRANCHES, TWICE, chain
 from workers.planning.loading import load_graph

@@ -7,7 +7,7 @@ import pytest
 
 import farm
 from farm_runtime.engines.reference import Reference
-from tests.farm.bundle.stock import run_on_stock
+from tests.harness.stock import run_on_stock
 from tests.releases.stored import SECOND
 from tests.releases.test_stored_files import lookup
 

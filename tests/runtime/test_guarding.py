@@ -13,7 +13,7 @@ from farm_runtime.guarding.graph import Graph, UnknownOpError
 from farm_runtime.guarding.ops import OPS
 from farm_runtime.guarding.sizes import evaluate, symbols_of
 from passes.shapes import Expr
-from tests.building import parse
+from tests.harness.building import parse
 
 RANDOM = np.random.default_rng(0)
 GIVEN = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from tests.building import parse
+from tests.harness.building import parse
 
 _OUTPUT = re.compile(r"\by\d?\b")
 _OP = re.compile(r"= ([\w.]+)\s*[<(]")

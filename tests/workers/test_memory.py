@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.building import Lab
+from tests.harness.building import Lab
 from workers.host import memory
 from workers.host.isolation import Sandbox
 from workers.messages.requests import Limits

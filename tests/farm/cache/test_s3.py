@@ -7,7 +7,7 @@ import pytest
 
 from farm.cache import Cache, Key, Verified, remote
 from farm.cache.store import entry_name
-from tests.seaweedfs import BUCKET, s3_environment  # noqa: F401
+from tests.harness.seaweedfs import BUCKET, s3_environment  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("s3_environment")]
 

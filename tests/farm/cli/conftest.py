@@ -11,7 +11,7 @@ import pytest
 
 import farm
 from farm.cli import main
-from tests.layers import layered_model, sample_input
+from tests.harness.layers import layered_model, sample_input
 
 
 @dataclass

@@ -10,8 +10,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from farm.model.wire import bytes_field
-from tests.building import parse
-from tests.layers import layered_model
+from tests.harness.building import parse
+from tests.harness.layers import layered_model
 from tests.releases.stored import SECOND
 from workers.planning.given import MAX_NESTING, MAX_NODES
 

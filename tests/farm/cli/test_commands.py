@@ -12,8 +12,8 @@ import yaml
 
 import farm
 from farm_runtime.engines.reference import Reference
-from tests.building import parse
-from tests.layers import layered_model, sample_input
+from tests.harness.building import parse
+from tests.harness.layers import layered_model, sample_input
 
 BUILD = ("build", "model.onnx", "--dim", "batch=1")
 HOSTILE = "[red]é\x1b[2J\x7f\x9b\u202e\n</b>"

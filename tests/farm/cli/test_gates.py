@@ -13,9 +13,9 @@ from farm.building.job_build import JobBuild
 from farm.compiling.context import BuildContext
 from farm.measuring import latency
 from farm_runtime.engines.reference import Reference
-from tests.building import OTHER_CPU
-from tests.layers import layered_model, sample_input
-from tests.local_workers import local_workers
+from tests.harness.building import OTHER_CPU
+from tests.harness.layers import layered_model, sample_input
+from tests.harness.local_workers import local_workers
 
 NUMBER = r"[0-9.e+-]+"
 ALL_FALL_BACK = ("--set", "opt_out=*")

@@ -9,7 +9,7 @@ import pytest
 
 import farm
 from tests.farm.cli.surface import PINNED, commands, records, surface
-from tests.layers import sample_input
+from tests.harness.layers import sample_input
 
 DOCS = Path(__file__).parents[3] / "docs" / "reference"
 

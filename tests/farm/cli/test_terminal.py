@@ -15,7 +15,7 @@ from rich.console import Console
 from farm import events
 from farm.cli.bars import frame
 from farm.cli.tally import Tally
-from tests.building import FARM
+from tests.harness.building import FARM
 
 COLOUR = re.compile(rb"\x1b\[(?:\d+;)*(?:3\d|9\d)[;m]")
 

@@ -15,8 +15,8 @@ from farm.events import Notice
 from farm.manifest import Job
 from farm.manifest.options import Options
 from passes.shapes import ShapeAnalysis
-from tests.building import parse
-from tests.fake_worker import FakeWorker
+from tests.harness.building import parse
+from tests.harness.fake_worker import FakeWorker
 
 
 def analysed(text):

@@ -10,8 +10,8 @@ from farm.manifest.options import Effect, Options
 from farm.targets import resolve_target
 from passes.shapes import ShapeAnalysis
 from passes.shards import encapsulate
-from tests.building import parse
-from tests.fake_worker import FakeWorker, fails
+from tests.harness.building import parse
+from tests.harness.fake_worker import FakeWorker, fails
 from workers.messages.requests import Recipe
 
 RECIPE = Recipe(name="any", flags=("--a",))

@@ -5,9 +5,9 @@ import pytest
 from farm.compiling.ladder import Ladder
 from farm.targets import baseline_target, resolve_target
 from passes.shards import encapsulate
-from tests.building import OTHER_CPU
-from tests.fake_worker import fails
 from tests.farm.compiling.scripted import Scripted, analysed
+from tests.harness.building import OTHER_CPU
+from tests.harness.fake_worker import fails
 from workers import backend
 from workers.messages.results import Result, SetupError, UnseenPath, Verdict
 

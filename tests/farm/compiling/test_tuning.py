@@ -7,8 +7,8 @@ import pytest
 from farm.compiling.tuning import Tuning
 from farm.targets import resolve_target
 from passes.shards import encapsulate
-from tests.fake_worker import fails, ops, recipe_of
 from tests.farm.compiling.scripted import Scripted, analysed
+from tests.harness.fake_worker import fails, ops, recipe_of
 from workers.messages.requests import Recipe
 from workers.messages.results import Result
 

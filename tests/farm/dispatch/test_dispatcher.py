@@ -12,7 +12,7 @@ from farm.dispatch import dispatcher as module
 from farm.dispatch.dispatcher import MAX_ATTEMPTS, Dispatcher, OutOfMemoryError, Work
 from farm.events import Notice, TaskEnded, TaskStarted
 from farm_runtime.errors import FarmError
-from tests.fake_ray import FakeRay, LostError
+from tests.harness.fake_ray import FakeRay, LostError
 from workers.messages.results import Result
 
 

@@ -14,8 +14,8 @@ import pytest
 
 from farm.dispatch import lean_ray
 from farm.dispatch.ray_settings import QUIET
-from tests.building import FARM, command
-from tests.faults import assert_right, chain, manifest, report_in, unshare
+from tests.harness.building import FARM, command
+from tests.harness.faults import assert_right, chain, manifest, report_in, unshare
 from workers.version import installed
 
 # A way out that leads nowhere, so that Ray has an outward interface to be tempted by.

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.standing_ray import many_nodes
 from farm.dispatch.ray_settings import QUIET
-from tests.faults import Gate, RunningBuild, assert_right, chain, manifest, report_in, wait_until
+from tests.harness.faults import Gate, RunningBuild, assert_right, chain, manifest, report_in, wait_until
 
 pytestmark = pytest.mark.slow
 

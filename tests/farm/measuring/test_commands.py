@@ -13,7 +13,7 @@ from farm.measuring import bench
 from farm.measuring.workloads import workloads
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.errors import FarmError, UsageError
-from tests.building import Lab, command
+from tests.harness.building import Lab, command
 
 MODEL = """
     g (float[N,64] x, float[64,64] w, bool[N,64] keep) => (float[N,64] y, float[?] found) <float zero = {0}> {

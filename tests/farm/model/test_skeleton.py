@@ -9,7 +9,7 @@ from farm.model.source import Source
 from farm_runtime.errors import UsageError
 from passes.graph.edges import constant_of
 from passes.runner import PassRunner
-from tests.building import parse
+from tests.harness.building import parse
 from workers.planning.loading import load_graph
 
 

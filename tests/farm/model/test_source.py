@@ -20,8 +20,8 @@ from farm.model.hub import HubFile
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.model.storage import content_of
-from tests.building import parse
-from tests.fake_worker import FakeWorker
+from tests.harness.building import parse
+from tests.harness.fake_worker import FakeWorker
 
 WEIGHT = np.arange(400, dtype=np.float32)
 FIRST, SECOND = "a" * 40, "b" * 40

@@ -19,8 +19,8 @@ from farm.model.hub import HubFile
 from farm.output.folder import OutputFolder
 from farm.output.kept_models import KeptModels
 from farm_runtime.engines.reference import Reference
-from tests.layers import layered_model, sample_input
-from tests.local_workers import local_workers
+from tests.harness.layers import layered_model, sample_input
+from tests.harness.local_workers import local_workers
 
 X = {"x": sample_input()}
 

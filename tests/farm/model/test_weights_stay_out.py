@@ -7,7 +7,7 @@ from onnx.helper import make_attribute, make_node, make_sparse_tensor, make_tens
 from onnx.numpy_helper import from_array
 
 from farm.cache.entry_format import decode
-from tests.building import parse
+from tests.harness.building import parse
 
 GRAPH = """
     g (float[8] x, bool c, int64[8] i) => (float[8] y, int64[8] j, float[8] z) {

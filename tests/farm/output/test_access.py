@@ -14,8 +14,8 @@ from farm.model.unsaved import Unsaved
 from farm.output.folder import OutputFolder
 from farm.output.kept_models import KeptModels
 from farm.output.weights import WeightArchive
-from tests.building import command
 from tests.farm.model.test_source import small_model
+from tests.harness.building import command
 from tests.releases.stored import SECOND
 
 

@@ -3,8 +3,8 @@
 import os
 import subprocess
 
-from tests.building import FARM
-from tests.faults import assert_right, chain, unshare
+from tests.harness.building import FARM
+from tests.harness.faults import assert_right, chain, unshare
 
 
 def test_a_user_with_no_home_builds_with_a_cache_and_is_told_to_name_one(tmp_path):

@@ -15,9 +15,9 @@ import pytest
 import farm
 from farm.output import renaming, staging
 from farm.output.folder import OutputFolder
-from tests.building import parse
-from tests.fake_worker import FakeWorker, fails
-from tests.faults import unshare
+from tests.harness.building import parse
+from tests.harness.fake_worker import FakeWorker, fails
+from tests.harness.faults import unshare
 from tests.releases.stored import RELEASED
 
 X = np.arange(4, dtype=np.float32)

@@ -9,9 +9,9 @@ import yaml
 
 import farm
 from farm.reporting.report import ClusterReport, CoreRecord, Fallback, LiveTensor, pack_members
-from tests.building import parse
-from tests.layers import layered_model
-from tests.local_workers import local_workers
+from tests.harness.building import parse
+from tests.harness.layers import layered_model
+from tests.harness.local_workers import local_workers
 from tests.releases.stored import RELEASED
 
 MARKUP = """</script><img src=x onerror="console.log('run')"><!-- &amp; \\ %(style)b \u2028é"""

@@ -9,7 +9,7 @@ from farm.model.source import Source
 from farm.targets import baseline_target, canonical_name, known_targets, resolve_target
 from farm_runtime.engines import machine
 from farm_runtime.errors import UsageError
-from tests.building import MINILM
+from tests.harness.building import MINILM
 from workers.iree_backend.compile import targets
 from workers.iree_backend.compile.probe import describe_device
 from workers.iree_backend.mlir.tools import CPU_DEVICE_FLAGS, stock_compiler

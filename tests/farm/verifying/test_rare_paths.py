@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 import farm
-from tests.building import command
+from tests.harness.building import command
 
 FORCED = """g (float[8] x, int64 n) => (float[8] y) <int64 k = {1000000}> {
     square = Mul(n, n)

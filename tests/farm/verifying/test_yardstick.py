@@ -4,7 +4,7 @@ import pytest
 
 from farm.model.source import Source
 from farm.verifying.yardstick import Yardstick
-from tests.building import parse
+from tests.harness.building import parse
 
 NESTED = """g (float[N] x, int64 turns, bool outer) => (float[N] y, float[?] z) <float zero = {0}, bool go = {1}> {
     [gate] y = If(outer) <

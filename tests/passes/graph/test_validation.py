@@ -4,7 +4,7 @@ import pytest
 
 from passes.graph.edges import GraphError
 from passes.graph.validation import validate
-from tests.building import parse
+from tests.harness.building import parse
 
 GRAPH = "g (float[2] x) => (float[2] y) { k = Constant<value_float = 2.0>()  [name] y = Mul(x, k) }"
 

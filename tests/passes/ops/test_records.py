@@ -6,7 +6,7 @@ import pytest
 from farm_runtime.engines.reference import onnxruntime
 from passes.ops import OPS, Agreement, Indices, needs_of, why_not_compiled
 from passes.shapes import ShapeAnalysis
-from tests.building import parse
+from tests.harness.building import parse
 
 
 def last_node(text):

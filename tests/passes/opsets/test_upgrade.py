@@ -8,7 +8,7 @@ import pytest
 from farm_runtime.engines.reference import Reference
 from passes.folding import fold_shapes
 from passes.opsets.upgrade import OLDEST_OPSET, upgrade_opset
-from tests.building import parse
+from tests.harness.building import parse
 
 CONSTANTS = """<float[4] up = {1, 1, 1.5, 3}, float[4] down = {1, 1, 0.6, 0.6}, float[4] mixed = {1, 1, 0.6, 1.7},
     float[2] two = {1, 2}, float[1,4] box = {0.5, 0.5, 3, 3}, int64[1] zero = {0}, int64[1,1,1,2] at = {3, 1}>"""

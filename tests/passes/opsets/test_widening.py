@@ -7,7 +7,7 @@ import pytest
 from farm_runtime.engines.reference import Reference
 from passes.folding import fold_shapes
 from passes.opsets.widening import widen_float16
-from tests.building import parse
+from tests.harness.building import parse
 
 FEEDS = {"x": np.float16([[1000, 0.1], [-3, 7]])}
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.folding import fold_shapes
 from passes.shards import encapsulate
-from tests.building import parse
+from tests.harness.building import parse
 from workers.check.adapting import adapt
 from workers.check.checker import Checker
 from workers.check.editing import Nodes, replace_nodes

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from farm_runtime.engines.reference import Reference
-from tests.building import parse
+from tests.harness.building import parse
 from tests.workers.check.impostors import Compiler, Impostor, becomes, outcome, shard_of
 from tests.workers.check.test_valid_inputs import tried
 from workers.check import blocks

@@ -9,7 +9,7 @@ import pytest
 
 from passes.folding import fold_shapes
 from passes.shards import encapsulate
-from tests.building import parse
+from tests.harness.building import parse
 from tests.workers.check.impostors import Impostor
 from workers.check.checker import Checker
 from workers.host.isolation import Sandbox

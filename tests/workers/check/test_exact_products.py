@@ -4,7 +4,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from farm_runtime.engines.reference import Reference
-from tests.building import parse
+from tests.harness.building import parse
 from workers.check.exact_products import make_products_exact
 
 CASES = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.building import parse
+from tests.harness.building import parse
 from tests.workers.check.impostors import Compiler, becomes, outcome, shard_of
 from workers.check.checker import Checker
 from workers.host.isolation import Sandbox

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from tests.building import parse
+from tests.harness.building import parse
 from tests.workers.check.impostors import Compiler, outcome, shard_of
 from workers.check.trials import Trials
 from workers.check.values import Style

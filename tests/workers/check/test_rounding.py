@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.building import parse
+from tests.harness.building import parse
 from workers.check.rounding import Rerounded
 
 TYPES = dict.fromkeys(("x", "y", "s"), TensorProto.FLOAT)

@@ -9,7 +9,7 @@ import pytest
 from farm_runtime.engines.reference import Reference
 from passes.folding import fold_shapes
 from passes.shapes import ShapeAnalysis, annotate
-from tests.building import parse
+from tests.harness.building import parse
 from workers.iree_backend.rewrites import rewrite_for_iree
 
 _TYPES = {"f": "float", "e": "float16", "l": "int64", "I": "uint32", "B": "uint8", "b": "int8", "?": "bool"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.building import Lab
+from tests.harness.building import Lab
 
 SCATTERS = """g (float[1,{0}] x, int64[{0}] k, int64[1,1] i) => (float[1,{0}] y, int64[{0}] w)
         <float[1,1] u = {{-5}}, int64[1] v = {{-5}}> {{

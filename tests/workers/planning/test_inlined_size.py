@@ -6,7 +6,7 @@ import pytest
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm_runtime.errors import UsageError
-from tests.building import parse
+from tests.harness.building import parse
 from workers.planning import inlined_size, parsing
 
 HEAD = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'

@@ -10,7 +10,7 @@ import pytest
 from passes.folding import fold_shapes
 from passes.runner import PassRunner
 from passes.shards import encapsulate
-from tests.building import parse
+from tests.harness.building import parse
 from tests.sweep.cases import all_cases
 from tests.sweep.judging import expected_of
 from tests.sweep.packs import host, prepared

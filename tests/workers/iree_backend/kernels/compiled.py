@@ -19,7 +19,7 @@ from passes.folding import fold_shapes
 from passes.opsets.widening import widen_float16
 from passes.runner import PassRunner
 from passes.shards import Use, encapsulate
-from tests.farm.bundle.stock import RUN_MODULE
+from tests.harness.stock import RUN_MODULE
 from workers.check.exact_products import make_products_exact
 from workers.inference import open_shard
 from workers.iree_backend.compile import recipes

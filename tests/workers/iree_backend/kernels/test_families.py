@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.emulation import arm_run_module
-from tests.farm.bundle.stock import RUN_MODULE
+from tests.harness.emulation import arm_run_module
+from tests.harness.stock import RUN_MODULE
 from tests.workers.iree_backend.kernels.cases import FAMILIES, Cases, everything
 from tests.workers.iree_backend.kernels.compiled import expected_of, lowered
 from workers.check.compare import TOLERANCES, difference

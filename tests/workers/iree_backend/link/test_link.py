@@ -15,7 +15,7 @@ from farm_runtime.engines.device import Tensor, open_device
 from farm_runtime.engines.iree_module import Arena, LoadedModule, LoneShard
 from farm_runtime.engines.weights import Weights
 from passes.runner import PassRunner
-from tests.building import parse
+from tests.harness.building import parse
 from workers.host.isolation import Sandbox
 from workers.iree_backend.compile import recipes
 from workers.iree_backend.compile.compiler import Compiler
