@@ -7,7 +7,7 @@ import onnx_ir as ir
 from passes.clustering.live import describe
 from passes.graph.control import Turns, handed_on, is_idle, is_read, named_bodies, turns_of
 from passes.shapes import ShapeAnalysis
-from passes.shapes.control_flow import known_condition
+from passes.symbolic.info import known_condition
 
 
 @dataclass(frozen=True, eq=False)

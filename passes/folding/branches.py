@@ -5,7 +5,7 @@ import onnx_ir as ir
 from passes.folding.editor import Editor, detach
 from passes.graph.edges import bodies, canonical_order, nested_nodes
 from passes.shapes import ShapeAnalysis
-from passes.shapes.control_flow import known_condition
+from passes.symbolic.info import known_condition
 
 
 def inline_known_branches(order: list[ir.Node], analysis: ShapeAnalysis, editor: Editor) -> bool:

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from passes.shapes import ShapeAnalysis
-from passes.shapes.control_flow import known_condition
+from passes.symbolic.info import known_condition
 
 # These keep the order of elements, so with the same shape they change nothing.
 _ORDER_KEEPING = frozenset({"Reshape", "Expand", "Flatten", "Squeeze", "Tile"})

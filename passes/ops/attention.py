@@ -17,7 +17,7 @@ from passes.ops.needs import (
 )
 from passes.ops.record import Op, Operands, Shape, contrib
 from passes.shapes import Expr
-from passes.shapes.expr import product
+from passes.symbolic.expr import product
 
 
 def _in_heads(shape: Shape, heads: int) -> Shape:

@@ -1,13 +1,17 @@
 """The sizes of one call of a decoder, as GroupQueryAttention reads them, and what they must satisfy."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from passes.ops.needs import Indices, Needs, any_of, at_most, below, equal, excess, fits, single, stretches
 from passes.ops.record import CONTRIB, Operands
-from passes.shapes import Expr, ShapeAnalysis
-from passes.shapes.expr import ZERO, extremum, product
+from passes.shapes import Expr
+from passes.symbolic.expr import ZERO, extremum, product
+
+if TYPE_CHECKING:
+    from passes.shapes import ShapeAnalysis
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ def window_stops_at_padding(node: ir.Node, dtype: ir.DataType) -> bool:
     return dtype != ir.DataType.FLOAT or has_sink or is_capped or len(node.outputs) < 3
 
 
-def turn_of(node: ir.Node, shapes: ShapeAnalysis) -> Turn | None:
+def turn_of(node: ir.Node, shapes: "ShapeAnalysis") -> Turn | None:
     """None for any other op, and where a rank is not known."""
     given = Operands(node, shapes)
     if (node.domain, node.op_type) != (CONTRIB, "GroupQueryAttention") or not given.has(6):

@@ -18,8 +18,8 @@ from passes.ops.needs import (
     usually_zero,
 )
 from passes.ops.record import Op, Operands, Shape, alike, nothing
-from passes.shapes.exactness import LARGEST_DIM
-from passes.shapes.expr import product, total
+from passes.symbolic.bounds import LARGEST_DIM
+from passes.symbolic.expr import product, total
 
 
 def _reshape(given: Operands) -> Needs:

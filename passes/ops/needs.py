@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr, Symbol
-from passes.shapes.expr import ONE, ZERO, extremum, product
+from passes.symbolic.expr import ONE, ZERO, extremum, product
 
 Size = Expr | int
 

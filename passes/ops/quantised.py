@@ -8,7 +8,7 @@ from passes.ops.products import gemm, multiplied
 from passes.ops.record import Op, Operands, Shape, alike, contrib, nothing
 from passes.ops.windows import convolution, pool
 from passes.shapes import Expr
-from passes.shapes.expr import product
+from passes.symbolic.expr import product
 
 
 def _singles(given: Operands, *places: int) -> Needs:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from passes.ops.needs import Need
-from passes.shapes import Expr, ShapeAnalysis, Symbol, Unknown
+from passes.shapes import Expr, Symbol, Unknown
+
+if TYPE_CHECKING:
+    from passes.shapes import ShapeAnalysis
 
 Shape = tuple[Expr, ...]
 CONTRIB = "com.microsoft"
@@ -18,7 +21,7 @@ ANY = None
 @dataclass(frozen=True)
 class Operands:
     node: ir.Node
-    shapes: ShapeAnalysis
+    shapes: "ShapeAnalysis"
 
     def __getitem__(self, place: int) -> Shape:
         """Empty if the operand is left out, or its rank is not known."""

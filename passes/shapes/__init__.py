@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from passes.shapes.answers import Facts, ShapeError, Unknown
-from passes.shapes.expr import Expr, Symbol
+from passes.symbolic.expr import Expr, Symbol
 
 if TYPE_CHECKING:
     from passes.shapes.analysis import ShapeAnalysis

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from passes.shapes.answers import Facts, Unknown
-from passes.shapes.expr import Expr
 from passes.shapes.inference import Inference
-from passes.shapes.info import Info
 from passes.shapes.naming import canonical_symbols
 from passes.shapes.symbols import Limits, SymbolTable
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import Info
 
 
 class ShapeAnalysis:

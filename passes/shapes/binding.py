@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from passes.shapes.expr import Expr
+from passes.symbolic.expr import Expr
 
 _FORMULA = re.compile("[-+*/]")
 

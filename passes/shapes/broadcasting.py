@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from passes.shapes.atoms import Operation, Symbol
 from passes.shapes.call import MisfitError
-from passes.shapes.expr import ONE, Expr, broadcast_of
+from passes.symbolic.atoms import Operation, Symbol
+from passes.symbolic.expr import ONE, Expr, broadcast_of
 
 
 def agree(dims: Iterable[Expr]) -> Expr:

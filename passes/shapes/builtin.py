@@ -8,7 +8,7 @@ import onnx_ir as ir
 from passes.graph.edges import bodies
 from passes.shapes.call import Call, describe
 from passes.shapes.foreign import Runtime
-from passes.shapes.info import Info, Result
+from passes.symbolic.info import Info, Result
 
 _REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 _IR_VERSION = 10

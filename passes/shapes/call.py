@@ -7,9 +7,9 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of
-from passes.shapes.expr import Expr, extremum
-from passes.shapes.info import MAX_ELEMENTS, Element, Info, Result
 from passes.shapes.symbols import SymbolTable
+from passes.symbolic.expr import Expr, extremum
+from passes.symbolic.info import MAX_ELEMENTS, Element, Info, Result
 
 
 class UndecidedError(Exception):

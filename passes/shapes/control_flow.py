@@ -9,18 +9,11 @@ import onnx_ir as ir
 
 from passes.shapes.builtin import declared, without_shapes
 from passes.shapes.call import Call, MisfitError, describe
-from passes.shapes.expr import Expr
-from passes.shapes.info import DT, Info, Ratio, Result
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import DT, Info, Ratio, Result, known_condition
 
 if TYPE_CHECKING:
     from passes.shapes.inference import Inference
-
-
-def known_condition(info: Info) -> bool | None:
-    integers = info.integers()
-    if integers is None or len(integers) != 1 or integers[0].constant is None:
-        return None
-    return bool(integers[0].constant)
 
 
 def seen_from_outside(info: Info | None, bodies: Sequence[ir.Graph]) -> Result:

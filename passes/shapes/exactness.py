@@ -10,12 +10,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.graph.ops import SHAPE_ARITHMETIC
-from passes.shapes.bounds import interval
 from passes.shapes.call import Call
-from passes.shapes.expr import Expr
-from passes.shapes.info import DT
+from passes.symbolic.bounds import LARGEST_DIM, interval
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import DT
 
-LARGEST_DIM = 2**31 - 1
 _FARTHEST_USE = 24
 """Steps of shape arithmetic between a size and the op that it is for."""
 

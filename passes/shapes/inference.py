@@ -12,9 +12,12 @@ from passes.graph.withheld import Withheld
 from passes.shapes import builtin, control_flow
 from passes.shapes.answers import ShapeError
 from passes.shapes.call import Call, MisfitError, UndecidedError, describe
-from passes.shapes.expr import Expr
 from passes.shapes.foreign import runtime_of
-from passes.shapes.info import (
+from passes.shapes.rules import RULES
+from passes.shapes.symbols import SymbolTable
+from passes.shapes.twins import Twins, fingerprint
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import (
     FLOATS,
     MAX_ELEMENTS,
     Element,
@@ -23,9 +26,6 @@ from passes.shapes.info import (
     describe_tensor,
     is_followed,
 )
-from passes.shapes.rules import RULES
-from passes.shapes.symbols import SymbolTable
-from passes.shapes.twins import Twins, fingerprint
 
 MAX_COMPLEXITY = 64  # a longer expression becomes a fresh symbol, which keeps the cost of a node bounded
 _INT64_LIMIT = 2**63

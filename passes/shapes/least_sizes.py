@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from passes.shapes.analysis import ShapeAnalysis
 from passes.shapes.call import is_negative_at
-from passes.shapes.expr import Expr
+from passes.symbolic.expr import Expr
 
 _LONGEST_SEARCH = 4096
 

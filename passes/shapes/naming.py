@@ -5,8 +5,8 @@ import re
 import unicodedata
 from collections.abc import Container, Sequence
 
-from passes.shapes.atoms import Atom, Symbol
-from passes.shapes.expr import Expr
+from passes.symbolic.atoms import Atom, Symbol
+from passes.symbolic.expr import Expr
 
 _SPELLED = {"+": " plus ", "-": " minus ", "*": " times ", "/": " over "}
 

@@ -5,7 +5,7 @@ import math
 import onnx_ir as ir
 
 from passes.shapes import ShapeAnalysis, Unknown
-from passes.shapes.expr import product
+from passes.symbolic.expr import product
 
 
 def byte_size(value: ir.Value, shapes: ShapeAnalysis) -> int | None:

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from passes.graph.maps import map_type
 from passes.graph.names import NamePool
 from passes.shapes.answers import Facts
-from passes.shapes.expr import Expr, Symbol
-from passes.shapes.info import Result
 from passes.shapes.naming import identifier, is_identifier
+from passes.symbolic.expr import Expr, Symbol
+from passes.symbolic.info import Result
 
 Kind = Literal["shape", "value"]
 Limits = dict[tuple[Expr, int], ir.Node]

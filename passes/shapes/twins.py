@@ -8,8 +8,8 @@ from collections.abc import Hashable, Mapping
 import onnx_ir as ir
 
 from passes.graph.ops import RANDOM
-from passes.shapes.info import Info
 from passes.shapes.rules import RULES
+from passes.symbolic.info import Info
 
 _ORDER_KEEPING = frozenset({"Identity", "Reshape", "Expand", "Cast"})  # copies, if shape and dtype stay
 

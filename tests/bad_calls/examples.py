@@ -13,8 +13,8 @@ import onnx_ir as ir
 from benchmarks.operators import plain_cases
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.folding import fold_shapes
+from passes.needs.agreements import agreements, are_over, may_broadcast_unforeseen
 from passes.ops import OPS
-from passes.ops.agreements import agreements, are_over, may_broadcast_unforeseen
 from passes.opsets.upgrade import upgrade_opset
 from passes.shapes import ShapeError
 from tests.sweep.cases import all_cases

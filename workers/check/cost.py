@@ -11,7 +11,7 @@ import onnx_ir as ir
 from passes.graph.edges import nested_nodes, operands
 from passes.ops import Operands
 from passes.shapes import Expr, ShapeAnalysis
-from passes.shapes.expr import ONE, ZERO, extremum, product, total
+from passes.symbolic.expr import ONE, ZERO, extremum, product, total
 
 _WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
 _WORK_OF_AN_ELEMENT = 8

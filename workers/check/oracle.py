@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
-from passes.ops import Agreement, Divisor, Indices, needs_of
+from passes.needs import needs_of
+from passes.ops.needs import Agreement, Divisor, Indices
 from passes.shapes import ShapeAnalysis, Unknown
 from workers.check.adapting import adapt
 from workers.check.compare import Array

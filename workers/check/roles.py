@@ -6,10 +6,11 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from passes.ops import Divisor, Indices, Operands, needs_of
-from passes.ops.needs import Need
+from passes.needs import needs_of
+from passes.ops import Operands
+from passes.ops.needs import Divisor, Indices, Need
 from passes.shapes import Expr, ShapeAnalysis, Unknown
-from passes.shapes.expr import ZERO, extremum
+from passes.symbolic.expr import ZERO, extremum
 from workers.check.forms import Form, forms_of
 from workers.check.quantised_ops import Places, operand_at, signature
 from workers.check.spans import SAME_ELEMENTS, span_of

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passes.ops import Agreement, Indices, needs_of
+from passes.needs import needs_of
+from passes.ops.needs import Agreement, Indices
 from passes.shapes import Expr, ShapeAnalysis
-from passes.shapes.atoms import Operation
+from passes.symbolic.atoms import Operation
 from workers.check.spans import span_of
 
 Sizes = Mapping[str, int]

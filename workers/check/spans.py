@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from passes.graph.edges import constant_of
 from passes.shapes import Expr, ShapeAnalysis
-from passes.shapes.expr import extremum
+from passes.symbolic.expr import extremum
 
 Span = tuple[Expr, Expr]
 """The least and the greatest that an element may be."""

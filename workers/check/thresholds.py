@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from passes.graph.edges import constant_of
 from passes.shapes import Expr, ShapeAnalysis, Unknown
-from passes.shapes.atoms import Operation
+from passes.symbolic.atoms import Operation
 from workers.check.landmarks import BOUNDS
 from workers.check.roles import COMPARISONS, truncates
 

@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of, operands
-from passes.ops import OPS, why_not_compiled
+from passes.needs import why_not_compiled
+from passes.ops import OPS
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import ShapeAnalysis, Unknown
 from passes.shards.positions import op_name

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from farm_runtime.bundle.program import SizeGuard
-from passes.ops.agreements import agreements, are_over, limits
+from passes.needs.agreements import agreements, are_over, limits
 from passes.shapes import Expr
 from passes.shapes.naming import identifier
 from workers.planning.numbering import Numbering

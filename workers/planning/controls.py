@@ -11,7 +11,7 @@ from passes.graph import control
 from passes.graph.control import Turns, handed_on, is_read
 from passes.graph.edges import constant_of
 from passes.shapes import ShapeAnalysis, Unknown
-from passes.shapes.control_flow import known_condition
+from passes.symbolic.info import known_condition
 from workers import backend
 from workers.planning.placed import Entered, label
 

@@ -14,8 +14,8 @@ from passes.clustering.regions import Region, main_region, regions_of
 from passes.folding.bodies import make_plain
 from passes.folding.editor import Editor
 from passes.graph.edges import bodies, nested_nodes
-from passes.ops import needs_of
-from passes.ops.agreements import may_broadcast_unforeseen
+from passes.needs import needs_of
+from passes.needs.agreements import may_broadcast_unforeseen
 from passes.runner import PassRunner
 from workers import backend
 from workers.planning.constant_folding import fold_constants

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from passes.graph.maps import set_maps_aside
 from passes.graph.names import NamePool
-from passes.shapes.info import MAX_ELEMENTS
+from passes.symbolic.info import MAX_ELEMENTS
 from workers.planning.failures import PlanningError
 from workers.planning.given import JobBrief, Outline, PinValue
 from workers.planning.parsing import parse

@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from passes.graph.inlining import inline_functions
 from passes.graph.maps import set_maps_aside
-from passes.graph.validation import validate
 from passes.opsets.nibbles import open_nibbles
 from passes.opsets.randomness import spell_out_randomness
 from passes.opsets.upgrade import upgrade_opset
+from passes.opsets.validation import validate
 from passes.runner import PassRunner
 from passes.shapes.foreign import consult
 from workers.planning.constants import ModelConstants, as_bytes

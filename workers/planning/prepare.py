@@ -10,14 +10,14 @@ import onnx_ir as ir
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
-from passes.ops.agreements import equalities
+from passes.needs.agreements import equalities
 from passes.opsets.widening import widen_float16
 from passes.runner import PassRunner
 from passes.shapes import Expr, ShapeAnalysis, ShapeError, bind_dims
 from passes.shapes.binding import bindable
 from passes.shapes.branch_inputs import BranchInputs, free_branch_inputs
-from passes.shapes.exactness import LARGEST_DIM
 from passes.shards import Use, encapsulate
+from passes.symbolic.bounds import LARGEST_DIM
 from workers.planning.constants import Reads
 from workers.planning.failures import InvalidModelError
 from workers.planning.given import JobBrief, Outline

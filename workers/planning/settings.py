@@ -12,7 +12,6 @@ import onnx_ir as ir
 
 from passes.graph.edges import bodies, constant_of
 from passes.graph.ops import SHAPE_ARITHMETIC
-from passes.shapes.info import INTEGERS, MAX_ELEMENTS
 from passes.shards.positions import (
     DECIDING,
     FILLING,
@@ -21,6 +20,7 @@ from passes.shards.positions import (
     may_decide,
     op_name,
 )
+from passes.symbolic.info import INTEGERS, MAX_ELEMENTS
 
 _ARITHMETIC = SHAPE_ARITHMETIC | FILLING
 _STEERING = {

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from farm_runtime.bundle.control import Body, Control, Order, within
-from passes.ops.agreements import are_over
-from passes.ops.origins import table_lengths
+from passes.needs.agreements import are_over
+from passes.needs.origins import table_lengths
 from passes.opsets.randomness import is_seed
 from passes.shapes import Expr, Unknown
 from passes.shards import Use

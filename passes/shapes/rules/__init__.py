@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from passes.graph.ops import BROADCASTING
 from passes.shapes.call import Rule
-from passes.shapes.rules import contrib, creation, elementwise, indexing, layout, linear, opaque, spatial
+from passes.shapes.rules import backend, contrib, creation, elementwise, indexing, layout, linear, spatial
 
 
 class Entry(NamedTuple):
@@ -20,4 +20,4 @@ RULES: dict[tuple[str, str], Entry] = {
     ("", op): Entry(rule, _SINCE.get(op, 1))
     for family in (creation, elementwise, indexing, layout, linear, spatial)
     for op, rule in family.RULES.items()
-} | {key: Entry(rule, 1) for key, rule in (contrib.RULES | opaque.RULES).items()}
+} | {key: Entry(rule, 1) for key, rule in (contrib.RULES | backend.RULES).items()}

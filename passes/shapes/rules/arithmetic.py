@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from passes.shapes.call import Call
 from passes.shapes.exactness import is_held_exactly
-from passes.shapes.expr import Expr, total
-from passes.shapes.info import DT, FLOATS, INTEGERS, Element, Ratio
 from passes.shapes.rules import ratios
+from passes.symbolic.expr import Expr, total
+from passes.symbolic.info import DT, FLOATS, INTEGERS, Element, Ratio
 
 _GROWING = ("Add", "Sub", "Mul", "Pow", "Sum")
 

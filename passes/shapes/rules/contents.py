@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from passes.shapes.expr import Expr
-from passes.shapes.info import MAX_ELEMENTS, Element, Info
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import MAX_ELEMENTS, Element, Info
 
 Grid = NDArray[np.object_]
 

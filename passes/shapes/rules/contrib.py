@@ -2,10 +2,10 @@
 
 from passes.shapes.broadcasting import broadcast
 from passes.shapes.call import Call, Rule, UndecidedError, describe
-from passes.shapes.expr import Expr
-from passes.shapes.info import DT, Result
 from passes.shapes.rules import elementwise, layout, linear, spatial
 from passes.shapes.rules.elementwise import like_first
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import DT, Result
 
 
 def _skip_normalization(call: Call) -> list[Result]:

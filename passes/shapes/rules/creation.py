@@ -7,9 +7,9 @@ import numpy as np
 from passes.shapes.broadcasting import broadcast
 from passes.shapes.call import Call, MisfitError, Rule
 from passes.shapes.exactness import is_held_exactly
-from passes.shapes.expr import Expr, product
-from passes.shapes.info import DT, MAX_ELEMENTS, Element, Ratio, Result, describe_tensor
 from passes.shapes.rules.contents import flat, known_grid, small_shape
+from passes.symbolic.expr import Expr, product
+from passes.symbolic.info import DT, MAX_ELEMENTS, Element, Ratio, Result, describe_tensor
 
 
 def _shape(call: Call) -> Result:

@@ -6,9 +6,9 @@ import onnx_ir as ir
 from passes.graph.ops import BROADCASTING
 from passes.shapes.broadcasting import broadcast
 from passes.shapes.call import Call, Rule
-from passes.shapes.info import DT, Result
 from passes.shapes.rules import arithmetic
 from passes.shapes.rules.contents import grid, small_shape
+from passes.symbolic.info import DT, Result
 
 _PREDICATES = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf")
 _COMPUTED = (

@@ -5,9 +5,9 @@ from contextlib import suppress
 import numpy as np
 
 from passes.shapes.call import Call, MisfitError, Rule, UndecidedError, describe
-from passes.shapes.expr import ONE, ZERO, Expr
-from passes.shapes.info import DT, Result
 from passes.shapes.rules.contents import flat, known_grid, small_shape
+from passes.symbolic.expr import ONE, ZERO, Expr
+from passes.symbolic.info import DT, Result
 
 _FAR = 2**31 - 1  # exporters write this, or more, for "to the end"
 _MAX_COMPLEXITY = 24  # clamping longer expressions is slow, and gives nothing that anyone could use

@@ -4,9 +4,9 @@ import numpy as np
 
 from passes.shapes.broadcasting import agree
 from passes.shapes.call import Call, MisfitError, Rule, UndecidedError, describe
-from passes.shapes.expr import ONE, Expr, product, total
-from passes.shapes.info import Result, is_positive_unless_empty
 from passes.shapes.rules.contents import flat, grid, known_grid, small_shape
+from passes.symbolic.expr import ONE, Expr, product, total
+from passes.symbolic.info import Result, is_positive_unless_empty
 
 
 def _means_itself(call: Call, entry: Expr, has_wildcard: bool) -> bool:

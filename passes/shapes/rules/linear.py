@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from passes.graph.ops import REDUCTIONS
 from passes.shapes.broadcasting import agree, broadcast
 from passes.shapes.call import Call, MisfitError, Rule, UndecidedError, describe
-from passes.shapes.expr import ONE, Expr, product, total
-from passes.shapes.info import DT, Result
 from passes.shapes.rules.arithmetic import fit, survives_doubles
+from passes.symbolic.expr import ONE, Expr, product, total
+from passes.symbolic.info import DT, Result
 
 
 def matmul_shape(left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:

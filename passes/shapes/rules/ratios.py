@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from passes.shapes.call import Call
 from passes.shapes.exactness import is_held_exactly
-from passes.shapes.expr import Expr
-from passes.shapes.info import DT, Element, Ratio
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import DT, Element, Ratio
 
 _LARGEST_BOTTOM = 2**16
 _MAX_COMPLEXITY = 32

@@ -7,10 +7,10 @@ import numpy as np
 
 from passes.shapes.broadcasting import agree
 from passes.shapes.call import Call, MisfitError, Rule
-from passes.shapes.expr import Expr
-from passes.shapes.info import DT, Element, Ratio, Result
 from passes.shapes.rules import ratios
 from passes.shapes.rules.arithmetic import truncated
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import DT, Element, Ratio, Result
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
 

@@ -4,7 +4,9 @@ import onnx_ir as ir
 import pytest
 
 from farm_runtime.engines.reference import onnxruntime
-from passes.ops import OPS, Agreement, Indices, needs_of, why_not_compiled
+from passes.needs import needs_of, why_not_compiled
+from passes.ops import OPS
+from passes.ops.needs import Agreement, Indices
 from passes.shapes import ShapeAnalysis
 from tests.harness.building import parse
 

@@ -13,7 +13,7 @@ import onnx
 from iree.compiler import ir as mlir
 from iree.compiler.passmanager import PassManager
 
-from passes.shapes.rules import opaque
+from passes.ops import opaque
 from workers.iree_backend.guards.placing import GUARD
 from workers.iree_backend.mlir.contexts import new_context
 

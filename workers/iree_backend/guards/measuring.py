@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from passes.ops.opaque import FIRST_ELEMENT
 from passes.shapes import Expr, ShapeAnalysis, Symbol
-from passes.shapes.atoms import Atom, Monomial
-from passes.shapes.expr import broadcast_of, extremum, product, total
-from passes.shapes.rules.opaque import FIRST_ELEMENT
+from passes.symbolic.atoms import Atom, Monomial
+from passes.symbolic.expr import broadcast_of, extremum, product, total
 
 
 class Reading(NamedTuple):

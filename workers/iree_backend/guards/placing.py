@@ -14,13 +14,13 @@ import onnx_ir as ir
 
 from passes.folding.editor import Editor
 from passes.graph.edges import nested_nodes, operands
-from passes.ops import Agreement, Divisor, Indices, Operands, needs_of
-from passes.ops.agreements import limits
-from passes.ops.needs import any_of
-from passes.ops.origins import origin
+from passes.needs import needs_of
+from passes.needs.agreements import limits
+from passes.needs.origins import origin
+from passes.ops import Operands, opaque
+from passes.ops.needs import Agreement, Divisor, Indices, any_of
 from passes.shapes import Expr, ShapeAnalysis
 from passes.shapes.naming import is_foreseen
-from passes.shapes.rules import opaque
 from workers.iree_backend.guards.measuring import Measures
 from workers.messages.results import Complaint
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from farm_runtime.bundle.parameters import parameter_key
 from farm_runtime.records import Record
+from passes.ops import opaque
 from passes.shapes import Expr
-from passes.shapes.rules import opaque
 from workers.iree_backend.kernels.routine import EXECUTABLE
 from workers.iree_backend.link.conventions import DEVICE_LOCAL, TRANSFER_AND_STORAGE, succession_mark
 from workers.iree_backend.mlir.builder import BYTES, Code, Index

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.folding.editor import Editor, detach
+from passes.ops import opaque
 from passes.shapes import Expr, Symbol
-from passes.shapes.rules import opaque
 from workers.iree_backend.kernels.dispatches import Dispatch, Dispatches
 from workers.iree_backend.kernels.families.kernel import Kernel
 from workers.iree_backend.kernels.routine import Routine, executable, routine

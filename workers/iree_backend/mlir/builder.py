@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import MethodType
 
 from passes.shapes import Expr
-from passes.shapes.atoms import Atom, Symbol
+from passes.symbolic.atoms import Atom, Symbol
 
 POINTER = "!llvm.ptr"
 AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from passes.shapes.rules import opaque
+from passes.ops import opaque
 from workers.iree_backend.rewrites.site import Replacement, Rewrite, Site
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

@@ -1,6 +1,6 @@
 """Ops that the farm writes whole, as loops for any target, because IREE lacks them or trusts their operands."""
 
-from passes.shapes.rules import opaque
+from passes.ops import opaque
 from passes.shards.positions import op_name
 from workers.iree_backend.formulas.procedures import (
     fourier,

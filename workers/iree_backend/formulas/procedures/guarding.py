@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from passes.ops import opaque
 from passes.shapes import Expr, Symbol
-from passes.shapes.atoms import Atom
-from passes.shapes.rules import opaque
+from passes.symbolic.atoms import Atom
 from workers.iree_backend.formulas.procedures.writer import INT64, LARGEST_DIM, Array, Procedure, Writer
 from workers.iree_backend.link.conventions import REPORT_LENGTH
 from workers.iree_backend.mlir import loops

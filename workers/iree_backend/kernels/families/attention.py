@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from passes.shapes import Expr
-from passes.shapes.expr import ZERO
+from passes.symbolic.expr import ZERO
 from workers.iree_backend.kernels.cpus import FLOATS
 from workers.iree_backend.kernels.families.head import Direct, Head, Tiled
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr
-from passes.shapes.expr import extremum
+from passes.symbolic.expr import extremum
 from workers.iree_backend.kernels.families.codes import Codes
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame

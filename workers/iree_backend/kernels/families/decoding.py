@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from passes.shapes import Expr
-from passes.shapes.expr import extremum, product
+from passes.symbolic.expr import extremum, product
 from workers.iree_backend.kernels.families.attention import LOWEST, Attention, Workgroup
 from workers.iree_backend.kernels.families.kernel import (
     WORKGROUP_ELEMENTS,

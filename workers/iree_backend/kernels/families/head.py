@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from passes.shapes.expr import ONE, ZERO
+from passes.symbolic.expr import ONE, ZERO
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from passes.shapes import Expr
-from passes.shapes.expr import product
+from passes.symbolic.expr import product
 from workers.iree_backend.kernels.cpus import Cpu
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term, load, walk

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from passes.shapes import Expr
-from passes.shapes.expr import ZERO, product
+from passes.symbolic.expr import ZERO, product
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.packing import Panels
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel

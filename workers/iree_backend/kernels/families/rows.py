@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, ZERO, product
+from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, Grid, Kernel, ceil, typical
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import REDUCTIONS, Term, walk

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from passes.shapes import Expr
-from passes.shapes.expr import product
+from passes.symbolic.expr import product
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, typical
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame

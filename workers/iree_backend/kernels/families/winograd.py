@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from numpy.polynomial.polynomial import polyfromroots
 
 from passes.shapes import Expr
-from passes.shapes.expr import product
+from passes.symbolic.expr import product
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.sliding import Slide, both, unravel
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame

@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, product
+from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.families.attention import Attention, Filler
 from workers.iree_backend.kernels.selection.elementwise import FORMULAS
 from workers.iree_backend.kernels.selection.masks import spelt_out

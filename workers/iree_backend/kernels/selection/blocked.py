@@ -1,7 +1,7 @@
 """onnxruntime's `MatMulNBits`."""
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, product
+from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.cpus import FLOATS, Cpu
 from workers.iree_backend.kernels.families.blocked import BlockedProduct
 from workers.iree_backend.kernels.families.codes import CodePacking, Codes

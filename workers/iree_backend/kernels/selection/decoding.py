@@ -2,7 +2,7 @@
 
 from passes.ops.caches import window_stops_at_padding
 from passes.shapes import Expr
-from passes.shapes.expr import extremum, product
+from passes.symbolic.expr import extremum, product
 from workers.iree_backend.kernels.families.caching import Caching, Rotary
 from workers.iree_backend.kernels.families.decoding import Decoding, Merging
 from workers.iree_backend.kernels.families.turn import Turn

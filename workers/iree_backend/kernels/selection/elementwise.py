@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from passes.shapes.expr import ONE
+from passes.symbolic.expr import ONE
 from workers.iree_backend.kernels.selection.reading import Reading, Result, Rule, as_float, follows_kernel
 from workers.iree_backend.kernels.writing.terms import BOOL, FLOAT, Term, apply, number, walk
 from workers.iree_backend.kernels.writing.views import UnfitError

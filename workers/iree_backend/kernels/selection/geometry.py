@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, ZERO, product
+from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.families.sliding import Slide, taps_of
 from workers.iree_backend.kernels.selection.reading import Reading
 from workers.iree_backend.kernels.writing.terms import Term

@@ -6,7 +6,7 @@ from functools import partial
 
 from passes.graph.edges import constant_of
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, ZERO, extremum, product
+from passes.symbolic.expr import ONE, ZERO, extremum, product
 from workers.iree_backend.kernels.families.joining import Joining
 from workers.iree_backend.kernels.selection.reading import Reading, Rule, as_float
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, ZERO, product
+from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.cpus import FLOATS, Dot
 from workers.iree_backend.kernels.families import winograd
 from workers.iree_backend.kernels.families.kernel import typical

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from passes.shapes import Expr
-from passes.shapes.expr import product
+from passes.symbolic.expr import product
 from workers.iree_backend.kernels.selection.reading import Reading, Rule, as_float
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError, View

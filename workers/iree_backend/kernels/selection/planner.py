@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, product
+from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.cpus import Cpu
 from workers.iree_backend.kernels.families.kernel import Kernel
 from workers.iree_backend.kernels.families.rows import Rows

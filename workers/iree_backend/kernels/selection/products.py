@@ -5,8 +5,8 @@ import math
 from dataclasses import replace
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, ZERO, extremum, product
 from passes.shards.positions import op_name
+from passes.symbolic.expr import ONE, ZERO, extremum, product
 from workers.iree_backend.kernels.cpus import FLOATS, HALF_WEIGHTS
 from workers.iree_backend.kernels.families.kernel import ceil
 from workers.iree_backend.kernels.families.window import Combining, Window

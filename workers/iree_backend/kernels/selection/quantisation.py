@@ -5,7 +5,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-from passes.shapes.expr import ONE
+from passes.symbolic.expr import ONE
 from workers.iree_backend.kernels.selection.reading import Reading, Rule, as_float
 from workers.iree_backend.kernels.writing.terms import BOOL, FLOAT, INT32, Term, apply, load, number
 from workers.iree_backend.kernels.writing.views import UnfitError, View

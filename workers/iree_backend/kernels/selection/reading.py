@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from passes.graph.edges import constant_of, operands
 from passes.shapes import Expr, ShapeAnalysis, Unknown
-from passes.shapes.expr import ONE, ZERO, product
+from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.selection.planner import Planner
 from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load, number

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from passes.shapes.expr import ONE, ZERO
+from passes.symbolic.expr import ONE, ZERO
 from workers.iree_backend.kernels.writing import functions
 from workers.iree_backend.kernels.writing.terms import BOOL, FLOAT, Term
 from workers.iree_backend.kernels.writing.views import Axis, Buffer, View

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from passes.shapes import Expr
-from passes.shapes.expr import ZERO
+from passes.symbolic.expr import ZERO
 from workers.iree_backend.kernels.writing.views import View
 
 FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from passes.shapes import Expr
-from passes.shapes.expr import ONE, ZERO, product
+from passes.symbolic.expr import ONE, ZERO, product
 
 Shape = tuple[Expr, ...]
 Run = tuple[Expr, Expr]

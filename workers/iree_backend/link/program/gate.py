@@ -11,7 +11,7 @@ from typing import Self
 from farm_runtime.bundle.program import Program, SizeGuard
 from farm_runtime.bundle.stamp import ANY_SIZE, FRESH_SEED, MARK_WORDS, blank_stamp
 from passes.shapes import Expr, Symbol
-from passes.shapes.atoms import Atom
+from passes.symbolic.atoms import Atom
 from workers.iree_backend.link.conventions import BUFFER, FENCE, VIEW, awaiting, body_guard
 from workers.iree_backend.link.program.routines import SESSION_PRESENT
 from workers.iree_backend.link.program.writer import VmWriter, element_of, views

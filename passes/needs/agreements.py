@@ -4,10 +4,11 @@ from collections.abc import Container, Iterable
 
 import onnx_ir as ir
 
-from passes.ops import Agreement, needs_of
+from passes.needs import needs_of
+from passes.ops.needs import Agreement
 from passes.shapes import Expr, ShapeAnalysis
 from passes.shapes.broadcasting import may_stretch
-from passes.shapes.expr import extremum
+from passes.symbolic.expr import extremum
 
 
 def agreements(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:

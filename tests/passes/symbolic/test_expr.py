@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from passes.shapes import Expr, Symbol
-from passes.shapes.expr import broadcast_of, extremum
+from passes.symbolic.expr import broadcast_of, extremum
 
 NAMES = ("a", "b", "c")
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}

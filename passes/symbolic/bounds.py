@@ -5,10 +5,12 @@ from __future__ import annotations
 from math import inf
 from typing import TYPE_CHECKING
 
-from passes.shapes.atoms import Atom, Operation, Symbol, without
+from passes.symbolic.atoms import Atom, Operation, Symbol, without
 
 if TYPE_CHECKING:
-    from passes.shapes.expr import Expr
+    from passes.symbolic.expr import Expr
+
+LARGEST_DIM = 2**31 - 1
 
 
 def interval(expr: Expr, largest: float = inf) -> tuple[float, float]:

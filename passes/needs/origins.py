@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from passes.ops import Indices, needs_of
+from passes.needs import needs_of
+from passes.ops.needs import Indices
 from passes.shapes import ShapeAnalysis
 
 _SAME_ELEMENTS = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")

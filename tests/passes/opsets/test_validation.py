@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 from passes.graph.edges import GraphError
-from passes.graph.validation import validate
+from passes.opsets.validation import validate
 from tests.harness.building import parse
 
 GRAPH = "g (float[2] x) => (float[2] y) { k = Constant<value_float = 2.0>()  [name] y = Mul(x, k) }"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from passes.shapes.expr import Expr
+    from passes.symbolic.expr import Expr
 
 
 @dataclass(frozen=True, slots=True)

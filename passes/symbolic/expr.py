@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Mapping
 from math import gcd, inf, prod
 from typing import Literal
 
-from passes.shapes.atoms import Atom, Monomial, Operation, Symbol, Term, print_terms, without
-from passes.shapes.bounds import interval, proves_nonnegative
+from passes.symbolic.atoms import Atom, Monomial, Operation, Symbol, Term, print_terms, without
+from passes.symbolic.bounds import interval, proves_nonnegative
 
 __all__ = ["ONE", "ZERO", "Expr", "Symbol", "broadcast_of", "extremum", "product", "total"]
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from passes.graph.withheld import Withheld
-from passes.shapes.expr import Expr
+from passes.symbolic.expr import Expr
 
 MAX_ELEMENTS = 64  # contents are followed only in tensors this small
 MAX_FLOAT_CONSTANT = 8  # enough for Resize's scales
@@ -101,3 +101,10 @@ def describe_tensor(tensor: ir.TensorProtocol) -> Result:
         return Result(dtype, dims)
     numbers = tensor.numpy().ravel().tolist() if size else []
     return Result(dtype, dims, numbers if dtype in FLOATS else [Expr.of(int(number)) for number in numbers])
+
+
+def known_condition(info: Info) -> bool | None:
+    integers = info.integers()
+    if integers is None or len(integers) != 1 or integers[0].constant is None:
+        return None
+    return bool(integers[0].constant)

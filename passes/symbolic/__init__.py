@@ -1,0 +1,1 @@
+"""Expressions of sizes, and what can be known of a value in terms of them."""
