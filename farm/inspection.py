@@ -13,8 +13,8 @@ from farm_runtime.errors import UsageError
 from passes.graph.edges import GraphError
 from passes.runner import PassRunner
 from passes.shapes import ShapeAnalysis, ShapeError, Unknown, bind_dims
-from workers.planning.loading import load_graph
-from workers.planning.prepare import dim_names, require_dims
+from workers.planning.loading.load import load_graph
+from workers.planning.preparing.prepare import dim_names, require_dims
 
 
 def shapes_of(model_name: str, dims: Mapping[str, int]) -> dict[str, list[int | str] | None]:

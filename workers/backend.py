@@ -6,8 +6,8 @@ A build where nothing changed imports this, so whatever needs onnx is imported o
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from farm_runtime.bundle.layout import block_of, functions_of
 from farm_runtime.bundle.program import Program
+from farm_runtime.bundle.segments import block_of, functions_of
 from farm_runtime.bundle.target import Target
 from workers.iree_backend.compile.probe import ProbeError
 from workers.iree_backend.compile.targets import cpu_target, custom_target, gpu_target, host_target

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farm.building.guarded_listener import GuardedListener
-from farm.building.job_build import JobBuild
+from farm.building.job.job_build import JobBuild
 from farm.cache import Cache
 from farm.compiling.context import BuildContext
 from farm.compiling.spool import Spool

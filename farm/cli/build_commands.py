@@ -136,9 +136,9 @@ def clean(
     dry_run: Annotated[bool, Option("--dry-run", "-n", help="Only say what would be removed.")] = False,
 ) -> None:
     """Remove the bundles of jobs that have left the manifest."""
-    from farm.building import cleaning
     from farm.cli.summary import clean_summary
     from farm.manifest import read_job_names
+    from farm.output import cleaning
 
     jobs = {name for manifest in manifests for name in read_job_names(manifest)}
     for line in clean_summary(cleaning.clean(output.expanduser(), jobs, dry_run=dry_run), dry_run=dry_run):

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from farm.building.diagnostics import REPRODUCERS
+from farm.output.debug_files import REPRODUCERS
 from farm.output.publishing import PAGE
 from farm.reporting.report import JobReport, Report, ShardReport, VariantReport, why_failed
 from farm.reporting.text import counted, duration, listed_counts, size
 from farm_runtime.bundle.format import describe_variant
 
 if TYPE_CHECKING:
-    from farm.building.cleaning import Cleaned
+    from farm.output.cleaning import Cleaned
 
 _SLOWEST = 5
 _MOST_LINES = 5

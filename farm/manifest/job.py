@@ -10,7 +10,7 @@ from farm.manifest.limits import MAX_NAME_BYTES
 from farm.manifest.options import Options
 from farm.manifest.sections import Expect
 from farm_runtime.bundle.target import Target
-from workers.planning.given import JobBrief, PinValue
+from workers.planning.protocol.given import JobBrief, PinValue
 
 if TYPE_CHECKING:
     from farm.model.unsaved import Unsaved

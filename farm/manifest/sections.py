@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from farm.manifest.options import Options, option_meanings
-from workers.planning.given import PinValue
+from workers.planning.protocol.given import PinValue
 
 FORMAT = 1
 DYNAMIC = "dynamic"

@@ -14,8 +14,8 @@ from farm.reporting.explain import read_cluster_maps
 from farm.reporting.report import ClusterMap
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import WEIGHTS, file_in
-from farm_runtime.bundle.layout import Segment, segments_of
 from farm_runtime.bundle.program import ProgramStep
+from farm_runtime.bundle.segments import Segment, segments_of
 from farm_runtime.engines.cores import default_threads
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record

@@ -22,7 +22,7 @@ from farm.model.wire import (
     varint_field,
 )
 from farm_runtime.errors import UsageError
-from workers.planning.given import MAX_NESTING, MAX_NODES
+from workers.planning.protocol.given import MAX_NESTING, MAX_NODES
 
 _LFS_POINTER = b"version https://git-lfs"
 _SEARCHED_BYTES = 16384

@@ -16,7 +16,7 @@ from farm.model.stamp import Stamp
 from farm.model.storage import Stored, content_of
 from farm.model.wire import WireError, bytes_field, fields
 from farm_runtime.errors import UsageError
-from workers.planning.given import LEARNT_ATTRIBUTES, MOST_SCALAR_BYTES
+from workers.planning.protocol.given import LEARNT_ATTRIBUTES, MOST_SCALAR_BYTES
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ class _Listing(Record):
 class FileSet:
     root: Path
     listing: Path
-    looks_own: Callable[[str], bool]
-    """Judges a path that the listing lacks: the first release kept none."""
+    adopts: Callable[[Path, str], bool]
+    """Whether a build wrote a file under `root` that the listing lacks. See first_release.py."""
 
     def replace(self, files: Mapping[str, bytes]) -> list[Path]:
         """Makes `files` the build's only ones under `root`. Returns the places that a user's files kept from it."""
@@ -55,7 +55,7 @@ class FileSet:
         return {
             name: before.digests.get(name) or _digest(content_of(root / name))
             for name in found
-            if name in before.digests or self.looks_own(name)
+            if name in before.digests or self.adopts(root, name)
         }
 
     def _replace(self, files: Mapping[str, bytes]) -> tuple[list[Path], dict[str, str]]:

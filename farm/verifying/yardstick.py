@@ -24,7 +24,7 @@ from workers.check.editing import bodies
 from workers.check.exact_products import may_saturate
 from workers.check.quantised_ops import signature
 from workers.check.rounding import Rerounded
-from workers.planning.parsing import parse
+from workers.planning.loading.parsing import parse
 
 SEED = 1
 """Random ops get it in the source model and in the bundle, so that both draw the same numbers."""

@@ -6,8 +6,8 @@ import zlib
 
 import msgpack
 
-from farm.building.linking import Linked
-from farm.building.stored_plan import FirstCut, StoredPlan
+from farm.building.job.linking import Linked
+from farm.building.plans.stored_plan import FirstCut, StoredPlan
 from farm.cache import Cache
 from farm.cache.entry_format import FORMAT, MAX_PAYLOAD_BYTES, decode, encode, seal
 from farm.cache.store import entry_name

@@ -16,8 +16,8 @@ from passes.runner import PassRunner
 from tests.farm.model.test_weights_stay_out import fine_tune, typed
 from tests.harness.building import parse
 from tests.readers.mutation import NUMBERS, TEXTS, changed_bytes, some
-from tests.workers.planning.test_inlined_size import BOTH_BRANCHES, TWICE, chain
-from workers.planning.loading import load_graph
+from tests.workers.planning.loading.test_inlined_size import BOTH_BRANCHES, TWICE, chain
+from workers.planning.loading.load import load_graph
 
 _WORDS = [
     *(

@@ -26,7 +26,7 @@ def imports():
     [
         ("workers.tasks.compile_step", [LOWERING]),
         ("workers.tasks.shard_task", [LOWERING, CHECKER]),
-        ("farm.building.lookup", [LOWERING, CHECKER, PLANNER, DECIDES_NO_RESULT]),
+        ("farm.building.plans.lookup", [LOWERING, CHECKER, PLANNER, DECIDES_NO_RESULT]),
     ],
 )
 def test_a_key_covers_all_that_its_maker_imports(imports, root, in_its_key):

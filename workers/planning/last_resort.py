@@ -11,13 +11,13 @@ import onnx_ir as ir
 from passes.graph.maps import set_maps_aside
 from passes.graph.names import NamePool
 from passes.symbolic.info import MAX_ELEMENTS
-from workers.planning.failures import PlanningError
-from workers.planning.given import JobBrief, Outline, PinValue
-from workers.planning.parsing import parse
-from workers.planning.pins import pin_inputs
+from workers.planning.loading.parsing import parse
+from workers.planning.merging.wiring import input_terminal
 from workers.planning.plan import Constant, PlacedNode, PlannedStep, ShardCall, Terminal, VariantPlan
-from workers.planning.prepare import bind_inputs
-from workers.planning.wiring import input_terminal
+from workers.planning.preparing.pins import pin_inputs
+from workers.planning.preparing.prepare import bind_inputs
+from workers.planning.protocol.failures import PlanningError
+from workers.planning.protocol.given import JobBrief, Outline, PinValue
 
 _RESERVED = re.compile(r"[px]\d+")
 """A bundle feeds a step's inputs as x0, x1, ..., and its parameters as p0, p1, ..."""

@@ -13,17 +13,24 @@ import onnx_ir as ir
 from passes.graph.control import is_control
 from passes.opsets.expansion import has_function_body
 from passes.shards import Use
-from workers.planning.bisect import Bisection, SettledCluster
-from workers.planning.constant_folding import fold_constants
-from workers.planning.cutting import Cut, cut
-from workers.planning.failures import PlanningRunner
-from workers.planning.given import Outline
-from workers.planning.lent import Unlent
-from workers.planning.loading import Loading
-from workers.planning.merge import merge, require_runnable
-from workers.planning.messages import Outcome, Planned, PlanOrder, WantedContents, WantedShard, WantedShards
-from workers.planning.placed import Entered, Inside, Outside
-from workers.planning.prepare import VariantGraph, prepare
+from workers.planning.cutting.bisect import Bisection, SettledCluster
+from workers.planning.cutting.cut import Cut, cut
+from workers.planning.cutting.placed import Entered, Inside, Outside
+from workers.planning.loading.load import Loading
+from workers.planning.merging.merge import merge, require_runnable
+from workers.planning.preparing.constant_folding import fold_constants
+from workers.planning.preparing.prepare import VariantGraph, prepare
+from workers.planning.protocol.failures import PlanningRunner
+from workers.planning.protocol.given import Outline
+from workers.planning.protocol.lent import Unlent
+from workers.planning.protocol.messages import (
+    Outcome,
+    Planned,
+    PlanOrder,
+    WantedContents,
+    WantedShard,
+    WantedShards,
+)
 
 T = TypeVar("T")
 Wanted = WantedShards | WantedContents

@@ -8,10 +8,17 @@ from workers.host.isolation import Sandbox
 from workers.host.memory import within_memory
 from workers.messages.requests import Limits
 from workers.messages.results import Result
-from workers.planning.failures import PlanningRunner
-from workers.planning.lent import LentOutline, Unlent, WeightNeeded
-from workers.planning.messages import Outcome, PlanAnswer, Planned, PlanRequest, WantedContents, WantedShards
 from workers.planning.planner import Planner
+from workers.planning.protocol.failures import PlanningRunner
+from workers.planning.protocol.lent import LentOutline, Unlent, WeightNeeded
+from workers.planning.protocol.messages import (
+    Outcome,
+    PlanAnswer,
+    Planned,
+    PlanRequest,
+    WantedContents,
+    WantedShards,
+)
 from workers.tasks.core_usage import Meter
 
 _MOST_PAUSED = 4

@@ -10,14 +10,14 @@ import numpy as np
 from farm_runtime.bundle.calls import number_uses
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
-from farm_runtime.bundle.layout import Block, Compound, Part, Segment, block_of
 from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.protos import as_dtype
+from farm_runtime.bundle.segments import Block, Compound, Part, Segment, block_of
+from farm_runtime.earlier_formats.index_guards import Barred
 from farm_runtime.engines.device import Device, Tensor, view_behind
 from farm_runtime.engines.iree_module import View
 from farm_runtime.errors import FarmError
 from farm_runtime.forks import cached_property
-from farm_runtime.guarding.indices import Barred
 from farm_runtime.serving.guards import Admitted, Guard
 from farm_runtime.serving.in_place import Caches, bound_in_place, successions
 from farm_runtime.serving.lane import Lane

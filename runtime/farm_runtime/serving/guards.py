@@ -6,9 +6,9 @@ from typing import Any
 
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.program import Program, ProgramStep, SizeGuard
+from farm_runtime.bundle.sizes import division_by_zero, evaluate, listed, symbols_of
+from farm_runtime.earlier_formats.index_guards import Barred, Check, StoredIndexGuards
 from farm_runtime.errors import InputError
-from farm_runtime.guarding.indices import Barred, Check, StoredIndexGuards
-from farm_runtime.guarding.sizes import division_by_zero, evaluate, listed, symbols_of
 from farm_runtime.serving.fallback import Fallback
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from farm_runtime.bundle.control import Body, Branch, Loop, Rows
-from farm_runtime.bundle.layout import Block, Compound, Part
 from farm_runtime.bundle.protos import as_dtype
+from farm_runtime.bundle.segments import Block, Compound, Part
 from farm_runtime.engines.device import Tensor
 from farm_runtime.errors import InputError
 

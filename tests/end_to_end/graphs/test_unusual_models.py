@@ -72,7 +72,9 @@ def awkward_model():
     return model, np.float32(1042.25).tobytes()
 
 
-@pytest.mark.parametrize("broken", ["prepare.fold_shapes", "cutting.main_region", "merge.Wiring"])
+@pytest.mark.parametrize(
+    "broken", ["preparing.prepare.fold_shapes", "cutting.cut.main_region", "merging.merge.Wiring"]
+)
 def test_a_pass_that_fails_leaves_the_whole_model_to_onnxruntime_and_nothing_in_the_cache(
     lab, monkeypatch, broken
 ):
@@ -98,7 +100,7 @@ def test_a_pass_that_fails_leaves_the_whole_model_to_onnxruntime_and_nothing_in_
 def test_the_last_resort_still_refuses_a_wrong_dim_and_what_onnxruntime_refuses(lab, monkeypatch):
     with pytest.raises(farm.UsageError, match="not a valid model"):
         lab.build("g (float[4] x) => (float[4] y) { y = Add(x, nowhere) }")
-    monkeypatch.setattr("workers.planning.loading.upgrade_opset", lambda model: 1 / 0)
+    monkeypatch.setattr("workers.planning.loading.load.upgrade_opset", lambda model: 1 / 0)
     with pytest.raises(farm.UsageError, match='has no dim "m"'):
         lab.build("g (float[n] x) => (float[n] y) { y = Neg(x) }", dims={"m": 1})
 

@@ -12,7 +12,7 @@ from tests.farm.model.test_weights_stay_out import FEEDS, fine_tune, gated
 from tests.harness.building import Lab, parse
 from tests.harness.fake_ray import LostError
 from tests.harness.local_workers import _Worker
-from workers.planning.messages import PlanRequest
+from workers.planning.protocol.messages import PlanRequest
 
 FORGETFUL = "from workers.tasks import plan_task; plan_task._MOST_PAUSED = 0"
 REFUSES_SIN = """

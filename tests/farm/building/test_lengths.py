@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import farm
-from farm.building.families import families_of
+from farm.building.variants.families import families_of
 from farm.manifest import Job
 from farm_runtime.bundle.format import read_index
 from tests.harness.building import OTHER_CPU, Lab, parse

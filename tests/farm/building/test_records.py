@@ -11,7 +11,7 @@ from passes.shapes import Facts
 from passes.shards import Shard
 from tests.harness.building import Lab
 from workers.messages.results import Inferred
-from workers.planning.merge import require_agreement
+from workers.planning.merging.merge import require_agreement
 
 KIB = 1024
 TWO_SHARDS = """

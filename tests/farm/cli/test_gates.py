@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import farm
-from farm.building.job_build import JobBuild
+from farm.building.job.job_build import JobBuild
 from farm.compiling.context import BuildContext
 from farm.measuring import latency
 from farm_runtime.engines.reference import Reference

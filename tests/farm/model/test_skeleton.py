@@ -10,7 +10,7 @@ from farm_runtime.errors import UsageError
 from passes.graph.edges import constant_of
 from passes.runner import PassRunner
 from tests.harness.building import parse
-from workers.planning.loading import load_graph
+from workers.planning.loading.load import load_graph
 
 
 def model_with(seed, *, raw=True):

@@ -7,8 +7,8 @@ import pytest
 from farm_runtime import UsageError
 from farm_runtime.bundle.calls import number_uses
 from farm_runtime.bundle.format import FORMAT, module_file, read_index, sealed
-from farm_runtime.bundle.layout import block_of, segments_of
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
+from farm_runtime.bundle.segments import block_of, segments_of
 
 DIGEST = "0123456789abcdef" * 4
 

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 
 from farm_runtime.bundle.control import Body, Branch, Loop, Rows
-from farm_runtime.bundle.layout import Block, Compound
+from farm_runtime.bundle.segments import Block, Compound
 from workers.iree_backend.link.conventions import BUFFER, LIST, VIEW, body_guard
 from workers.iree_backend.link.program.writer import VmWriter, element_of, typed, views
 

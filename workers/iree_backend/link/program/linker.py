@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, Call, Function, number_uses, room_for
-from farm_runtime.bundle.layout import Compound
 from farm_runtime.bundle.parameters import parameter_key
+from farm_runtime.bundle.segments import Compound
 from farm_runtime.bundle.target import Target
 from workers.iree_backend.link.conventions import (
     BUFFER,

@@ -1,0 +1,1 @@
+"""One job's steps in order, from reading its model to putting its bundle in place."""

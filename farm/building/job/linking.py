@@ -1,0 +1,51 @@
+"""Gets a variant's module: from the cache, or by a link on the driver or a worker."""
+
+import asyncio
+from collections.abc import Mapping
+
+from farm.compiling import keys
+from farm.compiling.context import BuildContext
+from farm.compiling.errands import run_errand
+from farm.manifest import Job
+from farm_runtime.bundle.program import Program
+from farm_runtime.bundle.segments import block_of, functions_of
+from farm_runtime.bundle.target import Target
+from farm_runtime.errors import FarmError
+from farm_runtime.records import Record
+from workers import backend
+from workers.messages.linking import LinkRequest
+from workers.messages.results import Piece
+
+
+class Linked(Record):
+    module: bytes
+
+
+async def module_of(
+    context: BuildContext, job: Job, program: Program, pieces: Mapping[str, Piece], target: Target
+) -> bytes | None:
+    """None if nothing in it is compiled."""
+    functions, compounds = functions_of(block_of(program))
+    if not functions and not compounds:
+        return None
+    key = keys.link_key(repr((functions, compounds, backend.gate_of(program))), pieces, target)
+    async with context.variants.place(), context.making(key):
+        linked = await context.get(key, Linked)
+        if linked is None:
+            request = LinkRequest(program=program, pieces=dict(pieces), target=target)
+            linked = Linked(module=await _link(context, job, target, request))
+            context.ledger.links += 1
+            await context.put(key, linked)
+    return linked.module
+
+
+async def _link(context: BuildContext, job: Job, target: Target, request: LinkRequest) -> bytes:
+    if context.farms_out("link") and (
+        module := await run_errand(context, job, target, "link", request.pack())
+    ):
+        return module
+    try:
+        with context.ledger.passes.timed("link"):
+            return await asyncio.to_thread(backend.link, request)
+    except backend.LinkError as error:
+        raise FarmError(f"cannot link: {error}") from None

@@ -1,0 +1,135 @@
+"""Has one variant planned, and finds out for the planner what becomes of each shard that it cuts."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+
+from farm.building.plans.history import history_of
+from farm.building.plans.planners import DriverPlanner, WorkerPlanner
+from farm.building.plans.stored_plan import FirstCut, MadePlan, PlanDeclined, StoredPlan
+from farm.compiling.ladder import Ladder, LadderResult
+from farm.compiling.ledger import shard_id
+from farm.compiling.tasks import Tasks, allowances
+from farm.events import Notice, ShardEnded, ShardsFound
+from farm.manifest import Pins
+from farm.model.reliance import Reliance
+from farm.model.skeleton import Skeleton
+from farm_runtime.bundle.format import describe_variant
+from farm_runtime.bundle.target import Target
+from passes.clustering import ClusteringOptions
+from passes.shards import Shard
+from workers.planning.last_resort import plan_whole
+from workers.planning.protocol.failures import PlanningError
+from workers.planning.protocol.messages import Outcome, Planned, PlanOrder, WantedShard, WantedShards
+
+
+async def plan_variant(
+    tasks: Tasks,
+    skeleton: Skeleton,
+    dims: Mapping[str, int],
+    pins: Pins,
+    target: Target,
+    accept: Callable[[FirstCut], bool] | None = None,
+) -> MadePlan:
+    """If a pass cannot handle the model, all of it is left to onnxruntime."""
+    context, job = tasks.context, tasks.job
+    try:
+        return await _Planning(tasks, skeleton, _order(tasks, dims, pins, target), target, accept).run()
+    except PlanningError as error:
+        failure = error
+    if accept is not None:
+        raise PlanDeclined from failure
+    if not job.options.fallback:
+        raise failure
+    plan = await context.on_graph(lambda: plan_whole(skeleton, job.brief, dims, pins, failure))
+    name = describe_variant(target.name, dims, pins)
+    context.listener(
+        Notice(f"{job.name}: all of variant {name} runs on onnxruntime: {failure}", is_warning=True)
+    )
+    return MadePlan(StoredPlan(plan=plan, histories={}), {}, is_repeatable=False)
+
+
+def _order(tasks: Tasks, dims: Mapping[str, int], pins: Pins, target: Target) -> PlanOrder:
+    options = tasks.options
+    return PlanOrder(
+        job=tasks.job.brief,
+        dims=dict(dims),
+        pins=dict(pins),
+        clustering=ClusteringOptions(**{f.name: getattr(options, f.name) for f in fields(ClusteringOptions)}),
+        allowances=allowances(options),
+        device=target.driver,
+        loads_fallback=tasks.context.compiling,
+        dump=options.dump_pass_ir,
+    )
+
+
+@dataclass
+class _Planning:
+    tasks: Tasks
+    skeleton: Skeleton
+    order: PlanOrder
+    target: Target
+    accept: Callable[[FirstCut], bool] | None
+    _settling: dict[str, asyncio.Task[tuple[Shard, LadderResult]]] = field(default_factory=dict)
+    _outcomes: dict[str, Outcome] = field(default_factory=dict)
+    _first_cut: FirstCut | None = None
+
+    async def run(self) -> MadePlan:
+        context, job, skeleton = self.tasks.context, self.tasks.job, self.skeleton
+        planned = None
+        try:
+            if context.farms_out("plan") and not (skeleton.may_hold_weights or self.order.dump):
+                planned = await self._follow(WorkerPlanner(context, job, skeleton, self.order, self.target))
+            planned = planned or await self._follow(DriverPlanner(context, skeleton, self.order))
+        finally:
+            for task in self._settling.values():
+                task.cancel()
+            await asyncio.gather(*self._settling.values(), return_exceptions=True)
+        assert planned is not None
+        return self._made(planned)
+
+    async def _follow(self, planner: DriverPlanner | WorkerPlanner) -> Planned | None:
+        """None if the planner had to give up."""
+        while isinstance(reached := await planner.step(dict(self._outcomes)), WantedShards):
+            if self._first_cut is None:
+                self._first_cut = FirstCut.of(reached)
+                if self.accept and not self.accept(self._first_cut):
+                    raise PlanDeclined
+            await self._settle(reached.shards, until_a_failure=planner.is_cheap_to_step)
+        return reached
+
+    async def _settle(self, wanted: Sequence[WantedShard], *, until_a_failure: bool) -> None:
+        """The parts of a shard that failed need not wait for the others."""
+        if new := [each for each in wanted if each.shard.digest not in self._settling]:
+            self.tasks.context.listener(ShardsFound(self.tasks.job.name, len(new)))
+            self._settling |= {each.shard.digest: asyncio.create_task(self._climb(each)) for each in new}
+        for settled in asyncio.as_completed([self._settling[each.shard.digest] for each in wanted]):
+            _, result = await settled
+            if result.tried.failure and until_a_failure:
+                return
+
+    async def _climb(self, wanted: WantedShard) -> tuple[Shard, LadderResult]:
+        context, shard = self.tasks.context, wanted.shard
+        ladder = Ladder(context, self.tasks, shard, wanted.ops, lambda: wanted.can_expand)
+        result = await ladder.settle(self.target)
+        failure = result.tried.failure
+        self._outcomes[shard.digest] = Outcome.of(result.tried.code, failure)
+        was_compiled = shard_id(shard.digest, self.target.flags) in context.ledger.compiled
+        ending = failure.kind if failure else "compiled" if was_compiled else "cached"
+        context.listener(ShardEnded(self.tasks.job.name, shard.digest, shard.nodes, ending))
+        return shard, result
+
+    def _made(self, planned: Planned) -> MadePlan:
+        settled = {digest: task.result() for digest, task in self._settling.items()}
+        used = {step.call.shard: settled[step.call.shard] for step in planned.plan.steps if step.is_compiled}
+        return MadePlan(
+            StoredPlan(
+                plan=planned.plan,
+                histories={digest: history_of(*each) for digest, each in used.items()},
+                first_cut=self._first_cut,
+            ),
+            {digest: code for digest, (_, result) in used.items() if (code := result.tried.code)},
+            all(result.is_repeatable for _, result in settled.values()) and not planned.has_weights,
+            {"driver": planned.dumps, **self.tasks.dumps} if self.order.dump else {},
+            Reliance(values=planned.values, compared=planned.compared),
+        )

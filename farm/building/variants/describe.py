@@ -1,0 +1,128 @@
+"""Tells of a planned variant: its part of the report, and where each node went."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from farm.building.plans.stored_plan import MadePlan
+from farm.reporting.report import (
+    Attempt,
+    Candidate,
+    ClusterMap,
+    ClusterReport,
+    Fallback,
+    LiveTensor,
+    Memory,
+    NodeGroup,
+    ShardReport,
+    VariantReport,
+    pack_members,
+)
+from farm_runtime.bundle.target import Target
+from workers.planning.plan import Peak, PlacedNode, PlannedStep, VariantPlan
+
+
+def variant_report(made: MadePlan, dims: Mapping[str, int], target: Target) -> VariantReport:
+    plan = made.stored.plan
+    compiled = [step for step in plan.steps if step.is_compiled]
+    uses = Counter(step.call.shard for step in compiled)
+    distinct = {step.call.shard: step for step in compiled}
+    outside = [node for step in plan.steps if not step.is_compiled for node in _counted(step)]
+    graph = tuple(
+        ClusterReport(
+            shard=step.call.shard if step.is_compiled else None,
+            nodes=len(_counted(step)),
+            after=step.after,
+            directly_after=step.directly_after,
+        )
+        for step in plan.steps
+    )
+    return VariantReport(
+        target=target.name,
+        dims=dict(dims),
+        pins={plan.values[end.value][0]: end.pinned for end in plan.inputs if end.pinned is not None},
+        nodes=sum(cluster.nodes for cluster in graph),
+        fallback_nodes=len(outside),
+        clusters=len(compiled),
+        distinct_clusters=len(distinct),
+        shards=tuple(_shard(made, step, uses[digest], target) for digest, step in distinct.items()),
+        fallbacks=tuple(
+            Fallback(
+                node=node.name,
+                op=node.op,
+                reason=node.why,
+                reproducer=node.reproducer,
+                is_cause=node.is_cause,
+            )
+            for node in outside
+        ),
+        graph=graph,
+        memory=_memory(plan.peak or Peak()),
+        members=pack_members([[(node.name, node.op) for node in _counted(step)] for step in plan.steps]),
+    )
+
+
+def cluster_map(plan: VariantPlan, report: VariantReport) -> ClusterMap:
+    return ClusterMap(
+        groups=tuple(group for number, step in enumerate(plan.steps) for group in _groups(number, step)),
+        keys={shard.digest: shard.key for shard in report.shards},
+        kernels={shard.digest: shard.kernels for shard in report.shards},
+        precision="bf16" if any(shard.precision == "bf16" for shard in report.shards) else "exact",
+    )
+
+
+def _counted(step: PlannedStep) -> list[PlacedNode]:
+    return [node for node in step.nodes if node.op not in ("Constant", "Identity")]
+
+
+def _shard(made: MadePlan, step: PlannedStep, uses: int, target: Target) -> ShardReport:
+    digest = step.call.shard
+    history, code = made.stored.histories[digest], made.codes.get(digest)
+    verdict, on_host = history.verdict, history.is_verdict_of_host
+    # Code that the check could not compare along every path has failed, and is in no plan.
+    unchecked = verdict.unchecked if verdict else "the check is off" if code else "not compiled yet"
+    return ShardReport(
+        digest=digest,
+        nodes=len(_counted(step)),
+        uses=uses,
+        ops=dict(Counter(node.op for node in step.nodes).most_common()),
+        origin="cached" if code else "pending",
+        recipe=history.recipe,
+        flags=(*target.flags, *history.flags),
+        key=history.code_key.ingredients,
+        attempts=tuple(Attempt(recipe=name, kind=kind, message=text) for name, kind, text in history.failed),
+        candidates=tuple(
+            Candidate(recipe=name, flags=flags, latency=latency) for name, flags, latency in history.rivals
+        ),
+        check="unchecked" if unchecked else "passed_on_host" if on_host else "passed",
+        unchecked_reason=unchecked,
+        precision="bf16" if code and code.narrows else "exact",
+        relative_error=verdict.narrowing_error if verdict else None,
+        compile_seconds=code.seconds if code else history.estimated_seconds,
+        peak_bytes=code.inferred.peak_bytes if code else None,
+        allocated_bytes=code.allocated_bytes if code else None,
+        analyses=code.inferred.spending if code else (),
+        kernels=code.kernels if code else (),
+    )
+
+
+def _memory(peak: Peak) -> Memory:
+    return Memory(
+        estimated_peak_bytes=peak.estimated_bytes,
+        allocated_bytes=peak.allocated_bytes,
+        live_at_peak=tuple(LiveTensor(name=name, bytes=size) for name, size in peak.largest),
+        analyses=peak.spending,
+    )
+
+
+def _groups(number: int, step: PlannedStep) -> Iterator[NodeGroup]:
+    by_reason: dict[str, list[int]] = {}
+    for place, node in enumerate(step.nodes):
+        by_reason.setdefault(node.why, []).append(place)
+    for why, places in by_reason.items():
+        yield NodeGroup(
+            cluster=number,
+            shard=step.call.shard if step.is_compiled else None,
+            why=why,
+            nodes=tuple((step.nodes[place].name, step.nodes[place].op) for place in places),
+            places=tuple(places),
+        )

@@ -1,0 +1,124 @@
+"""Gets a plan for each variant of a job, and says what this build did for it."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from farm.building.plans.lookup import find_plan
+from farm.building.plans.stored_plan import MadePlan
+from farm.building.variants.families import Family, NeedsStatic, families_of
+from farm.building.variants.ready import ReadyVariant, make_ready
+from farm.compiling.context import BuildContext
+from farm.compiling.ledger import Ledger, shard_id
+from farm.events import Listener, Notice
+from farm.manifest import Job
+from farm.model.skeleton import Skeleton
+from farm.reporting.explain import MissExplainer
+from farm.reporting.report import VariantReport
+from farm_runtime.bundle.target import Target
+from workers import backend
+
+_LISTED = 5
+
+
+@dataclass(frozen=True)
+class LinkableVariant:
+    target: Target
+    dims: dict[str, int]
+    planned: ReadyVariant
+
+
+async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> list[LinkableVariant]:
+    """By target, and then in the order of the job's bindings."""
+    tasks: dict[tuple[int, int], asyncio.Task[LinkableVariant]] = {}
+
+    async def variant(
+        target: Target, family: Family, place: int, shared: MadePlan | NeedsStatic | None
+    ) -> LinkableVariant:
+        dims = family.members[place]
+        note: dict[str, object]
+        if isinstance(shared, MadePlan):
+            made, note = shared, {"shared_dims": family.varying}
+        else:
+            made = await find_plan(context, job, skeleton, dims, family.pins, target)
+            note = {"static_because": shared and shared.why}
+        ready = make_ready(made, dims, target)
+        warn_if_mostly_fallback(job, ready.report, context.listener)
+        return LinkableVariant(
+            target, dict(dims), replace(ready, report=ready.report.model_copy(update=note))
+        )
+
+    async def plan(number: int, target: Target, family: Family) -> None:
+        plans = await _shared_plans(context, job, skeleton, target, family)
+        for place, shared in zip(family.members, plans, strict=True):
+            tasks[number, place] = group.create_task(variant(target, family, place, shared))
+
+    async with asyncio.TaskGroup() as group:
+        for (number, target), family in itertools.product(enumerate(job.targets), families_of(job)):
+            group.create_task(plan(number, target, family))
+    return [tasks[place].result() for place in sorted(tasks)]
+
+
+async def _shared_plans(
+    context: BuildContext, job: Job, skeleton: Skeleton, target: Target, family: Family
+) -> Sequence[MadePlan | NeedsStatic | None]:
+    if not family.varying:
+        return [None] * len(family.members)
+    from farm.building.variants.sharing import (
+        Sharing,  # Most builds have no family, and need not wait for it.
+    )
+
+    return await Sharing(context, job, skeleton, target, family).plans()
+
+
+def report_variants(
+    context: BuildContext, planned: Sequence[LinkableVariant], earlier_bundle: Path | None
+) -> tuple[VariantReport, ...]:
+    explainer = MissExplainer(earlier_bundle)
+    return tuple(_report(context.ledger, each, explainer) for each in planned)
+
+
+def _report(ledger: Ledger, variant: LinkableVariant, explainer: MissExplainer) -> VariantReport:
+    """A plan is the same whoever made it. This adds what is particular to this build."""
+    plan = variant.planned
+    shards = []
+    for shard in plan.report.shards:
+        identity = shard_id(shard.digest, variant.target.flags)
+        if shard.origin == "cached":
+            ledger.used.add(identity)
+        if identity in ledger.compiled:
+            why = explainer.why(str(plan.report), plan.clusters, shard.digest)
+            shard = shard.model_copy(update={"origin": "compiled", "recompiled_because": why})
+        shards.append(shard)
+    own = {"target": variant.target.name, "cpu": variant.target.cpu, "shards": tuple(shards)}
+    return plan.report.model_copy(update=own)
+
+
+def warn_if_mostly_fallback(job: Job, variant: VariantReport, listener: Listener) -> None:
+    if not job.options.fallback or 2 * variant.fallback_nodes <= variant.nodes:
+        return
+    causes = [each for each in variant.fallbacks if each.is_cause]
+    if not causes:  # The last resort, which has given its own warning.
+        return
+    ops = [op for op, _ in Counter(each.op for each in causes).most_common()]
+    reason = next(each.reason for each in causes if each.op == ops[0]).partition("\n")[0]
+    others = f", and of {', '.join(ops[1:_LISTED])}{', ...' * (len(ops) > _LISTED)}" if ops[1:] else ""
+    message = (
+        f"{job.name}: in variant {variant}, {variant.fallback_nodes:,} of {variant.nodes:,} nodes run on"
+        f" onnxruntime, because of {ops[0]} ({reason}){others}"
+    )
+    listener(Notice(message, is_warning=True))
+
+
+def warn_if_not_narrowed(job: Job, variant: LinkableVariant, listener: Listener) -> None:
+    shards, target = variant.planned.report.shards, variant.target
+    if job.options.precision == "bf16" and all(shard.precision == "exact" for shard in shards):
+        why = (
+            "no product was compiled with it" if backend.has_bfloats(target) else "its target lacks bfloat16"
+        )
+        name = str(variant.planned.report)
+        message = f"{job.name}: precision=bf16 changes nothing in variant {name}, because {why}"
+        listener(Notice(message, is_warning=True))

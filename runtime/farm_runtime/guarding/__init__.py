@@ -1,1 +1,0 @@
-"""What the guards compute with, since they have neither the shape analysis nor onnxruntime."""

@@ -1,0 +1,1 @@
+"""Puts the clusters in order, and writes them down as a plan."""

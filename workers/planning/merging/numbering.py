@@ -1,0 +1,45 @@
+"""Numbers a variant's values and constants, in the order in which its plan first names them."""
+
+import onnx_ir as ir
+
+from passes.graph.edges import constant_of
+from passes.shards import Use
+from workers.planning.loading.constants import Weight
+from workers.planning.plan import Constant, ShardCall
+
+
+class Numbering:
+    def __init__(self) -> None:
+        self.values: dict[ir.Value, int] = {}
+        self.constants: list[Constant] = []
+        self.shards: dict[str, bytes] = {}
+        self._parameters: dict[ir.Value, int] = {}
+
+    def number(self, value: ir.Value) -> int:
+        return self.values.setdefault(value, len(self.values))
+
+    def parameter(self, value: ir.Value) -> int:
+        if value not in self._parameters:
+            self._parameters[value] = len(self.constants)
+            self.constants.append(_constant(value))
+        return self._parameters[value]
+
+    def call(self, use: Use) -> ShardCall:
+        self.shards[use.shard.digest] = use.shard.graph
+        return ShardCall(
+            shard=use.shard.digest,
+            inputs=tuple(map(self.number, use.inputs)),
+            constants=tuple(map(self.parameter, use.parameters)),
+            outputs=tuple(map(self.number, use.outputs)),
+        )
+
+
+def _constant(value: ir.Value) -> Constant:
+    tensor = constant_of(value) if value.const_value is None else value.const_value
+    assert tensor is not None
+    constant = Constant(name=value.name or "", dtype=int(tensor.dtype), shape=tuple(tensor.shape.numpy()))
+    if isinstance(tensor, Weight):
+        return constant.model_copy(update={"weight": tensor.number, "name": ""})
+    is_text = tensor.dtype == ir.DataType.STRING
+    data = ir.serde.serialize_tensor(tensor).SerializeToString() if is_text else tensor.tobytes()
+    return constant.model_copy(update={"data": bytes(data)})

@@ -1,0 +1,1 @@
+"""Binds a variant's dims and pins, and folds what they decide."""
