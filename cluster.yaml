@@ -1,4 +1,4 @@
-# A farm on hosts that you can reach by ssh. Fill in the lines marked "yours"; docs/reference/clusters.md has the rest.
+# A farm on hosts that you can reach by ssh. Fill in the lines marked "yours"; docs/guide/ray-cluster.md has the rest.
 #
 #   ssh-keygen -t ed25519 -N '' -f ~/.ssh/compile-farm     # once; then ssh-copy-id -i it to each host
 #   ray up cluster.yaml

@@ -1,8 +1,8 @@
 """Runs the examples of README.md and docs/, and checks what those pages name.
 
 A page's `python` and `sh` blocks run in order in one folder, which holds `model.onnx` (tests/harness/layers.py),
-`in.npz`, `jobs/` and `build/model`, built at batch=1. A `yaml` block must be a manifest, and with
-`save=NAME` it is written to that folder. A block marked `no-run` is only parsed.
+`in.npz`, `jobs/` and `build/model`, built at batch=1. `$HEAD` is the address of a Ray. A `yaml` block must be
+a manifest, and with `save=NAME` it is written to that folder. A block marked `no-run` is only parsed.
 """
 
 import importlib.util
@@ -32,6 +32,7 @@ from tests.harness.layers import layered_model, sample_input
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+ARCHITECTURE = ROOT / "docs/internals/architecture.md"
 FENCE = re.compile(r"^( *)```([^\n]*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 COMMENT = re.compile(r"(?<!\S)#.*")
 REACHES_OUT = re.compile(
@@ -46,6 +47,10 @@ class Block:
     language: str
     marks: list[str]
     code: str
+
+
+def in_folder(name):
+    return [page for page in PAGES if page.parent.name == name]
 
 
 def blocks(page):
@@ -81,6 +86,7 @@ def scratch(template, tmp_path, monkeypatch, ray_address):
     wrapper.chmod(0o755)
     monkeypatch.setattr(farm.dispatch.dispatcher, "address_of_own_ray", lambda: ray_address)
     monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path), str(Path(FARM).parent), os.environ["PATH"]]))
+    monkeypatch.setenv("HEAD", ray_address)
     monkeypatch.setenv("FARM_CACHE", str(folder / ".cache"))
     monkeypatch.chdir(folder)
     return folder
@@ -123,15 +129,44 @@ def check_manifest(text, folder):
     jsonschema.validate(yaml.safe_load(text), manifest_schema())
 
 
+@pytest.mark.parametrize("page", in_folder("guide"), ids=lambda page: page.stem)
+def test_a_guide_starts_with_a_command_that_is_run(page):
+    assert re.match(r"# .+\n\n```sh\nfarm ", page.read_text())
+
+
+def test_users_need_none_of_the_source_s_own_words():
+    words = re.compile(r"\b(?:ladder|rung|reliance|piece)s?\b", re.IGNORECASE)
+    pages = [PAGES[0], *in_folder("guide"), *in_folder("reference")]
+    assert [(page.name, word) for page in pages for word in words.findall(page.read_text())] == []
+
+
 @each_page
 def test_links_lead_somewhere(page):
-    broken = []
+    assert [
+        (target, anchor)
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ] == []
+
+
+def test_every_page_is_listed():
+    listed = {target for page in (PAGES[0], ARCHITECTURE) for target, _ in links(page)}
+    assert set(PAGES[1:]) - listed == set()
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = ["benchmarks", "examples", "farm", "jobs", "passes", "runtime", "tests", "workers"]
+    files = [ROOT / "Makefile", ROOT / "cluster.yaml"]
+    files += [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    named = {name for file in files for name in re.findall(r"docs/[\w/-]+\.\w+", file.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def links(page):
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub("`[^`]*`", "", prose(page))):
         name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(link)
-    assert broken == []
+        yield Path(os.path.normpath(page.parent / name)) if name else page, anchor
 
 
 def anchors(page):
@@ -147,7 +182,7 @@ def test_what_is_named_exists(page):
 
 
 def unknown_names(script):
-    """The commands and flags of `farm`, options, make targets and modules that a script names in vain."""
+    """The commands and flags of `farm`, options, make targets, paths and modules that a script names in vain."""
     script = COMMENT.sub("", script)
     flags = {name: {"-h", "--help"}.union(*(p.opts for p in each.params)) for name, each in commands()}
     for line in re.findall(r"(?:^|[;&|(] *|/bin/)(farm [^\n;&|]*)", script, re.MULTILINE):
@@ -164,6 +199,9 @@ def unknown_names(script):
             makefile.exists() and re.search(rf"^([\w-]+ )*{target}( [\w-]+)*:", makefile.read_text(), re.M)
         ):
             yield f"make {target}"
+    for path in re.findall(r"^(?:benchmarks|farm|passes|runtime|tests|workers)/[\w/.]*$", script):
+        if not (ROOT / path).exists():
+            yield path
     for module in re.findall(r"python3? -m (\w[\w.]*\w)", script):
         if not can_be_run(module):
             yield f"python -m {module}"
@@ -184,3 +222,4 @@ def test_names_that_do_not_exist_are_noticed():
     )
     expected = ["farm bild x", "farm cache stats --jsn", "--set fule", "make nothing", "python -m farm.none"]
     assert list(unknown_names(script)) == expected
+    assert list(unknown_names("farm/none.py")) == ["farm/none.py"]

@@ -109,7 +109,7 @@ def test_the_recipes_for_fastembed_and_optimum_give_onnxruntime_s_embeddings(min
     (tmp_path / "build").mkdir()
     (tmp_path / "build/model").symlink_to(minilm)
     recipes = [
-        block.code for block in blocks(ROOT / "docs/reference/onnxruntime.md") if "embeddings =" in block.code
+        block.code for block in blocks(ROOT / "docs/reference/sessions.md") if "embeddings =" in block.code
     ]
     assert len(recipes) == 2
     on_onnxruntime = (

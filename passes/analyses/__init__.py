@@ -1,4 +1,4 @@
-"""Memory analyses whose cost is capped by a budget. See docs/internals/analyses.md."""
+"""Memory analyses whose cost is capped by a budget. See docs/internals/passes.md."""
 
 from passes.analyses.budget import ANALYSES, Allowances, Budget, Spending
 from passes.analyses.memory_plan import MemoryPlan, plan_memory

@@ -7,7 +7,7 @@ machine.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-# Measured with benchmarks/analyses.py; docs/internals/analyses.md says what each unit is.
+# Measured with benchmarks/analyses.py; docs/internals/passes.md says what each unit is.
 _DEFAULT_ALLOWANCES = {
     "reachability": 8_000_000,
     "memory_scheduling": 500_000,

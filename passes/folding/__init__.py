@@ -1,4 +1,4 @@
-"""Rewrites that use the shape analysis. See docs/internals/shapes.md."""
+"""Rewrites that use the shape analysis. See docs/internals/passes.md."""
 
 from passes.folding.fold import fold_shapes
 

@@ -1,4 +1,4 @@
-"""Symbolic shapes, and the contents of small integer tensors, for ONNX graphs. See docs/internals/shapes.md."""
+"""Symbolic shapes, and the contents of small integer tensors, for ONNX graphs. See docs/internals/passes.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The differential fuzzer: python -m tests.differential --graphs 2000 --seed 0. See docs/internals/passes.md."""
+"""The differential fuzzer: python -m tests.differential --graphs 2000 --seed 0. See docs/internals/testing.md."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""The disagreements that are allowed. docs/internals/operators.md states each one under its name."""
+"""The disagreements that are allowed. docs/reference/accuracy.md states each one under its name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

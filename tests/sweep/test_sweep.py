@@ -55,5 +55,5 @@ def test_every_op_is_swept_or_never_compiled(cases):
 
 
 def test_the_manual_states_each_limit():
-    page = (Path(__file__).parents[2] / "docs/internals/operators.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/accuracy.md").read_text()
     assert [limit.name for limit in LIMITS if f"| {limit.name} |" not in page] == []

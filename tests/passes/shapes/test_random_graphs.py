@@ -23,7 +23,7 @@ def check(seed):
             [observed] = observe(model, [feeds])
         except Exception:  # the graph does not fit these sizes
             continue
-        # docs/internals/shapes.md says what is assumed of empty tensors.
+        # docs/internals/passes.md says what is assumed of empty tensors.
         if all(observed[name].size for name in graph.ranks):
             check_claims(model, observed, analysis)
             runs.append(feeds)
