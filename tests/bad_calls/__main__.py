@@ -14,6 +14,9 @@ from tests.bad_calls.trial import try_example
 from tests.harness.building import Lab
 
 
+_FOLDED_AWAY = {"CastLike", "Constant"}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--op", help="only these ops, with commas between")
@@ -22,11 +25,13 @@ def main():
     parser.add_argument("--stricter", action="store_true", help="list what only onnxruntime answers")
     arguments = parser.parse_args()
 
-    ops = set(arguments.op.split(",")) if arguments.op else {op for _, op in OPS}
+    ops = set(arguments.op.split(",")) if arguments.op else {op for _, op in OPS} - _FOLDED_AWAY
     counts, reached = Counter(), set()
     for example in examples(arguments.forms, arguments.seed, ops):
         with tempfile.TemporaryDirectory() as folder:
             found = try_example(example, Lab(Path(folder)))
+            if not (found.is_compiled or found.faults or example.op in reached):
+                found = try_example(example.with_fixed_dims(), Lab(Path(folder)))
         counts.update(
             graphs=found.is_compiled, calls=found.calls, refused=found.refused, faults=len(found.faults)
         )
@@ -39,7 +44,7 @@ def main():
     )
     if missed := sorted(ops - reached):
         print(f"No graph was compiled for {', '.join(missed)}")
-    raise SystemExit(bool(counts["faults"]))
+    raise SystemExit(bool(counts["faults"] or missed))
 
 
 if __name__ == "__main__":

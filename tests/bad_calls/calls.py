@@ -27,6 +27,8 @@ def bad_calls(example):
         # So many turns are valid, and would never end.
         for what, spoilt in _with_bad_elements(array, may_be_largest=example.op != "Loop"):
             yield f"{name} with {what}", feeds | {name: spoilt}
+        for axis in [axis for axis in range(array.ndim) if (name, axis) not in axes][-1:]:
+            yield f"{name} with a fixed dim doubled", feeds | {name: np.repeat(array, 2, axis)}
     name, array = next(iter(feeds.items()))
     yield f"{name} with one dim more", feeds | {name: array[None]}
     yield f"{name} as float64", feeds | {name: array.astype(np.float64)}

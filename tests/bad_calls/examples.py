@@ -33,6 +33,9 @@ class Example:
     def __str__(self):
         return " ".join(onnx.printer.to_text(self.model.graph).split())[:600]
 
+    def with_fixed_dims(self):
+        return Example(self.op, _declared(self, set()), self.feeds)
+
 
 def examples(forms, seed, ops=None):
     """Up to so many `forms` of each op, and one more in which data decide the sizes of its operands."""
@@ -61,7 +64,9 @@ def _valid_calls():
             calls.append((case.model, dict(zip(names, case.data_sets[0][0], strict=False))))
     mild = np.random.default_rng(0)
     for model, feeds in calls:
-        arrays = {name: np.asarray(array) for name, array in feeds.items()}
+        arrays = {name: np.asarray(array) for name, array in feeds.items() if name != "open"}
+        if "open" in feeds:  # The sweep's own way to say which dims are dynamic.
+            del model.graph.input[0]
         if arrays and all(
             each.dtype in _TYPES and 0 < each.size <= _MOST_ELEMENTS for each in arrays.values()
         ):
@@ -145,7 +150,7 @@ def _sized_by_data(example):
     found = None
     for name, array in example.feeds.items():
         for axis in range(array.ndim):
-            earlier = found or Example(example.op, _declared(example, set()), example.feeds)
+            earlier = found or example.with_fixed_dims()
             model, mask = copy.deepcopy(earlier.model), f"{name}_mask"
             for node in model.graph.node:
                 node.input[:] = [f"{name}_kept" if each == name else each for each in node.input]
