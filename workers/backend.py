@@ -60,16 +60,16 @@ def gate_of(program: Program) -> Gate | None:
 
 def refusal(node: "ir.Node", shapes: "ShapeAnalysis") -> str | None:
     """Why `node` cannot be compiled, or None if it is worth a try."""
-    from workers.iree_backend import support
+    from workers.iree_backend.stages import refusing
 
-    return support.refusal(node, shapes)
+    return refusing.refusal(node, shapes)
 
 
 def takes_type(dtype: object) -> bool:
     """Whether compiled code can take and return tensors of this element type."""
-    from workers.iree_backend import support
+    from workers.iree_backend.stages import refusing
 
-    return dtype in support.HELD_TYPES
+    return dtype in refusing.HELD_TYPES
 
 
 def has_bfloats(target: Target) -> bool:

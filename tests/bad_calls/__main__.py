@@ -13,7 +13,6 @@ from tests.bad_calls.examples import examples
 from tests.bad_calls.trial import try_example
 from tests.harness.building import Lab
 
-
 _FOLDED_AWAY = {"CastLike", "Constant"}
 
 

@@ -18,7 +18,7 @@ from passes.ops import OPS
 from passes.opsets.upgrade import upgrade_opset
 from passes.shapes import ShapeError
 from tests.sweep.cases import all_cases
-from workers.iree_backend.support import refusal
+from workers.iree_backend.stages.refusing import refusal
 
 _MOST_ELEMENTS, _MOST_INPUTS = 20_000, 12
 _TYPES = {np.dtype(name) for name in ("bool", "float32", "int8", "int32", "int64", "uint8")}

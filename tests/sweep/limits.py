@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.sweep.case import Case
 from tests.sweep.values import F32, FLOATS
-from workers.iree_backend.rewrites.products import LONGEST_NARROW_SUM
+from workers.iree_backend.ops.products import LONGEST_NARROW_SUM
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,9 @@ from tests.sweep.running import run_module
 from workers.inference import open_shard
 from workers.iree_backend.compile import subnormals
 from workers.iree_backend.compile.recipes import ladder
-from workers.iree_backend.guards.placing import complaints_of
-from workers.iree_backend.importer import import_shard
-from workers.iree_backend.lowering import lower
+from workers.iree_backend.lower import lower
 from workers.iree_backend.mlir.tools import stock_compiler
-from workers.iree_backend.support import refusal
+from workers.iree_backend.stages.refusing import refusal
 from workers.version import installed
 
 _BLAMED = re.compile(r'"n(\d+)[^\n]*error:')
@@ -123,7 +121,7 @@ class Bench:
         (use,) = encapsulate(model, ShapeAnalysis(model), [list(model.graph)])
         try:
             lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), rung, host())
-            mlir = import_shard(lowered, len(use.inputs))
+            mlir = lowered.to_mlir()
         except NotImplementedError as error:
             raise (NoKernelError if rung.kernels else NotCompiledError)(str(error)) from error
         except Exception as error:
@@ -136,7 +134,7 @@ class Bench:
         ]
         types = [expected[number][0][cases[number].outputs.index(name)].dtype for number, name in outputs]
         weights = [value.const_value.numpy() for value in use.parameters]
-        complaints = complaints_of(lowered)
+        complaints = lowered.complaints
         results = self._run(module, weights, runs, [*types, *[np.dtype(np.int64)] * bool(complaints)])
         for report in (run.pop() for run in results if complaints):
             if report[0]:

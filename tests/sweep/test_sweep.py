@@ -14,8 +14,9 @@ from tests.sweep.judging import expected_of, judge
 from tests.sweep.limits import LIMITS
 from tests.sweep.sweeping import sweep
 from tests.sweep.values import F32, I64, every_magnitude
-from workers.iree_backend.formulas import FORMULAS
-from workers.iree_backend.rewrites import REWRITES
+from workers.iree_backend.ops import ENTRIES
+from workers.iree_backend.ways.entry import Entry
+from workers.iree_backend.ways.generating import Iree
 
 SAMPLE = 48
 
@@ -33,7 +34,7 @@ def test_a_sample_is_right(cases, tmp_path):
 
 def test_it_finds_what_iree_gets_wrong_on_its_own(monkeypatch, tmp_path):
     for op in ("Neg", "Sin"):
-        monkeypatch.delitem(FORMULAS, op)
+        monkeypatch.setitem(ENTRIES, op, Entry(Iree()))
     weak = [Case("y = Neg(x)", {"x": every_magnitude(I64)}), Case("y = Sin(x)", {"x": every_magnitude(F32)})]
     assert [outcome.status for outcome in sweep(weak, tmp_path)] == ["wrong", "wrong"]
 
@@ -50,8 +51,7 @@ def test_every_op_is_swept_or_never_compiled(cases):
     schemas = onnx.defs.get_all_schemas_with_history()
     standard = {s.name for s in schemas if not s.domain and s.since_version <= 25}
     recorded = {op for domain, op in OPS if domain or op in standard} - {"Constant"}
-    wanted = recorded | {op.rpartition(":")[2] for op in REWRITES}
-    assert wanted - {case.op for case in cases} == set()
+    assert recorded - {case.op for case in cases} == set()
 
 
 def test_the_manual_states_each_limit():

@@ -3,20 +3,15 @@
 import time
 from dataclasses import dataclass, field
 
-import onnx
-
 from passes.runner import PassRunner
 from workers.host.isolation import OutOfTime, Sandbox, within_time
 from workers.host.memory import within_memory
 from workers.inference import infer, open_shard
 from workers.iree_backend.compile import subnormals
 from workers.iree_backend.compile.compiler import Compiler
-from workers.iree_backend.compile.front_end import is_all_kernels
 from workers.iree_backend.compile.reproducer import reproducer
 from workers.iree_backend.compile.toolchain import identify
-from workers.iree_backend.guards.placing import complaints_of
-from workers.iree_backend.kernels.placing import narrows_products, tunable_kernels
-from workers.iree_backend.lowering import lower
+from workers.iree_backend.lower import Lowered, lower
 from workers.iree_backend.mlir.tools import CPU_ONLY
 from workers.messages.requests import Request
 from workers.messages.results import Code, Failure, Inferred, SetupError
@@ -37,31 +32,31 @@ class CompileStep:
         request, start = self.request, time.perf_counter()
         self._require_toolchain_of_key()
         compiler = Compiler(self.sandbox, self.runner, self.threads, request.compiler)
-        lowered = self._lower()
-        if isinstance(lowered, Failure):
-            return with_reproducer(request, lowered, "")
-        model, inferred = lowered
-        mlir = compiler.to_mlir(model, len(request.shard.inputs))
+        outcome = self._lower()
+        if isinstance(outcome, Failure):
+            return with_reproducer(request, outcome, "")
+        lowered, inferred = outcome
+        mlir = compiler.to_mlir(lowered.to_mlir)
         if isinstance(mlir, Failure):
             return with_reproducer(request, mlir, "")
         built, self.compiler_times = compiler.build(
-            mlir, _flags(request), f"s{request.key[:16]}", all_kernels=is_all_kernels(model)
+            mlir, _flags(request), f"s{request.key[:16]}", all_kernels=lowered.is_all_kernels
         )
         if isinstance(built, Failure):
             return with_reproducer(request, self._after_control(compiler, built), mlir)
         _proven.add(self._setup)
         return Code(
-            piece=built.piece.model_copy(update={"complaints": complaints_of(model)}),
+            piece=built.piece.model_copy(update={"complaints": lowered.complaints}),
             allocated_bytes=built.allocated_bytes,
             kernels=built.kernels,
             inferred=inferred,
             mlir=mlir,
-            narrows=narrows_products(model),
-            tunable=tunable_kernels(model),
+            narrows=lowered.kernels.narrows,
+            tunable=lowered.kernels.tunable,
             seconds=time.perf_counter() - start,
         )
 
-    def _lower(self) -> tuple[onnx.ModelProto, Inferred] | Failure:
+    def _lower(self) -> tuple[Lowered, Inferred] | Failure:
         request, shard = self.request, self.request.shard
         try:
             with within_time(request.limits), within_memory(request.limits.memory_bytes):

@@ -10,7 +10,7 @@ from farm_runtime.engines.reference import Reference
 from passes.folding import fold_shapes
 from passes.shapes import ShapeAnalysis, annotate
 from tests.harness.building import parse
-from workers.iree_backend.rewrites import rewrite_for_iree
+from workers.iree_backend.stages.rewriting import rewrite
 
 _TYPES = {"f": "float", "e": "float16", "l": "int64", "I": "uint32", "B": "uint8", "b": "int8", "?": "bool"}
 
@@ -34,7 +34,7 @@ def assert_exact(nodes, constants="", *, dynamic=False, opset=23, **feeds):
     model = ir.serde.deserialize_model(proto)
     fold_shapes(model)
     before = set(model.graph)
-    rewrite_for_iree(model, ShapeAnalysis(model))
+    rewrite(model, ShapeAnalysis(model))
     assert set(model.graph) != before
     annotate(model, ShapeAnalysis(model))
     assert all(value.shape is not None for node in model.graph for value in node.outputs)

@@ -9,7 +9,10 @@ SCATTERS = """g (float[1,{0}] x, int64[{0}] k, int64[1,1] i) => (float[1,{0}] y,
         <float[1,1] u = {{-5}}, int64[1] v = {{-5}}> {{
     s = ScatterElements <axis = 1> (x, i, u)  y = Sub(s, x)
     t = ScatterND(k, i, v)  w = Sub(t, k) }}"""
-WITHOUT_THE_COPY = "from workers.iree_backend.rewrites import REWRITES; del REWRITES['ScatterElements']"
+WITHOUT_THE_COPY = """
+from workers.iree_backend.ops import ENTRIES
+ENTRIES["ScatterElements"] = ENTRIES["GatherElements"]
+"""
 
 
 @pytest.mark.parametrize("dim", ["n", "4"])

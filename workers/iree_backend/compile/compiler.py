@@ -2,17 +2,15 @@
 
 import re
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import onnx
 
 from farm_runtime.records import Record
 from passes.runner import PassRunner
 from workers.host.isolation import Ended, Sandbox
 from workers.host.lifetime import guarded_folder
 from workers.iree_backend.compile import front_end, kernel_origins, subnormals
-from workers.iree_backend.importer import import_shard
 from workers.iree_backend.link.piece.relocate import ShardModule
 from workers.iree_backend.mlir.tools import stock_compiler
 from workers.messages.results import Failure, Kernel, Piece, SetupError
@@ -46,9 +44,9 @@ class Compiler:
     threads: int
     executable: str | None = None
 
-    def to_mlir(self, model: onnx.ModelProto, inputs: int) -> str | Failure:
+    def to_mlir(self, importing: Callable[[], str]) -> str | Failure:
         with self.runner.running("import_to_mlir"):
-            ended = self.sandbox.call(lambda: import_shard(model, inputs).encode(), _is_from_iree)
+            ended = self.sandbox.call(lambda: importing().encode(), _is_from_iree)
         if ended.trouble:
             return _failure(ended, in_lowering=True)
         self.runner.dump("import_to_mlir.mlir", ended.value.decode())

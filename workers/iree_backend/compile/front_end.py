@@ -9,28 +9,19 @@ import io
 import re
 from collections.abc import Sequence
 
-import onnx
 from iree.compiler import ir as mlir
 from iree.compiler.passmanager import PassManager
 
-from passes.ops import opaque
-from workers.iree_backend.guards.placing import GUARD
 from workers.iree_backend.mlir.contexts import new_context
 
 FLAGS = ("--iree-input-type=none",)
 """For compiling what `in_core_dialects` returns."""
 
-_HANDING_OVER = {"Constant", "Identity", "Transpose"}
 _FRONT_END_FLAGS = ("iree-torch-", "iree-input-type", "compile-from")
 _DECOMPOSITION = re.compile(r"torch-decompose-complex-ops\{legal-ops=\{[^}]*\}\}")
 _OPEN_TYPE = re.compile(r"!torch\.vtensor(?!<\[[\d,]*\],(?!unk))")
 _SIMPLIFIED_TOO = re.compile(r"torch\.(?:operator|prim\.(?:If|Loop)|aten\.(?:append|insert|_set_item))\b")
 """The inference also works out branches and lists, and an op that stayed ONNX's needs the compiler's message."""
-
-
-def is_all_kernels(model: onnx.ModelProto) -> bool:
-    """Whether the farm's kernels compute all of a lowered shard, and IREE only hands their results over."""
-    return {node.op_type for node in model.graph.node if node.name != GUARD} - _HANDING_OVER == {opaque.OP}
 
 
 def is_worth_trying(text: str, flags: Sequence[str], *, all_kernels: bool) -> bool:

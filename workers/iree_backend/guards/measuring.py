@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from passes.ops.opaque import FIRST_ELEMENT
 from passes.shapes import Expr, ShapeAnalysis, Symbol
 from passes.symbolic.atoms import Atom, Monomial
 from passes.symbolic.expr import broadcast_of, extremum, product, total
+
+FIRST_ELEMENT = -1
+"""In place of the axis whose dim gives a guard one of its sizes."""
 
 
 class Reading(NamedTuple):

@@ -1,15 +1,13 @@
-"""Puts a shard's guards into its graph, as ops that `formulas.procedures.guarding` writes.
+"""Puts a shard's guards into its graph, as nodes whose code is in `writing`.
 
 A bad size is refused before anything of that size runs. A bad index is replaced by a good one and noted in a report,
 which the module reads when the call is over, so that the device never has to wait for the host.
 """
 
-import json
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import chain, takewhile
-from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from passes.folding.editor import Editor
@@ -22,11 +20,14 @@ from passes.ops.needs import Agreement, Divisor, Indices, any_of
 from passes.shapes import Expr, ShapeAnalysis
 from passes.shapes.naming import is_foreseen
 from workers.iree_backend.guards.measuring import Measures
+from workers.iree_backend.guards.writing import ElementTest, keep, report, require
+from workers.iree_backend.ways.entry import Entry, give_entry
+from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.writer import Array
 from workers.messages.results import Complaint
 
 GUARD = "guard"
 """The name of the nodes that only test."""
-_KEY = "farm.complaints"
 _ANY_INTEGER = (Expr.of(-(2**63)), Expr.of(2**63 - 1))
 
 
@@ -35,8 +36,8 @@ class ShardGuards:
 
     def __init__(self, model: ir.Model, shapes: ShapeAnalysis) -> None:
         self._model, self._graph, self._shapes = model, model.graph, shapes
-        self._conditions: dict[Agreement, tuple[Measures, dict[str, Any]]] = {}
-        self._tests: dict[Hashable, tuple[ir.Value, opaque.Test, Complaint]] = {}
+        self._conditions: dict[Agreement, tuple[Measures, Expr, str]] = {}
+        self._tests: dict[Hashable, tuple[ir.Value, ElementTest, Complaint]] = {}
         self._measures = Measures(shapes)
         """Those of the tests."""
         keeping = []
@@ -54,40 +55,44 @@ class ShardGuards:
             self._require(node, limit)
         for node, indices in keeping:
             self._keep_in_range(node, indices)
-        measures = (self._measures, *(each for each, _ in self._conditions.values()))
+        measures = (self._measures, *(each for each, *_ in self._conditions.values()))
         read = [*(test[0] for test in self._tests.values()), *(r.value for m in measures for r in m.readings)]
         # As outputs they outlive every rewrite, which also puts their replacements in their places.
         self._held = [value for value in dict.fromkeys(read) if not value.is_graph_input()]
         self._outputs = len(self._graph.outputs)
         self._graph.outputs.extend(self._held)
 
-    def finish(self) -> None:
+    def finish(self) -> tuple[Complaint, ...]:
+        """Returns one complaint for each test that the report can tell of."""
         graph = self._graph
         now = dict(zip(self._held, graph.outputs[self._outputs :], strict=True))
         while len(graph.outputs) > self._outputs:
             graph.outputs.pop()
         order = {node: place for place, node in enumerate(graph)}
-        for measures, attributes in self._conditions.values():
-            node = self._node(opaque.REQUIRE, [], measures, attributes, now)
+        for measures, gap, complaint in self._conditions.values():
+            rule = partial(require, gap=gap, complaint=complaint)
+            node = self._node(opaque.REQUIRE, [], measures, rule, now)
             makers = [maker for value in operands(node) if (maker := value.producer())]
             # As early as it can stand, so that no fusion can move work of these sizes ahead of it.
             if makers:
                 max(makers, key=order.__getitem__).append(node)
             else:
                 graph[0].prepend(node)
-        if self._tests:
-            values, tests, complaints = zip(*self._tests.values(), strict=True)
-            attributes = {"tests": json.dumps(tests)}
-            graph.append(node := self._node(opaque.REPORT, values, self._measures, attributes, now))
-            graph.outputs.append(node.outputs[0])
-            self._model.metadata_props[_KEY] = json.dumps(complaints)
+        if not self._tests:
+            return ()
+        values, tests, complaints = zip(*self._tests.values(), strict=True)
+        graph.append(
+            node := self._node(opaque.REPORT, values, self._measures, partial(report, tests=tests), now)
+        )
+        graph.outputs.append(node.outputs[0])
+        return complaints
 
     def _require(self, node: ir.Node, need: Agreement) -> None:
         if need not in self._conditions and not all(is_foreseen(symbol.name) for symbol in need.symbols()):
             measures = Measures(self._shapes)
             gap = measures.of(need.left - need.right, node, self._before(node))
             rule = need.rule or "the sizes of its operands do not fit"
-            self._conditions[need] = measures, {"gap": str(gap), "complaint": f"{_named(node)}: {rule}"}
+            self._conditions[need] = measures, gap, f"{_named(node)}: {rule}"
 
     def _test(self, node: ir.Node, need: Indices | Divisor) -> None:
         given, is_index = Operands(node, self._shapes), isinstance(need, Indices)
@@ -100,19 +105,22 @@ class ShardGuards:
         if (key := (value, count, indices.ranges, indices.exempt, indices.only_first)) in self._tests:
             return
 
-        def measured(expr: Expr) -> str:
-            return str(self._measures.of(expr, node, self._before(node)))
+        def measured(expr: Expr) -> Expr:
+            return self._measures.of(expr, node, self._before(node))
 
         ranges = [(measured(least), measured(limit)) for least, limit in indices.ranges] if is_index else []
-        test = opaque.Test(ranges, indices.exempt, indices.only_first, measured(count))
+        test = ElementTest(ranges, indices.exempt, indices.only_first, measured(count))
         place = self._graph.inputs.index(value) if value.is_graph_input() else -1
         self._tests[key] = value, test, Complaint(_named(node), indices.what if is_index else "", place)
 
     def _keep_in_range(self, node: ir.Node, need: Indices) -> None:
         measures, tensors = Measures(self._shapes), [*operands(node), *self._before(node)]
-        ranges = [tuple(str(measures.of(end, node, tensors)) for end in ends) for ends in need.ranges]
-        attributes = {"test": json.dumps([ranges, need.exempt, need.only_first, "1"])}
-        node.prepend(kept := self._node(opaque.KEEP, [node.inputs[need.place]], measures, attributes, {}))
+        ranges = [
+            (measures.of(least, node, tensors), measures.of(limit, node, tensors))
+            for least, limit in need.ranges
+        ]
+        rule = partial(keep, test=ElementTest(ranges, need.exempt, need.only_first, Expr.of(1)))
+        node.prepend(kept := self._node(opaque.KEEP, [node.inputs[need.place]], measures, rule, {}))
         kept.name = node.name
         node.replace_input_with(need.place, kept.outputs[0])
 
@@ -125,22 +133,17 @@ class ShardGuards:
         op: str,
         tested: Sequence[ir.Value | None],
         measures: Measures,
-        attributes: dict[str, Any],
+        rule: Callable[..., Array],
         now: dict[ir.Value, ir.Value],
     ) -> ir.Node:
         """After what it tests come the values that give its sizes."""
         self._model.opset_imports[opaque.DOMAIN] = 1
         read = [*tested, *(each.value for each in measures.readings)]
-        axes = {"size_axes": [each.axis for each in measures.readings]} if measures.readings else {}
         output = ir.Value(name=Editor(self._model).names.take(op.lower()))
         inputs = [value and now.get(value, value) for value in read]
-        return ir.node(op, inputs, attributes | axes, domain=opaque.DOMAIN, outputs=[output], name=GUARD)
-
-
-def complaints_of(model: onnx.ModelProto) -> tuple[Complaint, ...]:
-    """One for each test that the lowered shard's report, its last result, can tell of. With none it has no report."""
-    stored = next((entry.value for entry in model.metadata_props if entry.key == _KEY), "[]")
-    return tuple(map(Complaint._make, json.loads(stored)))
+        node = ir.node(op, inputs, domain=opaque.DOMAIN, outputs=[output], name=GUARD)
+        give_entry(node, Entry(Procedure(partial(rule, measures=measures))))
+        return node
 
 
 def _named(node: ir.Node) -> str:

@@ -20,8 +20,7 @@ from workers.inference import open_shard
 from workers.iree_backend.compile import front_end
 from workers.iree_backend.compile.compiler import Compiler
 from workers.iree_backend.compile.recipes import ladder
-from workers.iree_backend.importer import import_shard
-from workers.iree_backend.lowering import lower
+from workers.iree_backend.lower import lower
 from workers.iree_backend.mlir.tools import CPU_ONLY, stock_compiler
 from workers.messages.requests import Limits
 
@@ -38,7 +37,7 @@ def imported(proto, ops=()):
     recipe = ladder(host(), ops, data_tiling=True, extra=())[0]
     lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, host())
     flags = (*host().flags, *recipe.flags)
-    return import_shard(lowered, len(use.inputs)), flags, front_end.is_all_kernels(lowered)
+    return lowered.to_mlir(), flags, lowered.is_all_kernels
 
 
 def built(text, flags, all_kernels, executable=None):

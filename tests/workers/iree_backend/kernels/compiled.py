@@ -24,23 +24,22 @@ from workers.check.exact_products import make_products_exact
 from workers.inference import open_shard
 from workers.iree_backend.compile import recipes
 from workers.iree_backend.compile.reproducer import run_files
-from workers.iree_backend.importer import import_shard
 from workers.iree_backend.kernels import cpus
-from workers.iree_backend.lowering import lower
+from workers.iree_backend.lower import Lowered, lower
 from workers.iree_backend.mlir.tools import stock_compiler
-from workers.iree_backend.rewrites import rewrite_for_iree
+from workers.iree_backend.stages.placing import place_kernels
 
 
 @dataclass
-class Lowered:
+class WholeShard:
     use: Use
-    model: onnx.ModelProto
+    lowered: Lowered
     flags: tuple[str, ...]
     left_to_iree: set[str]
 
     @property
     def mlir(self):
-        return import_shard(self.model, len(self.use.inputs))
+        return self.lowered.to_mlir()
 
     @property
     def families(self):
@@ -62,7 +61,7 @@ class Lowered:
         files = run_files([feeds[value.name] for value in use.inputs], weights, [])
         for name, content in {**files, "shard.vmfb": self.module}.items():
             (folder / name).write_bytes(content)
-        outputs = [f"--output=@out{number}.npy" for number in range(len(self.model.graph.output))]
+        outputs = [f"--output=@out{number}.npy" for number in range(len(self.lowered.model.graph.output))]
         command = [*tool, "--device=local-task", "--flagfile=run.flags", *outputs]
         ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
         assert not ran.returncode, ran.stderr
@@ -88,16 +87,17 @@ def lowered(proto, target="host", cpu=None, **settings):
     cpu = cpu or cpus.cpu_for(target.architecture, target.features)
     left = set()
 
-    def noting(model, shapes, **options):
+    def noting(shard, model, *settings):
+        placed = place_kernels(shard, model, *settings)
         left.update(node.op_type for node in model.graph if not node.domain)
-        return rewrite_for_iree(model, shapes, **options)
+        return placed
 
     with (
-        mock.patch("workers.iree_backend.kernels.placing.cpu_for", return_value=cpu),
-        mock.patch("workers.iree_backend.lowering.rewrite_for_iree", noting),
+        mock.patch("workers.iree_backend.stages.placing.cpu_for", return_value=cpu),
+        mock.patch("workers.iree_backend.lower.place_kernels", noting),
     ):
-        model = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, target)
-    return Lowered(use, model, (*target.flags, *recipe.flags), left)
+        result = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, target)
+    return WholeShard(use, result, (*target.flags, *recipe.flags), left)
 
 
 def expected_of(proto, feeds):

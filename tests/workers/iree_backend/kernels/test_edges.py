@@ -7,7 +7,6 @@ from onnx import TensorProto
 from tests.workers.iree_backend.kernels.cases import FAMILIES, Cases
 from tests.workers.iree_backend.kernels.compiled import expected_of, lowered
 from workers.check.compare import difference
-from workers.iree_backend.kernels.placing import tunable_kernels
 
 LOWEST = np.finfo(np.float32).min
 both_ways = pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "iree"])
@@ -178,7 +177,7 @@ def test_winograd_has_the_range_of_a_plain_convolution(scheme):
     masked, infinite = c.feeds[x].copy(), c.feeds[x].copy()
     masked[1, :, :, 6:] = LOWEST
     infinite[0, 3, 4, 5], infinite[1, 0, 0, 0], infinite[1, 9, 8, 7] = np.inf, -np.inf, np.nan
-    choices = dict.fromkeys(tunable_kernels(lowered(c.model()).model), scheme)
+    choices = dict.fromkeys(lowered(c.model()).lowered.kernels.tunable, scheme)
     assert "winograd" in assert_agree(c, {x: masked}, {x: infinite}, choices=choices).families
 
 

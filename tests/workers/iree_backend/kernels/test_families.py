@@ -11,7 +11,6 @@ from tests.workers.iree_backend.kernels.cases import FAMILIES, Cases, everything
 from tests.workers.iree_backend.kernels.compiled import expected_of, lowered
 from workers.check.compare import TOLERANCES, difference
 from workers.iree_backend.kernels import cpus
-from workers.iree_backend.kernels.placing import narrows_products, tunable_kernels
 
 LIGHT = {"Add", "Identity", "Mul", "Neg", "Transpose"}
 """All that these graphs may leave to IREE: a change of layout, and arithmetic that follows no kernel."""
@@ -86,7 +85,7 @@ def test_on_aarch64_with_products_of_bytes(tmp_path):
 def test_on_aarch64_with_products_of_bfloat16(tmp_path):
     how = {"target": "neoverse-v1", "precision": "bf16", "tolerance": TOLERANCES["bfloat16"]}
     code = assert_agree(cases_of(FAMILIES["convolution"], 6, 6), tmp_path, arm_run_module("max"), **how)
-    assert narrows_products(code.model)
+    assert code.lowered.kernels.narrows
 
 
 @pytest.mark.slow
@@ -95,7 +94,7 @@ def test_every_choice_that_tuning_has(tmp_path):
     for name in ("three_by_three", "convolution", "integers", "product"):
         FAMILIES[name](cases)
     untuned = lowered(cases.model())
-    alternatives = tunable_kernels(untuned.model)
+    alternatives = untuned.lowered.kernels.tunable
     for choice in sorted({name for names in alternatives.values() for name in names}):
         chosen = {signature: choice for signature, names in alternatives.items() if choice in names}
         assert_agree(cases, tmp_path, choices=chosen)

@@ -21,6 +21,7 @@ from workers.iree_backend.compile import recipes
 from workers.iree_backend.compile.compiler import Compiler
 from workers.iree_backend.link.program.linker import link_text
 from workers.iree_backend.mlir.tools import serialise
+from workers.iree_backend.stages.importing import import_shard
 from workers.messages.requests import Limits
 
 FLOAT = np.dtype(np.float32)
@@ -90,7 +91,7 @@ def piece(prefix, text, inputs=1):
     compiler = Compiler(Sandbox(Limits()), PassRunner(), threads=1)
     mlir = text
     if not text.startswith("module"):
-        mlir = compiler.to_mlir(onnx.shape_inference.infer_shapes(parse(text)), inputs)
+        mlir = import_shard(onnx.shape_inference.infer_shapes(parse(text)), inputs, (), "")
     flags = (*host.flags, *recipes.ladder(host, data_tiling=True, extra=())[0].flags)
     built, _ = compiler.build(mlir, flags, prefix)
     assert hasattr(built, "piece"), built

@@ -1,1 +1,1 @@
-"""Decides which of a shard's nodes become kernels, and what is fused into each."""
+"""Builds the kernels that the ops' entries ask for, and decides what is fused into each. It knows no op."""

@@ -16,7 +16,7 @@ from workers.iree_backend.kernels.families.product import LEANINGS, Product
 from workers.iree_backend.kernels.families.sliding import Slide
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.selection.geometry import Geometry
-from workers.iree_backend.kernels.selection.planner import Planner
+from workers.iree_backend.kernels.selection.planner import KernelPlanner
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
 from workers.iree_backend.kernels.writing.views import View
 
@@ -27,7 +27,7 @@ _WORTH_TRANSFORMING = 32
 
 
 @dataclass(frozen=True)
-class Operands:
+class Factors:
     """With the axes that a geometry gives them. The zero points are there if they have yet to be taken off."""
 
     dot: Dot
@@ -37,7 +37,7 @@ class Operands:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Arrangement:
     """A product as its kernel sees it."""
 
     source: View
@@ -48,7 +48,7 @@ class _Layout:
     columns: int
 
 
-def multiplied(planner: Planner, shape: Geometry, operands: Operands) -> Term:
+def multiplied(planner: KernelPlanner, shape: Geometry, operands: Factors) -> Term:
     """The sums, in the shape of the node's result."""
     dot = operands.dot
     is_transformable = dot == FLOATS and _is_transformable(shape)
@@ -71,7 +71,7 @@ def multiplied(planner: Planner, shape: Geometry, operands: Operands) -> Term:
             operands.x, shape.source_shape, strided=strided, own=shape.depth % dot.group != 0
         )
         layout = _simplified(
-            _Layout(source, shape.slides, shape.groups, shape.filters, shape.depth, shape.columns)
+            _Arrangement(source, shape.slides, shape.groups, shape.filters, shape.depth, shape.columns)
         )
         return load(shape.result(_product(planner, layout, operands, shape.result_shape[0], tile, choice)))
 
@@ -82,7 +82,7 @@ def _signature(shape: Geometry, dot: Dot) -> str:
     return hashlib.sha256(re.sub(r"\b(s|u|whole)\d+\b", "?", text).encode()).hexdigest()[:12]
 
 
-def _simplified(layout: _Layout) -> _Layout:
+def _simplified(layout: _Arrangement) -> _Arrangement:
     source, slides = layout.source, layout.slides
     if any(slide.overhangs for slide in slides):
         return layout
@@ -104,7 +104,7 @@ def _simplified(layout: _Layout) -> _Layout:
 
 
 def _product(
-    planner: Planner, layout: _Layout, operands: Operands, rows: Expr, tile: Tile, leaning: str
+    planner: KernelPlanner, layout: _Arrangement, operands: Factors, rows: Expr, tile: Tile, leaning: str
 ) -> View:
     phases = tuple(slide.phases for slide in layout.slides)
     panels = Panels(tile, layout.groups, layout.filters, phases, layout.depth, layout.columns)
@@ -142,7 +142,12 @@ def _is_transformable(shape: Geometry) -> bool:
 
 
 def _by_transforms(
-    planner: Planner, shape: Geometry, operands: Operands, scheme: winograd.Scheme, tile: Tile, leaning: str
+    planner: KernelPlanner,
+    shape: Geometry,
+    operands: Factors,
+    scheme: winograd.Scheme,
+    tile: Tile,
+    leaning: str,
 ) -> View:
     """Each point of a patch is a group of one product."""
     points, patches = scheme.points**2, winograd.patches(shape.batch, shape.slides, scheme)
@@ -165,7 +170,7 @@ def _by_transforms(
         return tap.reshaped(axes[1:]).broadcast(axes) * Term("table", FLOAT, table=factors)
 
     first, *rest = itertools.starmap(share, itertools.product(range(3), repeat=2))
-    layout = _Layout(source, (), points, (), shape.depth, shape.columns)
+    layout = _Arrangement(source, (), points, (), shape.depth, shape.columns)
     rows, columns = shape.result_shape
     back = winograd.FromPoints(
         cpu=planner.cpu,

@@ -12,7 +12,7 @@ from workers.iree_backend.kernels.writing.terms import Term, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View, inverse
 
 
-class Planner:
+class KernelPlanner:
     """A term joins only the last kernel that it depends on, so the kernels can always run in the order of making."""
 
     def __init__(self, cpu: Cpu, choices: Mapping[str, str], *, narrows: bool) -> None:

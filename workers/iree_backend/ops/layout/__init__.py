@@ -1,0 +1,9 @@
+"""Ops that move or make elements without computing with them.
+
+Beside a kernel most move no data, because the kernel reads their operand through another view. Elsewhere IREE's own
+code fuses with its neighbours, so a procedure takes only the nodes whose sizes, pads, steps or axes come from data.
+"""
+
+from workers.iree_backend.ops.layout import making, padding, reshaping, slicing
+
+ENTRIES = making.ENTRIES | padding.ENTRIES | reshaping.ENTRIES | slicing.ENTRIES

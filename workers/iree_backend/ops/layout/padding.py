@@ -1,0 +1,101 @@
+"""Pad. A convolution's kernel takes a plain one into itself."""
+
+import numpy as np
+import onnx_ir as ir
+
+from workers.iree_backend.kernels.writing.views import UnfitError
+from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.ways.axes import by_axis, read_axes
+from workers.iree_backend.ways.entry import Entry
+from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.objections import by_data
+from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
+from workers.iree_backend.ways.writer import LARGEST_DIM, Array, Writer
+
+
+def _as_plain_pad(site: RewriteSite) -> Replacement:
+    """IREE pads only with a constant, and a negative pad makes it read out of bounds."""
+    op, x, rank = site.op, site[0], site.rank(site[0])
+    pads = None if site.optional(1) is None else site.shapes.value(site[1])
+    axes = np.arange(rank) if site.optional(3) is None else site.known(site[3])
+    if not isinstance(pads, tuple) or axes is None:
+        raise UnfitError("its pads or its axes are not known")
+    is_constant = site.attribute("mode", "constant") == "constant"
+    if is_constant and site.optional(3) is None and all(pad.is_known_nonnegative() for pad in pads):
+        raise UnfitError("it only adds a constant")
+
+    def part(at: int, sign: int) -> ir.Value:
+        """What a pad adds, or with a negative sign what it takes away."""
+        if (static := pads[at].constant) is not None:
+            return site.constant([max(sign * static, 0)])
+        return op("Max", op("Mul", op("Gather", site[1], [at]), sign), 0)
+
+    added = [site.constant([0])] * (2 * rank)
+    for head, axis in enumerate(int(axis) % rank for axis in axes):
+        tail = head + len(axes)
+        if not (pads[head].is_known_nonnegative() and pads[tail].is_known_nonnegative()):
+            x = op("Slice", x, part(head, -1), op("Sub", site.size(x, axis), part(tail, -1)), [axis])
+        added[axis], added[rank + axis] = part(head, 1), part(tail, 1)
+        if not is_constant and (pads[head].constant, pads[tail].constant) != (0, 0):
+            x = _padded_with_itself(site, x, axis, added[axis], added[rank + axis])
+    if not is_constant:
+        return op("Identity", x)
+    return op("Pad", x, op("Concat", *added, axis=0), site.optional(2))
+
+
+def _padded_with_itself(
+    site: RewriteSite, x: ir.Value, axis: int, head: ir.Value, tail: ir.Value
+) -> ir.Value:
+    op, size, mode = site.op, site.size(x, axis), site.attribute("mode")
+    at, last = op("Sub", site.counting(op("Add", op("Add", size, head), tail)), head), op("Sub", size, 1)
+    if mode == "edge":
+        source = op("Min", op("Max", at, 0), last)
+    elif mode == "wrap":
+        source = op("Mod", at, size)
+    else:
+        turn = op("Mod", op("Abs", at), op("Max", op("Mul", last, 2), 1))
+        source = op("Sub", last, op("Abs", op("Sub", last, turn)))
+    return op("Gather", x, source, axis=axis)
+
+
+def _pad(w: Writer) -> Array:
+    """A negative pad is taken away first, so it decides what the other end repeats."""
+    x, pads, mode = w[0], w.integers(1), w.site.attribute("mode", "constant")
+    rank, half = len(x.shape), len(pads) // 2
+    axes = read_axes(w, 3, rank, rank)
+    for pad in pads:
+        w.require((pad >= -LARGEST_DIM) & (pad <= LARGEST_DIM), "a pad is too large")
+    heads, tails = (by_axis(w, axes, side, [0] * rank) for side in (pads[:half], pads[half:]))
+    sides = list(zip(x.shape, heads, tails, strict=True))
+    y = w.result([size + head + tail for size, head, tail in sides])
+    kept = [size + head.minimum(0) + tail.minimum(0) for size, head, tail in sides]
+    for length, head, tail in zip(kept, heads, tails, strict=True) if mode != "constant" else ():
+        w.require((length > 0) | y.count.equals(0), "nothing is left to pad with")
+        if mode == "reflect":
+            w.require((head.maximum(tail) < length) | y.count.equals(0), "a pad is longer than its dim")
+
+    def constant(*index: Scalar) -> Scalar:
+        source, is_inside = [at - head for at, head in zip(index, heads, strict=True)], w.number(0).equals(0)
+        for at, size in zip(source, x.shape, strict=True):
+            is_inside &= (at >= 0) & (at < size)
+        filling = w[2][0] if w.optional(2) else w.block.constant(0, x.dtype)
+        return w.guarded(is_inside, lambda: x[source], filling)
+
+    def repeated(*index: Scalar) -> Scalar:
+        source = []
+        for at, head, length in zip(index, heads, kept, strict=True):
+            place, last = at - head.maximum(0), length - 1
+            if mode == "wrap":
+                place = (place % length + length) % length
+            elif mode == "reflect":
+                place = last - abs(last - abs(place))
+            source.append(place.clamped(0, last) - head.minimum(0))
+        return x[source]
+
+    if mode == "constant" and w.optional(2):
+        w.require(w[2].count.equals(1), "the value to pad with must be one number")
+    return w.filled(y, constant if mode == "constant" else repeated)
+
+
+ENTRIES = {"Pad": Entry(Rewrite(_as_plain_pad, unless=by_data), Iree(unless=by_data), Procedure(_pad))}

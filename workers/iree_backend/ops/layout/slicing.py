@@ -1,0 +1,154 @@
+"""Ops that take a tensor apart, or put one together."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from passes.shapes import Expr
+from passes.symbolic.expr import ONE, ZERO, extremum, product
+from workers.iree_backend.kernels.families.joining import Joining
+from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
+from workers.iree_backend.kernels.writing.views import UnfitError, View, inverse, static
+from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.ways.axes import by_axis, read_axes
+from workers.iree_backend.ways.entry import Entry
+from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.kernels import AsView, ByKernel, KernelSite, as_float
+from workers.iree_backend.ways.objections import by_data
+from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.rewrites import FunctionBody, Replacement, Rewrite, RewriteSite
+from workers.iree_backend.ways.writer import INT64, LARGEST_DIM, Array, Writer
+
+_MOST_PARTS = 6
+
+
+def part_of(term: Term, axis: int, start: Expr, size: Expr, step: int = 1) -> Term:
+    return term.mapped(partial(View.sliced, axis=axis, start=start, size=size, step=step))
+
+
+def _slice_view(site: KernelSite) -> Term:
+    term, before, starts = site.term(0), site.shape_of(0), site.integers(1)
+    axes = site.numbers(3) if site.has(3) else range(len(starts))
+    steps = site.numbers(4) if site.has(4) else [1] * len(starts)
+    for start, axis, step in zip(starts, axes, steps, strict=True):
+        if step < 1 or not (start.is_known_nonnegative() or (-start - 1).is_known_nonnegative()):
+            raise UnfitError("it runs backwards, or its start may count from either end")
+        first = start if start.is_known_nonnegative() else extremum("max", [start + before[axis], 0])
+        term = part_of(term, axis % len(before), first, site.result_shape[axis], step)
+    return term
+
+
+def _split_views(site: KernelSite) -> list[Term]:
+    axis = site.attribute("axis", 0) % len(site.result_shape)
+    sizes = [site.knowledge.shape(value)[axis] for value in site.node.outputs]
+    starts = itertools.accumulate(sizes, initial=ZERO)
+    return [part_of(site.term(0), axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def _concat_kernel(site: KernelSite) -> View:
+    """Only along the axis that a kernel's result has innermost."""
+    positions, shape, axis = (
+        range(len(site.node.inputs)),
+        site.result_shape,
+        site.attribute("axis") % len(site.result_shape),
+    )
+    parts = [as_float(site.term(position)) for position in positions]
+    made = [view for part in parts for view in part.views() if view.buffer.source is None]
+    if len(parts) > _MOST_PARTS or not made or any(view.stride(axis) not in (ZERO, ONE) for view in made):
+        raise UnfitError("IREE copies it as well")
+    site.require_kernel_before(*parts)
+    order = [*(each for each in made[0].order() or range(len(shape)) if each != axis), axis]
+    rows, widths = product(shape[each] for each in order[:-1]), [site.shape_of(at)[axis] for at in positions]
+    kernel = Joining(
+        cpu=site.planner.cpu,
+        rows=rows,
+        columns=shape[axis],
+        parts=tuple(
+            (part.transposed(order).reshaped((rows, width)), static(width)[0])
+            for part, width in zip(parts, widths, strict=True)
+        ),
+        total=Term("total", FLOAT),
+    )
+    joined = site.planner.add(kernel, kernel.total, [shape[each] for each in order])
+    return site.computed(load(joined.transposed(inverse(order))))
+
+
+def _backward_slice(site: RewriteSite) -> Replacement:
+    """IREE misjudges a backward slice that starts past the end, so those gather."""
+    op, x, steps = site.op, site[0], None if site.optional(4) is None else site.known(site[4])
+    if steps is None or (steps > 0).all():
+        raise UnfitError("no step is known to be backward")
+    axes = np.arange(len(steps)) if site.optional(3) is None else site.known(site[3])
+    if axes is None:
+        raise UnfitError("its axes are not known")
+    for place, (axis, step) in enumerate(zip(axes.tolist(), steps.tolist(), strict=True)):
+        start, end = (op("Gather", site.cast(site[at], ir.DataType.INT64), [place]) for at in (1, 2))
+        if step > 0:
+            x = op("Slice", x, start, end, [axis], [step])
+            continue
+        size = site.size(x, axis)
+        # onnxruntime reads the largest integer as "to the end" in this direction too.
+        is_open = op("Or", op("Equal", end, 2**31 - 1), op("Equal", end, 2**63 - 1))
+        start, end = _clamped(site, start, size, 0), op("Where", is_open, -1, _clamped(site, end, size, -1))
+        count = op("Div", op("Add", op("Max", op("Sub", start, end), 0), -step - 1), -step)
+        x = op("Gather", x, op("Add", op("Mul", site.counting(count), step), start), axis=axis)
+    return x
+
+
+def _clamped(site: RewriteSite, place: ir.Value, size: ir.Value, least: int) -> ir.Value:
+    op = site.op
+    counted = op("Add", place, op("Where", op("Less", place, 0), size, 0))
+    return op("Min", op("Max", counted, least), op("Sub", size, 1))
+
+
+def strided_copy(w: Writer, x: Array, y: Array, origin: Scalar, strides: Sequence[Scalar]) -> Array:
+    return w.filled(
+        y, lambda *index: x[sum((at * by for at, by in zip(index, strides, strict=True)), origin)]
+    )
+
+
+def _slice(w: Writer) -> Array:
+    x, starts, ends = w[0], w.integers(1), w.integers(2)
+    rank = len(x.shape)
+    axes = read_axes(w, 3, rank, len(starts))
+    steps = by_axis(w, axes, w.integers(4) if w.optional(4) else [1] * len(axes), [1] * rank)
+    starts, ends = by_axis(w, axes, starts, [0] * rank), by_axis(w, axes, ends, x.shape)
+    shape, origin, strides = [], w.number(0), list[Scalar]()
+    for axis, (size, start, end, step) in enumerate(zip(x.shape, starts, ends, steps, strict=True)):
+        w.require(~step.equals(0), "a step is 0")
+        step, is_back = step.clamped(-LARGEST_DIM, LARGEST_DIM), step < 0
+        last = size - is_back.to(INT64)
+        first = (start < 0).choose(start + size, start).maximum(0).minimum(last)
+        stop = (end < 0).choose(end + size, end).clamped(-is_back.to(INT64), last)
+        # onnxruntime reads the largest integer as "to the end" in this direction too.
+        stop = (is_back & (end.equals(2**31 - 1) | end.equals(2**63 - 1))).choose(-1, stop)
+        span = is_back.choose(first - stop, stop - first).maximum(0)
+        shape.append((span + abs(step) - 1) / abs(step).maximum(1))
+        inner = w.product(x.shape[axis + 1 :])
+        origin, strides = origin + first * inner, [*strides, step * inner]
+    return strided_copy(w, x, w.result(shape), origin, strides)
+
+
+def _split(w: Writer) -> list[Array]:
+    x, sizes = w[0], w.integers(1)
+    axis = w.site.attribute("axis", 0) % len(x.shape)
+    parts = [w.result([*x.shape[:axis], size, *x.shape[axis + 1 :]], at) for at, size in enumerate(sizes)]
+    w.require(sum(sizes, w.number(0)).equals(x.shape[axis]), "the sizes do not add up to the dim")
+    strides = [w.product(x.shape[at + 1 :]) for at in range(len(x.shape))]
+    return [
+        strided_copy(w, x, part, sum(sizes[:at], w.number(0)) * strides[axis], strides)
+        for at, part in enumerate(parts)
+    ]
+
+
+ENTRIES = {
+    "CenterCropPad": Entry(FunctionBody(), Iree()),
+    "Concat": Entry(ByKernel(_concat_kernel), Iree()),
+    "Slice": Entry(
+        AsView(_slice_view), Rewrite(_backward_slice, unless=by_data), Iree(unless=by_data), Procedure(_slice)
+    ),
+    "Split": Entry(ByKernel(_split_views), Iree(unless=by_data), Procedure(_split)),
+}

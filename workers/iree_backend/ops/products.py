@@ -1,0 +1,135 @@
+"""Matrix products."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from passes.shapes import Expr
+from passes.symbolic.expr import ONE, product
+from workers.iree_backend.kernels.selection.geometry import Geometry
+from workers.iree_backend.kernels.selection.sums import sums_of_floats
+from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.kernels.writing.views import UnfitError, View, static
+from workers.iree_backend.ops.attention.pattern import attention_kernel
+from workers.iree_backend.ways.entry import Entry
+from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
+from workers.iree_backend.ways.rewrites import Composite, Replacement, Rewrite, RewriteSite
+from workers.iree_backend.ways.site import Site
+
+LONGEST_NARROW_SUM = 32768
+"""Above the widths of language models, whose products must stay fast."""
+
+
+def of_matrices(site: KernelSite, weights_at: int) -> Geometry:
+    site.require_weights(weights_at)
+    left, right, shape = site.shape_of(0), site.shape_of(weights_at), site.result_shape
+    if len(right) < 2 or product(right[:-2]) != ONE:
+        raise UnfitError("the weights are not one matrix")
+    flips = [bool(site.attribute(name)) for name in ("transA", "transB")]
+    depth, columns = static(*right[-2:][:: -1 if flips[1] else 1])
+    rows = product(shape[:-1])
+    if left[0 if flips[0] else -1] != Expr.of(depth):
+        raise UnfitError("only a run can tell whether the sizes fit")
+
+    def matrix(term: Term, is_flipped: bool, shape: Sequence[Expr | int]) -> Term:
+        return (term.transposed((1, 0)) if is_flipped else term).reshaped(list(map(Expr.of, shape)))
+
+    return Geometry(
+        *(rows, (), 1, (), depth, columns),
+        source=lambda term: matrix(term, flips[0], (rows, depth)),
+        weights=lambda term: matrix(term, flips[1], (1, depth, columns)),
+        result=lambda view: view.reshaped(shape),
+        channel_axis=-1,
+    )
+
+
+def _by_weights(site: KernelSite) -> Term:
+    return sums_of_floats(site.planner, of_matrices(site, 1), as_float(site.term(0)), as_float(site.term(1)))
+
+
+def _gemm_kernel(site: KernelSite) -> View:
+    y, alpha, beta = _by_weights(site), site.attribute("alpha", 1), site.attribute("beta", 1)
+    y = y if alpha == 1 else y * alpha
+    if site.has(2) and beta:
+        y = y + (site.real(2) if beta == 1 else site.real(2) * beta)
+    return site.computed(y)
+
+
+def _is_long(site: Site, terms: int | None) -> bool:
+    return site.has_doubles and site.dtype(site[0]) == ir.DataType.FLOAT and (terms or 0) > LONGEST_NARROW_SUM
+
+
+def _in_doubles_if_long(site: RewriteSite, terms: int | None, **attributes: object) -> Replacement:
+    """IREE adds all the terms into one float32, where they drift."""
+    if not _is_long(site, terms):
+        raise UnfitError("its sums need no float64, or the target has none")
+    operands = [site.cast(value, ir.DataType.DOUBLE) for value in site.node.inputs if value is not None]
+    return site.cast(site.op(site.node.op_type, *operands, **attributes), ir.DataType.FLOAT)
+
+
+def _matmul(site: RewriteSite) -> Replacement:
+    """IREE refuses a vector beside a batch of matrices."""
+    op, ranks = site.op, (site.rank(site[0]), site.rank(site[1]))
+    if min(ranks) > 1 or max(ranks) < 3:
+        return _in_doubles_if_long(site, site.dims(site[0])[-1])
+    if ranks[0] == 1:
+        return op("Squeeze", op("MatMul", op("Unsqueeze", site[0], [0]), site[1]), [ranks[1] - 2])
+    return op("Squeeze", op("MatMul", site[0], op("Unsqueeze", site[1], [1])), [ranks[0] - 1])
+
+
+def _gemm(site: RewriteSite) -> Replacement:
+    """With a beta of 0 the third operand is not read, so a NaN in it must not show."""
+    if site.optional(2) is not None and site.attribute("beta", 1) == 0:
+        return site.op("Gemm", site[0], site[1], **site.attributes("beta"))
+    terms = site.dims(site[0])[0 if site.attribute("transA") else 1]
+    return _in_doubles_if_long(site, terms, **site.attributes())
+
+
+def _einsum(site: RewriteSite) -> Replacement:
+    """IREE takes a result that is not stated for a scalar."""
+    operands, arrow, result = site.attribute("equation").replace(" ", "").partition("->")
+    if not arrow:
+        once = sorted(
+            letter for letter, count in Counter(operands).items() if count == 1 and letter.isalpha()
+        )
+        result = "..." * ("..." in operands) + "".join(once)
+    sizes: dict[str, int | None] = {}
+    for place, term in enumerate(operands.split(",")):
+        (head, _, tail), dims = term.partition("..."), site.dims(site[place])
+        sizes |= dict(zip(head, dims, strict=False)) | dict(zip(tail[::-1], dims[::-1], strict=False))
+    terms = math.prod(size or 1 for letter, size in sizes.items() if letter not in result)
+    equation = f"{operands}->{result}"
+    if arrow or _is_long(site, terms):
+        return _in_doubles_if_long(site, terms, equation=equation)
+    return site.op("Einsum", *site.node.inputs, equation=equation)
+
+
+def _fused_matmul(site: RewriteSite) -> Replacement:
+    if site.attribute("transBatchA") or site.attribute("transBatchB"):
+        raise UnfitError("it transposes a batch")
+
+    def operand(position: int, flag: str) -> ir.Value:
+        rank = site.rank(site[position])
+        if rank < 2 or not site.attribute(flag):
+            return site[position]
+        return site.op("Transpose", site[position], perm=[*range(rank - 2), rank - 1, rank - 2])
+
+    product, alpha = site.op("MatMul", operand(0, "transA"), operand(1, "transB")), site.attribute("alpha", 1)
+    return product if alpha == 1 else site.op("Mul", product, alpha)
+
+
+ENTRIES = {
+    "Einsum": Entry(Rewrite(_einsum), Iree()),
+    "Gemm": Entry(ByKernel(_gemm_kernel), Rewrite(_gemm), Iree(), takes_old_opsets=True),
+    "MatMul": Entry(
+        ByKernel(attention_kernel),
+        ByKernel(lambda site: site.computed(_by_weights(site))),
+        Rewrite(_matmul),
+        Iree(),
+        takes_old_opsets=True,
+    ),
+    "com.microsoft::FusedMatMul": Entry(Composite(_fused_matmul), Iree()),
+}

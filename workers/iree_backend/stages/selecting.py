@@ -1,0 +1,86 @@
+"""Offers each node to the kernels, and then keeps the kernels and the nodes that the shard's outputs need."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from passes.graph.edges import operands
+from passes.shapes import ShapeAnalysis, Symbol
+from workers.iree_backend.kernels.families.kernel import Kernel, Sealed
+from workers.iree_backend.kernels.families.rows import Rows
+from workers.iree_backend.kernels.selection.planner import KernelPlanner
+from workers.iree_backend.kernels.writing.terms import Term, load, walk
+from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
+from workers.iree_backend.ops import entry_of
+from workers.iree_backend.ways.kernels import KernelSite, KernelWay, Knowledge
+
+
+@dataclass(frozen=True)
+class Selected:
+    kernels: list[Kernel]
+    handed_over: dict[ir.Value, View]
+    """The values that a kernel makes, and that IREE's code or the caller reads."""
+    kept: set[ir.Node]
+
+
+def select(graph: ir.Graph, inputs: int, shapes: ShapeAnalysis, planner: KernelPlanner) -> Selected:
+    """The graph's inputs past the first `inputs` are weights."""
+    known = Knowledge(shapes, planner, entry_of)
+    for place, value in enumerate((*graph.inputs, *graph.initializers.values())):
+        known.give(value, -1, place >= inputs)
+    computed: dict[ir.Value, View] = {}
+    for node in graph:
+        planner.node = node.name or ""
+        try:
+            results = _described(KernelSite(node, known))
+        except UnfitError:
+            known.leave(node)
+            continue
+        for value, result in zip(node.outputs, results, strict=False):
+            known.terms[value] = load(result) if isinstance(result, View) else result
+            computed |= {value: result} if isinstance(result, View) else {}
+    return _needed(graph, planner.kernels, computed)
+
+
+def _described(site: KernelSite) -> list[View | Term]:
+    site.result_shape, site.result_type  # noqa: B018  (They raise, for what no kernel can hold.)
+    results = site.entry.attempt(KernelWay, site)
+    return [results] if isinstance(results, View | Term) else list(results)
+
+
+def _needed(graph: ir.Graph, kernels: list[Kernel], computed: dict[ir.Value, View]) -> Selected:
+    seen: set[ir.Value | Buffer] = set()
+    waiting: list[ir.Value | Buffer] = list(graph.outputs)
+    kept = set()
+    while waiting:
+        if (item := waiting.pop()) in seen:
+            continue
+        seen.add(item)
+        if isinstance(item, Buffer):
+            waiting += [item.source] if item.source else _reads(kernels[item.level], item)
+        elif item in computed:
+            waiting.append(computed[item].buffer)
+        elif (node := item.producer()) is not None:
+            kept.add(node)
+            waiting += operands(node)
+    for kernel in kernels:
+        used = set(walk(term for result, term in kernel.results.items() if result in seen))
+        kernel.nodes = list(
+            dict.fromkeys(result.maker for result, term in kernel.results.items() if term in used)
+        )
+        kernel.results = {result: term for result, term in kernel.results.items() if result in seen}
+        if isinstance(kernel, Rows):
+            kernel.lengthen_rows()
+    handed_over = {value: view for value, view in computed.items() if value in seen}
+    return Selected([kernel for kernel in kernels if kernel.results], handed_over, kept)
+
+
+def _reads(kernel: Kernel, result: Buffer) -> Iterator[ir.Value | Buffer]:
+    yield from (view.buffer for term in (*kernel.operands(), kernel.results[result]) for view in term.views())
+    yield from kernel.results if isinstance(kernel, Sealed) else ()
+    yield from (symbol.source for symbol in symbols_of(kernel) if symbol.source)
+
+
+def symbols_of(kernel: Kernel) -> list[Symbol]:
+    return list(dict.fromkeys(symbol for size in kernel.sizes() for symbol in size.symbols()))

@@ -1,0 +1,159 @@
+"""Puts selected kernels into the graph as opaque nodes, in the place of the nodes that they compute."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from passes.folding.editor import Editor, detach
+from passes.ops import opaque
+from passes.shapes import Expr, Symbol
+from workers.iree_backend.kernels.families.kernel import Kernel
+from workers.iree_backend.kernels.routine import Routine, executable, routine
+from workers.iree_backend.kernels.writing.views import Buffer, View, inverse
+from workers.iree_backend.stages.calling import KernelCall, PackedAtLoad
+from workers.iree_backend.stages.selecting import Selected, symbols_of
+from workers.iree_backend.ways.entry import Entry, give_entry
+
+_SLACK = 4
+"""Elements past the end of a narrow operand, into which a product's last word may reach."""
+
+
+@dataclass(frozen=True)
+class _Wired:
+    kernel: Kernel
+    text: Routine
+    node: ir.Node
+    operands: int
+    weights: tuple[int, ...] | None
+    successions: dict[int, tuple[int, int]]
+
+
+def wire(model: ir.Model, inputs: int, selected: Selected) -> str:
+    """Returns the kernels' executable. The graph's inputs past the first `inputs` are weights."""
+    graph, names = model.graph, Editor(model).names
+    weights = {value: number for number, value in enumerate(graph.inputs[inputs:])}
+    given = {
+        v: n for n, v in enumerate(graph.inputs[:inputs]) if _readers(v) == 1 and not v.is_graph_output()
+    }
+    returned = {
+        selected.handed_over[value].buffer: number
+        for number, value in enumerate(graph.outputs)
+        if value in selected.handed_over and not _readers(value)
+    }
+    shapes = {
+        view.buffer: [view.shape[axis] for axis in _order(view)] for view in selected.handed_over.values()
+    }
+    unneeded = [node for node in graph if node not in selected.kept]
+    values = {
+        result: ir.Value(name=names.take("kernel")) for each in selected.kernels for result in each.results
+    }
+    wired = []
+    for number, kernel in enumerate(selected.kernels):
+        reads, symbols = list(dict.fromkeys(view.buffer for view in kernel.views())), symbols_of(kernel)
+        operands = [buffer.source or values[buffer] for buffer in reads]
+        dims = [shapes.get(result, [_length(result)]) for result in kernel.results]
+        node = _node(number, kernel, operands, symbols, dims, [values[result] for result in kernel.results])
+        graph.append(node)
+        packs = len(dims) == 1 and not symbols and operands and weights.keys() >= set(operands)
+        packed = tuple(weights[value] for value in operands) if packs else None
+        successions = {
+            list(kernel.results).index(result): (given[past.source], returned[result])
+            for result, past in kernel.successions().items()
+            if result in returned and past.source in given
+        }
+        wired.append(
+            _Wired(
+                kernel, routine(kernel, reads, symbols, successions), node, len(operands), packed, successions
+            )
+        )
+    for value, view in selected.handed_over.items():
+        _hand_over(graph, value, values[view.buffer], _order(view))
+    for node in unneeded:
+        detach(node)
+        graph.remove(node)
+    graph.sort()
+    model.opset_imports[opaque.DOMAIN] = 1
+    return _named(wired)
+
+
+def _named(wired: Sequence[_Wired]) -> str:
+    """Equal kernels are one, named for all their nodes so that a profile can tell what it does.
+
+    One that packs weights is named for its text alone: a session shares what such kernels make of one weight.
+    """
+    nodes: dict[tuple[Routine, str], dict[str, None]] = {}
+    for each in wired:
+        nodes.setdefault((each.text, each.kernel.signature), {}).update(dict.fromkeys(each.kernel.nodes))
+    routines = {}
+    for number, each in enumerate(wired):
+        digest, signature = (
+            hashlib.sha256((each.text.export + each.text.function).encode()).hexdigest(),
+            each.kernel.signature,
+        )
+        own = [*filter(str.isalnum, nodes[each.text, signature]), *([f"t{signature}"] if signature else [])]
+        name = "_".join(
+            [each.kernel.family, *own, f"k{digest[:8]}"] if each.weights is None else ["pack", digest[:24]]
+        )
+        routines[name] = each.text
+        call = KernelCall(name, each.operands, each.successions)
+        give_entry(
+            each.node, Entry(call if each.weights is None else PackedAtLoad(name, number, each.weights))
+        )
+    return executable(routines)
+
+
+def _readers(value: ir.Value) -> int:
+    """Of its elements."""
+    return sum(use.node.op_type != "Shape" for use in value.uses())
+
+
+def _order(view: View) -> tuple[int, ...]:
+    order = view.order()
+    assert order is not None, "a kernel's result is dense"
+    return order
+
+
+def _length(result: Buffer) -> Expr:
+    return result.length + _SLACK * (result.dtype.itemsize < 4)
+
+
+def _node(
+    number: int,
+    kernel: Kernel,
+    operands: Sequence[ir.Value],
+    symbols: Sequence[Symbol],
+    dims: Sequence[Sequence[Expr]],
+    outputs: Sequence[ir.Value],
+) -> ir.Node:
+    """After its operands come the values whose dims are its sizes."""
+    renamed = {symbol.name: Expr.parse(f"d{place}") for place, symbol in enumerate(symbols)}
+    attributes: dict[str, int | list[int] | list[str]] = {
+        "dtypes": [int(result.dtype) for result in kernel.results],
+        "shapes": [";".join(str(dim.substitute(renamed)) for dim in shape) for shape in dims],
+        "size_operands": [len(operands) + place for place in range(len(symbols))],
+        "size_axes": [symbol.index for symbol in symbols],
+    }
+    return ir.node(
+        opaque.OP,
+        [*operands, *(symbol.source for symbol in symbols)],
+        {name: value for name, value in attributes.items() if value != []},
+        domain=opaque.DOMAIN,
+        outputs=outputs,
+        name=f"kernel{number}",
+    )
+
+
+def _hand_over(graph: ir.Graph, value: ir.Value, stored: ir.Value, order: Sequence[int]) -> None:
+    is_in_order = list(order) == sorted(order)
+    node = ir.node(
+        "Identity" if is_in_order else "Transpose",
+        [stored],
+        {} if is_in_order else {"perm": list(inverse(order))},
+    )
+    producer = value.producer()
+    assert producer is not None
+    node.name, node.outputs[0].name = producer.name, value.name
+    graph.append(node)
+    value.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
