@@ -27,10 +27,18 @@ _OF_ONE_ELEMENT = frozenset(
 _ROWS = -2
 
 
-def in_blocks(graph: bytes, model: ir.Model, shapes: ShapeAnalysis, inputs: int, sizes: Sizes) -> bytes:
+def in_blocks(
+    graph: bytes,
+    model: ir.Model,
+    shapes: ShapeAnalysis,
+    inputs: int,
+    sizes: Sizes,
+    types: dict[str, ir.DataType],
+) -> bytes:
     """`graph`, with a Loop for each node that makes a small tensor from large ones, row by row.
 
     `model` is `graph`, parsed, and its first `inputs` are no weights. What is large is judged at these sizes.
+    The values that it adds join `types`, so that they are rounded and widened like the others.
     """
     known = defaultdict(lambda: 1, sizes)
 
@@ -65,7 +73,7 @@ def in_blocks(graph: bytes, model: ir.Model, shapes: ShapeAnalysis, inputs: int,
         if body := bodies.get(node):
             rows = Operands(node, shapes).result()[_ROWS].evaluate(known)
             block = max(rows * _BLOCK_BYTES // max(map(held.__getitem__, body)), 1)
-            nodes += _loop([(protos[each], cut[each]) for each in body], block, Operands(node, shapes))
+            nodes += _loop([(protos[each], cut[each]) for each in body], block, Operands(node, shapes), types)
         else:
             nodes.append(protos[node])
     proto.graph.MergeFrom(onnx.GraphProto(node=nodes))
@@ -109,7 +117,12 @@ def _cut_operands(node: ir.Node, shapes: ShapeAnalysis) -> list[int] | None:
     return cut if cut and all(rows[place] == result[_ROWS] for place in cut) else None
 
 
-def _loop(body: Sequence[tuple[onnx.NodeProto, list[int]]], block: int, last: Operands) -> Nodes:
+def _loop(
+    body: Sequence[tuple[onnx.NodeProto, list[int]]],
+    block: int,
+    last: Operands,
+    types: dict[str, ir.DataType],
+) -> Nodes:
     result = body[-1][0].output[0]
     outer, inner = Nodes(f"{result}.blocks"), Nodes(f"{result}.block")
     turn, going, going_on = (f"{result}.{name}" for name in ("turn", "going", "going_on"))
@@ -131,9 +144,10 @@ def _loop(body: Sequence[tuple[onnx.NodeProto, list[int]]], block: int, last: Op
         for place in places:
             if node.input[place] not in made:
                 node.input[place] = inner.op("Gather", node.input[place], picked, axis=_ROWS)
-        _spell_out_causality(node, picked, inner, last)
+                types[node.input[place]] = types[source.input[place]]
+        _spell_out_causality(node, picked, inner, last, types)
         inner.append(node)
-    inner[-1].output[0] = f"{result}.part"
+    inner[-1].output[0], types[f"{result}.part"] = f"{result}.part", types[result]
     inner.op("Identity", going, into=going_on)
     graph = helper.make_graph(
         inner,
@@ -159,7 +173,9 @@ def _loop(body: Sequence[tuple[onnx.NodeProto, list[int]]], block: int, last: Op
     return outer
 
 
-def _spell_out_causality(node: onnx.NodeProto, rows: str, nodes: Nodes, given: Operands) -> None:
+def _spell_out_causality(
+    node: onnx.NodeProto, rows: str, nodes: Nodes, given: Operands, types: dict[str, ir.DataType]
+) -> None:
     """The op would take each block's first query for the first token, so it gets a mask instead."""
     causal = next((each for each in node.attribute if each.name == "is_causal" and each.i), None)
     if causal is None:
@@ -175,4 +191,8 @@ def _spell_out_causality(node: onnx.NodeProto, rows: str, nodes: Nodes, given: O
     elif given.dtype(3) == ir.DataType.BOOL:
         node.input[3] = nodes.op("And", seen, node.input[3])
     else:
-        node.input[3] = nodes.op("Where", seen, node.input[3], nodes.scalar(given.dtype(3), float("-inf")))
+        sides = (nodes.scalar(TensorProto.FLOAT, number) for number in (0.0, float("-inf")))
+        hiding = nodes.op("Where", seen, *sides)
+        bias = nodes.op("Add", hiding, nodes.op("Cast", node.input[3], to=TensorProto.FLOAT))
+        types[name := nodes.op("Cast", bias, to=int(given.dtype(3)))] = given.dtype(3)
+        node.input[3] = name

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.needs import needs_of
 from passes.ops.needs import Agreement, Divisor, Indices
-from passes.shapes import ShapeAnalysis, Unknown
+from passes.shapes import Expr, ShapeAnalysis, Unknown
 from workers.check.adapting import adapt
 from workers.check.compare import Array
 from workers.check.editing import Nodes, replace_nodes
@@ -36,7 +36,14 @@ def element_types(model: ir.Model, shapes: ShapeAnalysis) -> dict[str, ir.DataTy
 
 
 class Oracle:
-    def __init__(self, graph: bytes, model: ir.Model, shapes: ShapeAnalysis, threads: int) -> None:
+    def __init__(
+        self,
+        graph: bytes,
+        model: ir.Model,
+        shapes: ShapeAnalysis,
+        types: Mapping[str, ir.DataType],
+        threads: int,
+    ) -> None:
         """`graph` computes what `model` does, with the same names."""
         proto = onnx.load_from_string(graph)
         self._outputs = len(proto.graph.output)
@@ -60,11 +67,13 @@ class Oracle:
             for need in needs_of(node, shapes)
             if not isinstance(need, Agreement)
         ]
+        needs = (need for node in model.graph for need in needs_of(node, shapes))
+        self._gaps = {need.left - need.right for need in needs if isinstance(need, Agreement)}
         self._watched = list({*self._held, *self._conditions.values(), *(name for name, _ in self._needs)})
         for name in self._watched:
             proto.graph.node.append(helper.make_node("Identity", [name], [f"{name}.watched"]))
             proto.graph.output.append(onnx.ValueInfoProto(name=f"{name}.watched"))
-        adapt(proto.graph, element_types(model, shapes))
+        adapt(proto.graph, types)
         self._reference = Reference(proto.SerializeToString(), threads=threads)
         self._foresight = Foresight(proto, model.graph, shapes)
 
@@ -72,11 +81,14 @@ class Oracle:
         self, feeds: Mapping[str, Array], sizes: Sizes, can_afford: Callable[[Sizes], bool]
     ) -> tuple[list[Array], set[Choice]]:
         """Also returns the choices that the main graph may have taken. Raises OnnxRuntimeError for invalid inputs."""
+        known = dict(sizes)
 
         def filled_with(fill: float) -> list[Array]:
             given = {**feeds, _FILL: np.array(fill)}
-            if not all(can_afford({**sizes, **found}) for found in self._foresight.sizes(given)):
-                raise OnnxRuntimeError("the inputs ask for tensors that are too large to check")
+            for found in self._foresight.sizes(given):
+                known.update(found)
+                if not can_afford(known):
+                    raise OnnxRuntimeError("the inputs ask for tensors that are too large to check")
             return self._reference.run(given)
 
         first = filled_with(_FILLS[0])
@@ -84,7 +96,9 @@ class Oracle:
             first[: self._outputs],
             dict(zip(self._watched, first[self._outputs :], strict=True)),
         )
-        if not all(_meets(watched[name], need, sizes) for name, need in self._needs):
+        if any(gap.evaluate(known) for gap in self._gaps if _is_known(gap, known)):
+            raise OnnxRuntimeError("sizes that the data decide do not agree")
+        if not all(_meets(watched[name], need, known) for name, need in self._needs):
             raise OnnxRuntimeError("an index is out of range, or a divisor is 0")
         # ONNX leaves such a cast's result open. The trial counts if the model discards it.
         is_open = self._casts_in_bodies or not all(watched[name].all() for name in self._held)
@@ -124,11 +138,15 @@ def _meets(array: Array, need: Indices | Divisor, sizes: Sizes) -> bool:
     """Compiled code refuses some values that onnxruntime takes without a word."""
     if isinstance(need, Divisor):
         return bool(array.all())
-    if any(symbol.name not in sizes for ends in need.ranges for end in ends for symbol in end.symbols()):
+    if not all(_is_known(end, sizes) for ends in need.ranges for end in ends):
         return True
     least, limit = np.array([[end.evaluate(sizes) for end in ends] for ends in need.ranges]).T
     array = array.reshape(-1)[:1] if need.only_first else array
     return bool(np.all(((array >= least) & (array < limit)) | (array == need.exempt)))
+
+
+def _is_known(size: Expr, sizes: Sizes) -> bool:
+    return all(symbol.name in sizes for symbol in size.symbols())
 
 
 def _are_equal(results: Sequence[Array], others: Sequence[Array]) -> bool:

@@ -96,9 +96,10 @@ class Trials:
         self._least_cost = self._cost(least)
         self._expect(is_guess=False)
         largest = max((least, *wanted), key=lambda sizes: self._cost(sizes).memory)
-        self.graph = in_blocks(shard.graph, model, shapes, len(shard.inputs), largest)
+        self.types = element_types(model, shapes)
+        self.graph = in_blocks(shard.graph, model, shapes, len(shard.inputs), largest, self.types)
         """What onnxruntime runs for the shard."""
-        self._oracle = Oracle(self.graph, model, shapes, threads)
+        self._oracle = Oracle(self.graph, model, shapes, self.types, threads)
         self._styles = list(_USUAL_STYLES) if shard.inputs else [Style.ORDINARY]
         nodes = list(model.graph.all_nodes())
         self._data_decides_work = _data_decides_sizes(nodes, shapes) or any(
@@ -147,10 +148,6 @@ class Trials:
             threads=self._threads,
         ).fitted()
         return [fitted[name] for name in names]
-
-    @functools.cached_property
-    def types(self) -> dict[str, ir.DataType]:
-        return element_types(self._model, self._shapes)
 
     @functools.cached_property
     def steady(self) -> set[str]:

@@ -12,6 +12,7 @@ from tests.workers.check.test_valid_inputs import tried
 from workers.check import blocks
 from workers.check.checker import Checker
 from workers.check.cost import Costs
+from workers.check.oracle import element_types
 from workers.check.repeating import repeated
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
@@ -90,7 +91,9 @@ def test_a_size_that_only_a_run_can_tell_is_measured_before_it_is_squared():
 def test_attention_in_blocks_gives_the_same_results(form, small_blocks):
     shard = shard_of(attention(form))
     model, shapes = open_shard(shard)
-    blocked = blocks.in_blocks(shard.graph, model, shapes, len(shard.inputs), {"s0": 67})
+    blocked = blocks.in_blocks(
+        shard.graph, model, shapes, len(shard.inputs), {"s0": 67}, element_types(model, shapes)
+    )
     ops = {node.op_type for node in onnx.load_from_string(blocked).graph.node}
     assert "Loop" in ops and ops.isdisjoint({"Attention", "MatMul"})
     random = np.random.default_rng(0)
@@ -115,10 +118,24 @@ def test_a_check_in_blocks_sees_every_path_and_a_fault(small_blocks):
     assert outcome(Compiler("Add", becomes("Sub")).verdict(model)) == "mismatch"
 
 
+def scaled_a_little(node, nodes):
+    node.input[0] = nodes.op("Mul", node.input[0], nodes.scalar(onnx.TensorProto.FLOAT, 1 + 2**-22))
+
+
+@pytest.mark.parametrize("form", ["one causal op", "plain"])
+def test_a_check_in_blocks_allows_for_the_rounding_that_a_sharp_softmax_amplifies(form, small_blocks):
+    each = "float[1,1,600,64]"
+    model = parse(f"g ({each} q, {each} k, {each} v) => ({each} y) {{ {ATTENTIONS[form][1]} }}", 23)
+    op = model.graph.node[-1].op_type
+    assert outcome(Compiler(op, scaled_a_little, only=0).verdict(model)) == "passed"
+
+
 def test_a_long_sequence_is_checked_without_its_scores():
     shard = shard_of(attention("plain"))
     model, shapes = open_shard(shard)
-    code = onnx.load_from_string(blocks.in_blocks(shard.graph, model, shapes, 3, {"s0": 4096}))
+    code = onnx.load_from_string(
+        blocks.in_blocks(shard.graph, model, shapes, 3, {"s0": 4096}, element_types(model, shapes))
+    )
     checker = Checker(shard, model, shapes, lambda weights: Impostor(code, weights), 1)
     room = Limits(memory_bytes=own_memory() + 128 * MIB)  # The scores would take 256 MiB, twice.
     assert list(map(outcome, checker.verdicts_at([{"s0": 4096}], Sandbox(room)))) == ["passed"]

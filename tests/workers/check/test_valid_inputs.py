@@ -72,6 +72,11 @@ def test_dims_that_must_agree_are_never_left_to_broadcast():
     assert len(trials) > 4 and all(trial.inputs[0].shape == trial.inputs[1].shape for trial in trials)
 
 
+def test_a_size_that_the_data_decide_is_not_left_to_broadcast_either():
+    trials = tried("""g (bool[n] m, int64[1,n] k) => (int64[1,?] y) { at = NonZero(m)  y = Add(at, k) }""")
+    assert trials and all(trial.inputs[0].all() for trial in trials)
+
+
 def test_buckets_are_tried_far_beyond_the_usual_lengths():
     assert max(len(trial.expected[0]) for trial in tried(BUCKETS)) >= 300
 
