@@ -92,6 +92,11 @@ def plan_key(
     return Key("plan", ingredients | toolchain(job.options, target) | _lowering() | _checker())
 
 
+def reliance_key(plan: Key) -> Key:
+    """Of the list of the constants that a plan rests on."""
+    return Key("reliance", {"plan": plan.digest})
+
+
 def cut_key(plan: Key) -> Key:
     """Of the counts of a cut that was not compiled."""
     return Key("cut", {"plan": plan.digest})

@@ -1,15 +1,15 @@
 """One compile, check or timing of a shard: looked up in the cache, or else sent to a worker and recorded."""
 
-import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.compiling.ledger import shard_id
+from farm.compiling.memo import Lookup
 from farm.dispatch.dispatcher import Done, OutOfMemoryError, Work
 from farm.events import Notice
 from farm.manifest import Job
@@ -52,23 +52,16 @@ class RecipeResult:
 
     @property
     def is_repeatable(self) -> bool:
-        return all(_is_repeatable(answer) for answer in (self.compiled, self.verdict) if answer)
+        return all(answer.is_repeatable for answer in (self.compiled, self.verdict) if answer)
 
     @property
     def has_passed(self) -> bool:
         return self.verdict is not None and not self.verdict.objection and not self.verdict.cannot_run
 
 
-def _is_repeatable(answer: Compiled | Verdict) -> bool:
-    """Whether it would come out the same on any machine, at any time. Only then is it cached."""
-    if answer.failure:
-        return answer.failure.is_verdict
-    return not (isinstance(answer, Verdict) and answer.unchecked)
-
-
-def _lacked_memory(result: Result) -> bool:
-    failures = (each.failure for each in (result.compiled, result.verdict, *result.at_sizes) if each)
-    return any(failure and failure.kind == "out_of_memory" for failure in failures)
+def _failures(result: Result) -> list[Failure]:
+    answers = (result.compiled, result.verdict, *result.at_sizes)
+    return [each.failure for each in answers if each and each.failure]
 
 
 def estimated_seconds(shard: Shard) -> float:
@@ -104,26 +97,37 @@ class Tasks:
     async def compile(self, shard: Shard, target: Target, recipe: Recipe, *, check: bool) -> RecipeResult:
         """Raises SetupError if the job's compiler or flags can compile nothing."""
         key = keys.code_key(shard, target, recipe, self.options, self._toolchain(target))
-        known = await self._look_up(target, recipe, key, check=check)
-        needs_verdict = check and not known.verdict and not known.failure
-        if not self.context.compiling or (known.compiled and not needs_verdict):
-            return known
-        wanted = {"code": known.code, "check": check and not known.verdict}
-        request = self._request(shard, target, recipe, known.key).model_copy(update=wanted)
-        for _ in range(_TRIES_IF_INTERRUPTED):
-            result = await self._run(request, "check" if known.code else "compile")
-            tried = RecipeResult(
-                target, recipe, known.key, result.compiled or known.compiled, result.verdict or known.verdict
-            )
-            if not (tried.failure and tried.failure.kind == "interrupted"):
-                break
+        lookups: dict[str, Lookup[Any]] = {"code": Lookup(key, Compiled, lambda each: each.is_repeatable)}
+        if check:
+            lookups["verdict"] = Lookup(keys.verdict_key(key), Verdict, lambda each: each.is_repeatable)
+
+        async def make(found: Mapping[str, Any]) -> dict[str, Any]:
+            known: Compiled | None = found.get("code")
+            if not self.context.compiling or (known and known.failure):
+                return {}
+            wanted = {"code": known and known.code, "check": check}
+            result = await self._build(self._request(shard, target, recipe, key).model_copy(update=wanted))
+            answers = {"code": result.compiled, "verdict": result.verdict}
+            return {name: answers[name] for name in lookups if answers[name]}
+
+        # The dispatcher joins equal work itself, so that the scheduler knows of every job that waits for it.
+        afresh = self.options.dump_pass_ir and self.context.compiling
+        got = await self.context.memo.several(lookups, make, afresh=afresh, waits=False)
+        compiled = got.get("code")
+        return RecipeResult(
+            target, recipe, key, compiled, got.get("verdict") if compiled and compiled.code else None
+        )
+
+    async def _build(self, request: Request) -> Result:
+        """Compiles unless the request has code, and checks if it says so."""
+        shard, result = request.shard, await self._insist(request, "check" if request.code else "compile")
         if result.compiled:
-            self.context.ledger.compiled.add(shard_id(shard.digest, target.flags))
-            self.dumps[f"shard-{shard.digest[:12]}-{recipe.name}"] = result.dumps
-        await self._store(known.key, result)
-        if tried.failure and tried.failure.owner in ("machine", "farm"):
-            self._warn(shard, tried.failure)
-        return tried
+            self.context.ledger.compiled.add(shard_id(shard.digest, request.target.flags))
+            self.dumps[f"shard-{shard.digest[:12]}-{request.recipe.name}"] = result.dumps
+        for failure in _failures(result):
+            if failure.owner in ("machine", "farm"):
+                self._warn(shard, failure)
+        return result
 
     def _toolchain(self, target: Target) -> dict[str, str]:
         if target.flags not in self._toolchains:
@@ -139,40 +143,14 @@ class Tasks:
             )
             self.context.listener(Notice(message, is_warning=True))
 
-    async def _look_up(self, target: Target, recipe: Recipe, key: Key, *, check: bool) -> RecipeResult:
-        context, verdict_key = self.context, keys.verdict_key(key)
-        if self.options.dump_pass_ir and context.compiling:
-            return RecipeResult(target, recipe, key, None, None)
-        compiled, verdict = await asyncio.gather(
-            context.get(key, Compiled), context.get(verdict_key, Verdict)
-        )
-        # Another job may have finished it meanwhile.
-        compiled = compiled or context.recall(key, Compiled)
-        verdict = verdict or context.recall(verdict_key, Verdict)
-        return RecipeResult(target, recipe, key, compiled, verdict if check and compiled else None)
-
-    async def _store(self, key: Key, result: Result) -> None:
-        answers = {key: result.compiled, keys.verdict_key(key): result.verdict}
-        await asyncio.gather(
-            *(
-                self.context.put(place, answer)
-                for place, answer in answers.items()
-                if answer and _is_repeatable(answer)
-            )
-        )
-
     async def at_sizes(
         self, subject: Subject, code: Code, key: Key, sizes: Sequence[dict[str, int]], *, check: bool
     ) -> tuple[AtSize, ...]:
         """Checks code that has passed at each of these sizes too, and gives its figures. `key` names the task."""
         wanted = {"code": code, "sizes": tuple(sizes), "check": check}
         request = self._request(subject.shard, subject.target, subject.recipe, key).model_copy(update=wanted)
-        for _ in range(_TRIES_IF_INTERRUPTED):
-            result = await self._run(request, "check")
-            answers = result.at_sizes or (AtSize(verdict=result.verdict),) * len(sizes)
-            if not any(each.failure and each.failure.kind == "interrupted" for each in answers):
-                break
-        return answers
+        result = await self._insist(request, "check")
+        return result.at_sizes or (AtSize(verdict=result.verdict),) * len(sizes)
 
     async def time_whole(
         self, shard: Shard, target: Target, rivals: Sequence[RecipeResult]
@@ -216,6 +194,13 @@ class Tasks:
             dump=options.dump_pass_ir,
         )
 
+    async def _insist(self, request: Request, task: Literal["compile", "check"]) -> Result:
+        for _ in range(_TRIES_IF_INTERRUPTED):
+            result = await self._run(request, task)
+            if not any(failure.kind == "interrupted" for failure in _failures(result)):
+                break
+        return result
+
     async def _run(
         self, request: Request, task: Literal["compile", "check", "measure"], *, alone: bool = False
     ) -> Result:
@@ -238,7 +223,8 @@ class Tasks:
             raise SetupError(done.result.bad_setup)
         if done.claim():
             self._record(request, task, done)
-        if done.share < 1 and request.limits.memory_bytes is None and _lacked_memory(done.result):
+        lacked_memory = any(failure.kind == "out_of_memory" for failure in _failures(done.result))
+        if lacked_memory and done.share < 1 and request.limits.memory_bytes is None:
             return await self._run(request, task, alone=True)
         return done.result
 

@@ -5,11 +5,11 @@ whole builds race, so that nothing ships that is wrong, or slower than the untun
 """
 
 import asyncio
-import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from farm.compiling import keys
+from farm.compiling.memo import Lookup
 from farm.compiling.tasks import RecipeResult, Tasks
 from farm.reporting.report import Candidate
 from farm_runtime.bundle.target import Target
@@ -66,13 +66,8 @@ class Tuning:
         return Race(recipes=recipes, latencies=(None,) * len(recipes)).candidates
 
     async def best(self) -> tuple[RecipeResult, tuple[Candidate, ...]]:
-        context, key = self.tasks.context, keys.race_key(self.untuned.key)
-        async with context.making(key):
-            race = await context.get(key, Race)
-            if race is None:
-                race = await self._race()
-                if self.is_repeatable:
-                    await context.put(key, race)
+        lookup = Lookup(keys.race_key(self.untuned.key), Race, lambda _: self.is_repeatable)
+        race = await self.tasks.context.memo.one(lookup, self._race)
         if race.winner == race.recipes[0]:
             return self.untuned, race.candidates
         return next(iter(await self._passing([race.winner])), self.untuned), race.candidates
@@ -92,21 +87,21 @@ class Tuning:
 
     async def _kernel_rivals(self) -> list[RecipeResult]:
         """The build with every kernel's winner, and the search's own fastest, since kernels affect one another."""
-        context = self.tasks.context
-        places = {
-            signature: keys.kernel_key(signature, self.untuned.key) for signature in sorted(self._tunable)
+        lookups = {
+            signature: Lookup(
+                keys.kernel_key(signature, self.untuned.key), KernelWinner, lambda _: self.is_repeatable
+            )
+            for signature in sorted(self._tunable)
         }
-        async with contextlib.AsyncExitStack() as claims:
-            for key in places.values():  # In one order for all shards, or two could wait for each other.
-                await claims.enter_async_context(context.making(key))
-            known = await asyncio.gather(*(context.get(key, KernelWinner) for key in places.values()))
-            winners = {signature: each for signature, each in zip(places, known, strict=True) if each}
-            found, fastest = await self._search({s: self._tunable[s] for s in places if s not in winners})
-            if self.is_repeatable:
-                await asyncio.gather(
-                    *(context.put(places[signature], each) for signature, each in found.items())
-                )
-        choices = {signature: each.choice for signature, each in (winners | found).items() if each.choice}
+        fastest: list[RecipeResult] = []
+
+        async def search(known: Mapping[str, KernelWinner]) -> dict[str, KernelWinner]:
+            nonlocal fastest
+            found, fastest = await self._search({s: self._tunable[s] for s in lookups if s not in known})
+            return found
+
+        winners = await self.tasks.context.memo.several(lookups, search)
+        choices = {signature: each.choice for signature, each in winners.items() if each.choice}
         tuned = [self._choosing(choices, f"{self.untuned.recipe.name}, tuned")] if choices else []
         return [*fastest, *await self._passing(tuned)]
 

@@ -7,22 +7,21 @@ import zlib
 import msgpack
 
 from farm.building.job.linking import Linked
-from farm.building.plans.stored_plan import FirstCut, StoredPlan
 from farm.cache import Cache
 from farm.cache.entry_format import FORMAT, MAX_PAYLOAD_BYTES, decode, encode, seal
 from farm.cache.store import entry_name
-from farm.compiling.context import BuildContext
-from farm.dispatch.dispatcher import Dispatcher
+from farm.compiling.memo import Memo
 from farm.model.reliance import Reliance
 from tests.readers.current import build_without_compiling
 from tests.readers.mutation import NUMBERS, changed_bytes, changed_tree
 from tests.releases.stored import RELEASED
 from workers.messages.results import AtSize, Compiled, Verdict
+from workers.planning.plan import FirstCut, Plan
 
 _RECORDS = {
     "code": Compiled,
     "verdict": Verdict,
-    "plan": StoredPlan,
+    "plan": Plan,
     "link": Linked,
     "reliance": Reliance,
     "size": AtSize,
@@ -52,8 +51,7 @@ class Entries:
         for entry in [*self._current, *(each for each in self._stored() if each.key.kind != "plan")]:
             self._by_kind.setdefault(entry.key.kind, []).append(entry)
         self._loop = asyncio.new_event_loop()
-        idle = Dispatcher(None, None, _fail)
-        self._context = BuildContext(Cache(self._root, warn=_fail), idle, None, compiling=False)
+        self._memo = Memo(Cache(self._root, warn=_fail), keeps=False)
         deflater = zlib.compressobj(1)
         block = deflater.compress(bytes(1 << 20)) + deflater.flush(zlib.Z_FULL_FLUSH)
         self._bomb = block + block[2:] * (4 * MAX_PAYLOAD_BYTES >> 20)
@@ -89,7 +87,7 @@ class Entries:
         """A damaged entry is a miss, never an error."""
         key, content = given
         (self._root / entry_name(key.digest)).write_bytes(content)
-        return self._loop.run_until_complete(self._context.get(key, _RECORDS[key.kind])) is not None
+        return self._loop.run_until_complete(self._memo.read(key, _RECORDS[key.kind])) is not None
 
 
 def _packed(tree):

@@ -165,6 +165,11 @@ class Compiled(Record):
     code: Code | None = None
     failure: Failure | None = None
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it would come out the same on any machine, at any time. Only then is it cached."""
+        return self.failure is None or self.failure.is_verdict
+
 
 class UnseenPath(Record):
     node: int
@@ -189,6 +194,10 @@ class Verdict(Record):
     """Paths that never reached a compared result. All else agreed, and it would be the same again."""
     narrowing_error: float | None = None
     """For code that narrows: its error on ordinary inputs over the size of its results, in root mean square."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.failure.is_verdict if self.failure else not self.unchecked
 
     @property
     def objection(self) -> Failure | None:
@@ -234,7 +243,6 @@ class AtSize(Record):
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether it would come out the same on any machine, at any time. Only then is it cached."""
         return self.failure.is_verdict if self.failure else not (self.verdict and self.verdict.cannot_run)
 
 

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 import onnx
 import onnx_ir as ir
 
+from farm_runtime.bundle.program import Guards, Port, Program, ProgramStep, Value
 from passes.graph.maps import set_maps_aside
 from passes.graph.names import NamePool
 from passes.symbolic.info import MAX_ELEMENTS
 from workers.planning.loading.parsing import parse
-from workers.planning.merging.wiring import input_terminal
-from workers.planning.plan import Constant, PlacedNode, PlannedStep, ShardCall, Terminal, VariantPlan
+from workers.planning.merging.wiring import input_port
+from workers.planning.plan import Constant, PlacedNode, Plan, StepNotes
 from workers.planning.preparing.pins import pin_inputs
 from workers.planning.preparing.prepare import bind_inputs
 from workers.planning.protocol.failures import PlanningError
@@ -29,8 +30,8 @@ def plan_whole(
     dims: Mapping[str, int],
     pins: Mapping[str, PinValue],
     failure: PlanningError,
-) -> VariantPlan:
-    """Raises `failure` if onnxruntime refuses the model too. The plan holds small weights: never cache it."""
+) -> Plan:
+    """Raises `failure` if onnxruntime refuses the model too."""
     from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
     model = parse(outline)
@@ -53,28 +54,27 @@ def plan_whole(
         output_types = Reference(shard, threads=1).output_types
     except OnnxRuntimeError:
         raise failure from None
-    outputs = [
-        Terminal(value=number, type=kind, shape=tuple(shape) or None)
-        for number, (kind, shape) in enumerate(output_types, len(inputs))
-    ]
-    terminals = [input_terminal(value, n, defaults.get(value.name or "")) for n, value in enumerate(inputs)]
-    names = [*(value.name or "" for value in inputs), *output_names]
-    call = ShardCall(
-        shard=hashlib.sha256(shard).hexdigest(),
-        inputs=tuple(end.value for end in terminals),
-        constants=tuple(parameters),
-        outputs=tuple(end.value for end in outputs),
+    outputs = tuple(
+        Port(value=len(inputs) + n, name=name, type=kind, shape=tuple(shape) or None)
+        for n, (name, (kind, shape)) in enumerate(zip(output_names, output_types, strict=True))
     )
-    return VariantPlan(
-        values=tuple(
-            (name, _numpy_name(end.type)) for name, end in zip(names, terminals + outputs, strict=True)
+    fed = tuple(input_port(value, n, defaults.get(value.name or "")) for n, value in enumerate(inputs))
+    step = ProgramStep(
+        shard=hashlib.sha256(shard).hexdigest(),
+        piece=None,
+        inputs=tuple(port.value for port in fed),
+        parameters=tuple(parameters),
+        outputs=tuple(port.value for port in outputs),
+    )
+    values = tuple(Value(name=port.name, dtype=_numpy_name(port.type)) for port in fed + outputs)
+    return Plan(
+        program=Program(
+            values=values, inputs=fed, outputs=outputs, steps=(step,), guards=Guards(), is_whole=False
         ),
+        notes=(StepNotes(nodes=nodes),),
         constants=tuple(constants),
-        inputs=tuple(terminals),
-        outputs=tuple(outputs),
-        steps=(PlannedStep(call=call, is_compiled=False, nodes=nodes),),
-        shards={call.shard: shard},
-        is_all_compiled=False,
+        shards={step.shard: shard},
+        may_be_cached=False,  # It holds small weights.
     )
 
 

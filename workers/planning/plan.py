@@ -1,17 +1,18 @@
-"""What planning decides for one variant: its steps in order, and what they take for granted.
+"""A variant's plan: the bundle's own program, with what only the build needs beside it.
 
-Values and constants go by number. Sizes that depend on the inputs are printed expressions.
+The planner writes it, the driver adds what became of each shard, and the cache keeps it. Values and constants go
+by number. Sizes that depend on the inputs are printed expressions.
 """
 
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator, GetCoreSchemaHandler, GetPydanticSchema
+from pydantic import AfterValidator, Field, GetCoreSchemaHandler, GetPydanticSchema
 from pydantic_core import CoreSchema
 
-from farm_runtime.bundle.control import Order
-from farm_runtime.bundle.program import SizeGuard
+from farm_runtime.bundle.program import Program, ProgramStep
 from farm_runtime.records import Record
-from workers.messages.results import Spent
+from workers.messages.results import Code, Spent, Verdict
 
 
 class Constant(Record):
@@ -22,27 +23,6 @@ class Constant(Record):
     shape: tuple[int, ...]
     weight: int | None = None
     data: bytes = b""
-
-
-class Terminal(Record):
-    """One of the model's own inputs or outputs."""
-
-    value: int
-    type: str
-    shape: tuple[int | str | None, ...] | None
-    default: int | None = None
-    is_conditional: bool = False
-    pinned: bool | int | float | None = None
-    is_default_pinned: bool = False
-    is_seed: bool = False
-    table_length: int | None = None
-
-
-class ShardCall(Record):
-    shard: str
-    inputs: tuple[int, ...]
-    constants: tuple[int, ...]
-    outputs: tuple[int, ...]
 
 
 class PlacedNode(NamedTuple):
@@ -62,17 +42,15 @@ def _as_rows(_: object, schema_of: GetCoreSchemaHandler) -> CoreSchema:
     )
 
 
-class PlannedStep(Record):
-    call: ShardCall
-    is_compiled: bool
+class StepNotes(Record):
+    """What the build knows of one step of the program, and the bundle need not."""
+
     nodes: Annotated[tuple[PlacedNode, ...], GetPydanticSchema(_as_rows)]
     """In the shard's order."""
     after: tuple[int, ...] = ()
     directly_after: tuple[int, ...] = ()
     """Those of `after` that it does not already follow by way of another."""
     dims_that_may_be_zero: tuple[str, ...] = ()
-    may_be_empty_unforeseen: bool = False
-    """One of its inputs has a dim that the run decides, and that may be 0."""
     symbols: dict[str, str] = {}
     """For each symbol of its shard, the variant's name for that size."""
 
@@ -105,23 +83,89 @@ class Peak(Record):
     """If some input is dynamic: what gives these figures once it has a size."""
 
 
-class VariantPlan(Record):
-    values: tuple[tuple[str, str], ...]
-    """Each one's name, and NumPy's name for its element type."""
+class FirstCut(Record):
+    """How a graph was cut, before the compiler had its say."""
+
+    shards: int
+    """The distinct ones."""
+    outside: int
+    """How many nodes fall back."""
+    has_unforeseen_sizes: bool
+    """Some shard's results have a size that its inputs' do not give."""
+    has_dynamic_images: bool
+    """Some shard with convolutions takes an image whose height or width is dynamic."""
+
+
+class StoredBuild(Record):
+    """What a worker needs to check dynamic code at further sizes."""
+
+    code_key: dict[str, str]
+    subject: bytes
+    """A packed `Subject`, which a build with nothing to check need not open."""
+
+
+class ShardHistory(Record):
+    """How a shard's code was chosen and checked. Each key is given by its ingredients."""
+
+    code_key: dict[str, str]
+    verdict_keys: tuple[dict[str, str], ...]
+    recipe: str
+    flags: tuple[str, ...]
+    uses_kernels: bool
+    is_second_best: bool
+    verdict: Verdict | None
+    is_verdict_of_host: bool
+    estimated_seconds: float
+    failed: tuple[tuple[str, str, str], ...]
+    """Each recipe that did not work, with the kind of its failure and the message."""
+    rivals: tuple[tuple[str, tuple[str, ...], float | None], ...]
+    """Each candidate of the tuning, with its flags and its latency."""
+    builds: tuple[StoredBuild, ...] = ()
+    """For a dynamic shard: its own, and then that of the CPU which stood in for the target, if one did."""
+
+
+class Plan(Record):
+    program: Program
+    """In `farm plan`, a step that is yet to be compiled has an empty `piece`."""
+    notes: tuple[StepNotes, ...]
+    """One for each of its steps."""
     constants: tuple[Constant, ...]
-    inputs: tuple[Terminal, ...]
-    outputs: tuple[Terminal, ...]
-    steps: tuple[PlannedStep, ...]
+    """Its parameters are indices into these."""
     shards: dict[str, bytes]
     """Their graphs, by digest."""
-    is_all_compiled: bool
-    """No node falls back, and compiled code can take every input and output."""
-    symbols: dict[str, tuple[int, int]] = {}
-    """The input value and axis that give each symbol its size."""
     input_symbols: dict[str, tuple[int, int]] = {}
-    """The same for every dynamic dim of an input, whether or not an assumption names it."""
-    sizes: tuple[SizeGuard, ...] = ()
-    order: Order | None = None
-    peak: Peak | None = None
+    """The input value and axis of every dynamic dim of an input, whether or not a guard names it."""
+    peak: Peak = Field(default_factory=Peak)
     reproducers: dict[str, bytes] = {}
     """By path, under the job's folder of reproducers."""
+    read: tuple[int, ...] = ()
+    compared: tuple[int, ...] = ()
+    """The model's tensors on whose values, and on whose being equal, it rests."""
+    may_be_cached: bool = True
+    """It holds no weight, and any later build would plan the same."""
+
+    # The driver adds the rest.
+    first_cut: FirstCut | None = None
+    """None if it gave no shard."""
+    histories: dict[str, ShardHistory] = {}
+    """By the digest of each compiled shard."""
+    codes: Mapping[str, Code] = Field(default={}, exclude=True)
+    """Likewise, but for those that are yet to be compiled. The cache has each under a key of its own."""
+    dumps: Mapping[str, Sequence[tuple[str, str]]] = Field(default={}, exclude=True)
+    """File names and texts, for the driver and for each shard."""
+
+    def steps(self) -> Iterator[tuple[ProgramStep, StepNotes]]:
+        return zip(self.program.steps, self.notes, strict=True)
+
+    def compiled_shards(self) -> dict[str, StepNotes]:
+        """The notes of one use of each, by its digest."""
+        return {step.shard: notes for step, notes in self.steps() if step.is_compiled}
+
+
+def nonzero_dims(steps: Iterable[ProgramStep], notes: Iterable[StepNotes]) -> dict[str, tuple[int, ...]]:
+    """Each dim that may be 0, with the steps whose code cannot take that."""
+    found: dict[str, list[int]] = {}
+    for number, (step, own) in enumerate(zip(steps, notes, strict=True)):
+        for dim in () if step.handles_empty else own.dims_that_may_be_zero:
+            found.setdefault(dim, []).append(number)
+    return {dim: tuple(numbers) for dim, numbers in found.items()}

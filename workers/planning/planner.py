@@ -18,6 +18,7 @@ from workers.planning.cutting.cut import Cut, cut
 from workers.planning.cutting.placed import Entered, Inside, Outside
 from workers.planning.loading.load import Loading
 from workers.planning.merging.merge import merge, require_runnable
+from workers.planning.plan import Plan
 from workers.planning.preparing.constant_folding import fold_constants
 from workers.planning.preparing.prepare import VariantGraph, prepare
 from workers.planning.protocol.failures import PlanningRunner
@@ -25,7 +26,6 @@ from workers.planning.protocol.given import Outline
 from workers.planning.protocol.lent import Unlent
 from workers.planning.protocol.messages import (
     Outcome,
-    Planned,
     PlanOrder,
     WantedContents,
     WantedShard,
@@ -45,7 +45,7 @@ class Planner:
     """By the digest of each shard. Its owner adds to it between steps."""
     runner: PlanningRunner
 
-    def steps(self) -> Generator[Wanted | Planned, None, None]:
+    def steps(self) -> Generator[Wanted | Plan, None, None]:
         """Yields what it lacks, each time that it can go no further, and at last the plan."""
         order, runner = self.order, self.runner
         loading = Loading(self.outline, runner)
@@ -61,12 +61,13 @@ class Planner:
             plan = merge(graph, parts, order.allowances, runner)
         if order.loads_fallback:
             require_runnable(plan, runner)
-        yield Planned(
-            plan=plan,
-            values=tuple(sorted(graph.reads.values)),
-            compared=tuple(sorted(graph.reads.compared)),
-            has_weights=graph.reads.has_weights,
-            dumps=tuple(runner.dumps),
+        yield plan.model_copy(
+            update={
+                "read": tuple(sorted(graph.reads.values)),
+                "compared": tuple(sorted(graph.reads.compared)),
+                "may_be_cached": not graph.reads.has_weights,
+                "dumps": {"driver": runner.dumps},
+            }
         )
 
     def _settle(self, graph: VariantGraph, cuts: Sequence[Cut]) -> Generator[Wanted, None, list[_Result]]:
@@ -97,7 +98,7 @@ class Planner:
     def _placed(self, part: SettledCluster) -> Inside | Outside:
         use, failure = part.use, part.outcome.failure
         if failure is None:
-            return Inside(use, part.outcome.code, part.split_because.describe() if part.split_because else "")
+            return Inside(use, part.outcome, part.split_because.describe() if part.split_because else "")
         node = use.nodes[0]
         if not (failure.reproducer and node.op_type.isalnum()):
             return Outside(node, failure.describe())

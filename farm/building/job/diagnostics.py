@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from farm.building.variants.job_variants import LinkableVariant
+from farm.building.variants.job_variants import PlannedVariant
 from farm.manifest import Job
 from farm.output.debug_files import dumps_of, reproducers_of
 from farm.output.folder import OutputFolder
 
 
-def write_diagnostics(output: OutputFolder, job: Job, variants: Sequence[LinkableVariant]) -> list[str]:
+def write_diagnostics(output: OutputFolder, job: Job, variants: Sequence[PlannedVariant]) -> list[str]:
     """Returns the warnings to give."""
     kept = reproducers_of(output, job.name).replace(_reproducers(variants))
     if job.options.dump_pass_ir:
@@ -20,21 +20,21 @@ def write_diagnostics(output: OutputFolder, job: Job, variants: Sequence[Linkabl
     return [f"did not write {kept[0]}{more}: a file that is not as a build left it is in the way"]
 
 
-def _reproducers(variants: Sequence[LinkableVariant]) -> dict[str, bytes]:
+def _reproducers(variants: Sequence[PlannedVariant]) -> dict[str, bytes]:
     return {
         "/".join(map(_file_name, name.split("/"))): content
         for each in variants
-        for name, content in each.planned.reproducers.items()
+        for name, content in each.plan.reproducers.items()
     }
 
 
-def _dumps(variants: Sequence[LinkableVariant]) -> dict[str, bytes]:
+def _dumps(variants: Sequence[PlannedVariant]) -> dict[str, bytes]:
     return {
         "/".join(
             map(_file_name, (f"{number}-{variant.target.name}", maker, f"{turn:02}-{name}"))
         ): text.encode()
         for number, variant in enumerate(variants)
-        for maker, dumps in variant.planned.dumps.items()
+        for maker, dumps in variant.plan.dumps.items()
         for turn, (name, text) in enumerate(dumps)
     }
 

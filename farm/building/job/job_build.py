@@ -19,7 +19,7 @@ from farm.building.job.gates import (
 )
 from farm.building.job.writer import link_variants, write_bundle
 from farm.building.variants.job_variants import (
-    LinkableVariant,
+    PlannedVariant,
     plan_variants,
     report_variants,
     warn_if_not_narrowed,
@@ -111,7 +111,7 @@ class JobBuild:
         with self.context.ledger.passes.timed("read_model"):
             return await asyncio.to_thread(read_skeleton, source, for_build=for_build)
 
-    async def _plan(self, skeleton: Skeleton, earlier_bundle: Path | None) -> list[LinkableVariant]:
+    async def _plan(self, skeleton: Skeleton, earlier_bundle: Path | None) -> list[PlannedVariant]:
         planned = await plan_variants(self.context, self.job, skeleton)
         self.variants = report_variants(self.context, planned, earlier_bundle)
         for number, variant in enumerate(self.variants):

@@ -1,11 +1,12 @@
 """Gets a variant's module: from the cache, or by a link on the driver or a worker."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.compiling.errands import run_errand
+from farm.compiling.memo import Lookup
 from farm.manifest import Job
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.segments import block_of, functions_of
@@ -14,7 +15,7 @@ from farm_runtime.errors import FarmError
 from farm_runtime.records import Record
 from workers import backend
 from workers.messages.linking import LinkRequest
-from workers.messages.results import Piece
+from workers.messages.results import Code
 
 
 class Linked(Record):
@@ -22,26 +23,27 @@ class Linked(Record):
 
 
 async def module_of(
-    context: BuildContext, job: Job, program: Program, pieces: Mapping[str, Piece], target: Target
+    context: BuildContext, job: Job, program: Program, codes: Iterable[Code], target: Target
 ) -> bytes | None:
     """None if nothing in it is compiled."""
     functions, compounds = functions_of(block_of(program))
     if not functions and not compounds:
         return None
+    pieces = {code.piece.prefix: code.piece for code in codes}
     key = keys.link_key(repr((functions, compounds, backend.gate_of(program))), pieces, target)
-    async with context.variants.place(), context.making(key):
-        linked = await context.get(key, Linked)
-        if linked is None:
-            request = LinkRequest(program=program, pieces=dict(pieces), target=target)
-            linked = Linked(module=await _link(context, job, target, request))
-            context.ledger.links += 1
-            await context.put(key, linked)
-    return linked.module
+
+    async def link() -> Linked:
+        module = await _link(context, job, LinkRequest(program=program, pieces=pieces, target=target))
+        context.ledger.links += 1
+        return Linked(module=module)
+
+    async with context.variants.place():
+        return (await context.memo.one(Lookup(key, Linked), link)).module
 
 
-async def _link(context: BuildContext, job: Job, target: Target, request: LinkRequest) -> bytes:
+async def _link(context: BuildContext, job: Job, request: LinkRequest) -> bytes:
     if context.farms_out("link") and (
-        module := await run_errand(context, job, target, "link", request.pack())
+        module := await run_errand(context, job, request.target, "link", request.pack())
     ):
         return module
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgpack
 
 from farm.building.job.linking import module_of
-from farm.building.variants.job_variants import LinkableVariant
+from farm.building.variants.job_variants import PlannedVariant
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.manifest import Job
@@ -38,15 +38,15 @@ class Contents:
         )
 
 
-async def link_variants(context: BuildContext, job: Job, planned: Sequence[LinkableVariant]) -> Contents:
+async def link_variants(context: BuildContext, job: Job, planned: Sequence[PlannedVariant]) -> Contents:
     numbers: dict[Constant, int] = {}
     programs = []
     for each in planned:
-        shared = [numbers.setdefault(constant, len(numbers)) for constant in each.planned.constants]
-        programs.append(each.planned.program.with_parameters(shared.__getitem__))
+        shared = [numbers.setdefault(constant, len(numbers)) for constant in each.plan.constants]
+        programs.append(each.plan.program.with_parameters(shared.__getitem__))
     modules = await asyncio.gather(
         *(
-            module_of(context, job, program, each.planned.pieces, each.target)
+            module_of(context, job, program, each.plan.codes.values(), each.target)
             for each, program in zip(planned, programs, strict=True)
         )
     )
@@ -61,10 +61,10 @@ async def link_variants(context: BuildContext, job: Job, planned: Sequence[Linka
         for each, program, module in zip(planned, programs, modules, strict=True)
     )
     maps = tuple(
-        each.planned.clusters.model_copy(update={"variant": str(variant)})
+        each.clusters.model_copy(update={"variant": str(variant)})
         for each, variant in zip(planned, variants, strict=True)
     )
-    shards = {digest: graph for each in planned for digest, graph in each.planned.shards.items()}
+    shards = {digest: graph for each in planned for digest, graph in each.plan.shards.items()}
     files = {variant.module_file: module for variant, module in zip(variants, modules, strict=True) if module}
     files[bundle_format.SHARDS] = msgpack.packb(dict(sorted(shards.items())))
     files[bundle_format.CLUSTERS] = ClusterMaps(variants=maps).model_dump_json().encode()

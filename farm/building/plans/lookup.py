@@ -4,18 +4,17 @@ import asyncio
 import importlib
 from collections.abc import Callable, Mapping
 
-from farm.building.plans.plan_place import PlanPlace
-from farm.building.plans.stored_plan import FirstCut, MadePlan, StoredPlan
 from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
+from farm.compiling.memo import Lookup, Memo
 from farm.events import ShardEnded, ShardsFound
 from farm.manifest import Job, Pins
+from farm.model.reliance import Reliance
 from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.target import Target
 from workers.messages.results import Compiled, Verdict
-
-Accept = Callable[[FirstCut], bool]
+from workers.planning.plan import FirstCut, Plan
 
 
 async def find_plan(
@@ -25,54 +24,80 @@ async def find_plan(
     dims: Mapping[str, int],
     pins: Pins,
     target: Target,
-    accept: Accept | None = None,
-) -> MadePlan:
+    accept: Callable[[FirstCut], bool] | None = None,
+) -> Plan:
     """Raises PlanDeclined if `accept` says no to the first cut. A cached plan is not put to it."""
+    is_cached = True
+
+    async def make() -> Plan:
+        nonlocal is_cached
+        is_cached = False
+        async with context.variants.place():
+            # Only now are onnx and the passes imported, and off the loop, which has Ray to attend to.
+            await context.on_graph(lambda: importlib.import_module("farm.building.plans.planning"))
+            from farm.building.plans.planning import plan_variant
+            from farm.compiling.tasks import Tasks
+
+            return await plan_variant(Tasks(context, job), skeleton, dims, pins, target, accept)
+
     key = keys.plan_key(skeleton.digest, job, dims, target, context.host, pins)
-    place = PlanPlace(context, skeleton, key)
-    async with context.making(key), context.variants.place():
-        cached = None if job.options.dump_pass_ir else await _cached(context, await place.find())
-        made = cached or await _plan(context, job, skeleton, dims, pins, target, accept)
-        if not cached and context.compiling and made.is_repeatable:
-            await context.put(await place.make(made.reliance), made.stored)
-    if cached:
-        nodes = {step.call.shard: len(step.nodes) for step in made.stored.plan.steps if step.is_compiled}
-        context.listener(ShardsFound(job.name, len(nodes)))
-        for digest, count in nodes.items():
-            context.listener(ShardEnded(job.name, digest, count, "cached"))
-    return made
+    plan = await context.memo.one(_PlanLookup(key, skeleton), make, afresh=job.options.dump_pass_ir)
+    if is_cached:
+        shards = plan.compiled_shards()
+        context.listener(ShardsFound(job.name, len(shards)))
+        for digest, notes in shards.items():
+            context.listener(ShardEnded(job.name, digest, len(notes.nodes), "cached"))
+    return plan
 
 
-async def _plan(
-    context: BuildContext,
-    job: Job,
-    skeleton: Skeleton,
-    dims: Mapping[str, int],
-    pins: Pins,
-    target: Target,
-    accept: Accept | None,
-) -> MadePlan:
-    # Only now are onnx and the passes imported, and off the loop, which has Ray to attend to.
-    await context.on_graph(lambda: importlib.import_module("farm.building.plans.planning"))
-    from farm.building.plans.planning import plan_variant
-    from farm.compiling.tasks import Tasks
+class _PlanLookup(Lookup[Plan]):
+    """A plan's whole key covers the constants that the plan rests on, and no weight.
 
-    return await plan_variant(Tasks(context, job), skeleton, dims, pins, target, accept)
+    Which constants those are is known only once the model has been planned. So the skeleton's own key leads to an
+    entry that lists them, and their values complete the key. If other values make a plan rest on more constants,
+    the completed key leads to a further list.
+    """
+
+    def __init__(self, key: Key, skeleton: Skeleton) -> None:
+        super().__init__(key, Plan, lambda plan: plan.may_be_cached)
+        self._tensors, self._whole_key, self._covered = skeleton.weights, key, Reliance()
+
+    async def find(self, memo: Memo) -> Plan | None:
+        await self._follow_lists(memo)
+        plan = await memo.read(self._whole_key, Plan)
+        return plan and await _with_codes(plan, memo)
+
+    async def keep(self, memo: Memo, result: Plan) -> None:
+        await self._follow_lists(memo)
+        list_key, reliance = (
+            keys.reliance_key(self._whole_key),
+            Reliance(values=result.read, compared=result.compared),
+        )
+        if self._cover(reliance):
+            await memo.write(list_key, reliance)
+        await memo.write(self._whole_key, result)
+
+    async def _follow_lists(self, memo: Memo) -> None:
+        while listed := await memo.read(keys.reliance_key(self._whole_key), Reliance):
+            if not (listed.fits(self._tensors) and self._cover(listed)):
+                break
+
+    def _cover(self, more: Reliance) -> bool:
+        """Returns whether the key had to change."""
+        covered = self._covered | more
+        if covered == self._covered:
+            return False
+        self._covered = covered
+        self._whole_key = Key("plan", {**self.key.ingredients, "constants": covered.digest(self._tensors)})
+        return True
 
 
-async def _cached(context: BuildContext, key: Key) -> MadePlan | None:
+async def _with_codes(plan: Plan, memo: Memo) -> Plan | None:
     """Reading all that the plan rests on keeps those entries from being pruned, and finds damaged ones."""
-    stored = await context.get(key, StoredPlan)
-    if stored is None:
-        return None
-    histories = stored.histories.values()
-    compiled = await asyncio.gather(*(context.get(each.code_key.key(), Compiled) for each in histories))
+    histories = plan.histories.values()
+    compiled = await asyncio.gather(*(memo.read(Key("code", each.code_key), Compiled) for each in histories))
     verdicts = await asyncio.gather(
-        *(context.get(verdict.key(), Verdict) for each in histories for verdict in each.verdict_keys)
+        *(memo.read(Key("verdict", key), Verdict) for each in histories for key in each.verdict_keys)
     )
-    codes = {
-        digest: each.code
-        for digest, each in zip(stored.histories, compiled, strict=True)
-        if each and each.code
-    }
-    return MadePlan(stored, codes) if len(codes) == len(histories) and None not in verdicts else None
+    codes = {digest: each and each.code for digest, each in zip(plan.histories, compiled, strict=True)}
+    return plan.model_copy(update={"codes": codes}) if all(codes.values()) and all(verdicts) else None

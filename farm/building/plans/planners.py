@@ -9,12 +9,12 @@ from farm.compiling.errands import run_errand
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.target import Target
+from workers.planning.plan import Plan
 from workers.planning.planner import Planner
 from workers.planning.protocol.failures import PlanningRunner
 from workers.planning.protocol.messages import (
     Outcome,
     PlanAnswer,
-    Planned,
     PlanOrder,
     PlanRequest,
     WantedContents,
@@ -30,11 +30,11 @@ class DriverPlanner:
         self._outcomes: dict[str, Outcome] = {}
         self._steps = Planner(skeleton, order, self._outcomes, self._runner).steps()
 
-    async def step(self, outcomes: Mapping[str, Outcome]) -> WantedShards | Planned:
+    async def step(self, outcomes: Mapping[str, Outcome]) -> WantedShards | Plan:
         self._outcomes |= outcomes
         reached = await self._context.on_graph(self._steps.__next__)
         assert not isinstance(reached, WantedContents)
-        if isinstance(reached, Planned):
+        if isinstance(reached, Plan):
             self._context.ledger.passes.merge(self._runner.timer.seconds)
         return reached
 
@@ -58,14 +58,14 @@ class WorkerPlanner:
             outcomes={},
         )
 
-    async def step(self, outcomes: Mapping[str, Outcome]) -> WantedShards | Planned | None:
+    async def step(self, outcomes: Mapping[str, Outcome]) -> WantedShards | Plan | None:
         """None if only the driver can go on."""
         request = self._request
         request.outcomes.update(outcomes)
         while packed := await run_errand(self._context, self._job, self._target, "plan", request.pack()):
             answer = PlanAnswer.unpack(packed)
             if answer.contents is None:
-                return answer.shards or answer.planned
+                return answer.shards or answer.plan
             for number in answer.contents.numbers:
                 request.contents[number] = self._skeleton.content(number, is_weight=False)
         return None

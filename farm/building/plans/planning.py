@@ -4,23 +4,23 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 
-from farm.building.plans.history import history_of
+from farm.building.plans.declined import PlanDeclined
+from farm.building.plans.history import first_cut_of, history_of, outcome_of
 from farm.building.plans.planners import DriverPlanner, WorkerPlanner
-from farm.building.plans.stored_plan import FirstCut, MadePlan, PlanDeclined, StoredPlan
 from farm.compiling.ladder import Ladder, LadderResult
 from farm.compiling.ledger import shard_id
 from farm.compiling.tasks import Tasks, allowances
 from farm.events import Notice, ShardEnded, ShardsFound
 from farm.manifest import Pins
-from farm.model.reliance import Reliance
 from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.format import describe_variant
 from farm_runtime.bundle.target import Target
 from passes.clustering import ClusteringOptions
 from passes.shards import Shard
 from workers.planning.last_resort import plan_whole
+from workers.planning.plan import FirstCut, Plan
 from workers.planning.protocol.failures import PlanningError
-from workers.planning.protocol.messages import Outcome, Planned, PlanOrder, WantedShard, WantedShards
+from workers.planning.protocol.messages import Outcome, PlanOrder, WantedShard, WantedShards
 
 
 async def plan_variant(
@@ -30,7 +30,7 @@ async def plan_variant(
     pins: Pins,
     target: Target,
     accept: Callable[[FirstCut], bool] | None = None,
-) -> MadePlan:
+) -> Plan:
     """If a pass cannot handle the model, all of it is left to onnxruntime."""
     context, job = tasks.context, tasks.job
     try:
@@ -46,7 +46,7 @@ async def plan_variant(
     context.listener(
         Notice(f"{job.name}: all of variant {name} runs on onnxruntime: {failure}", is_warning=True)
     )
-    return MadePlan(StoredPlan(plan=plan, histories={}), {}, is_repeatable=False)
+    return plan
 
 
 def _order(tasks: Tasks, dims: Mapping[str, int], pins: Pins, target: Target) -> PlanOrder:
@@ -74,25 +74,25 @@ class _Planning:
     _outcomes: dict[str, Outcome] = field(default_factory=dict)
     _first_cut: FirstCut | None = None
 
-    async def run(self) -> MadePlan:
+    async def run(self) -> Plan:
         context, job, skeleton = self.tasks.context, self.tasks.job, self.skeleton
-        planned = None
+        plan = None
         try:
             if context.farms_out("plan") and not (skeleton.may_hold_weights or self.order.dump):
-                planned = await self._follow(WorkerPlanner(context, job, skeleton, self.order, self.target))
-            planned = planned or await self._follow(DriverPlanner(context, skeleton, self.order))
+                plan = await self._follow(WorkerPlanner(context, job, skeleton, self.order, self.target))
+            plan = plan or await self._follow(DriverPlanner(context, skeleton, self.order))
         finally:
             for task in self._settling.values():
                 task.cancel()
             await asyncio.gather(*self._settling.values(), return_exceptions=True)
-        assert planned is not None
-        return self._made(planned)
+        assert plan is not None
+        return self._completed(plan)
 
-    async def _follow(self, planner: DriverPlanner | WorkerPlanner) -> Planned | None:
+    async def _follow(self, planner: DriverPlanner | WorkerPlanner) -> Plan | None:
         """None if the planner had to give up."""
         while isinstance(reached := await planner.step(dict(self._outcomes)), WantedShards):
             if self._first_cut is None:
-                self._first_cut = FirstCut.of(reached)
+                self._first_cut = first_cut_of(reached)
                 if self.accept and not self.accept(self._first_cut):
                     raise PlanDeclined
             await self._settle(reached.shards, until_a_failure=planner.is_cheap_to_step)
@@ -113,23 +113,24 @@ class _Planning:
         ladder = Ladder(context, self.tasks, shard, wanted.ops, lambda: wanted.can_expand)
         result = await ladder.settle(self.target)
         failure = result.tried.failure
-        self._outcomes[shard.digest] = Outcome.of(result.tried.code, failure)
+        self._outcomes[shard.digest] = outcome_of(shard, result.tried)
         was_compiled = shard_id(shard.digest, self.target.flags) in context.ledger.compiled
         ending = failure.kind if failure else "compiled" if was_compiled else "cached"
         context.listener(ShardEnded(self.tasks.job.name, shard.digest, shard.nodes, ending))
         return shard, result
 
-    def _made(self, planned: Planned) -> MadePlan:
+    def _completed(self, plan: Plan) -> Plan:
         settled = {digest: task.result() for digest, task in self._settling.items()}
-        used = {step.call.shard: settled[step.call.shard] for step in planned.plan.steps if step.is_compiled}
-        return MadePlan(
-            StoredPlan(
-                plan=planned.plan,
-                histories={digest: history_of(*each) for digest, each in used.items()},
-                first_cut=self._first_cut,
-            ),
-            {digest: code for digest, (_, result) in used.items() if (code := result.tried.code)},
-            all(result.is_repeatable for _, result in settled.values()) and not planned.has_weights,
-            {"driver": planned.dumps, **self.tasks.dumps} if self.order.dump else {},
-            Reliance(values=planned.values, compared=planned.compared),
+        used = {digest: settled[digest] for digest in plan.compiled_shards()}
+        return plan.model_copy(
+            update={
+                "first_cut": self._first_cut,
+                "histories": {digest: history_of(*each) for digest, each in used.items()},
+                "codes": {
+                    digest: code for digest, (_, result) in used.items() if (code := result.tried.code)
+                },
+                "may_be_cached": plan.may_be_cached
+                and all(result.is_repeatable for _, result in settled.values()),
+                "dumps": {**plan.dumps, **self.tasks.dumps} if self.order.dump else {},
+            }
         )

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from farm.building.plans.stored_plan import MadePlan
 from farm.reporting.report import (
     Attempt,
     Candidate,
@@ -17,34 +16,35 @@ from farm.reporting.report import (
     VariantReport,
     pack_members,
 )
+from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.target import Target
-from workers.planning.plan import Peak, PlacedNode, PlannedStep, VariantPlan
+from workers.planning.plan import Peak, PlacedNode, Plan, StepNotes
 
 
-def variant_report(made: MadePlan, dims: Mapping[str, int], target: Target) -> VariantReport:
-    plan = made.stored.plan
-    compiled = [step for step in plan.steps if step.is_compiled]
-    uses = Counter(step.call.shard for step in compiled)
-    distinct = {step.call.shard: step for step in compiled}
-    outside = [node for step in plan.steps if not step.is_compiled for node in _counted(step)]
+def variant_report(plan: Plan, dims: Mapping[str, int], target: Target) -> VariantReport:
+    uses = Counter(step.shard for step in plan.program.steps if step.is_compiled)
+    outside = [node for step, notes in plan.steps() if not step.is_compiled for node in _counted(notes)]
     graph = tuple(
         ClusterReport(
-            shard=step.call.shard if step.is_compiled else None,
-            nodes=len(_counted(step)),
-            after=step.after,
-            directly_after=step.directly_after,
+            shard=step.shard if step.is_compiled else None,
+            nodes=len(_counted(notes)),
+            after=notes.after,
+            directly_after=notes.directly_after,
         )
-        for step in plan.steps
+        for step, notes in plan.steps()
     )
     return VariantReport(
         target=target.name,
         dims=dict(dims),
-        pins={plan.values[end.value][0]: end.pinned for end in plan.inputs if end.pinned is not None},
+        pins=plan.program.pins(),
         nodes=sum(cluster.nodes for cluster in graph),
         fallback_nodes=len(outside),
-        clusters=len(compiled),
-        distinct_clusters=len(distinct),
-        shards=tuple(_shard(made, step, uses[digest], target) for digest, step in distinct.items()),
+        clusters=uses.total(),
+        distinct_clusters=len(uses),
+        shards=tuple(
+            _shard(plan, digest, notes, uses[digest], target)
+            for digest, notes in plan.compiled_shards().items()
+        ),
         fallbacks=tuple(
             Fallback(
                 node=node.name,
@@ -56,39 +56,38 @@ def variant_report(made: MadePlan, dims: Mapping[str, int], target: Target) -> V
             for node in outside
         ),
         graph=graph,
-        memory=_memory(plan.peak or Peak()),
-        members=pack_members([[(node.name, node.op) for node in _counted(step)] for step in plan.steps]),
+        memory=_memory(plan.peak),
+        members=pack_members([[(node.name, node.op) for node in _counted(notes)] for notes in plan.notes]),
     )
 
 
-def cluster_map(plan: VariantPlan, report: VariantReport) -> ClusterMap:
+def cluster_map(plan: Plan, report: VariantReport) -> ClusterMap:
     return ClusterMap(
-        groups=tuple(group for number, step in enumerate(plan.steps) for group in _groups(number, step)),
+        groups=tuple(group for number, step in enumerate(plan.steps()) for group in _groups(number, *step)),
         keys={shard.digest: shard.key for shard in report.shards},
         kernels={shard.digest: shard.kernels for shard in report.shards},
         precision="bf16" if any(shard.precision == "bf16" for shard in report.shards) else "exact",
     )
 
 
-def _counted(step: PlannedStep) -> list[PlacedNode]:
-    return [node for node in step.nodes if node.op not in ("Constant", "Identity")]
+def _counted(notes: StepNotes) -> list[PlacedNode]:
+    return [node for node in notes.nodes if node.op not in ("Constant", "Identity")]
 
 
-def _shard(made: MadePlan, step: PlannedStep, uses: int, target: Target) -> ShardReport:
-    digest = step.call.shard
-    history, code = made.stored.histories[digest], made.codes.get(digest)
+def _shard(plan: Plan, digest: str, notes: StepNotes, uses: int, target: Target) -> ShardReport:
+    history, code = plan.histories[digest], plan.codes.get(digest)
     verdict, on_host = history.verdict, history.is_verdict_of_host
     # Code that the check could not compare along every path has failed, and is in no plan.
     unchecked = verdict.unchecked if verdict else "the check is off" if code else "not compiled yet"
     return ShardReport(
         digest=digest,
-        nodes=len(_counted(step)),
+        nodes=len(_counted(notes)),
         uses=uses,
-        ops=dict(Counter(node.op for node in step.nodes).most_common()),
+        ops=dict(Counter(node.op for node in notes.nodes).most_common()),
         origin="cached" if code else "pending",
         recipe=history.recipe,
         flags=(*target.flags, *history.flags),
-        key=history.code_key.ingredients,
+        key=history.code_key,
         attempts=tuple(Attempt(recipe=name, kind=kind, message=text) for name, kind, text in history.failed),
         candidates=tuple(
             Candidate(recipe=name, flags=flags, latency=latency) for name, flags, latency in history.rivals
@@ -114,15 +113,15 @@ def _memory(peak: Peak) -> Memory:
     )
 
 
-def _groups(number: int, step: PlannedStep) -> Iterator[NodeGroup]:
+def _groups(number: int, step: ProgramStep, notes: StepNotes) -> Iterator[NodeGroup]:
     by_reason: dict[str, list[int]] = {}
-    for place, node in enumerate(step.nodes):
+    for place, node in enumerate(notes.nodes):
         by_reason.setdefault(node.why, []).append(place)
     for why, places in by_reason.items():
         yield NodeGroup(
             cluster=number,
-            shard=step.call.shard if step.is_compiled else None,
+            shard=step.shard if step.is_compiled else None,
             why=why,
-            nodes=tuple((step.nodes[place].name, step.nodes[place].op) for place in places),
+            nodes=tuple((notes.nodes[place].name, notes.nodes[place].op) for place in places),
             places=tuple(places),
         )

@@ -4,52 +4,57 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from farm.building.plans.lookup import find_plan
-from farm.building.plans.stored_plan import MadePlan
+from farm.building.variants.describe import cluster_map, variant_report
 from farm.building.variants.families import Family, NeedsStatic, families_of
-from farm.building.variants.ready import ReadyVariant, make_ready
 from farm.compiling.context import BuildContext
 from farm.compiling.ledger import Ledger, shard_id
 from farm.events import Listener, Notice
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton
 from farm.reporting.explain import MissExplainer
-from farm.reporting.report import VariantReport
+from farm.reporting.report import ClusterMap, VariantReport
 from farm_runtime.bundle.target import Target
 from workers import backend
+from workers.planning.plan import Plan
 
 _LISTED = 5
 
 
 @dataclass(frozen=True)
-class LinkableVariant:
+class PlannedVariant:
     target: Target
     dims: dict[str, int]
-    planned: ReadyVariant
+    plan: Plan
+    report: VariantReport
+    """As any build would give it."""
+
+    @cached_property
+    def clusters(self) -> ClusterMap:
+        return cluster_map(self.plan, self.report)
 
 
-async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> list[LinkableVariant]:
+async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> list[PlannedVariant]:
     """By target, and then in the order of the job's bindings."""
-    tasks: dict[tuple[int, int], asyncio.Task[LinkableVariant]] = {}
+    tasks: dict[tuple[int, int], asyncio.Task[PlannedVariant]] = {}
 
     async def variant(
-        target: Target, family: Family, place: int, shared: MadePlan | NeedsStatic | None
-    ) -> LinkableVariant:
+        target: Target, family: Family, place: int, shared: Plan | NeedsStatic | None
+    ) -> PlannedVariant:
         dims = family.members[place]
         note: dict[str, object]
-        if isinstance(shared, MadePlan):
+        if isinstance(shared, Plan):
             made, note = shared, {"shared_dims": family.varying}
         else:
             made = await find_plan(context, job, skeleton, dims, family.pins, target)
             note = {"static_because": shared and shared.why}
-        ready = make_ready(made, dims, target)
-        warn_if_mostly_fallback(job, ready.report, context.listener)
-        return LinkableVariant(
-            target, dict(dims), replace(ready, report=ready.report.model_copy(update=note))
-        )
+        report = variant_report(made, dims, target).model_copy(update=note)
+        warn_if_mostly_fallback(job, report, context.listener)
+        return PlannedVariant(target, dict(dims), made, report)
 
     async def plan(number: int, target: Target, family: Family) -> None:
         plans = await _shared_plans(context, job, skeleton, target, family)
@@ -64,7 +69,7 @@ async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> 
 
 async def _shared_plans(
     context: BuildContext, job: Job, skeleton: Skeleton, target: Target, family: Family
-) -> Sequence[MadePlan | NeedsStatic | None]:
+) -> Sequence[Plan | NeedsStatic | None]:
     if not family.varying:
         return [None] * len(family.members)
     from farm.building.variants.sharing import (
@@ -75,26 +80,25 @@ async def _shared_plans(
 
 
 def report_variants(
-    context: BuildContext, planned: Sequence[LinkableVariant], earlier_bundle: Path | None
+    context: BuildContext, planned: Sequence[PlannedVariant], earlier_bundle: Path | None
 ) -> tuple[VariantReport, ...]:
     explainer = MissExplainer(earlier_bundle)
     return tuple(_report(context.ledger, each, explainer) for each in planned)
 
 
-def _report(ledger: Ledger, variant: LinkableVariant, explainer: MissExplainer) -> VariantReport:
+def _report(ledger: Ledger, variant: PlannedVariant, explainer: MissExplainer) -> VariantReport:
     """A plan is the same whoever made it. This adds what is particular to this build."""
-    plan = variant.planned
     shards = []
-    for shard in plan.report.shards:
+    for shard in variant.report.shards:
         identity = shard_id(shard.digest, variant.target.flags)
         if shard.origin == "cached":
             ledger.used.add(identity)
         if identity in ledger.compiled:
-            why = explainer.why(str(plan.report), plan.clusters, shard.digest)
+            why = explainer.why(str(variant.report), variant.clusters, shard.digest)
             shard = shard.model_copy(update={"origin": "compiled", "recompiled_because": why})
         shards.append(shard)
     own = {"target": variant.target.name, "cpu": variant.target.cpu, "shards": tuple(shards)}
-    return plan.report.model_copy(update=own)
+    return variant.report.model_copy(update=own)
 
 
 def warn_if_mostly_fallback(job: Job, variant: VariantReport, listener: Listener) -> None:
@@ -113,12 +117,12 @@ def warn_if_mostly_fallback(job: Job, variant: VariantReport, listener: Listener
     listener(Notice(message, is_warning=True))
 
 
-def warn_if_not_narrowed(job: Job, variant: LinkableVariant, listener: Listener) -> None:
-    shards, target = variant.planned.report.shards, variant.target
+def warn_if_not_narrowed(job: Job, variant: PlannedVariant, listener: Listener) -> None:
+    shards, target = variant.report.shards, variant.target
     if job.options.precision == "bf16" and all(shard.precision == "exact" for shard in shards):
         why = (
             "no product was compiled with it" if backend.has_bfloats(target) else "its target lacks bfloat16"
         )
-        name = str(variant.planned.report)
+        name = str(variant.report)
         message = f"{job.name}: precision=bf16 changes nothing in variant {name}, because {why}"
         listener(Notice(message, is_warning=True))

@@ -3,16 +3,19 @@
 Every rule here looks only at the job, the graph, the target and the check's verdicts, so all machines decide alike.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from farm.building.plans.declined import PlanDeclined
 from farm.building.plans.lookup import find_plan
-from farm.building.plans.stored_plan import FirstCut, MadePlan, PlanDeclined
 from farm.building.variants.families import Family, NeedsStatic
 from farm.building.variants.sizing import at_sizes
+from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
+from farm.compiling.memo import Lookup
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.model_facts import ModelFacts
@@ -21,6 +24,7 @@ from farm_runtime.errors import UsageError
 from passes.shapes.binding import bindable
 from workers import backend
 from workers.messages.results import SetupError
+from workers.planning.plan import FirstCut, Plan
 
 _FEW_SHARDS = 8
 _MOST_TIMES_THE_SHARDS = 2
@@ -35,13 +39,13 @@ class Sharing:
     target: Target
     family: Family
 
-    async def plans(self) -> list[MadePlan | NeedsStatic]:
+    async def plans(self) -> list[Plan | NeedsStatic]:
         """One for each member of the family."""
         members = list(self.family.members.values())
-        made = self._ruled_out() or await self._shared_plan()
-        if isinstance(made, NeedsStatic):
-            return [made] * len(members)
-        return await at_sizes(self.context, self.job, made, members)
+        plan = self._ruled_out() or await self._shared_plan()
+        if isinstance(plan, NeedsStatic):
+            return [plan] * len(members)
+        return await at_sizes(self.context, self.job, plan, members)
 
     def _ruled_out(self) -> NeedsStatic | None:
         options = self.job.options
@@ -65,10 +69,10 @@ class Sharing:
         known = bindable(dim for shape in shapes for dim in shape or () if isinstance(dim, str))
         return None if known.issuperset(self.family.varying) else NeedsStatic("no input has one of its dims")
 
-    async def _shared_plan(self) -> MadePlan | NeedsStatic:
+    async def _shared_plan(self) -> Plan | NeedsStatic:
         """The static graph is cut only if there is doubt, and then only to count."""
         common = self.family.common
-        cut, made = await self._plan(common, if_cut=_is_beyond_doubt)
+        cut, plan = await self._plan(common, if_cut=_is_beyond_doubt)
         if cut and not _is_beyond_doubt(cut):
             largest = max(
                 self.family.members.values(), key=lambda dims: math.prod(filter(None, dims.values()))
@@ -76,39 +80,45 @@ class Sharing:
             static, _ = await self._plan(largest, if_cut=lambda _: False)
             if static and (cause := _why_worse(cut, static)):
                 return NeedsStatic(f"with dynamic dims, {cause}")
-            made = made or (await self._plan(common, if_cut=lambda _: True))[1]
-        if cut is None or made is None:
+            plan = plan or (await self._plan(common, if_cut=lambda _: True))[1]
+        if cut is None or plan is None:
             return NeedsStatic("nothing of the model can be compiled with dynamic dims")
-        if cause := _why_unfit(made, cut):
+        if cause := _why_unfit(plan, cut):
             return NeedsStatic(f"with dynamic dims, {cause}")
-        return self._missing_dim(each.shape for each in made.stored.plan.inputs) or made
+        return self._missing_dim(each.shape for each in plan.program.inputs) or plan
 
     async def _plan(
         self, dims: Mapping[str, int], *, if_cut: Callable[[FirstCut], bool]
-    ) -> tuple[FirstCut | None, MadePlan | None]:
+    ) -> tuple[FirstCut | None, Plan | None]:
         """Compiles only if the cut is wanted. One that is not is cached, so that no later build opens the graph."""
-        context, pins, cut = self.context, self.family.pins, None
+        context, pins = self.context, self.family.pins
         key = keys.cut_key(
             keys.plan_key(self.skeleton.digest, self.job, dims, self.target, context.host, pins)
         )
-        if (known := await context.get(key, FirstCut)) and not if_cut(known):
-            return known, None
+        plan: Plan | None = None
+        cuts: dict[Key, FirstCut] = {}
 
-        def accept(found: FirstCut) -> bool:
-            nonlocal cut
-            return if_cut(cut := found)
+        def accept(cut: FirstCut) -> bool:
+            cuts[key] = cut
+            return if_cut(cut)
+
+        async def make(_: object) -> dict[Key, FirstCut]:
+            nonlocal plan
+            with contextlib.suppress(PlanDeclined):
+                plan = await find_plan(context, self.job, self.skeleton, dims, pins, self.target, accept)
+            return cuts
+
+        def is_unwanted(cut: FirstCut) -> bool:
+            return not if_cut(cut)
 
         try:
-            made = await find_plan(context, self.job, self.skeleton, dims, pins, self.target, accept)
+            lookup = Lookup(key, FirstCut, may_keep=is_unwanted, serves=is_unwanted)
+            found = await context.memo.several({key: lookup}, make, waits=False)
         except SetupError:
             raise
         except UsageError:  # Static planning says it again, with the sizes that the user gave.
             return None, None
-        except PlanDeclined:
-            if cut and not if_cut(cut) and context.compiling:
-                await context.put(key, cut)
-            return cut, None
-        return made.stored.first_cut, made
+        return plan.first_cut if plan else found.get(key), plan
 
 
 def _is_beyond_doubt(cut: FirstCut) -> bool:
@@ -129,15 +139,14 @@ def _why_worse(shared: FirstCut, static: FirstCut) -> str | None:
     return None
 
 
-def _why_unfit(made: MadePlan, cut: FirstCut) -> str | None:
+def _why_unfit(plan: Plan, cut: FirstCut) -> str | None:
     """What only the compiler and the check can tell."""
-    steps = made.stored.plan.steps
-    if sum(len(step.nodes) for step in steps if not step.is_compiled) > cut.outside:
+    if sum(len(notes.nodes) for step, notes in plan.steps() if not step.is_compiled) > cut.outside:
         return "some nodes failed to compile or to pass the check"
-    for step in {step.call.shard: step for step in steps if step.is_compiled and step.symbols}.values():
-        history, shard = made.stored.histories[step.call.shard], f"shard {step.call.shard[:12]}"
+    for digest, notes in {step.shard: notes for step, notes in plan.steps() if notes.symbols}.items():
+        history, shard = plan.histories[digest], f"shard {digest[:12]}"
         if history.is_second_best:
             return f"{shard} needed the slower recipe {history.recipe}"
-        if not history.uses_kernels and any(node.op in _CONVOLUTIONS for node in step.nodes):
+        if not history.uses_kernels and any(node.op in _CONVOLUTIONS for node in notes.nodes):
             return f"none of the farm's kernels fits the convolutions of {shard}"
     return None

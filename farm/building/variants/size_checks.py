@@ -1,14 +1,16 @@
 """Gets the verdict and the figures of one shard's dynamic code at given sizes, from the cache or from workers."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from farm.building.plans.stored_plan import ShardHistory, StoredBuild
+from farm.cache import Key
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
+from farm.compiling.memo import Lookup
 from farm.manifest import Job
 from workers.messages.results import AtSize, Code, Verdict
+from workers.planning.plan import ShardHistory, StoredBuild
 
 Sizes = tuple[tuple[str, int], ...]
 """For some of a shard's symbols."""
@@ -39,21 +41,24 @@ class SizeChecks:
         }
 
     async def _of(self, build: StoredBuild, wanted: Sequence[Sizes], *, check: bool) -> dict[Sizes, AtSize]:
-        context, code_key = self.context, build.code_key.key()
-        places = {sizes: keys.size_key(code_key, sizes, check=check) for sizes in wanted}
-        async with context.making(keys.size_key(code_key, wanted, check=check)):
-            found = await asyncio.gather(*(context.get(key, AtSize) for key in places.values()))
-            answers = {sizes: each for sizes, each in zip(places, found, strict=True) if each}
-            missing = [sizes for sizes in wanted if sizes not in answers and context.compiling]
+        code_key = Key("code", build.code_key)
+        lookups = {
+            sizes: Lookup(
+                keys.size_key(code_key, sizes, check=check), AtSize, lambda each: each.is_repeatable
+            )
+            for sizes in wanted
+        }
+
+        async def make(known: Mapping[Sizes, AtSize]) -> dict[Sizes, AtSize]:
+            missing = [sizes for sizes in wanted if sizes not in known and self.context.compiling]
             # Every nth, so that each task has small sizes and large ones.
             count = -(-len(missing) // _SIZES_IN_A_TASK)
-            batches = [missing[start::count] for start in range(count)]
-            made = await asyncio.gather(*(self._ask(build, batch, check=check) for batch in batches))
-            new = {sizes: each for batch in made for sizes, each in batch.items()}
-            await asyncio.gather(
-                *(context.put(places[sizes], each) for sizes, each in new.items() if each.is_repeatable)
+            made = await asyncio.gather(
+                *(self._ask(build, missing[n::count], check=check) for n in range(count))
             )
-        return answers | new
+            return {sizes: each for batch in made for sizes, each in batch.items()}
+
+        return await self.context.memo.several(lookups, make)
 
     async def _ask(self, build: StoredBuild, batch: Sequence[Sizes], *, check: bool) -> dict[Sizes, AtSize]:
         from farm.compiling.tasks import Tasks
@@ -65,6 +70,6 @@ class SizeChecks:
             if stand_in.code is None:
                 return dict.fromkeys(batch, AtSize(verdict=Verdict(failure=stand_in.failure)))
             code = stand_in.code
-        name = keys.size_key(build.code_key.key(), batch, check=check)
+        name = keys.size_key(Key("code", build.code_key), batch, check=check)
         answers = await tasks.at_sizes(subject, code, name, [dict(sizes) for sizes in batch], check=check)
         return dict(zip(batch, answers, strict=True))

@@ -2,15 +2,14 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
-from farm.building.plans.stored_plan import MadePlan, ShardHistory
 from farm.building.variants.families import NeedsStatic
 from farm.building.variants.size_checks import SizeChecks, Sizes
 from farm.compiling.context import BuildContext
 from farm.events import Notice
 from farm.manifest import Job
 from workers.messages.results import AtSize, Code, Figures, Verdict
+from workers.planning.plan import Plan, ShardHistory
 from workers.planning.sizing.binding import Binding, UnfitSizesError
 
 _Call = tuple[str, Sizes]
@@ -18,21 +17,21 @@ _Call = tuple[str, Sizes]
 
 
 async def at_sizes(
-    context: BuildContext, job: Job, made: MadePlan, members: Sequence[Mapping[str, int]]
-) -> list[MadePlan | NeedsStatic]:
+    context: BuildContext, job: Job, plan: Plan, members: Sequence[Mapping[str, int]]
+) -> list[Plan | NeedsStatic]:
     """One for each of these dims. What becomes of one does not depend on the others."""
-    bindings = [_binding(made, dims) for dims in members]
+    bindings = [_binding(plan, dims) for dims in members]
     wanted: dict[str, dict[Sizes, None]] = {}
     for binding in bindings:
-        for shard, sizes in filter(None, _calls(made, binding) if isinstance(binding, Binding) else ()):
+        for shard, sizes in filter(None, _calls(plan, binding) if isinstance(binding, Binding) else ()):
             wanted.setdefault(shard, {})[sizes] = None
     async with asyncio.TaskGroup() as group:
         checking = {
             shard: group.create_task(
-                SizeChecks(context, job, made.stored.histories[shard], made.codes[shard]).at(list(sizes))
+                SizeChecks(context, job, plan.histories[shard], plan.codes[shard]).at(list(sizes))
             )
             for shard, sizes in wanted.items()
-            if shard in made.codes
+            if shard in plan.codes
         }
     answers = {
         (shard, sizes): each for shard, task in checking.items() for sizes, each in task.result().items()
@@ -41,44 +40,43 @@ async def at_sizes(
         if answer.failure and context.is_news(job.name, "at sizes", answer.failure.kind):
             message = f"shard {shard[:12]}: {answer.failure.describe()}. Those sizes get static code"
             context.listener(Notice(f"{job.name}: {message}", is_warning=True))
-    return [_derived(made, each, answers) if isinstance(each, Binding) else each for each in bindings]
+    return [_derived(plan, each, answers) if isinstance(each, Binding) else each for each in bindings]
 
 
-def _binding(made: MadePlan, dims: Mapping[str, int]) -> Binding | NeedsStatic:
+def _binding(plan: Plan, dims: Mapping[str, int]) -> Binding | NeedsStatic:
     try:
-        return Binding(made.stored.plan, dims)
+        return Binding(plan, dims)
     except UnfitSizesError as error:
         return NeedsStatic(f"the shared code cannot take these sizes: {error}")
 
 
-def _calls(made: MadePlan, binding: Binding) -> list[_Call | None]:
+def _calls(plan: Plan, binding: Binding) -> list[_Call | None]:
     """For each step. None if no size of its code depends on the dims."""
 
     def call(shard: str, sizes: Mapping[str, int]) -> _Call | None:
         return (shard, tuple(sorted(sizes.items()))) if sizes else None
 
-    return [call(step.call.shard, binding.sizes_in(step)) for step in made.stored.plan.steps]
+    return [call(step.shard, binding.sizes_in(notes)) for step, notes in plan.steps()]
 
 
-def _derived(made: MadePlan, binding: Binding, answers: Mapping[_Call, AtSize]) -> MadePlan | NeedsStatic:
+def _derived(plan: Plan, binding: Binding, answers: Mapping[_Call, AtSize]) -> Plan | NeedsStatic:
     """In `farm plan`, the answers that a build would get are missing."""
-    calls, stored = _calls(made, binding), made.stored
-    histories, codes = dict(stored.histories), dict(made.codes)
+    calls = _calls(plan, binding)
+    histories, codes = dict(plan.histories), dict(plan.codes)
     own = [(call[0], answers.get(call)) for call in dict.fromkeys(calls) if call]
     # A shard that is used at several sizes is reported at the largest.
     for shard, answer in sorted(own, key=lambda pair: _peak(pair[1])):
         if answer and (cause := _why_unfit(answer)):
             return NeedsStatic(f"shard {shard[:12]} {cause}")
-        histories[shard] = _checked(stored.histories[shard], answer)
+        histories[shard] = _checked(plan.histories[shard], answer)
         if answer and answer.figures:
-            codes[shard] = _measured(made.codes[shard], answer.figures)
-    usual = {shard: Figures.of(code) for shard, code in made.codes.items()}
+            codes[shard] = _measured(plan.codes[shard], answer.figures)
+    usual = {shard: Figures.of(code) for shard, code in plan.codes.items()}
     figures = [
-        answers[call].figures if call and call in answers else usual.get(step.call.shard)
-        for step, call in zip(stored.plan.steps, calls, strict=True)
+        answers[call].figures if call and call in answers else usual.get(step.shard)
+        for step, call in zip(plan.program.steps, calls, strict=True)
     ]
-    changes = {"plan": binding.plan(figures), "histories": histories}
-    return replace(made, stored=stored.model_copy(update=changes), codes=codes)
+    return binding.plan(figures).model_copy(update={"histories": histories, "codes": codes})
 
 
 def _why_unfit(answer: AtSize) -> str | None:

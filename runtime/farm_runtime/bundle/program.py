@@ -47,6 +47,10 @@ class ProgramStep(Record):
     outputs: tuple[int, ...]
     handles_empty: bool = True
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.piece is not None
+
     def as_call(self) -> Call:
         assert self.piece is not None
         return Call(self.piece, self.parameters, self.inputs, self.outputs)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from passes.clustering.regions import Region
 from passes.shards import Use
 from workers.messages.results import Code
+from workers.planning.protocol.messages import Outcome
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,7 @@ class Inside:
     """A cluster, or a part of one, that is compiled."""
 
     use: Use
-    code: Code | None
-    """None in `farm plan`, for a shard that a build would compile."""
+    outcome: Outcome
     split_because: str = ""
 
 
@@ -49,7 +49,7 @@ class Placement:
 
     @property
     def code(self) -> Code | None:
-        return self.part.code if self.part else None
+        return self.part.outcome.code if self.part else None
 
 
 def label(node: ir.Node) -> str:

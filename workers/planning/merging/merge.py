@@ -14,7 +14,7 @@ from workers.messages.results import Inferred
 from workers.planning.cutting.placed import Entered, Inside, Outside, Placement
 from workers.planning.merging.memory import order_by_memory
 from workers.planning.merging.wiring import Wiring
-from workers.planning.plan import VariantPlan
+from workers.planning.plan import Plan
 from workers.planning.preparing.prepare import VariantGraph
 from workers.planning.protocol.failures import PlanningError
 
@@ -23,9 +23,7 @@ _ROUND_SIZES = (1, 2, 720720)
 Part = Inside | Outside | Entered
 
 
-def merge(
-    graph: VariantGraph, parts: Sequence[Part], allowances: Allowances, runner: PassRunner
-) -> VariantPlan:
+def merge(graph: VariantGraph, parts: Sequence[Part], allowances: Allowances, runner: PassRunner) -> Plan:
     with runner.running("merge"):
         items = _place(graph, parts)
         placed = [each for each in items if isinstance(each, Placement)]
@@ -86,16 +84,16 @@ def _are_equal(own: Expr, stated: Expr) -> bool:
     return False
 
 
-def require_runnable(plan: VariantPlan, runner: PassRunner) -> None:
+def require_runnable(plan: Plan, runner: PassRunner) -> None:
     """A bundle that cannot run should fail its build, not its user."""
-    for shard, step in {step.call.shard: step for step in plan.steps if not step.is_compiled}.items():
+    for shard, nodes in {step.shard: own.nodes for step, own in plan.steps() if not step.is_compiled}.items():
         from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
         try:
             with runner.timer.timed("check_fallback"):
                 Reference(plan.shards[shard], threads=1)
         except OnnxRuntimeError as error:
-            ops = ", ".join(sorted({node.op for node in step.nodes}))
+            ops = ", ".join(sorted({node.op for node in nodes}))
             raise PlanningError(
-                f"neither IREE nor onnxruntime can run {ops}: {step.nodes[0].why}; onnxruntime says: {error}"
+                f"neither IREE nor onnxruntime can run {ops}: {nodes[0].why}; onnxruntime says: {error}"
             ) from None

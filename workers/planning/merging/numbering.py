@@ -2,10 +2,11 @@
 
 import onnx_ir as ir
 
+from farm_runtime.bundle.program import ProgramStep
 from passes.graph.edges import constant_of
-from passes.shards import Use
+from workers.planning.cutting.placed import Placement
 from workers.planning.loading.constants import Weight
-from workers.planning.plan import Constant, ShardCall
+from workers.planning.plan import Constant
 
 
 class Numbering:
@@ -24,13 +25,16 @@ class Numbering:
             self.constants.append(_constant(value))
         return self._parameters[value]
 
-    def call(self, use: Use) -> ShardCall:
+    def step(self, placed: Placement) -> ProgramStep:
+        use, part = placed.use, placed.part
         self.shards[use.shard.digest] = use.shard.graph
-        return ShardCall(
+        return ProgramStep(
             shard=use.shard.digest,
+            piece=placed.code.piece.prefix if placed.code else "" if part else None,
             inputs=tuple(map(self.number, use.inputs)),
-            constants=tuple(map(self.parameter, use.parameters)),
+            parameters=tuple(map(self.parameter, use.parameters)),
             outputs=tuple(map(self.number, use.outputs)),
+            handles_empty=part is None or part.outcome.handles_empty,
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from farm_runtime.bundle.control import Body, Control, Order, within
+from farm_runtime.bundle.program import Guards, Port, Program, ProgramStep, Value
 from passes.needs.agreements import are_over
 from passes.needs.origins import table_lengths
 from passes.opsets.randomness import is_seed
@@ -17,7 +18,7 @@ from workers.planning.merging.assuming import Assuming
 from workers.planning.merging.controls import ControlWriter
 from workers.planning.merging.numbering import Numbering
 from workers.planning.merging.steps import direct_predecessors, placed_nodes, predecessors
-from workers.planning.plan import Peak, PlannedStep, Terminal, VariantPlan
+from workers.planning.plan import Peak, Plan, StepNotes, nonzero_dims
 from workers.planning.preparing.pins import pin_of
 from workers.planning.preparing.prepare import VariantGraph
 
@@ -37,29 +38,19 @@ class Wiring:
         self._numbering = Numbering()
         self._assuming = Assuming(prepared, self._numbering, self._bodies)
 
-    def plan(self, peak: Peak) -> VariantPlan:
-        graph, placed, numbering = self._model.graph, self._placed, self._numbering
+    def plan(self, peak: Peak) -> Plan:
+        placed, after = self._placed, predecessors(self._items)
+        graph = self._model.graph
         lengths = table_lengths(graph, self._shapes)
-        after = predecessors(self._items)
         inputs = tuple(self._input(value, lengths.get(value)) for value in graph.inputs)
-        steps = tuple(map(self._step, placed, after, direct_predecessors(after)))
-        order = self._order(graph) if self._bodies else None
-        outputs = tuple(self._output(value) for value in graph.outputs)
-        sizes = self._assuming.sizes(placed)
-        ends_fit = all(backend.takes_type(self._shapes.dtype(v)) for v in (*graph.inputs, *graph.outputs))
-        controls_fit = all(isinstance(item, int) or item.is_plain for item in within(order or ()))
-        return VariantPlan(
-            values=tuple((value.name or "", self._dtype(value)) for value in numbering.values),
-            constants=tuple(numbering.constants),
-            inputs=inputs,
-            outputs=outputs,
-            steps=steps,
-            order=order,
-            shards=numbering.shards,
-            is_all_compiled=ends_fit and controls_fit and not any(each.outside for each in placed),
-            symbols=self._assuming.symbols,
+        steps = tuple(map(self._numbering.step, placed))
+        notes = tuple(map(self._notes, placed, after, direct_predecessors(after)))
+        return Plan(
+            program=self._program(inputs, steps, notes),
+            notes=notes,
+            constants=tuple(self._numbering.constants),
+            shards=self._numbering.shards,
             input_symbols=self._input_symbols(),
-            sizes=sizes,
             peak=peak,
             reproducers={
                 f"{item.reproducer_name}/{name}": content
@@ -67,6 +58,36 @@ class Wiring:
                 for item in each.outside
                 for name, content in item.reproducer.items()
             },
+        )
+
+    def _program(
+        self, inputs: tuple[Port, ...], steps: tuple[ProgramStep, ...], notes: Sequence[StepNotes]
+    ) -> Program:
+        """It has a guard for all that the code which was chosen takes for granted."""
+        graph = self._model.graph
+        order = self._order(graph) if self._bodies else None
+        outputs = tuple(self._output(value) for value in graph.outputs)
+        sizes = self._assuming.sizes(self._placed)
+        watched = tuple(
+            number
+            for number, (step, placed) in enumerate(zip(steps, self._placed, strict=True))
+            if not (step.handles_empty or all(self._may_be_zero(placed).values()))
+        )
+        ends_fit = all(backend.takes_type(self._shapes.dtype(v)) for v in (*graph.inputs, *graph.outputs))
+        controls_fit = all(isinstance(item, int) or item.is_plain for item in within(order or ()))
+        return Program(
+            values=tuple(Value(name=v.name or "", dtype=self._dtype(v)) for v in self._numbering.values),
+            inputs=inputs,
+            outputs=outputs,
+            steps=steps,
+            guards=Guards(
+                symbols=self._assuming.symbols,
+                sizes=sizes,
+                nonzero=nonzero_dims(steps, notes),
+                watched=watched,
+            ),
+            is_whole=ends_fit and controls_fit and all(step.is_compiled for step in steps),
+            order=order,
         )
 
     def _input_symbols(self) -> dict[str, tuple[int, int]]:
@@ -109,47 +130,55 @@ class Wiring:
         dtype = self._shapes.dtype(value)
         return "" if isinstance(dtype, Unknown) else dtype.numpy().name
 
-    def _input(self, value: ir.Value, table_length: int | None) -> Terminal:
+    def _input(self, value: ir.Value, table_length: int | None) -> Port:
         default = self._numbering.parameter(value) if value.is_initializer() else None
-        terminal = input_terminal(value, self._numbering.number(value), default)
-        terminal = terminal.model_copy(update={"table_length": table_length})
+        port = input_port(value, self._numbering.number(value), default)
+        port = port.model_copy(update={"table_length": table_length})
         if (declared := self._prepared.branch_inputs.declared.get(value)) is None:
-            return terminal
-        return terminal.model_copy(update={"shape": tuple(map(_declared, declared)), "is_conditional": True})
+            return port
+        return port.model_copy(update={"shape": tuple(map(_declared, declared)), "is_conditional": True})
 
-    def _output(self, value: ir.Value) -> Terminal:
+    def _output(self, value: ir.Value) -> Port:
         dtype, shape = self._shapes.dtype(value), self._shapes.shape(value)
-        return Terminal(
+        return Port(
             value=self._numbering.number(value),
+            name=value.name or "",
             type=_type(value.type if isinstance(dtype, Unknown) else ir.TensorType(dtype)),
             shape=None if isinstance(shape, Unknown) else tuple(map(_inferred, shape)),
         )
 
-    def _step(self, placed: Placement, after: tuple[int, ...], directly: tuple[int, ...]) -> PlannedStep:
-        shapes = map(self._shapes.shape, placed.use.inputs if placed.part else ())
-        dims = dict.fromkeys(dim for shape in shapes if not isinstance(shape, Unknown) for dim in shape)
-        inputs = self._prepared.dynamic_inputs
-        doubtful = {dim: are_over([dim], inputs) for dim in dims if not dim.is_known_not(0)}
-        return PlannedStep(
-            call=self._numbering.call(placed.use),
-            is_compiled=placed.part is not None,
+    def _notes(self, placed: Placement, after: tuple[int, ...], directly: tuple[int, ...]) -> StepNotes:
+        foreseen = (dim for dim, is_foreseen in self._may_be_zero(placed).items() if is_foreseen)
+        return StepNotes(
             nodes=placed_nodes(placed, self._shapes, self._where.get(placed.use.nodes[0].graph, "")),
             after=after,
             directly_after=directly,
-            dims_that_may_be_zero=tuple(self._assuming.written(dim) for dim in doubtful if doubtful[dim]),
-            may_be_empty_unforeseen=not all(doubtful.values()),
+            dims_that_may_be_zero=tuple(map(self._assuming.written, foreseen)),
             symbols=self._shard_symbols(placed.use) if placed.part else {},
         )
 
+    def _may_be_zero(self, placed: Placement) -> dict[Expr, bool]:
+        """Those dims of a compiled step's inputs, each with whether the model's inputs decide it, or only the run."""
+        shapes = map(self._shapes.shape, placed.use.inputs if placed.part else ())
+        dims = dict.fromkeys(dim for shape in shapes if not isinstance(shape, Unknown) for dim in shape)
+        return {
+            dim: are_over([dim], self._prepared.dynamic_inputs) for dim in dims if not dim.is_known_not(0)
+        }
 
-def input_terminal(value: ir.Value, number: int, default: int | None) -> Terminal:
+
+def input_port(value: ir.Value, number: int, default: int | None) -> Port:
     dims = None if value.shape is None else tuple(map(_declared, value.shape))
-    terminal = Terminal(
-        value=number, type=_type(value.type), shape=dims, default=default, is_seed=is_seed(value)
+    port = Port(
+        value=number,
+        name=value.name or "",
+        type=_type(value.type),
+        shape=dims,
+        default=default,
+        is_seed=is_seed(value),
     )
     if (pin := pin_of(value)) is None:
-        return terminal
-    return terminal.model_copy(update={"pinned": pin.value, "is_default_pinned": pin.is_default})
+        return port
+    return port.model_copy(update={"pinned": pin.value, "is_default_pinned": pin.is_default})
 
 
 def _inferred(dim: Expr) -> int | str | None:

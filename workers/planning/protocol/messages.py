@@ -5,7 +5,7 @@ from passes.analyses import Allowances
 from passes.clustering import ClusteringOptions
 from passes.shards import Shard
 from workers.messages.results import Code, Failure
-from workers.planning.plan import VariantPlan
+from workers.planning.plan import Plan
 from workers.planning.protocol.given import JobBrief, PinValue
 
 
@@ -50,23 +50,16 @@ class Outcome(Record):
 
     code: Code | None = None
     failure: Failure | None = None
+    handles_empty: bool = False
+    """Its code is right for inputs with a dim of 0, or it has no dim that could be 0."""
 
     @classmethod
-    def of(cls, code: Code | None, failure: Failure | None) -> "Outcome":
+    def of(cls, code: Code | None, failure: Failure | None, *, handles_empty: bool) -> "Outcome":
         """Planning needs the code's figures, and none of its text."""
         if failure or code is None:
-            return cls(failure=failure)
+            return cls(failure=failure, handles_empty=handles_empty)
         piece = code.piece.model_copy(update={"body": "", "imports": {}})
-        return cls(code=code.model_copy(update={"piece": piece, "mlir": ""}))
-
-
-class Planned(Record):
-    plan: VariantPlan
-    values: tuple[int, ...]
-    compared: tuple[int, ...]
-    """The tensors on whose values, and on whose being equal, the plan rests."""
-    has_weights: bool
-    dumps: tuple[tuple[str, str], ...] = ()
+        return cls(code=code.model_copy(update={"piece": piece, "mlir": ""}), handles_empty=handles_empty)
 
 
 class PlanRequest(Record):
@@ -88,4 +81,4 @@ class PlanAnswer(Record):
 
     contents: WantedContents | None = None
     shards: WantedShards | None = None
-    planned: Planned | None = None
+    plan: Plan | None = None

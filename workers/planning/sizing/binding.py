@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 
-from farm_runtime.bundle.program import SizeGuard
+from farm_runtime.bundle.program import Port, SizeGuard
 from passes.shapes.binding import size_of_dim, substituted
 from workers.messages.results import Figures
-from workers.planning.plan import Peak, PlannedStep, Terminal, VariantPlan
+from workers.planning.plan import Peak, Plan, StepNotes, nonzero_dims
 from workers.planning.sizing.footprint import peak_of
 
 
@@ -15,11 +15,11 @@ class UnfitSizesError(Exception):
 
 
 class Binding:
-    def __init__(self, plan: VariantPlan, dims: Mapping[str, int]) -> None:
+    def __init__(self, plan: Plan, dims: Mapping[str, int]) -> None:
         """Raises UnfitSizesError."""
-        inputs = tuple(_input(each, dims) for each in plan.inputs)
+        inputs = tuple(_input(each, dims) for each in plan.program.inputs)
         shapes = {each.value: each.shape for each in inputs if each.shape}
-        places = (plan.input_symbols | plan.symbols).items()
+        places = (plan.input_symbols | plan.program.guards.symbols).items()
         given = {name: shapes[value][axis] for name, (value, axis) in places if value in shapes}
         self._sizes = {name: size for name, size in given.items() if isinstance(size, int)}
         self._bound = cache(partial(substituted, sizes=self._sizes))
@@ -28,29 +28,27 @@ class Binding:
         except ZeroDivisionError:
             raise UnfitSizesError("the model divides by a size that is 0") from None
 
-    def sizes_in(self, step: PlannedStep) -> dict[str, int]:
+    def sizes_in(self, step: StepNotes) -> dict[str, int]:
         """Of those symbols of the step's shard that now have one."""
         return {own: self._sizes[name] for own, name in step.symbols.items() if name in self._sizes}
 
-    def plan(self, figures: Sequence[Figures | None]) -> VariantPlan:
+    def plan(self, figures: Sequence[Figures | None]) -> Plan:
         """`figures` has each step's own at these sizes, or None for one that has no code."""
         peak = self._plan.peak
-        if peak is None or peak.footprint is None:
+        if peak.footprint is None:
             return self._plan
         found = peak_of(peak.footprint, figures).model_copy(update={"spending": peak.spending})
         return self._plan.model_copy(update={"peak": found})
 
-    def _rebuilt(self, plan: VariantPlan, inputs: tuple[Terminal, ...]) -> VariantPlan:
-        """The guards stay as they are, so that all sizes have one module."""
-        for guard in plan.sizes:
+    def _rebuilt(self, plan: Plan, inputs: tuple[Port, ...]) -> Plan:
+        """The guards of sizes stay as they are, so that all sizes have one module."""
+        program = plan.program
+        for guard in program.guards.sizes:
             self._require(guard)
-        changes = {
-            "inputs": inputs,
-            "outputs": tuple(map(self._output, plan.outputs)),
-            "steps": tuple(map(self._step, plan.steps)),
-            "peak": plan.peak and self._peak(plan.peak),
-        }
-        return plan.model_copy(update=changes)
+        outputs, notes = tuple(map(self._output, program.outputs)), tuple(map(self._notes, plan.notes))
+        guards = program.guards.model_copy(update={"nonzero": nonzero_dims(program.steps, notes)})
+        program = program.model_copy(update={"inputs": inputs, "outputs": outputs, "guards": guards})
+        return plan.model_copy(update={"program": program, "notes": notes, "peak": self._peak(plan.peak)})
 
     def _size(self, size: int | str | None) -> int | str | None:
         if not isinstance(size, str):
@@ -60,10 +58,10 @@ class Binding:
             raise UnfitSizesError(f"a tensor would have the size {number}")
         return bound if number is None else number
 
-    def _output(self, end: Terminal) -> Terminal:
+    def _output(self, end: Port) -> Port:
         return end.model_copy(update={"shape": end.shape and tuple(map(self._size, end.shape))})
 
-    def _step(self, step: PlannedStep) -> PlannedStep:
+    def _notes(self, step: StepNotes) -> StepNotes:
         dims = list(map(self._size, step.dims_that_may_be_zero))
         if 0 in dims:
             raise UnfitSizesError(f'an input of the cluster of node "{step.nodes[0].name}" is empty')
@@ -83,7 +81,7 @@ class Binding:
         return peak.model_copy(update={"footprint": peak.footprint.model_copy(update={"sizes": sizes})})
 
 
-def _input(end: Terminal, dims: Mapping[str, int]) -> Terminal:
+def _input(end: Port, dims: Mapping[str, int]) -> Port:
     def bound(dim: int | str | None) -> int | str | None:
         size = size_of_dim(dim, dims) if isinstance(dim, str) else None
         return dim if size is None else size

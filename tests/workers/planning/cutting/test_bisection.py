@@ -28,18 +28,17 @@ class Splitter(Scripted):
         scopes = {scope: [f"{scope}*"] for scope, _ in chain}
         options = {"max_retries": 0, "min_cluster_size": 1, "find_repeats": False, "scopes": scopes}
         self.made = self.run(lambda tasks: plan_variant(tasks, skeleton, {}, {}, host), script, **options)
-        steps = self.made.stored.plan.steps
-        assert [node.op for step in steps for node in step.nodes] == [op for _, op in chain]
+        assert [node.op for notes in self.made.notes for node in notes.nodes] == [op for _, op in chain]
         parts = {scope: [] for scope in scopes}
-        for step in steps:
-            for nodes in [step.nodes] if step.is_compiled else [[node] for node in step.nodes]:
+        for step, notes in self.made.steps():
+            for nodes in [notes.nodes] if step.is_compiled else [[node] for node in notes.nodes]:
                 written = "!" * (not step.is_compiled) + " ".join(node.op for node in nodes)
                 parts[nodes[0].name.rstrip("0123456789")].append(written)
         return list(parts.values())
 
     @property
     def reasons(self):
-        return [step.nodes[0].why for step in self.made.stored.plan.steps]
+        return [notes.nodes[0].why for notes in self.made.notes]
 
 
 @pytest.fixture
@@ -99,7 +98,7 @@ def test_the_uses_of_one_shard_are_split_alike_and_compiled_once(splitter):
 def test_cuts_may_be_kept_only_if_the_compilers_verdicts_made_them(splitter, kind, is_cached):
     cluster = ["Abs", "Neg"]
     splitter.settle(lambda request: fails(kind) if request.shard.nodes > 1 else None, cluster)
-    assert (splitter.made.is_repeatable, len(splitter.warnings)) == (is_cached, not is_cached)
+    assert (splitter.made.may_be_cached, len(splitter.warnings)) == (is_cached, not is_cached)
     assert splitter.settle(on_sin(), cluster) == [cluster if is_cached else ["Abs Neg"]]
 
 
