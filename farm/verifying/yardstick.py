@@ -17,12 +17,12 @@ from farm_runtime.bundle.nodes import all_nodes
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from farm_runtime.serving.randomness import seed_random_ops
 from passes.graph.inlining import inline_functions
+from passes.ops import signature_of
 from passes.opsets.randomness import spell_out_randomness
 from workers.check.adapting import adapt, has_bfloat16
 from workers.check.compare import is_float
 from workers.check.editing import bodies
 from workers.check.exact_products import may_saturate
-from workers.check.quantised_ops import signature
 from workers.check.rounding import Rerounded
 from workers.planning.loading.parsing import parse
 
@@ -62,7 +62,7 @@ class Yardstick:
         skeleton = parse(read_skeleton(source))
         self._input_types = {each.name: each.type.tensor_type.elem_type for each in skeleton.graph.input}
         self.is_random = seed_random_ops(skeleton, lambda: SEED)
-        found = [signature(node.op_type, len(node.input)) for node in all_nodes(skeleton)]
+        found = [signature_of(node) for node in all_nodes(skeleton)]
         self._is_quantised = any(each.operands or each.result for each in found)
         self._has_bfloat16 = has_bfloat16(skeleton.graph)
         self._needs_inlining = (

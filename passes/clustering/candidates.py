@@ -12,7 +12,7 @@ from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
 from passes.graph.edges import bodies, constant_of
 from passes.graph.inlining import callees_first
-from passes.graph.ops import RANDOM
+from passes.ops import Trait, record_of
 
 Refusal = Callable[[ir.Node], str | None]
 
@@ -100,7 +100,7 @@ def _is_set(node: ir.Node, key: str) -> bool:
 
 def _is_random(node: ir.Node) -> bool:
     if node.op_type != "Dropout":
-        return node.op_type in RANDOM and not node.domain
+        return record_of(node).has(Trait.RANDOM)
     if len(node.inputs) < 3 or (training := node.inputs[2]) is None:
         return False
     mode = constant_of(training)

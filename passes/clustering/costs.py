@@ -8,6 +8,7 @@ import math
 import onnx_ir as ir
 
 from passes.graph.edges import nested_nodes
+from passes.ops import record_of
 
 COMPILE_START = 0.5
 """What a compile costs before any work."""
@@ -15,30 +16,13 @@ COMPILE_START = 0.5
 USE = 0.03
 """What each use of a shard costs, in planning and in the link."""
 
-CONTRACTION = 0.1
 SHAPE_ARITHMETIC = 0.002
-_ELEMENTWISE = 0.01
+"""In place of its op's cost, for a node that only prepares a weight or computes a shape."""
 
 MOST_CONTRACTIONS = 40
 """IREE keeps little more than one core busy, so two workers finish a cluster with more of them sooner."""
 NEW_KERNEL = 6
 """How many times longer a product takes to compile than a further copy of it in the same cluster."""
-
-CONTRACTIONS = frozenset(
-    {
-        *("Conv", "ConvInteger", "ConvTranspose", "DeformConv", "FusedConv", "QLinearConv", "Einsum"),
-        *("Gemm", "FusedGemm", "QGemm", "MatMul", "MatMulInteger", "QLinearMatMul", "FusedMatMul"),
-        *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
-    }
-)
-_COSTS = {
-    **dict.fromkeys(CONTRACTIONS, CONTRACTION),
-    **dict.fromkeys(("Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention"), 0.3),
-    **dict.fromkeys(("GRU", "LSTM", "RNN", "MoE", "QMoE"), 0.3),
-    **dict.fromkeys(("Softmax", "LayerNormalization", "RMSNormalization", "GroupNormalization"), 0.03),
-    **dict.fromkeys(("SimplifiedLayerNormalization", "SkipLayerNormalization"), 0.03),
-    **dict.fromkeys(("Constant", "Identity"), 0.0),
-}
 
 
 def node_costs(model: ir.Model, nodes: list[ir.Node]) -> list[float]:
@@ -50,7 +34,7 @@ def node_costs(model: ir.Model, nodes: list[ir.Node]) -> list[float]:
             if identifier not in of_function:
                 of_function[identifier] = math.fsum(map(total, model.functions[identifier]))
             return of_function[identifier]
-        return _COSTS.get(node.op_type, _ELEMENTWISE)
+        return record_of(node).cost
 
     def total(node: ir.Node) -> float:
         return own(node) + math.fsum(map(own, nested_nodes(node))) if node.attributes else own(node)

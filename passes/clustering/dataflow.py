@@ -7,20 +7,12 @@ import onnx_ir as ir
 
 from passes.clustering import costs
 from passes.graph.edges import constant_of, is_constant
-from passes.graph.ops import SHAPE_ARITHMETIC
 from passes.graph.search import sources_first
-from passes.shards.positions import FILLING, MEASURING, decides
+from passes.ops import Trait, record_of
+from passes.shards.positions import decides
 
 NONE = -1
 
-# What a compiler fuses into the kernel before it: a bias, a scale, an activation.
-_FUSIBLE = frozenset(
-    {
-        *("Add", "Sub", "Mul", "Div", "Cast", "BatchNormalization", "QuantizeLinear", "Clip", "Relu", "Elu"),
-        *("Selu", "Celu", "Gelu", "Erf", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Mish"),
-        *("Sigmoid", "Softplus", "Swish", "Tanh", "BiasGelu", "FastGelu", "QuickGelu"),
-    }
-)
 _LONGEST_FUSED_TAIL = 8
 
 
@@ -87,7 +79,7 @@ def _leaders(nodes: list[ir.Node], reads: list[list[ir.Value]], sources: list[li
     of_constants: set[int] = set()
     of_shapes: set[int] = set()
     for i, node in enumerate(nodes):
-        if node.op_type in MEASURING:
+        if (record := record_of(node)).has(Trait.MEASURES):
             of_shapes.add(i)
         elif all(
             constant_of(value) is not None
@@ -97,7 +89,7 @@ def _leaders(nodes: list[ir.Node], reads: list[list[ir.Value]], sources: list[li
         ):
             if of_shapes.isdisjoint(sources[i]):
                 of_constants.add(i)
-            elif node.op_type in SHAPE_ARITHMETIC and node.op_type not in FILLING:
+            elif record.has(Trait.SHAPE_ARITHMETIC):
                 of_shapes.add(i)
 
     leaders = [NONE] * len(nodes)
@@ -128,12 +120,13 @@ def _glue(
     nodes: list[ir.Node], sources: list[list[int]], readers: list[list[int]], leaders: list[int]
 ) -> list[tuple[int, int]]:
     glue = [(i, leader) for i, leader in enumerate(leaders) if leader != NONE]
+    records = list(map(record_of, nodes))
     is_fusible = [
-        node.op_type in _FUSIBLE or leader != NONE for node, leader in zip(nodes, leaders, strict=True)
+        record.has(Trait.FUSIBLE) or leader != NONE for record, leader in zip(records, leaders, strict=True)
     ]
     since_kernel: dict[int, int] = {}
     for i, node in enumerate(nodes):
-        if node.op_type in costs.CONTRACTIONS:
+        if records[i].has(Trait.CONTRACTION):
             since_kernel[i] = 0
         elif is_fusible[i]:
             for source in filter(since_kernel.__contains__, sources[i]):

@@ -11,6 +11,7 @@ from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
 from passes.graph.control import is_control, named_bodies, turns_of
 from passes.graph.edges import constant_of, nested_nodes, operands
+from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis
 
 _WORTH_A_KERNEL = 4096
@@ -77,7 +78,7 @@ def _can_enter(node: ir.Node, model: ir.Model, shapes: ShapeAnalysis) -> bool:
 
 
 def _has_large_weight(node: ir.Node) -> bool:
-    weights = map(constant_of, operands(node)) if node.op_type in costs.CONTRACTIONS else ()
+    weights = map(constant_of, operands(node)) if record_of(node).has(Trait.CONTRACTION) else ()
     return any(weight is not None and weight.size >= _WORTH_A_KERNEL for weight in weights)
 
 

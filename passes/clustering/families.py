@@ -11,6 +11,7 @@ from passes.clustering.dataflow import Dataflow
 from passes.clustering.matching import Template
 from passes.clustering.periods import Run, runs_in
 from passes.clustering.widths import outflow, spans_over
+from passes.ops.record.op import PRODUCT_COST
 from passes.shapes import ShapeAnalysis
 
 # Of two layers, only what follows the first one's extra nodes is a run. A shorter run is an accident.
@@ -55,7 +56,7 @@ class FamilySearch:
     def __init__(self, flow: Dataflow, labels: list[int], shapes: ShapeAnalysis, largest: int) -> None:
         self._flow, self._labels, self._shapes, self._largest = flow, labels, shapes, largest
         self._cost_before = [0.0, *itertools.accumulate(flow.costs)]
-        self._kernels_before = [0, *itertools.accumulate(cost >= costs.CONTRACTION for cost in flow.costs)]
+        self._kernels_before = [0, *itertools.accumulate(cost >= PRODUCT_COST for cost in flow.costs)]
         self._torn = spans_over(flow.glue, len(labels))
         self._places: dict[int, list[int]] = {}
         for place, label in enumerate(labels):

@@ -6,7 +6,7 @@ from passes.clustering.candidates import Standing
 from passes.clustering.contraction import Contraction
 from passes.clustering.dataflow import NONE, Dataflow
 from passes.graph.edges import bodies
-from passes.shards.positions import MEASURING
+from passes.ops import Trait, record_of
 
 # A merge that one round refuses can become possible once the clusters on the other path have merged.
 _ROUNDS = 3
@@ -78,7 +78,7 @@ def _by_priority(
 
     def priority(edge: tuple[int, int]) -> tuple[int, int, int]:
         (source,), (target,) = units[edge[0]], units[edge[1]]
-        is_measured = flow.nodes[target].op_type in MEASURING and flow.leaders[target] == NONE
+        is_measured = record_of(flow.nodes[target]).has(Trait.MEASURES) and flow.leaders[target] == NONE
         return 0 if flow.leaders[source] != NONE else 1 if is_measured else 2, -edge[0], edge[1]
 
     return sorted(edges, key=priority)

@@ -9,8 +9,9 @@ import onnx_ir as ir
 from passes.clustering.candidates import Standing
 from passes.clustering.dataflow import NONE, Dataflow
 from passes.graph.edges import bodies, canonical_order, constant_of
+from passes.ops import op_name, record_named
 from passes.shards.encoding import plain_attributes
-from passes.shards.positions import DECIDING, deciding_data, op_name
+from passes.shards.positions import deciding_data
 
 # Contexts of 4, 16 and 64 labels: a short one finds small blocks, a long one sees past likenesses in a block.
 _CONTEXT_ROUNDS = 3
@@ -33,7 +34,7 @@ def labels_of(flow: Dataflow, standings: list[Standing]) -> list[int]:
         constants = []
         for slot, source in enumerate(sources):
             if source == NONE and (tensor := constant_of(reads[slot])) is not None:
-                data = deciding_data(node, reads[slot], tensor) if op in DECIDING else b""
+                data = deciding_data(node, reads[slot], tensor) if record_named(op).deciding else b""
                 constants.append((slot, tensor.dtype, tensor.shape.dims, data))
         attributes = plain_attributes(node)
         held = () if len(attributes) == len(node.attributes) else _body_ops(node)

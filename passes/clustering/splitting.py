@@ -9,6 +9,7 @@ from passes.clustering.dataflow import NONE, Dataflow
 from passes.clustering.growing import is_counted
 from passes.clustering.widths import spans_over
 from passes.graph.edges import constant_of
+from passes.ops.record.op import PRODUCT_COST
 from passes.shards.encoding import plain_attributes
 
 # Pieces aim at this share of the limit, and a cut may stray this far from its aim to find a narrow place.
@@ -40,7 +41,7 @@ def split(flow: Dataflow, glued_to: dict[int, int], nodes: list[int], largest: i
 
 def halve(flow: Dataflow, glued_to: dict[int, int], nodes: list[int]) -> list[list[int]]:
     """Halves `nodes` until no piece is slow to compile. The count is even, as that of most machines' cores is."""
-    if sum(flow.costs[node] >= costs.CONTRACTION for node in nodes) <= costs.MOST_CONTRACTIONS:
+    if sum(flow.costs[node] >= PRODUCT_COST for node in nodes) <= costs.MOST_CONTRACTIONS:
         return [nodes]
     before = list(itertools.accumulate(_kernel_work(flow, nodes)))
     after = [0, *itertools.accumulate(_kernel_work(flow, nodes[::-1]))][-2::-1]
@@ -57,7 +58,7 @@ def _kernel_work(flow: Dataflow, nodes: list[int]) -> Iterator[int]:
     """Products with like weights are likely to be one kernel, whose code IREE generates once."""
     seen = set()
     for node in nodes:
-        if flow.costs[node] < costs.CONTRACTION:
+        if flow.costs[node] < PRODUCT_COST:
             yield 0
             continue
         weights = tuple(each.shape.dims for each in map(constant_of, flow.reads[node]) if each is not None)

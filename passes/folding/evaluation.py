@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from passes.graph.edges import nested_nodes, operands, post_order
-from passes.graph.ops import RANDOM
+from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis
 from passes.shapes.sizes import byte_size
 
@@ -17,7 +17,7 @@ def foldable(graph: ir.Graph, shapes: ShapeAnalysis, candidates: Collection[ir.N
     constant = {value for value in graph.initializers.values() if not value.is_graph_input()}
     folded = set()
     for node in graph:
-        is_random = any(inner.op_type in RANDOM for inner in (node, *nested_nodes(node)))
+        is_random = any(record_of(inner).has(Trait.RANDOM) for inner in (node, *nested_nodes(node)))
         if not is_random and all(value in constant for value in operands(node)):
             constant.update(node.outputs)
             folded.add(node)

@@ -7,11 +7,9 @@ from passes.folding.editor import Editor, detach
 from passes.folding.no_ops import drop_empty_operands, passed_on
 from passes.folding.operands import is_symbolic, rebuild_operands, settle_reshape, spell_out_stretches
 from passes.graph.edges import bodies, canonical_order, constant_of, nested_nodes, operands
-from passes.graph.ops import BROADCASTING
+from passes.ops import Trait, op_name, record_of
 from passes.shapes import ShapeAnalysis
 from passes.shapes.least_sizes import least_sizes
-
-_CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 def fold_shapes(model: ir.Model) -> ShapeAnalysis:
@@ -67,7 +65,7 @@ class _Sweep:
     def _rewrite(self, node: ir.Node) -> bool:
         """Returns whether the node is no longer needed."""
         analysis, editor = self._analysis, self._editor
-        op = "" if node.domain else node.op_type
+        op, record = op_name(node), record_of(node)
         if op == "Constant":
             return node.graph is editor.main and self._lift(node)
         if op == "Concat":
@@ -85,11 +83,11 @@ class _Sweep:
             node.attributes.add(ir.AttrInt64("to", int(dtype)))
         elif op == "Reshape":
             settle_reshape(node, analysis, editor)
-        elif op in ("Resize", "Upsample"):
+        elif record.has(Trait.RESIZES):
             self._fold_scales(node)
-        elif op in BROADCASTING and not is_symbolic(analysis.info(node.outputs[0])):
+        elif record.has(Trait.BROADCASTS) and not is_symbolic(analysis.info(node.outputs[0])):
             spell_out_stretches(node, analysis, editor)
-        elif op in _CONTROL_FLOW:
+        elif record.has(Trait.CONTROL):
             for body in bodies(node):
                 self.run(body, canonical_order(body))
         if not all(is_symbolic(analysis.info(output)) for output in node.outputs):
@@ -120,7 +118,7 @@ class _Sweep:
         return True
 
     def _fold_scales(self, node: ir.Node) -> None:
-        """A Resize's scales decide its code, so they are no weights, whatever they were put together from."""
+        """Its scales decide its code, so they are no weights, whatever they were put together from."""
         for index, value in enumerate(node.inputs):
             if index == 0 or value is None or constant_of(value) is not None:
                 continue

@@ -2,11 +2,9 @@
 
 import onnx_ir as ir
 
+from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis
 from passes.symbolic.info import known_condition
-
-# These keep the order of elements, so with the same shape they change nothing.
-_ORDER_KEEPING = frozenset({"Reshape", "Expand", "Flatten", "Squeeze", "Tile"})
 
 
 def passed_on(node: ir.Node, analysis: ShapeAnalysis, opset: int) -> ir.Value | None:
@@ -27,7 +25,7 @@ def passed_on(node: ir.Node, analysis: ShapeAnalysis, opset: int) -> ir.Value | 
     if op == "Transpose":
         order = list(node.attributes.get_ints("perm") or ())
         return data if order and order == sorted(order) else None
-    if op in _ORDER_KEEPING or (op == "Slice" and _goes_forward(node, analysis)):
+    if record_of(node).has(Trait.KEEPS_ORDER) or (op == "Slice" and _goes_forward(node, analysis)):
         shape = analysis.info(data).shape
         return data if shape is not None and shape == analysis.info(node.outputs[0]).shape else None
     return None

@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from passes.folding.editor import Editor
 from passes.shapes import Expr, ShapeAnalysis, Symbol
-from passes.shapes.naming import canonical_symbols
 from passes.symbolic.atoms import Atom, Term
 from passes.symbolic.expr import extremum, product
 from passes.symbolic.info import DT, Info
+from passes.symbolic.naming import canonical_symbols
 
 Place = tuple[ir.Value, int]  # a tensor and one of its axes
 

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable
 import onnx_ir as ir
 
 from passes.needs import needs_of
-from passes.ops.needs import Agreement
+from passes.ops import Agreement
+from passes.ops.record.broadcasting import may_stretch
 from passes.shapes import Expr, ShapeAnalysis
-from passes.shapes.broadcasting import may_stretch
 from passes.symbolic.expr import extremum
 
 

@@ -3,18 +3,17 @@
 import onnx_ir as ir
 
 from passes.needs import needs_of
-from passes.ops.needs import Indices
+from passes.ops import Indices, Trait, record_of
 from passes.shapes import ShapeAnalysis
 
-_SAME_ELEMENTS = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 _WIDENING = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def origin(value: ir.Value, shapes: ShapeAnalysis) -> ir.Value:
     """The earliest value with the same elements."""
-    while (node := value.producer()) and not node.domain and node.inputs and (source := node.inputs[0]):
+    while (node := value.producer()) and node.inputs and (source := node.inputs[0]):
         widens = node.op_type == "Cast" and (shapes.dtype(source), shapes.dtype(value)) == _WIDENING
-        if node.op_type not in _SAME_ELEMENTS and not widens:
+        if not record_of(node).has(Trait.LAYOUT) and not widens:
             break
         value = source
     return value

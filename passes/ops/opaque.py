@@ -3,6 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import onnx_ir as ir
+
+from passes.ops.record.op import Op, like_first
+from passes.ops.record.view import NodeView
+from passes.ops.recurrent import recurrence_shape
+from passes.symbolic.expr import Expr
+from passes.symbolic.info import DT, Output
+
 DOMAIN, OP = "farm.backend", "Opaque"
 RECURRENCE = "Recurrence"
 """The time steps of an RNN, GRU or LSTM, whose inputs are already projected."""
@@ -20,3 +28,22 @@ class Test(NamedTuple):
     only_first: bool
     is_used: str
     """0 if the op that reads them gets none, and else 1."""
+
+
+def _opaque_shape(view: NodeView) -> list[Output]:
+    """Each of `shapes` lists its dims between semicolons. They are over `d0`, `d1`..., the dims of the operands
+    that `size_operands` and `size_axes` name."""
+    places = zip(view.attribute("size_operands", ()), view.attribute("size_axes", ()), strict=True)
+    sizes = {f"d{number}": view.shape(operand)[axis] for number, (operand, axis) in enumerate(places)}
+    return [
+        Output(ir.DataType(dtype), [Expr.parse(dim).substitute(sizes) for dim in shape.split(";") if dim])
+        for dtype, shape in zip(view.required("dtypes"), view.required("shapes"), strict=True)
+    ]
+
+
+RECORDS = (
+    Op(OP, _opaque_shape, domain=DOMAIN),
+    Op(RECURRENCE, recurrence_shape, domain=DOMAIN),
+    Op(f"{REQUIRE} {KEEP}", like_first, domain=DOMAIN),
+    Op(REPORT, lambda _view: Output(DT.INT64, [4]), domain=DOMAIN),
+)

@@ -1,38 +1,67 @@
 """Ops that carry a state along a sequence."""
 
-from passes.ops.needs import Needs, at_most, below, equal, fits, multiple, stretches
-from passes.ops.record import Op, Operands
-from passes.shapes import Expr
+from functools import partial
 
-_GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
+from passes.ops.record.needs import Needs, at_most, below, equal, fits, multiple, stretches
+from passes.ops.record.op import BY_ONNX, LAYER_COST, MICROSOFT, NOT_COMPILED, Op
+from passes.ops.record.traits import T
+from passes.ops.record.view import NodeView
+from passes.symbolic.expr import Expr, product
+from passes.symbolic.info import Output
 
 
-def _recurrence(given: Operands) -> Needs:
-    (steps, batch, width), hidden = given[0], Expr.of(given.attribute("hidden_size") or given[2][2])
-    ways = Expr.of(2 if given.attribute("direction") == "bidirectional" else 1)
-    state, gates = (ways, batch, hidden), _GATES[given.node.op_type] * hidden
-    if given.attribute("layout"):
+def recurrence_shape(view: NodeView) -> list[Output]:
+    first, second = (view.input(0).shape or (None, None))[:2]
+    directions = 2 if view.attribute("direction") == "bidirectional" else 1
+    hidden = view.attribute("hidden_size") or view.shape(2, min_rank=3)[2]
+    if view.attribute("layout"):
+        sequence, state = [first, second, directions, hidden], [first, directions, hidden]
+    else:
+        sequence, state = [first, directions, second, hidden], [directions, second, hidden]
+    return [Output(view.dtype(), shape) for shape in (sequence, state, state)]
+
+
+def _recurrence_needs(view: NodeView, gate_count: int) -> Needs:
+    (steps, batch, width), hidden = view[0], Expr.of(view.attribute("hidden_size") or view[2][2])
+    ways = Expr.of(2 if view.attribute("direction") == "bidirectional" else 1)
+    state, gates = (ways, batch, hidden), gate_count * hidden
+    if view.attribute("layout"):
         steps, batch, state = batch, steps, (steps, ways, hidden)
     wanted = ((ways, gates, width), (ways, gates, hidden), (ways, 2 * gates), (batch,), state, state)
     for place, shape in enumerate((*wanted, (ways, 3 * hidden)), 1):
-        yield from fits(given[place], shape)
-    if given.has(4):
+        yield from fits(view[place], shape)
+    if view.has(4):
         yield from below(4, steps + 1, "length")
 
 
-def _linear_attention(given: Operands) -> Needs:
-    (batch, steps, width), heads, keys = given[0], *map(given.attribute, ("q_num_heads", "kv_num_heads"))
-    size, states = width // heads, given.attribute("v_num_heads") or keys
+def _recurrence_work(view: NodeView) -> Expr:
+    return product(view[0][:2]) * (product(view[1]) + product(view[2]))
+
+
+def _linear_attention_needs(view: NodeView) -> Needs:
+    (batch, steps, width), heads, keys = view[0], *map(view.attribute, ("q_num_heads", "kv_num_heads"))
+    size, states = width // heads, view.attribute("v_num_heads") or keys
     yield from multiple(width, heads, "the width of the queries")
-    yield from multiple(given[2][2], states, "the width of the values")
+    yield from multiple(view[2][2], states, "the width of the values")
     yield from at_most(1, size, "a head must not be empty")
-    yield from fits(given[1], (batch, steps, keys * size))
-    yield from fits(given[3], (batch, states, size, given[2][2] // states))
+    yield from fits(view[1], (batch, steps, keys * size))
+    yield from fits(view[3], (batch, states, size, view[2][2] // states))
     for place in (2, 4, 5):
-        yield from fits(given[place], (batch, steps))
-    for dim in given[4][2:]:
+        yield from fits(view[place], (batch, steps))
+    for dim in view[4][2:]:
         yield from equal((dim - states) * (dim - states * size), 0, "the decay must be by head or by key")
-    yield from stretches(given[5][2:], [Expr.of(states)])
+    yield from stretches(view[5][2:], [Expr.of(states)])
 
 
-STANDARD = {**dict.fromkeys(_GATES, Op(_recurrence)), "LinearAttention": Op(_linear_attention)}
+def _recurrence(name: str, gates: int) -> Op:
+    needs = partial(_recurrence_needs, gate_count=gates)
+    return Op(name, recurrence_shape, needs, T.AMPLIFIES, cost=LAYER_COST, work=_recurrence_work)
+
+
+RECORDS = (
+    _recurrence("RNN", gates=1),
+    _recurrence("GRU", gates=3),
+    _recurrence("LSTM", gates=4),
+    Op("LinearAttention", BY_ONNX, _linear_attention_needs, T.AMPLIFIES | T.CACHES),
+    Op("DynamicQuantizeLSTM", recurrence_shape, NOT_COMPILED, T.QUANTISED, domain=MICROSOFT),
+)

@@ -4,6 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from passes.graph.edges import GraphError
+from passes.ops import Trait, record_of
 
 
 def validate(model: ir.Model) -> None:
@@ -16,7 +17,7 @@ def validate(model: ir.Model) -> None:
         for value in node.inputs:
             if value is not None and not _is_defined(value):
                 raise GraphError(f'{where} reads "{value.name}", which nothing makes')
-        if node.domain or node.op_identifier() in model.functions or node.op_type in _ONNXRUNTIME_OWN:
+        if node.domain or node.op_identifier() in model.functions or record_of(node).has(Trait.ANY_OPSET):
             continue
         if node.op_type not in schemas:
             if not onnx.defs.has(node.op_type, opset, ""):
@@ -47,15 +48,6 @@ def _require_readable(node: ir.Node, where: str) -> None:
         held = [(name, attribute.type.value) for name, attribute in node.attributes.items()]
         if len(held) != 1 or held[0] not in [(name, each.type.value) for name, each in known.items()]:  # type: ignore[attr-defined]
             raise GraphError(f"{where} must have one attribute, which holds its value")
-
-
-_ONNXRUNTIME_OWN = frozenset(
-    {
-        *("Affine", "Crop", "DynamicSlice", "ImageScaler", "LayerNormalization", "MeanVarianceNormalization"),
-        *("ParametricSoftplus", "Scale", "ScaledTanh", "SimplifiedLayerNormalization", "ThresholdedRelu"),
-    }
-)
-"""onnxruntime takes these in the standard domain at any opset."""
 
 
 def _is_defined(value: ir.Value) -> bool:

@@ -9,31 +9,10 @@ import onnx_ir as ir
 
 from passes.folding.editor import Editor
 from passes.graph.edges import bodies, constant_of
+from passes.ops import Trait, op_name, record_of
 from passes.shapes import ShapeAnalysis
-from passes.shards.positions import op_name
 
 _NARROW, _WIDE = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_NEVER_ROUNDING = frozenset(
-    {
-        *("Clip", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "IsInf"),
-        *("Pad", "Reshape", "Slice", "Split", "Squeeze", "TensorScatter", "Tile", "Transpose", "Unsqueeze"),
-    }
-)
-"""These need float32 only to pass it on."""
-_READING_THE_TYPE = frozenset(
-    {
-        *("Bernoulli", "BitCast", "CastLike", "DequantizeLinear", "EyeLike", "QLinearMatMul"),
-        *("QuantizeLinear", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"),
-    }
-)
-_FUSED = {"SimplifiedLayerNormalization"} | {
-    f"com.microsoft::{op}"
-    for op in (
-        *("Attention", "BiasGelu", "FastGelu", "FusedMatMul", "Gelu", "MatMulNBits", "MultiHeadAttention"),
-        *("QuickGelu", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
-    )
-}
-"""Those of onnxruntime's own ops that take either type."""
 
 
 def widen_float16(model: ir.Model, shapes: ShapeAnalysis) -> bool:
@@ -83,14 +62,17 @@ class _Widening:
     def _should_widen(self, node: ir.Node) -> bool:
         if self._narrow.isdisjoint(node.inputs) or bodies(node):
             return False
-        op, is_fed_wide = op_name(node), not self._before_rounding.keys().isdisjoint(node.inputs)
-        if op == "Cast":
+        record, is_fed_wide = record_of(node), not self._before_rounding.keys().isdisjoint(node.inputs)
+        if op_name(node) == "Cast":
             return is_fed_wide
-        if op in _NEVER_ROUNDING:  # So a cache that is appended to and returned is not converted twice.
+        if record.has(Trait.PASSES_FLOAT16):
+            # So a cache that is appended to and returned is not converted twice.
             return is_fed_wide and not any(output.is_graph_output() for output in node.outputs)
-        if op.endswith("Attention") and len(node.outputs) > 1:  # The same, within one op.
+        if record.has(Trait.CACHES) and len(node.outputs) > 1:  # The same, within one op.
             return False
-        return op in _FUSED or (op not in _READING_THE_TYPE and _takes_float32(node, self._editor.opset))
+        if record.has(Trait.READS_TYPE):
+            return False
+        return record.has(Trait.TAKES_FLOAT32) or _takes_float32(node, self._editor.opset)
 
     def _widened(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         if value in self._before_rounding:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from passes.shapes.answers import Facts, ShapeError, Unknown
+from passes.symbolic.answers import Facts, ShapeError, Unknown
 from passes.symbolic.expr import Expr, Symbol
 
 if TYPE_CHECKING:

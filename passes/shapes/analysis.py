@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from passes.shapes.answers import Facts, Unknown
+from passes.ops import NodeView
 from passes.shapes.inference import Inference
-from passes.shapes.naming import canonical_symbols
-from passes.shapes.symbols import Limits, SymbolTable
+from passes.symbolic.answers import Facts, Unknown
 from passes.symbolic.expr import Expr
 from passes.symbolic.info import Info
+from passes.symbolic.naming import canonical_symbols
+from passes.symbolic.symbols import Limits, SymbolTable
 
 
 class ShapeAnalysis:
@@ -82,6 +83,10 @@ class ShapeAnalysis:
     def info(self, value: ir.Value) -> Info:
         """The whole record, floats and partly known contents included. For the passes of this package."""
         return self._inference.info(value)
+
+    def view(self, node: ir.Node) -> NodeView:
+        """The node as the rules of its op see it. For the passes of this package."""
+        return self._inference.view(node)
 
     def has_data_dependent_sizes(self) -> bool:
         """Whether any answer so far needed a symbol that is no input's dim."""

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from passes.shapes.analysis import ShapeAnalysis
-from passes.shapes.answers import Unknown
+from passes.symbolic.answers import Unknown
 
 
 def annotate(model: ir.Model, analysis: ShapeAnalysis) -> None:

@@ -4,13 +4,13 @@ Expressions are exact integers, while int32 wraps and float32 rounds. Most are p
 rest, the analysis follows only those that a compiler needs, and notes the limit up to which they hold.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from passes.graph.ops import SHAPE_ARITHMETIC
-from passes.shapes.call import Call
+from passes.ops import Op, Trait, record_of
+from passes.ops.record.traits import NO_TRAITS
+from passes.ops.record.view import NodeView
 from passes.symbolic.bounds import LARGEST_DIM, interval
 from passes.symbolic.expr import Expr
 from passes.symbolic.info import DT
@@ -25,25 +25,20 @@ class Capacity:
     """It holds every integer up to this magnitude."""
     usual_dim: int
     """A limit that dims of this size would pass is not worth assuming."""
-    needed_by: Collection[str]
+    needed_by: Trait
+    """The ops for whose sizes a limit is worth assuming."""
 
-
-_NEEDED_BEFOREHAND = frozenset({"OneHot", "Pad", "Range", "Reshape", "Resize", "Split", "Upsample"})
-_RESIZING = ("Resize", "Upsample")
-_SIZED = _NEEDED_BEFOREHAND | {"ConstantOfShape", "Expand", "If", "Loop", "Slice", "Tile", "TopK"}
-_SIZED |= {"GroupQueryAttention"}
-_NO_DATA_OPERAND = ("ConstantOfShape", "If", "Loop", "Range")
 
 CAPACITIES = {
-    DT.BOOL: Capacity(2**63 - 1, 1, ()),
-    DT.INT32: Capacity(2**31 - 1, 2**6, _SIZED),
-    DT.INT64: Capacity(2**63 - 1, 2**6, _SIZED),
-    DT.FLOAT: Capacity(2**24, 2**13, _NEEDED_BEFOREHAND),
-    DT.DOUBLE: Capacity(2**53, 2**13, _NEEDED_BEFOREHAND),
+    DT.BOOL: Capacity(2**63 - 1, 1, NO_TRAITS),
+    DT.INT32: Capacity(2**31 - 1, 2**6, Trait.SIZED),
+    DT.INT64: Capacity(2**63 - 1, 2**6, Trait.SIZED),
+    DT.FLOAT: Capacity(2**24, 2**13, Trait.SIZED_BEFOREHAND),
+    DT.DOUBLE: Capacity(2**53, 2**13, Trait.SIZED_BEFOREHAND),
 }
 
 
-def is_held_exactly(call: Call, expr: Expr, dtype: ir.DataType | None) -> bool:
+def is_held_exactly(view: NodeView, expr: Expr, dtype: ir.DataType | None) -> bool:
     """For a number that this node computes. True may rest on a limit, which is then noted."""
     if dtype is None or (capacity := CAPACITIES.get(dtype)) is None:
         return False
@@ -53,13 +48,14 @@ def is_held_exactly(call: Call, expr: Expr, dtype: ir.DataType | None) -> bool:
         return True
     if _magnitude(expr, capacity.usual_dim) > capacity.largest:
         return False
-    call.reusable = False  # The answer depends on the node's consumers.
-    if not _is_needed(call.node, capacity.needed_by):
+    view.reusable = False  # The answer depends on the node's consumers.
+    if not _is_needed(view.node, capacity.needed_by):
         return False
     is_from_data = any(each.source is not None and each.source.producer() for each in expr.symbols())
-    if is_from_data and call.op not in _RESIZING:  # Folding would leave no node to test the limit.
+    if is_from_data and not record_of(view.node).has(Trait.RESIZES):
+        # Folding would leave no node to test the limit.
         return False
-    call.symbols.limits.setdefault((expr, capacity.largest), call.node)
+    view.inferrer.symbols.limits.setdefault((expr, capacity.largest), view.node)
     return True
 
 
@@ -68,15 +64,22 @@ def _magnitude(expr: Expr, largest_dim: int) -> float:
     return max(-low, high)
 
 
-def _is_needed(node: ir.Node, ops: Collection[str]) -> bool:
-    """Whether the node is one of `ops`, or its result goes by shape arithmetic into a size of one."""
-    if node.op_type in ops:
+def _is_needed(node: ir.Node, trait: Trait) -> bool:
+    """Whether the node has the trait, or its result goes by shape arithmetic into a size of one that has."""
+    if record_of(node).has(trait):
         return True
     front, seen = [node], {node}
     for _ in range(_FARTHEST_USE):
         uses = [use for each in front for value in each.outputs for use in value.uses()]
-        if any(user.op_type in ops and (place or user.op_type in _NO_DATA_OPERAND) for user, place in uses):
+        if any(_is_size(record_of(user), place, trait) for user, place in uses):
             return True
-        front = [user for user in {user for user, _ in uses} - seen if user.op_type in SHAPE_ARITHMETIC]
+        front = [
+            user for user in {user for user, _ in uses} - seen if record_of(user).has(Trait.SHAPE_ARITHMETIC)
+        ]
         seen.update(front)
     return False
+
+
+def _is_size(record: Op, place: int, trait: Trait) -> bool:
+    """The first operand of most such ops is their data."""
+    return record.has(trait) and (place > 0 or 0 in (*record.deciding, *record.steering))

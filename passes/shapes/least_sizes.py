@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from passes.ops.record.view import is_negative_at
 from passes.shapes.analysis import ShapeAnalysis
-from passes.shapes.call import is_negative_at
 from passes.symbolic.expr import Expr
 
 _LONGEST_SEARCH = 4096

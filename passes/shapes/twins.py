@@ -7,11 +7,8 @@ from collections.abc import Hashable, Mapping
 
 import onnx_ir as ir
 
-from passes.graph.ops import RANDOM
-from passes.shapes.rules import RULES
+from passes.ops import Trait, record_of
 from passes.symbolic.info import Info
-
-_ORDER_KEEPING = frozenset({"Identity", "Reshape", "Expand", "Cast"})  # copies, if shape and dtype stay
 
 
 class Twins:
@@ -43,7 +40,7 @@ class Twins:
 
     def _number(self, value: ir.Value, producer: ir.Node) -> Hashable:
         info = self._infos[value]
-        if producer.op_type in _ORDER_KEEPING and (data := producer.inputs[0]) is not None:
+        if record_of(producer).has(Trait.KEEPS_ORDER) and (data := producer.inputs[0]) is not None:
             before = self._infos[data]
             if info.shape is not None and (before.dtype, before.shape) == (info.dtype, info.shape):
                 return self._numbers[data]
@@ -56,7 +53,8 @@ class Twins:
 
 
 def _is_deterministic(node: ir.Node) -> bool:
-    return not node.domain and ("", node.op_type) in RULES and node.op_type not in RANDOM
+    record = record_of(node)
+    return not node.domain and record.shape is not None and not record.has(Trait.RANDOM | Trait.CONTROL)
 
 
 def fingerprint(attribute: ir.Attr) -> Hashable:

@@ -6,20 +6,13 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from passes.graph.ops import SHAPE_ARITHMETIC
+from passes.ops import Trait, ops_with, record_named
 from passes.shards.outline import FUNCTION_DOMAIN, Body, Outline, OutlineNode, Slot
-from passes.shards.positions import (
-    DECIDING,
-    FILLING,
-    LONGEST_SHAPE,
-    MEASURING,
-    is_quantised,
-    may_decide,
-)
+from passes.shards.positions import LONGEST_SHAPE, is_quantised, may_decide
 
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
-_ARITHMETIC = SHAPE_ARITHMETIC | FILLING
-_KEEPS_A_SCALE = frozenset({"Cast", "Identity", "Mul", "Div", "Reciprocal", "Reshape", "Unsqueeze", "Expand"})
+_ARITHMETIC = ops_with(Trait.SHAPE_ARITHMETIC | Trait.FILLS)
+_KEEPS_A_SCALE = ops_with(Trait.KEEPS_ORDER) | {"Div", "Mul", "Reciprocal"}
 
 
 class ConstantRole(enum.Enum):
@@ -61,17 +54,19 @@ def _deciding(
     data_free = {"", *slots}
     measures: set[str] = set()
     for step in steps:
-        others = set(step.operands) - indices
-        if step.op in MEASURING or (step.op in SHAPE_ARITHMETIC and others and others <= measures):
+        record, others = record_named(step.op), set(step.operands) - indices
+        if record.has(Trait.MEASURES) or (
+            record.has(Trait.SHAPE_ARITHMETIC) and others and others <= measures
+        ):
             measures.update(step.results)
             found.update(indices.intersection(step.operands))
         is_closed = step.op in _ARITHMETIC and data_free.issuperset(step.operands)
-        if is_closed or step.op in MEASURING or step.op == "Constant":
+        if is_closed or record.has(Trait.MEASURES) or step.op == "Constant":
             data_free.update(step.results)
 
     pending = [*seeds]
     for step in steps:
-        pending += [step.operands[i] for i in DECIDING.get(step.op, ()) if i < len(step.operands)]
+        pending += [step.operands[i] for i in record_named(step.op).deciding if i < len(step.operands)]
     seen = set(pending)
     found.update(pending)
     while pending:

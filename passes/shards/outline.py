@@ -12,8 +12,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from passes.graph.edges import GraphError, canonical_order, constant_of, is_constant, nested_nodes
+from passes.ops import op_name
 from passes.shards.encoding import anonymous_type, attribute_bytes, plain_attributes, serialised
-from passes.shards.positions import awaits_scale, op_name
+from passes.shards.positions import awaits_scale
 
 FUNCTION_DOMAIN = "local"
 _CANONICAL = re.compile(r"[cpvxy]\d+")

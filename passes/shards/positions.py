@@ -5,56 +5,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from passes.graph.ops import REDUCTIONS
+from passes.ops import Trait, record_named, record_of
 from passes.shards.encoding import tensor_data
-
-
-def op_name(node: ir.Node) -> str:
-    """`Add` for a standard op, `com.microsoft::Attention` for any other."""
-    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
-
-
-# Operands that set a shape, an axis, a mode or an exponent. An op's older opsets take the same
-# things as attributes, or at positions that are listed too.
-DECIDING: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(REDUCTIONS, (1,)),
-    "AffineGrid": (1,),
-    "BlackmanWindow": (0,),
-    "CenterCropPad": (1,),
-    "Col2Im": (1, 2),
-    "ConstantOfShape": (0,),
-    "CumProd": (1,),
-    "CumSum": (1,),
-    "DFT": (1, 2),
-    "Dropout": (1, 2),
-    "Expand": (1,),
-    "HammingWindow": (0,),
-    "HannWindow": (0,),
-    "MaxUnpool": (2,),
-    "MelWeightMatrix": (0, 1, 2, 3, 4),
-    "NonMaxSuppression": (2, 3, 4),
-    "OneHot": (1, 2),
-    "Pad": (1, 2, 3),
-    "Pow": (1,),
-    "Range": (0, 1, 2),
-    "Reshape": (1,),
-    "Resize": (1, 2, 3),
-    "STFT": (1, 3),
-    "Slice": (1, 2, 3, 4),
-    "Split": (1,),
-    "SplitToSequence": (1,),
-    "Squeeze": (1,),
-    "Tile": (1, 2),
-    "TopK": (1,),
-    "Trilu": (1,),
-    "Unsqueeze": (1,),
-    "Upsample": (1,),
-    "com.microsoft::ExpandDims": (1,),
-    "com.microsoft::GroupQueryAttention": (5, 6),
-    "com.microsoft::Pad": (1, 2),
-    "com.microsoft::Range": (0, 1, 2),
-    "com.microsoft::Trilu": (1,),
-}
 
 # More elements than this make a table or a weight, not a shape, a list of pads or an exponent.
 LONGEST_SHAPE = 16
@@ -74,28 +26,13 @@ def deciding_data(node: ir.Node, value: ir.Value, tensor: ir.TensorProtocol) -> 
 
 def decides(node: ir.Node, value: ir.Value) -> bool:
     inputs = node.inputs
-    return value in [inputs[i] for i in DECIDING.get(op_name(node), ()) if i < len(inputs)]
-
-
-# Ops that read only their operand's shape.
-MEASURING = frozenset({"Shape", "Size"})
-
-# Ops that turn a shape into a tensor of that size.
-FILLING = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
-
-_QUANTISED_OPS = frozenset(
-    {
-        *("ConvInteger", "DequantizeLinear", "MatMulInteger", "QuantizeLinear", "QAttention", "QGemm"),
-        *("DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "GatherBlockQuantized", "MatMulIntegerToFloat"),
-        *("MatMulNBits", "MulInteger", "QEmbedLayerNormalization", "QMoE"),
-    }
-)
+    return value in [inputs[i] for i in record_of(node).deciding if i < len(inputs)]
 
 
 def is_quantised(op: str) -> bool:
     """Whether an op's scalar operands are scales and zero points."""
-    op_type = op.rpartition("::")[2]
-    return op_type in _QUANTISED_OPS or op_type.startswith(("QLinear", "QOrdered"))
+    # Those of onnxruntime's quantised ops that have no record must keep their scales out of the cache too.
+    return record_named(op).has(Trait.QUANTISED) or op.rpartition("::")[2].startswith(("QLinear", "QOrdered"))
 
 
 def awaits_scale(value: ir.Value) -> bool:

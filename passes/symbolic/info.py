@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -34,7 +35,7 @@ class Ratio:
 Element = Expr | float | Ratio | None  # an Expr in integer tensors, the next two in float ones
 
 
-class Result(NamedTuple):
+class Output(NamedTuple):
     """What a rule says of one output. A dim of None becomes a fresh symbol; a shape of None has no rank."""
 
     dtype: ir.DataType | None
@@ -79,8 +80,8 @@ class Info:
             return None
         return np.array(numbers, self.dtype.numpy()).reshape(shape)
 
-    def as_result(self) -> Result:
-        return Result(self.dtype, self.shape, self.elements, self.reason, self.container)
+    def as_output(self) -> Output:
+        return Output(self.dtype, self.shape, self.elements, self.reason, self.container)
 
 
 def is_positive_unless_empty(dim: Expr) -> bool:
@@ -95,12 +96,12 @@ def is_followed(dtype: ir.DataType, size: int) -> bool:
     return (dtype in INTEGERS and size <= MAX_ELEMENTS) or (dtype in FLOATS and size <= MAX_FLOAT_CONSTANT)
 
 
-def describe_tensor(tensor: ir.TensorProtocol) -> Result:
+def describe_tensor(tensor: ir.TensorProtocol) -> Output:
     dtype, size, dims = tensor.dtype, tensor.size, tensor.shape.numpy()
     if isinstance(tensor, Withheld) or not is_followed(dtype, size):
-        return Result(dtype, dims)
+        return Output(dtype, dims)
     numbers = tensor.numpy().ravel().tolist() if size else []
-    return Result(dtype, dims, numbers if dtype in FLOATS else [Expr.of(int(number)) for number in numbers])
+    return Output(dtype, dims, numbers if dtype in FLOATS else [Expr.of(int(number)) for number in numbers])
 
 
 def known_condition(info: Info) -> bool | None:
@@ -108,3 +109,31 @@ def known_condition(info: Info) -> bool | None:
     if integers is None or len(integers) != 1 or integers[0].constant is None:
         return None
     return bool(integers[0].constant)
+
+
+def seen_from_outside(info: Info | None, bodies: Sequence[ir.Graph]) -> Output:
+    """Drops what rests on symbols made within `bodies`, which differ from one run of a body to the next."""
+    if info is None:
+        return Output(None, None, reason="it is an omitted operand")
+    inside = {*bodies, *(graph for body in bodies for graph in body.subgraphs())}
+
+    def escapes(item: object) -> bool:
+        item = item.top if isinstance(item, Ratio) else item
+        symbols = item.symbols() if isinstance(item, Expr) else ()
+        return any(symbol.source is not None and symbol.source.graph in inside for symbol in symbols)
+
+    shape = None if info.shape is None else [None if escapes(dim) else dim for dim in info.shape]
+    elements = None if info.elements is None else [None if escapes(e) else e for e in info.elements]
+    return Output(info.dtype, shape, elements, info.reason, without_shapes(info.container))
+
+
+def without_shapes(container: bytes | None) -> bytes | None:
+    """The type of a sequence or optional, saying nothing of its tensors' shapes."""
+    if container is None:
+        return None
+    proto = inner = onnx.TypeProto.FromString(container)
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return bytes(proto.SerializeToString())

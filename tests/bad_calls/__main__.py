@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from passes.ops import OPS
+from passes.ops import RECORDS
 from tests.bad_calls.examples import examples
 from tests.bad_calls.trial import try_example
 from tests.harness.building import Lab
@@ -24,7 +24,8 @@ def main():
     parser.add_argument("--stricter", action="store_true", help="list what only onnxruntime answers")
     arguments = parser.parse_args()
 
-    ops = set(arguments.op.split(",")) if arguments.op else {op for _, op in OPS} - _FOLDED_AWAY
+    compiled = {op for record in RECORDS.values() if record.is_compiled for op in record.names.split()}
+    ops = set(arguments.op.split(",")) if arguments.op else compiled - _FOLDED_AWAY
     counts, reached = Counter(), set()
     for example in examples(arguments.forms, arguments.seed, ops):
         with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,7 @@ from benchmarks.operators import plain_cases
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.folding import fold_shapes
 from passes.needs.agreements import agreements, are_over, may_broadcast_unforeseen
-from passes.ops import OPS
+from passes.ops import record_of
 from passes.opsets.upgrade import upgrade_opset
 from passes.shapes import ShapeError
 from tests.sweep.cases import all_cases
@@ -71,7 +71,7 @@ def _valid_calls():
             each.dtype in _TYPES and 0 < each.size <= _MOST_ELEMENTS for each in arrays.values()
         ):
             node = model.graph.node[-1]
-            if (node.domain, node.op_type) in OPS and len(arrays) <= _MOST_INPUTS:
+            if record_of(node).is_compiled and len(arrays) <= _MOST_INPUTS:
                 yield Example(
                     node.op_type, model, {name: _tamed(each, mild) for name, each in arrays.items()}
                 )

@@ -1,10 +1,12 @@
 """A seeded sample of the bad calls, and proof that they can fail. `python -m tests.bad_calls` makes them all."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
-from passes.ops import OPS, record
+from passes.ops import RECORDS
+from passes.ops.record.op import NOT_COMPILED, nothing
 from tests.bad_calls.examples import examples
 from tests.bad_calls.trial import try_example
 
@@ -13,7 +15,8 @@ SAMPLE = 8
 
 @pytest.fixture(scope="module")
 def sample():
-    needy = sorted({op for (_, op), each in OPS.items() if each.needs is not record.nothing})
+    records = (each for each in RECORDS.values() if each.needs not in (nothing, NOT_COMPILED))
+    needy = sorted({op for each in records for op in each.names.split()})
     return list(examples(1, 0, {"TopK", *random.Random(0).sample(needy, SAMPLE)}))
 
 
@@ -24,7 +27,10 @@ def test_each_call_of_a_sample_is_answered_rightly_or_refused(sample, lab):
 
 
 def test_it_finds_an_op_whose_record_forgets_a_need(sample, lab, monkeypatch):
-    monkeypatch.setitem(OPS, ("", "TopK"), record.Op(record.nothing))
-    lab.prelude = "from passes.ops import OPS, record; OPS['', 'TopK'] = record.Op(record.nothing)"
+    monkeypatch.setitem(RECORDS, "TopK", replace(RECORDS["TopK"], needs=nothing))
+    lab.prelude = (
+        "import dataclasses; from passes.ops import RECORDS; from passes.ops.record.op import nothing;"
+        " RECORDS['TopK'] = dataclasses.replace(RECORDS['TopK'], needs=nothing)"
+    )
     example = next(each for each in sample if each.op == "TopK")
     assert try_example(example, lab).faults

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from passes.ops import OPS
+from passes.ops import RECORDS
 from tests.sweep.case import Case
 from tests.sweep.cases import all_cases
 from tests.sweep.judging import expected_of, judge
@@ -50,7 +50,8 @@ def test_every_op_is_swept_or_never_compiled(cases):
     """Up to the newest opset that onnxruntime implements in full."""
     schemas = onnx.defs.get_all_schemas_with_history()
     standard = {s.name for s in schemas if not s.domain and s.since_version <= 25}
-    recorded = {op for domain, op in OPS if domain or op in standard} - {"Constant"}
+    compiled = (name.rpartition("::") for name, record in RECORDS.items() if record.is_compiled)
+    recorded = {op for domain, _, op in compiled if domain or op in standard} - {"Constant"}
     assert recorded - {case.op for case in cases} == set()
 
 

@@ -5,13 +5,10 @@ from collections.abc import Mapping
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from passes.ops import Trait, record_of
 from workers.check.editing import Nodes, all_nodes, bodies, replace_nodes
 from workers.check.exact_products import make_products_exact
 
-_TAKING_BFLOAT16 = frozenset(
-    """BitCast Cast CastLike Concat Constant Flatten Gather Identity Reshape Shape Size Slice Split Squeeze
-    Transpose Unsqueeze""".split()  # noqa: SIM905
-)
 _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype")
 
 
@@ -32,7 +29,7 @@ def has_bfloat16(graph: onnx.GraphProto) -> bool:
 def _in_float32(node: onnx.NodeProto, types: Mapping[str, int]) -> list[onnx.NodeProto]:
     """onnxruntime can move bfloat16, but hardly compute with it. So an op gets float32, and its result is rounded."""
     is_narrow = {name: types.get(name) == TensorProto.BFLOAT16 for name in (*node.input, *node.output)}
-    if node.op_type in _TAKING_BFLOAT16 or bodies(node) or not any(is_narrow.values()):
+    if record_of(node).has(Trait.TAKES_BFLOAT16) or bodies(node) or not any(is_narrow.values()):
         return [node]
     stem = "".join(node.output)
     before, after = Nodes(f"{stem}.widened"), Nodes(f"{stem}.narrowed")

@@ -10,8 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper
 
-from passes.graph.ops import BROADCASTING, REDUCTIONS
-from passes.ops import Operands
+from passes.ops import NodeView, Trait, record_of
 from passes.shapes import Expr, ShapeAnalysis
 from workers.check.cost import bytes_of, hidden_scores
 from workers.check.editing import Nodes, only_for, standard_opset
@@ -21,9 +20,6 @@ _LARGE_BYTES, _BLOCK_BYTES = 64 << 20, 8 << 20
 _TIMES_AN_END = 4
 """A tensor is large only if it is also so many times larger than each of the shard's inputs and results."""
 _LEAST_OPSET = 13
-_OF_ONE_ELEMENT = frozenset(
-    {"Cast", "Clip", "Exp", "Identity", "IsNaN", "Neg", "Not", "Relu", "Sigmoid", "Tanh"}
-)
 _ROWS = -2
 
 
@@ -71,9 +67,9 @@ def in_blocks(
     nodes: list[onnx.NodeProto] = []
     for node in model.graph:
         if body := bodies.get(node):
-            rows = Operands(node, shapes).result()[_ROWS].evaluate(known)
+            rows = shapes.view(node).result()[_ROWS].evaluate(known)
             block = max(rows * _BLOCK_BYTES // max(map(held.__getitem__, body)), 1)
-            nodes += _loop([(protos[each], cut[each]) for each in body], block, Operands(node, shapes), types)
+            nodes += _loop([(protos[each], cut[each]) for each in body], block, shapes.view(node), types)
         else:
             nodes.append(protos[node])
     proto.graph.MergeFrom(onnx.GraphProto(node=nodes))
@@ -95,7 +91,7 @@ def _behind(last: ir.Node, cut: dict[ir.Node, list[int]], large: set[ir.Value]) 
 
 def _cut_operands(node: ir.Node, shapes: ShapeAnalysis) -> list[int] | None:
     """The places of the operands of which a block of the result needs only the same rows. None for any other op."""
-    op, given = node.op_type, Operands(node, shapes)
+    op, given = node.op_type, shapes.view(node)
     if any(value.name for value in node.outputs[1:]) or len(result := given.result()) < 2:
         return None
     last = (-1, len(result) - 1)
@@ -105,11 +101,11 @@ def _cut_operands(node: ir.Node, shapes: ShapeAnalysis) -> list[int] | None:
         places = (0, 5) if is_plain else ()
     elif op == "Attention":
         places = () if any(node.inputs[4:]) else (0, 3)
-    elif op in BROADCASTING or op in _OF_ONE_ELEMENT:
+    elif record_of(node).has(Trait.ELEMENTWISE):
         places = range(len(node.inputs))
     elif op == "MatMul" or (op == "Softmax" and given.attribute("axis", -1) in last):
         places = (0,) if op == "Softmax" or min(len(given[0]), len(given[1])) > 1 else ()
-    elif op in REDUCTIONS and given.attribute("keepdims", 1):
+    elif record_of(node).has(Trait.REDUCES) and given.attribute("keepdims", 1):
         axes = given.numbers(1) or given.attribute("axes", ())
         places = (0,) if len(axes) == 1 and axes[0] in last else ()
     rows = {place: given[place][_ROWS] for place in places if len(given[place]) > 1}
@@ -120,7 +116,7 @@ def _cut_operands(node: ir.Node, shapes: ShapeAnalysis) -> list[int] | None:
 def _loop(
     body: Sequence[tuple[onnx.NodeProto, list[int]]],
     block: int,
-    last: Operands,
+    last: NodeView,
     types: dict[str, ir.DataType],
 ) -> Nodes:
     result = body[-1][0].output[0]
@@ -174,7 +170,7 @@ def _loop(
 
 
 def _spell_out_causality(
-    node: onnx.NodeProto, rows: str, nodes: Nodes, given: Operands, types: dict[str, ir.DataType]
+    node: onnx.NodeProto, rows: str, nodes: Nodes, given: NodeView, types: dict[str, ir.DataType]
 ) -> None:
     """The op would take each block's first query for the first token, so it gets a mask instead."""
     causal = next((each for each in node.attribute if each.name == "is_causal" and each.i), None)
@@ -194,5 +190,6 @@ def _spell_out_causality(
         sides = (nodes.scalar(TensorProto.FLOAT, number) for number in (0.0, float("-inf")))
         hiding = nodes.op("Where", seen, *sides)
         bias = nodes.op("Add", hiding, nodes.op("Cast", node.input[3], to=TensorProto.FLOAT))
-        types[name := nodes.op("Cast", bias, to=int(given.dtype(3)))] = given.dtype(3)
+        dtype = given.dtype(3) or ir.DataType.UNDEFINED
+        types[name := nodes.op("Cast", bias, to=int(dtype))] = dtype
         node.input[3] = name

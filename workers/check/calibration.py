@@ -12,10 +12,11 @@ import onnx_ir as ir
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.graph.edges import operands
+from passes.ops import Trait, record_of, signature_of
+from passes.ops.record.roles import Kind
+from passes.ops.record.signatures import Places, operand_at
 from workers.check.adapting import adapt
 from workers.check.compare import Array
-from workers.check.quantised_ops import Places, operand_at, signature
-from workers.check.spans import SAME_ELEMENTS
 from workers.check.values import power_of_two
 
 _CLIPPED_PERCENT = 0.3
@@ -23,10 +24,6 @@ _CLIPPED_PERCENT = 0.3
 _RECTIFIED_EVERY = 3
 """A quantiser folds a Relu into the zero point, which it puts at the end of the range."""
 _MEASUREMENTS = 8
-
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-_ROUNDING_ONLY_ONCE = frozenset({"QGemm", "QLinearAdd", "QLinearConv", "QLinearMatMul", "QLinearMul"})
-_CHOOSING = (SAME_ELEMENTS | {"GlobalMaxPool", "MaxPool", "Relu"}) - {"Cast"}
 
 
 def has_scales_to_fit(graph: ir.Graph, parameters: Collection[str]) -> bool:
@@ -43,7 +40,7 @@ def steady_values(graph: ir.Graph, types: Mapping[str, ir.DataType], parameters:
     summed: set[str] = set()
     floats = given - stored
     for node in graph:
-        op, found = node.op_type, signature(node.op_type, len(node.inputs))
+        op, found = node.op_type, signature_of(node)
         scales = {_name_at(node, each.scale) for each in (*found.operands, found.result) if each} - {""}
         read = {value.name or "" for value in operands(node)} - scales
         made = {value.name or "" for value in node.outputs}
@@ -52,13 +49,15 @@ def steady_values(graph: ir.Graph, types: Mapping[str, ir.DataType], parameters:
             continue
         if op == "QuantizeLinear":
             stored |= made if read <= stored | summed | floats else set()
-        elif op in _CHOOSING:
+        elif record_of(node).has(Trait.CHOOSES):
             next((each for each in (stored, summed, floats) if read <= each | stored), set()).update(made)
         elif op == "DequantizeLinear" and read <= stored:
             (stored if types[_name_at(node, 0)].bitwidth <= 8 else summed).update(made)
-        elif op in _ROUNDING_ONLY_ONCE and read <= stored:
+        elif found.rounds_once and read <= stored:
             stored |= made
-        elif op in ("Add", "Sub") or (op in _PRODUCTS and {_name_at(node, 0), _name_at(node, 1)} <= stored):
+        elif op in ("Add", "Sub") or (
+            _is_plain_product(node) and {_name_at(node, 0), _name_at(node, 1)} <= stored
+        ):
             summed |= made if read <= stored | summed else set()
     return (stored | summed) - given
 
@@ -96,7 +95,7 @@ class Calibration:
             for node in list(self._waiting):
                 if (places := _result(node)) and _name_at(node, places.scale) in self._unsettled:
                     self._fit(node, places)
-                elif node.op_type in _PRODUCTS:
+                elif _is_plain_product(node):
                     self._fit_bias(node)
         return self._values
 
@@ -206,9 +205,15 @@ class _Piece:
 
 
 def _result(node: ir.Node) -> Places | None:
-    return signature(node.op_type, len(node.inputs)).result
+    return signature_of(node).result
 
 
 def _name_at(node: ir.Node, place: int | None) -> str:
     value = operand_at(node.inputs, place)
     return (value and value.name) or ""
+
+
+def _is_plain_product(node: ir.Node) -> bool:
+    """It multiplies its first operand by a weight, which is its second."""
+    record = record_of(node)
+    return record.has(Trait.CONTRACTION) and record.values.get(1) is Kind.SUMMED

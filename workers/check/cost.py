@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.graph.edges import nested_nodes, operands
-from passes.ops import Operands
+from passes.ops import Trait, record_of
 from passes.shapes import Expr, ShapeAnalysis
-from passes.symbolic.expr import ONE, ZERO, extremum, product, total
+from passes.symbolic.expr import ZERO, extremum, product, total
 
-_WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
 _WORK_OF_AN_ELEMENT = 8
 """Writing an element takes about as long as this many multiplications in a product."""
 
@@ -65,8 +64,8 @@ def bytes_of(value: ir.Value, shapes: ShapeAnalysis) -> Expr:
 
 def hidden_scores(node: ir.Node, shapes: ShapeAnalysis) -> Expr:
     """How many scores an attention op holds while it runs."""
-    given = Operands(node, shapes)
-    if not node.op_type.endswith("Attention") or node.op_type == "LinearAttention" or len(given[0]) < 3:
+    given = shapes.view(node)
+    if not record_of(node).has(Trait.ATTENDS) or len(given[0]) < 3:
         return ZERO
     heads = given.attribute("num_heads") or given.attribute("q_num_heads") or 1
     lengths = [shape[-2] for shape in given if len(shape) > 2]
@@ -74,15 +73,9 @@ def hidden_scores(node: ir.Node, shapes: ShapeAnalysis) -> Expr:
 
 
 def _work(node: ir.Node, shapes: ShapeAnalysis) -> Iterator[Expr]:
-    op, given = node.op_type, Operands(node, shapes)
+    given = shapes.view(node)
     made = total(product(shapes.info(value).shape or ()) for value in node.outputs if value.name)
     yield made * _WORK_OF_AN_ELEMENT
     yield hidden_scores(node, shapes) * 2 * product(given[0][-1:])
-    if op in _WEIGHTS_AT:
-        yield made * product(given[_WEIGHTS_AT[op]][1:])
-    elif op == "ConvTranspose":
-        yield product(given[0]) * product(given[1][1:])
-    elif op in ("GRU", "LSTM", "RNN"):
-        yield product(given[0][:2]) * (product(given[1]) + product(given[2]))
-    elif "MatMul" in op or op.endswith("Gemm") or op == "Einsum":
-        yield made * (given[0][-1 - given.attribute("transA")] if given[0] else ONE)
+    if (work := record_of(node).work) is not None:
+        yield work(given)

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 import onnx
 from onnx import TensorProto
 
+from passes.ops import signature_of
+from passes.ops.record.signatures import Places, operand_at
 from workers.check.editing import Nodes, all_nodes, replace_nodes
-from workers.check.quantised_ops import Places, operand_at, signature
 
 _INT8_LEVEL = 4
 
@@ -29,7 +30,7 @@ def may_round_input(node: onnx.NodeProto) -> bool:
 
 
 def may_saturate(node: onnx.NodeProto, types: Mapping[str, int]) -> bool:
-    found = signature(node.op_type, len(node.input))
+    found = signature_of(node)
     return found.is_product and _is_signed(node, found.operands[-1], types)
 
 
@@ -41,7 +42,7 @@ def _is_signed(node: onnx.NodeProto, places: Places, types: Mapping[str, int]) -
 
 
 def _unsigned(node: onnx.NodeProto, types: Mapping[str, int]) -> list[onnx.NodeProto]:
-    found, result = signature(node.op_type, len(node.input)), node.output[0]
+    found, result = signature_of(node), node.output[0]
     before, after = Nodes(f"{result}.operands"), Nodes(f"{result}.signed")
     signed = [each for each in (*found.operands, found.result) if each and _is_signed(node, each, types)]
     for places in signed:

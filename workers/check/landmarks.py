@@ -9,16 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of
+from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis, Unknown
 from workers.check.compare import Array
-from workers.check.roles import COMPARISONS
 from workers.check.spans import SAME_ELEMENTS
 
 Number = int | float
 
-BOUNDS = frozenset({"Clip", "Max", "Min"})
-_IN_ATTRIBUTES = {"Shrink": ("lambd", 0.5, (1, -1)), "ThresholdedRelu": ("alpha", 1.0, (1,))}
-_SUMMARIES = frozenset({"GlobalAveragePool", "GlobalMaxPool", "ReduceMax", "ReduceMean", "ReduceMin"})
 _MOST_CONSTANTS = 8
 _MOST_STEPS = 64
 
@@ -55,7 +52,8 @@ def find_landmarks(
     for node in graph.all_nodes():
         for value, number in search.compared(node):
             first = _aim_at(number, search.dtype(value))
-            if node.op_type in BOUNDS:  # Just past a bound, the result is within the tolerance either way.
+            if record_of(node).has(Trait.BOUNDS):
+                # Just past a bound, the result is within the tolerance either way.
                 first = _Aim(first.far, first.far, first.far)
             for name, aim in search.inputs_behind(value, first):
                 numbers = aim.exact or (aim.far if aim.fills else aim.near)
@@ -86,16 +84,14 @@ class _Search:
 
     def compared(self, node: ir.Node) -> Iterator[tuple[ir.Value, Number]]:
         given = [value for value in node.inputs if value is not None]
-        if node.op_type in _IN_ATTRIBUTES:
-            name, default, signs = _IN_ATTRIBUTES[node.op_type]
-            yield from ((given[0], sign * node.attributes.get_float(name, default)) for sign in signs)
-        if (node.op_type not in COMPARISONS and node.op_type not in BOUNDS) or self.dtype(
-            given[0]
-        ).kind in "bO":
+        record = record_of(node)
+        if record.thresholds is not None:
+            yield from ((given[0], number) for number in record.thresholds(self._shapes.view(node)))
+        if not record.has(Trait.COMPARES | Trait.BOUNDS) or self.dtype(given[0]).kind in "bO":
             return
         # A bound near the end of the type stands for none, and values that large would overflow what follows.
         largest = (
-            math.inf if node.op_type in COMPARISONS else 1e3 if self.dtype(given[0]).itemsize <= 2 else 1e9
+            math.inf if record.has(Trait.COMPARES) else 1e3 if self.dtype(given[0]).itemsize <= 2 else 1e9
         )
         numbers = [number for value in given for number in self._numbers(value) if abs(number) <= largest]
         yield from ((value, number) for value in given if not self._numbers(value) for number in numbers)
@@ -122,7 +118,7 @@ class _Search:
             return [(given[0], aim)]
         if op in ("Abs", "Neg"):
             return [(given[0], aim.mapped(lambda y: (y, -y) if op == "Abs" else (-y,)))]
-        if op in _SUMMARIES:
+        if record_of(node).has(Trait.SUMMARISES):
             exact = aim.exact if self.dtype(given[0]).kind in "iu" else ()
             return [(given[0], _Aim(exact, aim.near, aim.far, fills=True))]
         if op in ("Add", "Div", "Mul", "Sub"):

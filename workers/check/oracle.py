@@ -11,14 +11,14 @@ from onnx import TensorProto, helper
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.needs import needs_of
-from passes.ops.needs import Agreement, Divisor, Indices
+from passes.ops import Agreement, Divisor, Indices
+from passes.ops.elementwise.operators import truncates
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from workers.check.adapting import adapt
 from workers.check.compare import Array
 from workers.check.editing import Nodes, replace_nodes
 from workers.check.foresight import Foresight
 from workers.check.paths import Choice, first_result
-from workers.check.roles import truncates
 from workers.check.sizes import Sizes
 
 _FILL = "open.fill"
@@ -49,7 +49,9 @@ class Oracle:
         self._outputs = len(proto.graph.output)
         at_top = {name for node in proto.graph.node for name in node.output}
         top = [node for node in model.graph if first_result(node) in at_top]
-        casts = {first_result(n): kind for n in model.graph.all_nodes() if (kind := truncates(n, shapes))}
+        casts = {
+            first_result(n): kind for n in model.graph.all_nodes() if (kind := truncates(shapes.view(n)))
+        }
         replace_nodes(proto.graph, lambda node: _filled(node, casts.get(next(iter(node.output), ""))))
         proto.graph.input.append(helper.make_tensor_value_info(_FILL, TensorProto.DOUBLE, []))
         self._held = [f"{name}.held" for name in casts if name in at_top]

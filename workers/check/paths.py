@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of, operands
-from passes.graph.ops import RANDOM
+from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis
 
 Choice = tuple[str, bool]
@@ -18,7 +18,6 @@ _SIDES = {
     "Scan": {True: "the body of Scan"},
     "Where": {True: "the first operand of Where", False: "the second operand of Where"},
 }
-_FILLING = frozenset({"Cast", "CastLike", "Expand", "Identity", "Reshape", "Tile", "Unsqueeze"})
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def _fixed_values(graph: ir.Graph, shapes: ShapeAnalysis) -> set[ir.Value]:
     fixed = {value for each in (graph, *graph.subgraphs()) for value in each.initializers.values()}
     fixed |= {value for value in graph.inputs if shapes.info(value).array() is not None}
     for node in graph.all_nodes():
-        is_closed = node.op_type not in RANDOM and fixed.issuperset(operands(node))
+        is_closed = not record_of(node).has(Trait.RANDOM) and fixed.issuperset(operands(node))
         fixed |= {v for v in node.outputs if v.name and (is_closed or shapes.info(v).array() is not None)}
     return fixed
 
@@ -77,7 +76,7 @@ def _fixed_values(graph: ir.Graph, shapes: ShapeAnalysis) -> set[ir.Value]:
 def _is_constant(value: ir.Value | None, constants: set[ir.Value]) -> bool:
     """Also if it is only spread over a shape."""
     while value is not None and constant_of(value) is None:
-        if (producer := value.producer()) is None or producer.op_type not in _FILLING:
+        if (producer := value.producer()) is None or not record_of(producer).has(Trait.KEEPS_ORDER):
             return value in constants or (producer is not None and producer.op_type == "ConstantOfShape")
         value = producer.inputs[0]
     return True

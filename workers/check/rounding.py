@@ -8,11 +8,12 @@ import onnx
 from onnx import TensorProto, helper
 
 from farm_runtime.engines.reference import Reference
+from passes.ops import Trait, record_of, signature_of
+from passes.ops.record.signatures import operand_at
 from workers.check.adapting import adapt
 from workers.check.compare import Array
 from workers.check.editing import Nodes, all_nodes, replace_nodes, standard_opset
 from workers.check.exact_products import may_round_input
-from workers.check.quantised_ops import operand_at, signature
 
 _EPSILON: dict[int, float] = {
     TensorProto.DOUBLE: 2.0**-52,
@@ -20,17 +21,6 @@ _EPSILON: dict[int, float] = {
     TensorProto.FLOAT16: 2.0**-10,
     TensorProto.BFLOAT16: 2.0**-7,
 }
-_ROUNDED_ONCE = frozenset({"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub", "Sum"})
-_QUANTISING = frozenset({"DynamicQuantizeLinear", "QuantizeLinear"})
-_AMPLIFYING = frozenset({"Attention", "FlexAttention", "GRU", "LSTM", "LinearAttention", "RNN", "Tan"})
-"""These round early and then amplify, so their first operand is disturbed too."""
-_EXACT = frozenset(
-    """Abs Cast CastLike Ceil CenterCropPad Clip Compress Concat Constant ConstantOfShape DepthToSpace Dropout
-    Expand EyeLike Flatten Floor Gather GatherElements GatherND GlobalMaxPool Hardmax Identity If Loop Max
-    MaxPool Min Neg OneHot Pad Range ReduceMax ReduceMin Relu Reshape ReverseSequence Round Scan
-    ScatterElements ScatterND Sign Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu Unique Unsqueeze
-    Where""".split()  # noqa: SIM905
-)
 _ULPS_OF_A_SUM = 16
 
 _LEAN = "rounding.lean"
@@ -42,14 +32,6 @@ Right code may round a value that is nearly a tie to the other step, and in a de
 Random noise would seldom flip the same value, but between them a lean up and a lean down flip every such value.
 """
 _FURTHER_LEANS = (2, -2, 3, -3, 4, -4, 1.5, -1.5)
-
-_MULTIPLIED = {
-    **dict.fromkeys(
-        ("Conv", "ConvTranspose", "Einsum", "FusedConv", "FusedGemm", "FusedMatMul", "Gemm", "MatMul"), 2
-    ),
-    "Attention": 3,
-}
-"""How many of each product's first operands `precision=bf16` may narrow."""
 _SHIFT_PER_LEAN = 0.037
 
 
@@ -92,31 +74,30 @@ class Rerounded:
         return self._reference.run({**feeds, _LEAN: np.array(lean, np.float64)})
 
     def _noisy(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
-        types, op, stem = self._types, node.op_type, "".join(node.output)
+        types, record, stem = self._types, record_of(node), "".join(node.output)
         before, after = Nodes(f"{stem}.before"), Nodes(f"{stem}.after")
-        rounds_within = op in _QUANTISING or op in _AMPLIFYING or bool(node.domain)
+        rounds_within = record.has(Trait.QUANTISES | Trait.AMPLIFIES) or bool(node.domain)
         if rounds_within and node.input and types.get(node.input[0]) in _EPSILON:
             node.input[0] = self._disturbed(before, node.input[0], types[node.input[0]], 4)
-        factors = node.input[: _MULTIPLIED.get(op, 0) * self._narrows]
+        factors = node.input[: record.factors * self._narrows]
         for kind in {types.get(name, 0) for name in factors} & {TensorProto.FLOAT, TensorProto.FLOAT16}:
             node.input[: len(factors)] = [_as_bfloat16(before, name, kind) for name in factors]
         if may_round_input(node):
             node.input[0] = _as_int8_blocks(before, node, self._opset)
-        result = signature(op, len(node.input)).result
+        result = signature_of(node).result
         place = result.scale if result else None
         if place is not None and types.get(scale := operand_at(node.input, place) or "") in _EPSILON:
             node.input[place] = _leaning(before, scale, types[scale])
             types[node.input[place]] = types[scale]
         for index, name in enumerate(node.output):
             # Dequantising rounds once, and mostly weights, which are many: the sums that they enter stand for it.
-            if (
-                op not in _EXACT
-                and op not in _QUANTISING
-                and op != "DequantizeLinear"
-                and types.get(name) in _EPSILON
-            ):
+            is_exact = record.has(Trait.EXACT | Trait.QUANTISES) or node.op_type == "DequantizeLinear"
+            if not is_exact and types.get(name) in _EPSILON:
                 # Narrow types are summed in float32, and so rounded only once.
-                once = op in _ROUNDED_ONCE or types[name] in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+                once = record.has(Trait.ROUNDS_ONCE) or types[name] in (
+                    TensorProto.FLOAT16,
+                    TensorProto.BFLOAT16,
+                )
                 node.output[index] = f"{name}.exact"
                 types[node.output[index]] = types[name]
                 self._disturbed(
@@ -141,7 +122,7 @@ class Rerounded:
 
 
 def _quantises(node: onnx.NodeProto) -> bool:
-    return node.op_type in _QUANTISING or signature(node.op_type, len(node.input)).result is not None
+    return record_of(node).has(Trait.QUANTISES) or signature_of(node).result is not None
 
 
 def _as_bfloat16(nodes: Nodes, source: str, element_type: int) -> str:

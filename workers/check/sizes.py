@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.needs import needs_of
-from passes.ops.needs import Agreement, Indices
+from passes.ops import Agreement, Indices
 from passes.shapes import Expr, ShapeAnalysis
 from passes.symbolic.atoms import Operation
 from workers.check.spans import span_of

@@ -3,16 +3,14 @@
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of
+from passes.ops import Trait, ops_with
 from passes.shapes import Expr, ShapeAnalysis
 from passes.symbolic.expr import extremum
 
 Span = tuple[Expr, Expr]
 """The least and the greatest that an element may be."""
 
-SAME_ELEMENTS = {
-    *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
-    *("Concat", "Transpose", "Unsqueeze"),
-}
+SAME_ELEMENTS = ops_with(Trait.PICKS) | {"Cast"}
 _DEEPEST = 12
 
 

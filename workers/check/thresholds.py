@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of
+from passes.ops import Trait, record_of
+from passes.ops.elementwise.operators import truncates
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from passes.symbolic.atoms import Operation
-from workers.check.landmarks import BOUNDS
-from workers.check.roles import COMPARISONS, truncates
 
 _SAMPLES = (*range(1, 33), *(1 << power for power in range(6, 25)))
 _MOST_FOR_EACH = 4
@@ -34,9 +34,9 @@ class Thresholds:
                 if elements or is_of_sizes:
                     inherited = (size for operand in given for size in behind.get(operand, ()))
                     behind[value] = frozenset(size for size in elements or inherited if size.constant is None)
-            if node.op_type in COMPARISONS or node.op_type in BOUNDS:
+            if record_of(node).has(Trait.COMPARES | Trait.BOUNDS):
                 gaps |= dict.fromkeys(self._compared(node, behind))
-            if truncates(node, shapes) and node.inputs[0] in behind:
+            if truncates(shapes.view(node)) and node.inputs[0] in behind:
                 # Such integers are buckets or indices, and step at sizes that no comparison tells.
                 gaps |= dict.fromkeys(size - _PAST_THE_STEPS for size in behind[node.outputs[0]])
         self._gaps = [gap for gap in gaps if gap.symbols() and symbols >= {s.name for s in gap.symbols()}]

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from farm_runtime.engines.reference import OnnxRuntimeError
+from passes.ops.record.roles import Kind, Role
 from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
 from workers.check.blocks import in_blocks
@@ -20,7 +21,7 @@ from workers.check.cost import Cost, Costs
 from workers.check.landmarks import Landmark, find_landmarks
 from workers.check.oracle import Oracle, element_types
 from workers.check.paths import Choice
-from workers.check.roles import Kind, Role, input_roles
+from workers.check.roles import input_roles
 from workers.check.sizes import Sizes, Solver
 from workers.check.thresholds import Thresholds
 from workers.check.turns import Turns

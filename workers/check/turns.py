@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of
-from passes.ops.caches import Turn, turn_of
+from passes.ops import Trait, ops_with
+from passes.ops.attention.caches import DecoderCall, decoder_call
 from passes.shapes import Expr, ShapeAnalysis
 from workers.check.compare import Array
 from workers.check.sizes import Sizes
@@ -25,12 +26,12 @@ _CALLS = (
 )
 """The batch, the new tokens, the length of the past cache, and the total length."""
 _LONGEST_WINDOW = 1 << 13
-_KEEPING = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_KEEPING = ops_with(Trait.KEEPS_ORDER) - ops_with(Trait.FILLS)
 
 
 class Turns:
     def __init__(self, graph: ir.Graph, shapes: ShapeAnalysis) -> None:
-        found = {node: turn_of(node, shapes) for node in graph.all_nodes()}
+        found = {node: decoder_call(shapes.view(node)) for node in graph.all_nodes()}
         self._turns = {node: turn for node, turn in found.items() if turn}
         self._random = np.random.default_rng(0)
 
@@ -70,7 +71,7 @@ class Turns:
         return int(self._random.choice(choices))
 
 
-def _is_known(turn: Turn, sizes: Sizes) -> bool:
+def _is_known(turn: DecoderCall, sizes: Sizes) -> bool:
     dims = (turn.batch, turn.new, turn.past, turn.total or turn.new)
     return all(symbol.name in sizes for dim in dims for symbol in dim.symbols())
 

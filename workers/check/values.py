@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from passes.ops.record.roles import Kind, Role
 from workers.check.compare import TOLERANCES, Array
 from workers.check.repeating import repeated
-from workers.check.roles import SPREAD, Kind, Role
+from workers.check.roles import SPREAD
 
 Shape = tuple[int, ...]
 _PERIOD = 65521

@@ -3,18 +3,8 @@
 import onnx_ir as ir
 
 from passes.graph.edges import bodies
+from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis, Unknown
-from workers.check.roles import COMPARISONS
-from workers.check.spans import SAME_ELEMENTS
-
-_ENDING = COMPARISONS | {"ArgMax", "ArgMin", "Shape", "Sign", "Size"}
-"""Their results are small, whatever their operands are."""
-_ANY_OPERAND = frozenset(
-    """Abs Add BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Clip Concat Div Max Min Mod Mul Neg Sub Where""".split()  # noqa: SIM905
-)
-_FIRST_OPERAND = SAME_ELEMENTS | {
-    *("GatherElements", "GatherND", "Pad", "ReduceMax", "ReduceMin", "ScatterElements", "ScatterND", "Trilu"),
-}
 
 
 def narrow_values(graph: ir.Graph, shapes: ShapeAnalysis) -> set[ir.Value]:
@@ -30,7 +20,7 @@ def _visit(graph: ir.Graph, shapes: ShapeAnalysis, narrow: set[ir.Value]) -> Non
         for body in bodies(node):
             narrow.update(body.outputs if must_be_small or node.op_type != "If" else ())
             _visit(body, shapes, narrow)
-        if node.op_type in _ENDING or (
+        if record_of(node).has(Trait.SMALL_RESULT) or (
             node.op_type == "Cast" and _type(node.outputs[0], shapes) == ir.DataType.BOOL
         ):
             continue
@@ -46,7 +36,9 @@ def _free_operands(node: ir.Node, shapes: ShapeAnalysis) -> int:
         return int(holds_any or (source.is_integer() and target.is_integer()))
     if node.op_type == "Mod" and node.attributes.get_int("fmod"):
         return 0  # onnxruntime computes it in floating point.
-    return len(node.inputs) if node.op_type in _ANY_OPERAND else int(node.op_type in _FIRST_OPERAND)
+    if not (record := record_of(node)).has(Trait.WIDE_INTEGERS):
+        return 0
+    return len(node.inputs) if record.has(Trait.ELEMENTWISE) or node.op_type == "Concat" else 1
 
 
 def _type(value: ir.Value | None, shapes: ShapeAnalysis) -> ir.DataType:

@@ -5,8 +5,7 @@ import pytest
 
 from farm_runtime.engines.reference import onnxruntime
 from passes.needs import needs_of, why_not_compiled
-from passes.ops import OPS
-from passes.ops.needs import Agreement, Indices
+from passes.ops import RECORDS, Agreement, Indices
 from passes.shapes import ShapeAnalysis
 from tests.harness.building import parse
 
@@ -56,7 +55,7 @@ def test_what_no_record_covers_is_not_compiled(text, reason):
 
 def test_each_attribute_in_a_record_is_one_that_onnxruntime_has():
     schemas = onnxruntime.capi._pybind_state.get_all_operator_schema()
-    known = {(each.domain, each.name): set(each.attributes) for each in schemas}
-    listed = {op: set(record.attributes) for op, record in OPS.items() if record.attributes is not None}
-    assert {op for op in OPS if op[0]} <= listed.keys()
+    known = {f"{each.domain}::{each.name}".removeprefix("::"): set(each.attributes) for each in schemas}
+    listed = {op: set(record.attributes) for op, record in RECORDS.items() if record.attributes is not None}
+    assert {op for op, record in RECORDS.items() if record.domain and record.is_compiled} <= listed.keys()
     assert {op: names - known[op] for op, names in listed.items() if names - known[op]} == {}

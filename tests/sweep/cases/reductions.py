@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from passes.graph.ops import REDUCTIONS
+from passes.ops import Trait, ops_with
 from tests.sweep.case import Case
 from tests.sweep.values import (
     BOOL,
@@ -24,7 +24,8 @@ from tests.sweep.values import (
 )  # fmt: skip
 
 LONG = 300_000
-_SUMMING = [op for op in REDUCTIONS if op not in ("ReduceMax", "ReduceMin", "ReduceProd")]
+_REDUCTIONS = sorted(ops_with(Trait.REDUCES))
+_SUMMING = [op for op in _REDUCTIONS if op not in ("ReduceMax", "ReduceMin", "ReduceProd")]
 
 
 def cases():
@@ -38,7 +39,7 @@ def far_from_zero(*shape, dtype=F32):
 
 
 def _short():
-    for op in REDUCTIONS:
+    for op in _REDUCTIONS:
         for dtype in TYPES:
             x = [*with_specials(np.abs(normal(6, 5, dtype=dtype))), normal(6, 5, dtype=dtype, mean=-1)]
             if op in ("ReduceMax", "ReduceMin"):

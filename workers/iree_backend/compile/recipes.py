@@ -3,21 +3,14 @@
 from collections.abc import Collection
 
 from farm_runtime.bundle.target import Target
-from passes.clustering.costs import CONTRACTIONS
+from passes.ops import RECORDS
+from passes.ops.record.op import PRODUCT_COST
 from workers.iree_backend.kernels.cpus import cpu_for
 from workers.messages.requests import Recipe
 
 CAUTIOUS, KERNELS = "cautious", "kernels"
 
-_HEAVY = CONTRACTIONS | {
-    "Attention",
-    "GroupQueryAttention",
-    "MultiHeadAttention",
-    "QAttention",
-    "GRU",
-    "LSTM",
-    "RNN",
-}
+_HEAVY = {op.rpartition("::")[2] for op, record in RECORDS.items() if record.cost >= PRODUCT_COST}
 """A shard with none of these has too little to gain from kernels of our own."""
 
 _ALWAYS = (

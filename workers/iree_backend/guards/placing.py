@@ -15,10 +15,10 @@ from passes.graph.edges import nested_nodes, operands
 from passes.needs import needs_of
 from passes.needs.agreements import limits
 from passes.needs.origins import origin
-from passes.ops import Operands, opaque
-from passes.ops.needs import Agreement, Divisor, Indices, any_of
+from passes.ops import Agreement, Divisor, Indices, opaque
+from passes.ops.record.needs import any_of
 from passes.shapes import Expr, ShapeAnalysis
-from passes.shapes.naming import is_foreseen
+from passes.symbolic.naming import is_foreseen
 from workers.iree_backend.guards.measuring import Measures
 from workers.iree_backend.guards.writing import ElementTest, keep, report, require
 from workers.iree_backend.ways.entry import Entry, give_entry
@@ -95,7 +95,7 @@ class ShardGuards:
             self._conditions[need] = measures, gap, f"{_named(node)}: {rule}"
 
     def _test(self, node: ir.Node, need: Indices | Divisor) -> None:
-        given, is_index = Operands(node, self._shapes), isinstance(need, Indices)
+        given, is_index = self._shapes.view(node), isinstance(need, Indices)
         indices = need if isinstance(need, Indices) else Indices(need.place, (_ANY_INTEGER,))
         value = node.inputs[need.place]
         assert value is not None

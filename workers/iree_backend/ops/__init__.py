@@ -5,7 +5,7 @@ An op has one `Entry`, at the end of the file that holds its code. `ways.entry` 
 
 import onnx_ir as ir
 
-from passes.shards.positions import op_name
+from passes.ops import op_name
 from workers.iree_backend.ops import (
     attention,
     control,

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from passes.graph.edges import constant_of, operands
 from passes.needs import why_not_compiled
-from passes.ops import OPS
+from passes.ops import record_of
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import ShapeAnalysis, Unknown
 from workers.iree_backend.ops import entry_of
@@ -28,7 +28,7 @@ _MOST_OPERANDS = 256
 def refusal(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
     """Why `node` cannot be compiled, or None if it is worth a try."""
     entry = entry_of(node)
-    if (node.domain, node.op_type) not in OPS:
+    if not record_of(node).is_compiled:
         return why_not_compiled(node, shapes)
     if len(node.inputs) + len(node.outputs) > _MOST_OPERANDS:
         return f"IREE is too slow to compile a node with more than {_MOST_OPERANDS} inputs and outputs"

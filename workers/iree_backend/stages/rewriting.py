@@ -6,11 +6,11 @@ import onnx_ir as ir
 
 from passes.folding import fold_shapes
 from passes.folding.editor import Editor, detach
+from passes.ops import op_name
 from passes.opsets.expansion import expand_functions
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.opsets.widening import widen_float16
 from passes.shapes import ShapeAnalysis
-from passes.shards.positions import op_name
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.ops import entry_of
 from workers.iree_backend.ways.rewrites import FunctionBody, Rewrite, RewriteSite

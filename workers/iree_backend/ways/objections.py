@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from passes.ops import op_name
 from passes.opsets.upgrade import OLDEST_OPSET
-from passes.shards.positions import op_name
 from workers.iree_backend.ways.site import Site
 
 DECIDING: dict[str, tuple[int, ...]] = {

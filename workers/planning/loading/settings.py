@@ -11,25 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from passes.graph.edges import bodies, constant_of
-from passes.graph.ops import SHAPE_ARITHMETIC
-from passes.shards.positions import (
-    DECIDING,
-    FILLING,
-    MEASURING,
-    is_quantised,
-    may_decide,
-    op_name,
-)
+from passes.ops import Trait, op_name, ops_with, record_of
+from passes.shards.positions import is_quantised, may_decide
 from passes.symbolic.info import INTEGERS, MAX_ELEMENTS
 
-_ARITHMETIC = SHAPE_ARITHMETIC | FILLING
-_STEERING = {
-    **dict.fromkeys(("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"), (1,)),
-    **dict.fromkeys(("Scatter", "Compress", "SequenceAt", "SequenceErase"), (1,)),
-    "If": (0,),
-    "Loop": (0, 1),
-}
-"""Indices and conditions. They decide no code, but they do decide guards, and which bodies are kept."""
+_ARITHMETIC = ops_with(Trait.SHAPE_ARITHMETIC | Trait.FILLS)
 _NEVER_LEARNT = (ir.DataType.INT64, ir.DataType.BOOL)
 
 _Test = Callable[[ir.TensorProtocol], bool]
@@ -38,9 +24,9 @@ _Test = Callable[[ir.TensorProtocol], bool]
 def settings_of(graph: ir.Graph, nodes: Sequence[ir.Node]) -> set[ir.Value]:
     """`nodes` are all of the graph's, at every depth."""
     flow = _Flow(graph, nodes)
-    deciding = [value for node in nodes for value in _at(node, DECIDING)]
-    steering = [value for node in nodes for value in _at(node, _STEERING)]
-    # No table says which operands of another domain's op are sizes.
+    deciding = [value for node in nodes for value in _at(node, record_of(node).deciding)]
+    steering = [value for node in nodes for value in _at(node, record_of(node).steering)]
+    # No record says which operands of another domain's op are sizes.
     foreign = [value for node in nodes if node.domain for value in _inputs(node)]
     scales = [value for node in nodes if is_quantised(op_name(node)) for value in _inputs(node)]
     literals = (
@@ -69,7 +55,7 @@ class _Flow:
             for source, target in _copies(node):
                 self._copies.setdefault(target, []).append(source)
 
-        sizes = {value for node in nodes if op_name(node) in MEASURING for value in node.outputs}
+        sizes = {value for node in nodes if record_of(node).has(Trait.MEASURES) for value in node.outputs}
         self._data_free = {*self.constants, *sizes}
         self.beside_sizes: list[ir.Value] = []
         """The operands that are combined with a tensor's sizes."""
@@ -85,7 +71,9 @@ class _Flow:
                     if not missing[node]:
                         self._data_free.update(node.outputs)
                         ready += node.outputs
-                        if not sizes.isdisjoint(set(_inputs(node)).difference(_at(node, DECIDING))):
+                        if not sizes.isdisjoint(
+                            set(_inputs(node)).difference(_at(node, record_of(node).deciding))
+                        ):
                             self.beside_sizes += _inputs(node)
                         if not sizes.isdisjoint(_inputs(node)):
                             sizes.update(node.outputs)
@@ -140,9 +128,9 @@ def _inputs(node: ir.Node) -> list[ir.Value]:
     return [value for value in inputs if value is not None]
 
 
-def _at(node: ir.Node, places: dict[str, tuple[int, ...]]) -> list[ir.Value]:
+def _at(node: ir.Node, places: tuple[int, ...]) -> list[ir.Value]:
     inputs = node.inputs
-    chosen = (inputs[place] for place in places.get(op_name(node), ()) if place < len(inputs))
+    chosen = (inputs[place] for place in places if place < len(inputs))
     return [value for value in chosen if value is not None]
 
 

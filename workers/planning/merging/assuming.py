@@ -7,7 +7,7 @@ import onnx_ir as ir
 from farm_runtime.bundle.program import SizeGuard
 from passes.needs.agreements import agreements, are_over, limits
 from passes.shapes import Expr
-from passes.shapes.naming import identifier
+from passes.symbolic.naming import identifier
 from workers.planning.cutting.placed import Placement, label
 from workers.planning.merging.numbering import Numbering
 from workers.planning.preparing.prepare import VariantGraph

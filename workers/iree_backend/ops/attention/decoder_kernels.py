@@ -1,6 +1,6 @@
 """Attention over a decoder's cache: a kernel that appends to the cache, one that attends, and one that merges."""
 
-from passes.ops.caches import window_stops_at_padding
+from passes.ops.attention.caches import window_stops_at_padding
 from passes.shapes import Expr
 from passes.symbolic.expr import extremum, product
 from workers.iree_backend.kernels.families.caching import Caching, Rotary

@@ -10,7 +10,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from passes.ops.caches import window_stops_at_padding
+from passes.ops.attention.caches import window_stops_at_padding
 from workers.iree_backend.ops.attention.decoder_kernels import decoder_kernels
 from workers.iree_backend.ops.attention.heads import (
     clamped,

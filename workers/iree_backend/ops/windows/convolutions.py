@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passes.shards.positions import op_name
+from passes.ops import op_name
 from workers.iree_backend.kernels.selection.sums import sums_of_floats
 from workers.iree_backend.kernels.writing.terms import number
 from workers.iree_backend.kernels.writing.views import UnfitError, View
