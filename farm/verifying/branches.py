@@ -3,7 +3,7 @@
 import onnx
 from onnx import TensorProto, helper
 
-from workers.check.editing import Nodes, all_nodes, standard_opset
+from workers.check.reference.editing import Nodes, all_nodes, standard_opset
 
 TAKEN = "farm.branches_taken"
 """The further output: for each branch, a number that is above 0 if it ran."""

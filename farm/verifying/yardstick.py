@@ -19,11 +19,11 @@ from farm_runtime.serving.randomness import seed_random_ops
 from passes.graph.inlining import inline_functions
 from passes.ops import signature_of
 from passes.opsets.randomness import spell_out_randomness
-from workers.check.adapting import adapt, has_bfloat16
 from workers.check.compare import is_float
-from workers.check.editing import bodies
-from workers.check.exact_products import may_saturate
-from workers.check.rounding import Rerounded
+from workers.check.reference.adapting import adapt, has_bfloat16
+from workers.check.reference.editing import bodies
+from workers.check.reference.exact_products import may_saturate
+from workers.check.reference.rounding import Rerounded
 from workers.planning.loading.parsing import parse
 
 SEED = 1

@@ -1,1 +1,1 @@
-"""Compares a compiled shard with onnxruntime, on generated inputs and weights."""
+"""Compares a compiled shard with onnxruntime, on generated inputs and weights. Start at `checker.py`."""

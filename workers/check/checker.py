@@ -11,11 +11,11 @@ from farm_runtime.engines.reference import OnnxRuntimeError
 from passes.shapes import ShapeAnalysis
 from passes.shards import Shard
 from workers.check.examination import Examination, Loader, Stage
-from workers.check.forcing import Probe
-from workers.check.oracle import element_types
-from workers.check.paths import Path, find_paths
+from workers.check.probing.forcing import Probe
+from workers.check.reading.paths import Path, find_paths
+from workers.check.reading.sizes import Sizes
+from workers.check.reference.oracle import element_types
 from workers.check.schedule import ForcedSchedule, Schedule
-from workers.check.sizes import Sizes
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.messages.results import Failure, UnseenPath, Verdict

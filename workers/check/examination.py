@@ -12,14 +12,14 @@ import onnx
 from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.reference import OnnxRuntimeError
 from workers.check.compare import Array, difference, is_float, relative_error, replayable
-from workers.check.editing import all_nodes
-from workers.check.exact_products import may_round_input
-from workers.check.paths import Path
-from workers.check.rounding import Rerounded
+from workers.check.drawing.trials import Trial
+from workers.check.drawing.values import Style
+from workers.check.reading.paths import Path
+from workers.check.reading.sizes import Sizes
+from workers.check.reference.editing import all_nodes
+from workers.check.reference.exact_products import may_round_input
+from workers.check.reference.rounding import Rerounded
 from workers.check.schedule import Schedule
-from workers.check.sizes import Sizes
-from workers.check.trials import Trial
-from workers.check.values import Style
 from workers.iree_backend.compile.reproducer import run_files
 from workers.messages.results import Failure, FailureKind, Verdict
 

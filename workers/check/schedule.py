@@ -10,12 +10,12 @@ import onnx_ir as ir
 from passes.shapes import ShapeAnalysis
 from passes.shards import Shard
 from workers.check.compare import TOLERANCES, Array, difference, is_float
-from workers.check.coverage import Coverage
-from workers.check.forcing import Probe
-from workers.check.paths import Path
-from workers.check.sizes import Sizes
-from workers.check.trials import Trial, Trials
-from workers.check.values import Style
+from workers.check.drawing.trials import Trial, Trials
+from workers.check.drawing.values import Style
+from workers.check.probing.coverage import Coverage
+from workers.check.probing.forcing import Probe
+from workers.check.reading.paths import Path
+from workers.check.reading.sizes import Sizes
 
 _SEEKING = (Style.ZEROS, *(Style.ORDINARY, Style.TIES, Style.LARGE) * 2)
 """Further draws for a path that is still unseen, which cost far less than the compile that they may spare."""

@@ -13,8 +13,8 @@ import msgpack
 
 from farm_runtime.engines.cores import default_threads
 from farm_runtime.errors import FarmError
-from workers.check.trials import Trials
-from workers.check.values import Style
+from workers.check.drawing.trials import Trials
+from workers.check.drawing.values import Style
 from workers.host.isolation import Sandbox
 from workers.iree_backend.compile.reproducer import parameter_archive
 from workers.profiling.attribution import shares_of_time

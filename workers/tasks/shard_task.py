@@ -12,8 +12,8 @@ from passes.runner import PassRunner
 from passes.shapes import ShapeError
 from passes.shards import Shard
 from workers.check.checker import Checker, Loader
-from workers.check.sizes import Sizes
-from workers.check.trials import Trials
+from workers.check.drawing.trials import Trials
+from workers.check.reading.sizes import Sizes
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.iree_backend.link.program.linker import Call, Function, link_text

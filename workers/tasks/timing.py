@@ -9,9 +9,9 @@ import msgpack
 import numpy as np
 
 from farm_runtime.engines.reference import OnnxRuntimeError
+from workers.check.drawing.trials import Trials
+from workers.check.drawing.values import Style
 from workers.check.examination import Loader
-from workers.check.trials import Trials
-from workers.check.values import Style
 from workers.host.isolation import Sandbox
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 7, 41

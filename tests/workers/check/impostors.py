@@ -9,10 +9,10 @@ from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.folding import fold_shapes
 from passes.shards import encapsulate
 from tests.harness.building import parse
-from workers.check.adapting import adapt
 from workers.check.checker import Checker
-from workers.check.editing import Nodes, replace_nodes
-from workers.check.oracle import element_types
+from workers.check.reference.adapting import adapt
+from workers.check.reference.editing import Nodes, replace_nodes
+from workers.check.reference.oracle import element_types
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.messages.requests import Limits

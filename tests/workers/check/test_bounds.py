@@ -7,13 +7,13 @@ import pytest
 
 from farm_runtime.engines.reference import Reference
 from tests.harness.building import parse
+from tests.workers.check.drawing.test_valid_inputs import tried
 from tests.workers.check.impostors import Compiler, Impostor, becomes, outcome, shard_of
-from tests.workers.check.test_valid_inputs import tried
-from workers.check import blocks
 from workers.check.checker import Checker
-from workers.check.cost import Costs
-from workers.check.oracle import element_types
-from workers.check.repeating import repeated
+from workers.check.drawing.repeating import repeated
+from workers.check.reading.cost import Costs
+from workers.check.reference import blocks
+from workers.check.reference.oracle import element_types
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.messages.requests import Limits

@@ -20,7 +20,7 @@ from passes.opsets.widening import widen_float16
 from passes.runner import PassRunner
 from passes.shards import Use, encapsulate
 from tests.harness.stock import RUN_MODULE
-from workers.check.exact_products import make_products_exact
+from workers.check.reference.exact_products import make_products_exact
 from workers.inference import open_shard
 from workers.iree_backend.compile import recipes
 from workers.iree_backend.compile.reproducer import run_files

@@ -11,7 +11,7 @@ from passes.needs import needs_of
 from passes.ops import Agreement, Indices
 from passes.shapes import Expr, ShapeAnalysis
 from passes.symbolic.atoms import Operation
-from workers.check.spans import span_of
+from workers.check.reading.spans import span_of
 
 Sizes = Mapping[str, int]
 

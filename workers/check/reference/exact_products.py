@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from passes.ops import signature_of
 from passes.ops.record.signatures import Places, operand_at
-from workers.check.editing import Nodes, all_nodes, replace_nodes
+from workers.check.reference.editing import Nodes, all_nodes, replace_nodes
 
 _INT8_LEVEL = 4
 

@@ -11,7 +11,7 @@ from passes.ops import Trait, ops_with
 from passes.ops.attention.caches import DecoderCall, decoder_call
 from passes.shapes import Expr, ShapeAnalysis
 from workers.check.compare import Array
-from workers.check.sizes import Sizes
+from workers.check.reading.sizes import Sizes
 
 _CALLS = (
     (2, 7, 0, 7),  # A first prompt,

@@ -6,8 +6,8 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from passes.ops import Trait, record_of
-from workers.check.editing import Nodes, all_nodes, bodies, replace_nodes
-from workers.check.exact_products import make_products_exact
+from workers.check.reference.editing import Nodes, all_nodes, bodies, replace_nodes
+from workers.check.reference.exact_products import make_products_exact
 
 _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype")
 

@@ -13,10 +13,10 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
-from workers.check.adapting import adapt
 from workers.check.compare import Array
-from workers.check.editing import Nodes, replace_nodes, standard_opset
-from workers.check.paths import Choice, Path, body_name
+from workers.check.reading.paths import Choice, Path, body_name
+from workers.check.reference.adapting import adapt
+from workers.check.reference.editing import Nodes, replace_nodes, standard_opset
 
 _MOST_TURNS = 10_000
 """For a loop that runs until a condition: with other values in it, that may never be met."""

@@ -14,12 +14,12 @@ from passes.needs import needs_of
 from passes.ops import Agreement, Divisor, Indices
 from passes.ops.elementwise.operators import truncates
 from passes.shapes import Expr, ShapeAnalysis, Unknown
-from workers.check.adapting import adapt
 from workers.check.compare import Array
-from workers.check.editing import Nodes, replace_nodes
-from workers.check.foresight import Foresight
-from workers.check.paths import Choice, first_result
-from workers.check.sizes import Sizes
+from workers.check.reading.paths import Choice, first_result
+from workers.check.reading.sizes import Sizes
+from workers.check.reference.adapting import adapt
+from workers.check.reference.editing import Nodes, replace_nodes
+from workers.check.reference.foresight import Foresight
 
 _FILL = "open.fill"
 _FILLS = (0.0, -math.inf, math.inf)

@@ -5,8 +5,8 @@ import pytest
 from onnx import TensorProto
 
 from tests.workers.check.impostors import Compiler, becomes, outcome, shard_of
-from workers.check.trials import Trials
-from workers.check.values import Style
+from workers.check.drawing.trials import Trials
+from workers.check.drawing.values import Style
 from workers.inference import open_shard
 
 POSITIONS = (

@@ -14,19 +14,19 @@ from farm_runtime.engines.reference import OnnxRuntimeError
 from passes.ops.record.roles import Kind, Role
 from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
-from workers.check.blocks import in_blocks
-from workers.check.calibration import Calibration, has_scales_to_fit, steady_values
 from workers.check.compare import Array
-from workers.check.cost import Cost, Costs
-from workers.check.landmarks import Landmark, find_landmarks
-from workers.check.oracle import Oracle, element_types
-from workers.check.paths import Choice
-from workers.check.roles import input_roles
-from workers.check.sizes import Sizes, Solver
-from workers.check.thresholds import Thresholds
-from workers.check.turns import Turns
-from workers.check.values import Generator, Style
-from workers.check.widths import narrow_values
+from workers.check.drawing.calibration import Calibration, has_scales_to_fit, steady_values
+from workers.check.drawing.turns import Turns
+from workers.check.drawing.values import Generator, Style
+from workers.check.reading.cost import Cost, Costs
+from workers.check.reading.landmarks import Landmark, find_landmarks
+from workers.check.reading.paths import Choice
+from workers.check.reading.roles import input_roles
+from workers.check.reading.sizes import Sizes, Solver
+from workers.check.reading.thresholds import Thresholds
+from workers.check.reading.widths import narrow_values
+from workers.check.reference.blocks import in_blocks
+from workers.check.reference.oracle import Oracle, element_types
 
 _USUAL = 8
 _UNEQUAL = (3, 19, 5, 7, 11, 13, 17)

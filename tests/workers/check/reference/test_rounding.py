@@ -3,7 +3,7 @@ import pytest
 from onnx import TensorProto
 
 from tests.harness.building import parse
-from workers.check.rounding import Rerounded
+from workers.check.reference.rounding import Rerounded
 
 TYPES = dict.fromkeys(("x", "y", "s"), TensorProto.FLOAT)
 

@@ -12,9 +12,9 @@ from onnx import TensorProto, helper
 
 from passes.ops import NodeView, Trait, record_of
 from passes.shapes import Expr, ShapeAnalysis
-from workers.check.cost import bytes_of, hidden_scores
-from workers.check.editing import Nodes, only_for, standard_opset
-from workers.check.sizes import Sizes
+from workers.check.reading.cost import bytes_of, hidden_scores
+from workers.check.reading.sizes import Sizes
+from workers.check.reference.editing import Nodes, only_for, standard_opset
 
 _LARGE_BYTES, _BLOCK_BYTES = 64 << 20, 8 << 20
 _TIMES_AN_END = 4

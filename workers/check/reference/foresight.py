@@ -11,7 +11,7 @@ from farm_runtime.engines.reference import Reference
 from passes.graph.edges import operands
 from passes.shapes import ShapeAnalysis, Symbol
 from workers.check.compare import Array
-from workers.check.editing import only_for
+from workers.check.reference.editing import only_for
 
 _Stage = dict[Symbol, list[str]]
 """Symbols, each with the names of the values that tell it."""

@@ -12,7 +12,7 @@ from passes.graph.edges import constant_of
 from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis, Unknown
 from workers.check.compare import Array
-from workers.check.spans import SAME_ELEMENTS
+from workers.check.reading.spans import SAME_ELEMENTS
 
 Number = int | float
 

@@ -176,7 +176,7 @@ def test_an_exception_of_the_farms_own_is_no_verdict(where, monkeypatch):
 
     shard = shard_of("g (float[8] x) => (float[8] y) { y = Neg(x) }")
     if where == "trials":
-        monkeypatch.setattr("workers.check.trials.find_landmarks", broken)
+        monkeypatch.setattr("workers.check.drawing.trials.find_landmarks", broken)
     load = broken if where == "load" else Compiler().build(shard)
     failure = Checker(shard, *open_shard(shard), load, 1).verdict(Sandbox(Limits())).failure
     assert (failure.kind, failure.is_verdict) == ("internal", False)

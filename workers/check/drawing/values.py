@@ -9,8 +9,8 @@ import numpy as np
 
 from passes.ops.record.roles import Kind, Role
 from workers.check.compare import TOLERANCES, Array
-from workers.check.repeating import repeated
-from workers.check.roles import SPREAD
+from workers.check.drawing.repeating import repeated
+from workers.check.reading.roles import SPREAD
 
 Shape = tuple[int, ...]
 _PERIOD = 65521

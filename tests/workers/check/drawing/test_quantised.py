@@ -7,8 +7,8 @@ from onnx import TensorProto
 
 from tests.harness.building import parse
 from tests.workers.check.impostors import Compiler, outcome, shard_of
-from workers.check.trials import Trials
-from workers.check.values import Style
+from workers.check.drawing.trials import Trials
+from workers.check.drawing.values import Style
 from workers.inference import open_shard
 
 CHANNELS = 16

@@ -5,7 +5,7 @@ from onnx.reference import ReferenceEvaluator
 
 from farm_runtime.engines.reference import Reference
 from tests.harness.building import parse
-from workers.check.exact_products import make_products_exact
+from workers.check.reference.exact_products import make_products_exact
 
 CASES = {
     "MatMulInteger": ("int32", "y = MatMulInteger(a, b)"),

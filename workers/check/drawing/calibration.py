@@ -15,9 +15,9 @@ from passes.graph.edges import operands
 from passes.ops import Trait, record_of, signature_of
 from passes.ops.record.roles import Kind
 from passes.ops.record.signatures import Places, operand_at
-from workers.check.adapting import adapt
 from workers.check.compare import Array
-from workers.check.values import power_of_two
+from workers.check.drawing.values import power_of_two
+from workers.check.reference.adapting import adapt
 
 _CLIPPED_PERCENT = 0.3
 """On each side, so that both clamps are at work."""

@@ -10,10 +10,10 @@ from onnx import TensorProto, helper
 from farm_runtime.engines.reference import Reference
 from passes.ops import Trait, record_of, signature_of
 from passes.ops.record.signatures import operand_at
-from workers.check.adapting import adapt
 from workers.check.compare import Array
-from workers.check.editing import Nodes, all_nodes, replace_nodes, standard_opset
-from workers.check.exact_products import may_round_input
+from workers.check.reference.adapting import adapt
+from workers.check.reference.editing import Nodes, all_nodes, replace_nodes, standard_opset
+from workers.check.reference.exact_products import may_round_input
 
 _EPSILON: dict[int, float] = {
     TensorProto.DOUBLE: 2.0**-52,

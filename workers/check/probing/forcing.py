@@ -12,8 +12,8 @@ from onnx import TensorProto, helper
 from passes.shapes import Facts
 from passes.shards import Shard
 from workers.check.compare import Array
-from workers.check.editing import Nodes, only_for, replace_nodes
-from workers.check.paths import Choice, Path
+from workers.check.reading.paths import Choice, Path
+from workers.check.reference.editing import Nodes, only_for, replace_nodes
 
 _FORCED_TURNS = 2
 

@@ -17,7 +17,7 @@ from passes.ops.record.roles import Kind, Role
 from passes.ops.record.signatures import Places, operand_at
 from passes.shapes import ShapeAnalysis, Unknown
 from passes.symbolic.expr import ZERO, extremum
-from workers.check.spans import SAME_ELEMENTS, span_of
+from workers.check.reading.spans import SAME_ELEMENTS, span_of
 
 SPREAD = 1 / 6
 """The standard deviation of quantised integers, as a share of their type's range."""

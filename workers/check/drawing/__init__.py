@@ -1,0 +1,1 @@
+"""Makes the trials: sizes, inputs and weights, each with onnxruntime's answer."""

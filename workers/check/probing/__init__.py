@@ -1,0 +1,1 @@
+"""Finds the paths that the trials show, and forces those that none takes."""
