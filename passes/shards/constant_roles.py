@@ -30,7 +30,7 @@ def roles_of(outline: Outline, shape_outputs: Iterable[str]) -> list[ConstantRol
         for name in step.results:
             sources.setdefault(name, []).append(step)
     deciding = _deciding(steps, sources, slots, shape_outputs)
-    scales = _scales(steps, sources)
+    scales, places = _scales(steps, sources), _places(steps, sources, slots)
 
     def role(name: str, slot: Slot) -> ConstantRole:
         if name in deciding and may_decide(slot.dtype, slot.dims):
@@ -38,6 +38,8 @@ def roles_of(outline: Outline, shape_outputs: Iterable[str]) -> list[ConstantRol
         # No parameter file can hold a string, and an empty tensor has nothing to hold.
         if slot.dtype == ir.DataType.STRING or 0 in slot.dims:
             return ConstantRole.DECIDING
+        if name in places and name not in scales:
+            return ConstantRole.SCALAR
         return ConstantRole.WEIGHT if slot.dims or slot.is_scale or name in scales else ConstantRole.SCALAR
 
     return [role(name, slot) for name, slot in slots.items()]
@@ -51,7 +53,7 @@ def _deciding(
 ) -> set[str]:
     indices = {name for name, slot in slots.items() if _is_index(slot)}
     found: set[str] = set()
-    data_free = {"", *slots}
+    data_free = _data_free(steps, slots)
     measures: set[str] = set()
     for step in steps:
         record, others = record_named(step.op), set(step.operands) - indices
@@ -60,9 +62,6 @@ def _deciding(
         ):
             measures.update(step.results)
             found.update(indices.intersection(step.operands))
-        is_closed = step.op in _ARITHMETIC and data_free.issuperset(step.operands)
-        if is_closed or record.has(Trait.MEASURES) or step.op == "Constant":
-            data_free.update(step.results)
 
     pending = [*seeds]
     for step in steps:
@@ -80,6 +79,39 @@ def _deciding(
             pending += [operand for operand in step.operands if operand not in seen]
             seen.update(step.operands)
     return found
+
+
+def _data_free(steps: list[OutlineNode], slots: dict[str, Slot]) -> set[str]:
+    found = {"", *slots}
+    for step in steps:
+        is_closed = step.op in _ARITHMETIC and found.issuperset(step.operands)
+        if is_closed or record_named(step.op).has(Trait.MEASURES) or step.op == "Constant":
+            found.update(step.results)
+    return found
+
+
+def _places(
+    steps: list[OutlineNode], sources: dict[str, list[OutlineNode]], slots: dict[str, Slot]
+) -> set[str]:
+    """Single integers that are combined with sizes into an index, as exporters spell the -1 of `x[..., -1] = y`.
+
+    They are scalars but for their rank. With other values in their place, the check would run another computation.
+    """
+    data_free, found = _data_free(steps, slots), set[str]()
+    pending = [
+        step.operands[i] for step in steps for i in record_named(step.op).steering if i < len(step.operands)
+    ]
+    while pending:
+        name = pending.pop()
+        for step in sources.get(name, ()) if name in data_free else ():
+            if step.op in _ARITHMETIC and step.op != "Identity":
+                pending += [operand for operand in step.operands if operand not in found]
+                found.update(step.operands)
+    return {
+        n
+        for n in found & slots.keys()
+        if slots[n].dtype == ir.DataType.INT64 and math.prod(slots[n].dims) == 1
+    }
 
 
 def _is_index(slot: Slot) -> bool:
