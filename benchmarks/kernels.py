@@ -25,8 +25,10 @@ from workers.iree_backend.kernels.cpus import cpu_for
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel
 from workers.iree_backend.kernels.routine import EXECUTABLE, executable, routine
 from workers.iree_backend.kernels.writing.evaluation import Frame
-from workers.iree_backend.kernels.writing.terms import FLOAT, number
+from workers.iree_backend.kernels.writing.terms import number
 from workers.iree_backend.kernels.writing.views import Buffer
+from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.fast_functions import fma
 from workers.iree_backend.mlir.tools import stock_compiler
 
 _CHAINS, _STEPS = 12, 2_000_000
@@ -98,9 +100,9 @@ class _Peak(Kernel):
 
     def write(self, frame: Frame) -> None:
         code, place = frame.code, frame.pointers[next(iter(self.results))]
-        sums = [code.value(start, "f32", self.cpu.lanes) for start in range(_CHAINS)]
+        sums = [code.constant(start, FLOAT, self.cpu.lanes) for start in range(_CHAINS)]
         for _ in code.range(0, _STEPS, carried=sums):
-            sums[:] = [code.apply("math.fma", each, 0.9999, 0.3) for each in sums]
+            sums[:] = [fma(each, 0.9999, 0.3) for each in sums]
         place.store(sum(sums[1:], sums[0]))
 
 

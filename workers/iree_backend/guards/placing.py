@@ -21,9 +21,9 @@ from passes.shapes import Expr, ShapeAnalysis
 from passes.symbolic.naming import is_foreseen
 from workers.iree_backend.guards.measuring import Measures
 from workers.iree_backend.guards.writing import ElementTest, keep, report, require
+from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.ways.entry import Entry, give_entry
 from workers.iree_backend.ways.procedures import Procedure
-from workers.iree_backend.ways.writer import Array
 from workers.messages.results import Complaint
 
 GUARD = "guard"

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple
 
-from passes.shapes import Expr, Symbol
-from passes.symbolic.atoms import Atom
+from passes.shapes import Expr
 from workers.iree_backend.guards.measuring import FIRST_ELEMENT, Measures
 from workers.iree_backend.link.conventions import REPORT_LENGTH
 from workers.iree_backend.mlir import loops
-from workers.iree_backend.mlir.scalars import Scalar
-from workers.iree_backend.ways.writer import INT64, LARGEST_DIM, Array, Writer
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.procedure import LARGEST_DIM
+from workers.iree_backend.mlir.sizes import Index, evaluated
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.ways.writer import Writer
 
-Ranges = Sequence[tuple[Scalar, Scalar]]
+Ranges = Sequence[tuple[Value, Value]]
 
 
 class ElementTest(NamedTuple):
@@ -28,7 +30,7 @@ class ElementTest(NamedTuple):
 
 def require(w: Writer, measures: Measures, gap: Expr, complaint: str) -> Array:
     """Refuses the call unless `gap` is 0."""
-    w.assert_that(_sizes(w, measures, complaint)(gap).equals(0), complaint)
+    w.block.require(_sizes(w, measures, complaint)(gap).equals(0), complaint)
     return w[0]
 
 
@@ -37,11 +39,9 @@ def keep(w: Writer, measures: Measures, test: ElementTest) -> Array:
     indices = w[0]
     ranges, rank = _ranges(_sizes(w, measures), test), len(indices.dims)
 
-    def kept(element: Scalar) -> Scalar:
-        block, index = element.block, element.to(INT64)
-        own = [(replace(least, block=block), replace(limit, block=block)) for least, limit in ranges]
-        place = loops.as_integer(block, block.add(f"linalg.index {rank - 1} : index") if own[1:] else 0)
-        least, limit = _at(place, own)
+    def kept(element: Value) -> Value:
+        index = element.to(INT64)
+        least, limit = _at(loops.place_along(w.block, rank - 1), ranges) if ranges[1:] else ranges[0]
         inside = index.clamped(least, limit - 1)
         return inside if test.exempt is None else index.equals(test.exempt).choose(index, inside)
 
@@ -74,7 +74,7 @@ def report(w: Writer, measures: Measures, tests: Sequence[ElementTest]) -> Array
     return found
 
 
-def _at(place: Scalar, ranges: Ranges) -> tuple[Scalar, ...]:
+def _at(place: Value, ranges: Ranges) -> tuple[Value, ...]:
     """The range for one place in the last dim."""
     found = tuple(ranges[0]) if ranges else ()
     for number, ends in enumerate(ranges[1:], 1):
@@ -82,31 +82,23 @@ def _at(place: Scalar, ranges: Ranges) -> tuple[Scalar, ...]:
     return found
 
 
-def _ranges(size: Callable[[Expr], Scalar], test: ElementTest) -> Ranges:
+def _ranges(size: Callable[[Expr], Value], test: ElementTest) -> Ranges:
     return [(size(least), size(limit)) for least, limit in test.ranges]
 
 
-def _sizes(w: Writer, measures: Measures, complaint: str = "") -> Callable[[Expr], Scalar]:
+def _sizes(w: Writer, measures: Measures, complaint: str = "") -> Callable[[Expr], Value]:
     """Works out expressions on the host. The node's last operands are those of `measures`."""
     axes = [each.axis for each in measures.readings]
     given = {}
     for number, (place, axis) in enumerate(enumerate(axes, len(w.site.node.inputs) - len(axes))):
         given[f"d{number}"] = size = w.integers(place)[0] if axis == FIRST_ELEMENT else w[place].shape[axis]
         if axis == FIRST_ELEMENT and complaint:
-            w.assert_that((size >= 0) & (size <= LARGEST_DIM), complaint)
+            w.block.require((size >= 0) & (size <= LARGEST_DIM), complaint)
 
-    def polynomial(expr: Expr) -> Scalar:
-        return sum((w.product([factor, *map(atom, atoms)]) for atoms, factor in expr.terms), w.number(0))
+    def divide(dividend: Index, divisor: Index) -> Value:
+        """Rounded down. The sizes are untested, so the divisor may be 0."""
+        top, bottom = w.number(dividend), w.number(divisor).equals(0).choose(1, w.number(divisor))
+        is_rounded_up = ~(top % bottom).equals(0) & ((top < 0) ^ (bottom < 0))
+        return top / bottom - is_rounded_up.to(INT64)
 
-    def atom(each: Atom) -> Scalar:
-        if isinstance(each, Symbol):
-            return given[each.name]
-        args = list(map(polynomial, each.args))
-        if each.op == "//":
-            top, bottom = args[0], args[1].equals(0).choose(1, args[1])
-            is_rounded_up = ~(top % bottom).equals(0) & ((top < 0) ^ (bottom < 0))
-            return top / bottom - is_rounded_up.to(INT64)
-        least, most = reduce(Scalar.minimum, args), reduce(Scalar.maximum, args)
-        return least if each.op == "min" else most if each.op == "max" else most * least.minimum(1)
-
-    return polynomial
+    return lambda expression: w.number(evaluated(expression, given, divide))

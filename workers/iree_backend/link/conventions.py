@@ -7,9 +7,6 @@ DEVICE = "!vm.ref<!hal.device>"
 LIST = "!vm.list<?>"
 FUNCTION_ATTRIBUTES = "attributes {vm.unwind, vm.yield, inlining_policy = #util.inline.never}"
 
-DEVICE_LOCAL, TRANSFER_AND_STORAGE = 48, 3075
-"""A CPU's allocator adds all other uses, so one kind of buffer serves every request."""
-
 INVALID_ARGUMENT, OUT_OF_RANGE = 3, 11
 """IREE's statuses, which a session reports as faults of the inputs."""
 REPORT_LENGTH = 4

@@ -13,9 +13,10 @@ from iree.compiler.passmanager import PassManager
 
 from farm_runtime.bundle.parameters import SCOPE, parameter_key
 from workers.iree_backend.mlir.contexts import new_context
+from workers.iree_backend.mlir.dispatch import executable
+from workers.iree_backend.mlir.procedure import EXECUTABLE
 from workers.iree_backend.stages.generating import MARKER
 from workers.iree_backend.ways.generating import NodeCode
-from workers.iree_backend.ways.writer import EXECUTABLE
 
 
 class _InlineConstants(onnx_importer.ContextCache):  # type: ignore[misc]
@@ -59,13 +60,7 @@ def _around_main(codes: Sequence[NodeCode], kernels: str) -> list[str]:
         parts += [kernels, *declarations, f"util.initializer {{\n{loading}\nutil.return\n}}"]
     if routines := [routine for code in codes for routine in code.routines]:
         exports = (export for code in codes for export in code.exports)
-        parts += [
-            f"stream.executable private @{EXECUTABLE} {{",
-            *exports,
-            "builtin.module {",
-            *routines,
-            "}\n}",
-        ]
+        parts.append(executable(EXECUTABLE, exports, routines))
     return parts
 
 

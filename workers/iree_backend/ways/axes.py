@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from workers.iree_backend.mlir.scalars import Scalar
-from workers.iree_backend.ways.writer import INT64, Number, Writer
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.sizes import Index
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.ways.writer import Writer
 
 
-def read_axes(w: Writer, place: int, rank: int, default: int = 0) -> list[Scalar]:
+def read_axes(w: Writer, place: int, rank: int, default: int = 0) -> list[Value]:
     """Counted from the front, in range and distinct. Without the operand they are the first `default` ones."""
     given = w.integers(place) if w.optional(place) else list(map(w.number, range(default)))
-    axes: list[Scalar] = []
+    axes: list[Value] = []
     for each in given:
         w.require((each >= -rank) & (each < rank), "an axis is out of range")
         axis = (each < 0).choose(each + rank, each)
@@ -20,8 +22,8 @@ def read_axes(w: Writer, place: int, rank: int, default: int = 0) -> list[Scalar
 
 
 def by_axis(
-    w: Writer, axes: Sequence[Scalar], values: Sequence[Number], otherwise: Sequence[Number]
-) -> list[Scalar]:
+    w: Writer, axes: Sequence[Value], values: Sequence[Index], otherwise: Sequence[Index]
+) -> list[Value]:
     """`otherwise`, with each of `values` put at its axis."""
     if len(values) != len(axes):
         raise NotImplementedError(f"the operands of {w.site.node.op_type} differ in length")
@@ -31,7 +33,7 @@ def by_axis(
     return spread
 
 
-def picked(w: Writer, values: Sequence[Number], place: Scalar) -> Scalar:
+def picked(w: Writer, values: Sequence[Index], place: Value) -> Value:
     """1 for a place that there is not."""
     found = w.number(1)
     for number, value in enumerate(values):
@@ -39,11 +41,11 @@ def picked(w: Writer, values: Sequence[Number], place: Scalar) -> Scalar:
     return found
 
 
-def count_below(w: Writer, axes: Sequence[Scalar], limit: int) -> Scalar:
+def count_below(w: Writer, axes: Sequence[Value], limit: int) -> Value:
     return sum(((axis < limit).to(INT64) for axis in axes), w.number(0))
 
 
-def around(w: Writer, shape: Sequence[Scalar], axis: Number) -> tuple[Scalar, Scalar, Scalar]:
+def around(w: Writer, shape: Sequence[Value], axis: Index) -> tuple[Value, Value, Value]:
     """The shape as three dims, of which the middle one is `axis`."""
     axis = w.number(axis)
     before = w.product((axis > place).choose(size, 1) for place, size in enumerate(shape))

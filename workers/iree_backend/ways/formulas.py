@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from onnx_ir import DataType
-
 from workers.iree_backend.mlir import loops
-from workers.iree_backend.mlir.loops import Size, Tensor
-from workers.iree_backend.mlir.scalars import Block, Scalar
+from workers.iree_backend.mlir.elements import INDEX
+from workers.iree_backend.mlir.loops import Tensor
+from workers.iree_backend.mlir.sizes import Index
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.generating import CodeSite, CodeWay, NodeCode
 from workers.iree_backend.ways.narrow import held_as
+from workers.iree_backend.ways.writer import widened
 
-Element = Callable[..., Scalar]
-"""Takes the site, then a Scalar for each operand, or None for one that is left out."""
+Element = Callable[..., Value]
+"""Takes the site, then a Value for each operand, or None for one that is left out."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Formula(CodeWay):
         given = {place: each for place, each in enumerate(operands) if each}
         sizes = _broadcast_sizes(site, given)
 
-        def body(*elements: Scalar) -> Scalar:
-            by_place = dict(zip(given, map(_widened, elements) if self.widens else elements, strict=True))
+        def body(*elements: Value) -> Value:
+            by_place = dict(zip(given, map(widened, elements) if self.widens else elements, strict=True))
             return self.element(site, *map(by_place.get, range(len(operands))))
 
         reads = [
@@ -42,13 +43,13 @@ class Formula(CodeWay):
         )
 
 
-def plain(function: Callable[..., Scalar]) -> Element:
+def plain(function: Callable[..., Value]) -> Element:
     """For a formula that reads no attribute."""
     return lambda _site, *operands: function(*operands)
 
 
-def _broadcast_sizes(site: CodeSite, given: Mapping[int, Tensor]) -> list[Size]:
-    sizes: list[Size] = []
+def _broadcast_sizes(site: CodeSite, given: Mapping[int, Tensor]) -> list[Index]:
+    sizes: list[Index] = []
     for axis, static in enumerate(site.dims(site.result), -site.rank(site.result)):
         spanning = {
             site.symbolic(site[place])[axis]: tensor.sizes[axis]
@@ -57,16 +58,8 @@ def _broadcast_sizes(site: CodeSite, given: Mapping[int, Tensor]) -> list[Size]:
         }
         first, *others = spanning.values() or [1]
         for other in others:
-            _require_equal(site.block, first, other)
+            # No analysis proved them equal, and a loop would read past the end of the shorter.
+            size = first if isinstance(first, Value) else site.block.constant(first, INDEX)
+            site.block.require(size.equals(other), "mismatched size for broadcast")
         sizes.append(first if static is None else static)
     return sizes
-
-
-def _require_equal(block: Block, first: Size, second: Size) -> None:
-    """For dims that no analysis proved equal. A loop would read past the end of the shorter."""
-    equal = block.add(f"arith.cmpi eq, {loops.index(block, first)}, {loops.index(block, second)} : index")
-    block.lines.append(f'cf.assert {equal}, "mismatched size for broadcast" {block.location}')
-
-
-def _widened(element: Scalar) -> Scalar:
-    return element.to(DataType.FLOAT) if element.is_float and element.dtype.bitwidth < 32 else element

@@ -9,12 +9,14 @@ import onnx_ir as ir
 from farm_runtime.bundle.target import Target
 from passes.shapes import ShapeAnalysis
 from workers.iree_backend.mlir import loops
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.block import Block
+from workers.iree_backend.mlir.elements import tensor_type
+from workers.iree_backend.mlir.listing import signature
 from workers.iree_backend.mlir.loops import Tensor
-from workers.iree_backend.mlir.scalars import Block
 from workers.iree_backend.ways.entry import Way
 from workers.iree_backend.ways.narrow import held_as
 from workers.iree_backend.ways.site import Site
-from workers.iree_backend.ways.writer import Array
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class CodeSite(Site):
         self.block = Block(f"f{number}", 'loc("{}")'.format(re.sub(r"\W", "_", node.name or "")))
 
     def type_of(self, value: ir.Value) -> str:
-        return loops.tensor_type(self.dims(value), held_as(self.dtype(value)))
+        return tensor_type(self.dims(value), held_as(self.dtype(value)))
 
     @property
     def arguments(self) -> dict[str, str]:
@@ -68,10 +70,10 @@ class CodeSite(Site):
                 if declared == result.type
                 else self.block.add(f"tensor.cast {name} : {result.type} to {declared}")
             )
-        return self.function(self.arguments, "\n".join(self.block.lines), names)
+        return self.function(self.arguments, self.block.text, names)
 
     def function(self, arguments: Mapping[str, str], body: str, results: Sequence[str]) -> str:
-        takes = ", ".join(f"{name}: {kind}" for name, kind in arguments.items())
+        takes = signature(list(arguments.items()))
         gives = ", ".join(map(self.type_of, self.node.outputs))
         last = f"return {', '.join(results)} : {gives}"
         return f"func.func @{self.block.prefix}({takes}) -> ({gives}) {{\n{body}\n{last}\n}}"

@@ -14,7 +14,7 @@ from passes.graph.edges import constant_of, operands
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
-from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
+from workers.iree_backend.kernels.writing.evaluation import READABLE
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term, apply, load, number, walk
 from workers.iree_backend.kernels.writing.views import Buffer, Shape, UnfitError, View
 from workers.iree_backend.ways.entry import Entry, Way
@@ -60,7 +60,7 @@ class Knowledge:
 
     def dtype(self, value: ir.Value) -> ir.DataType:
         dtype = self.shapes.dtype(value)
-        if isinstance(dtype, Unknown) or dtype not in ELEMENTS:
+        if isinstance(dtype, Unknown) or dtype not in READABLE:
             raise UnfitError("no kernel has this type")
         return dtype
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.site import Site
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
@@ -45,7 +45,7 @@ def held_as(dtype: DataType) -> DataType:
     return DataType.UINT8 if dtype in NARROW else dtype
 
 
-def decoded(byte: Scalar, dtype: DataType) -> Scalar:
+def decoded(byte: Value, dtype: DataType) -> Value:
     """As a float32 or an int32."""
     code = byte.to(_INT32)
     if dtype in _INTEGERS:
@@ -62,7 +62,7 @@ def decoded(byte: Scalar, dtype: DataType) -> Scalar:
     return is_nan.choose(math.nan, (code < _SIGN).choose(value, -value))
 
 
-def encoded(site: Site, x: Scalar, dtype: DataType) -> Scalar:
+def encoded(site: Site, x: Value, dtype: DataType) -> Value:
     if dtype in _INTEGERS:
         # onnxruntime rounds here, with ties away from 0, and then keeps the low bits.
         number = x.apply("math.round") if x.is_float else x
@@ -83,7 +83,7 @@ def encoded(site: Site, x: Scalar, dtype: DataType) -> Scalar:
     return x.is_nan().choose(_NAN, size) | sign
 
 
-def _as_power(x: Scalar, rounding: str, *, saturates: bool) -> Scalar:
+def _as_power(x: Value, rounding: str, *, saturates: bool) -> Value:
     """The code is the exponent of a power of two, from 2^-127 on. 255 is NaN."""
     bits = abs(x).bits_as(_INT32)
     least = 1 << 22

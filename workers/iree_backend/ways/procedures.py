@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.ways.generating import CodeSite, CodeWay, NodeCode
-from workers.iree_backend.ways.writer import Array, Writer
+from workers.iree_backend.ways.writer import Writer
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,14 @@ from workers.iree_backend.kernels.families.head import Direct, Head, Tiled
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
-from workers.iree_backend.kernels.writing.functions import exp_of_negative
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
-from workers.iree_backend.mlir.builder import Index, Pointer, Span, Value
+from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.fast_functions import above, exp_of_negative
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index, lesser
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span, over_lanes
 
 _MOST_QUERIES = 132
 LOWEST = -3.4028234663852886e38
@@ -114,10 +118,10 @@ class Workgroup:
         self.rows = queries if blocks == 1 else (block + 1) * queries // blocks - self.first
         self.length = kernel.length.constant
         most_rows, most_keys = kernel.block[0] + kernel.scoring.rows, kernel.block[1]
-        self.greatest, self.norms = (code.scratch("f32", most_rows) for _ in range(2))
+        self.greatest, self.norms = (code.scratch(FLOAT, most_rows) for _ in range(2))
 
         def query(row: Index) -> Pointer:
-            return frame.address(kernel.queries, batch, head, self.first + code.least(row, self.rows - 1))
+            return frame.address(kernel.queries, batch, head, self.first + lesser(row, self.rows - 1))
 
         self.head = Head(
             frame=frame,
@@ -129,8 +133,8 @@ class Workgroup:
             depth=typical(kernel.queries.shape[3]),
             width=typical(kernel.columns),
             most_keys=most_keys,
-            scores=code.scratch("f32", most_keys * kernel.scoring.rows),
-            sums=code.scratch("f32", most_rows * kernel.pitch),
+            scores=code.scratch(FLOAT, most_keys * kernel.scoring.rows),
+            sums=code.scratch(FLOAT, most_rows * kernel.pitch),
             pitch=kernel.pitch,
         )
 
@@ -156,10 +160,10 @@ class Workgroup:
     def write(self) -> None:
         code, kernel, head, height = self.code, self.kernel, self.head, self.kernel.scoring.rows
         for row in code.range(0, self.rows + (height - 1)):
-            (self.greatest + row).store(code.value(LOWEST, "f32"))
-            (self.norms + row).store(code.value(0, "f32"))
+            (self.greatest + row).store(code.constant(LOWEST, FLOAT))
+            (self.norms + row).store(code.constant(0, FLOAT))
             for column in code.range(0, head.pitch, self.lanes):
-                (head.sums + (row * head.pitch + column)).store(code.value(0, "f32", self.lanes))
+                (head.sums + (row * head.pitch + column)).store(code.constant(0, FLOAT, self.lanes))
         tiled, direct = Tiled(head, kernel.scoring, kernel.weighing), Direct(head, self.lanes, self.rows)
         queries = code.size(kernel.queries.shape[2])
         if not (kernel.may_be_a_step and head.query_stride == 1 and head.has_dense_keys(self.lanes)):
@@ -167,7 +171,7 @@ class Workgroup:
         elif isinstance(queries, int):
             self._attend(direct if queries <= height else tiled, self.rows)
         else:
-            with code.when(is_step := code.compare(queries, "sle", height)):
+            with code.when(is_step := queries <= height):
                 self._attend(direct, 1)
             with code.when(~is_step):
                 self._attend(tiled, self.rows)
@@ -178,7 +182,7 @@ class Workgroup:
         code, most_keys, (begin, end) = self.code, self.head.most_keys, self.keys()
         is_even = self.length is not None and self.length % most_keys == 0
         for start in code.range(begin, end, most_keys):
-            count = most_keys if is_even else code.least(end - start, most_keys)
+            count = most_keys if is_even else lesser(end - start, most_keys)
             products.prepare(start, count)
             for first in code.range(0, rows, self.kernel.scoring.rows):
                 needed = self.keys_for(first, start, count)
@@ -189,31 +193,31 @@ class Workgroup:
     def _weigh_scores(self, first: Index, start: Index, count: Index) -> None:
         """Turns scores into weights, against the greatest score so far, and rescales the earlier sums to that."""
         code, kernel, head, lanes, length = self.code, self.kernel, self.head, self.lanes, self.length
-        rows = code.least(self.rows - first, kernel.scoring.rows)
-        tops = code.scratch("f32", kernel.scoring.rows)
+        rows = lesser(self.rows - first, kernel.scoring.rows)
+        tops = code.scratch(FLOAT, kernel.scoring.rows)
         for row in code.range(0, rows):
             scores = head.scores + (row * head.most_keys - start)
-            greatest = [code.value((self.greatest + (first + row)).load(), "", lanes)]
+            greatest = [(self.greatest + (first + row)).load().spread(lanes)]
             for span in code.spans(start, count, lanes, greatest, None if length is None else length % lanes):
                 known = {kernel.product: (scores + span.start).load(span.lanes)}
                 value = head.at(self.first + first + row, span, known).vector(kernel.scores)
                 value = span.filled(self.masked(value, first + row, span), lanes, -math.inf)
                 (scores + span.start).store(value)
-                greatest[0] = code.above(greatest[0], value)
-            (tops + row).store(code.across(greatest[0], code.above))
+                greatest[0] = above(greatest[0], value)
+            (tops + row).store(over_lanes(greatest[0], above))
         for row in code.range(0, rows):
-            top, total = (tops + row).load(), [code.value(0, "f32", lanes)]
+            top, total = (tops + row).load(), [code.constant(0, FLOAT, lanes)]
             greatest_so_far, norm = self.greatest + (first + row), self.norms + (first + row)
             for key in code.range(0, count, lanes, total):
                 place = head.scores + (row * head.most_keys + key)
                 place.store(weights := exp_of_negative(place.load(lanes) - top))
                 total[0] += weights
             if length is not None and length <= head.most_keys:
-                norm.store(code.across(total[0], operator.add))
+                norm.store(over_lanes(total[0], operator.add))
                 continue
             shrinking = exp_of_negative(greatest_so_far.load() - top)
             greatest_so_far.store(top)
-            norm.store(norm.load() * shrinking + code.across(total[0], operator.add))
+            norm.store(norm.load() * shrinking + over_lanes(total[0], operator.add))
             self._scale(first + row, shrinking)
 
     def _scale(self, row: Index, factor: Value) -> None:
@@ -229,10 +233,10 @@ class Workgroup:
         self._scale(row, 1 / norm)
         if kernel.filler is None:
             return
-        with code.when(code.compare(norm, "ule" if kernel.filler.hides_nan else "ole", 0)):
+        with code.when(norm.compared("ule" if kernel.filler.hides_nan else "ole", 0)):
             weight = Evaluation(head.frame, span=Span(0, 0))(kernel.filler.weight)
             for span in code.spans(0, head.width, self.lanes):
-                total = [code.value(0, "f32", span.lanes)]
+                total = [code.constant(0, FLOAT, span.lanes)]
                 for key in code.range(0, code.size(kernel.length), carried=total):
                     total[0] += head.at(key, span).vector(kernel.values) * weight
                 (head.sums + (row * head.pitch + span.start)).store(total[0])

@@ -10,7 +10,10 @@ from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kern
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
-from workers.iree_backend.mlir.builder import Index, Pointer, Span
+from workers.iree_backend.mlir.elements import FLOAT, UINT8
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index, lesser
+from workers.iree_backend.mlir.vectors import Span, first_lanes
 
 _ROWS = 16
 _STAGED_BYTES = 32 << 10
@@ -62,15 +65,15 @@ class BlockedProduct(Kernel):
         shares, first_row = code.size(Expr.of(self.grid()[0])), down * _ROWS
         first_panel = across * self._panels // shares
         panels = (across + 1) * self._panels // shares - first_panel
-        rows = code.least(code.size(self.rows) - first_row, _ROWS)
+        rows = lesser(code.size(self.rows) - first_row, _ROWS)
         block_bytes = codes.block // codes.chunk * codes.chunk_bytes
         slab = -(-self._blocks // -(-self._blocks // (_STAGED_BYTES // _ROWS // block_bytes)))
-        staged = code.scratch("i8", _ROWS * slab * block_bytes)
-        sums = code.scratch("f32", _ROWS * self._most_panels * width)
+        staged = code.scratch(UINT8, _ROWS * slab * block_bytes)
+        sums = code.scratch(FLOAT, _ROWS * self._most_panels * width)
         for at in code.range(0, panels * rows * width, width):
-            (sums + at).store(code.value(0, "f32", width))
+            (sums + at).store(code.constant(0, FLOAT, width))
         for first in code.range(0, self._blocks, slab):
-            blocks = code.least(self._blocks - first, slab)
+            blocks = lesser(self._blocks - first, slab)
             for row in code.range(0, rows):
                 self._stage(frame, first_row + row, first, blocks, staged + row * slab * block_bytes)
             for number in code.range(0, panels):
@@ -83,7 +86,7 @@ class BlockedProduct(Kernel):
         columns, start = typical(self.columns), first_panel * width
         for row in code.range(0, rows):
             for span in code.spans(
-                start, code.least(panels * width, columns - start), width, ragged=columns % width
+                start, lesser(panels * width, columns - start), width, ragged=columns % width
             ):
                 total = (sums + ((span.start - start) * rows + row * width)).load(span.lanes)
                 self.store(Evaluation(frame, first_row + row, span=span, known={self.total: total}))
@@ -94,8 +97,7 @@ class BlockedProduct(Kernel):
         for chunk in code.range(0, blocks * (codes.block // lanes)):
             start, mask = first * codes.block + chunk * lanes, None
             if self.depth % codes.block:
-                left = code.convert("trunci", code.value(self.depth - start, "i64"), "i32")
-                mask = code.compare(code.counting(lanes, "i32"), "slt", left)
+                mask = first_lanes(code.number(self.depth - start), lanes)
             span = Span(start, lanes, mask)
             x = span.filled(Evaluation(frame, row, span=span).vector(self.source), lanes, 0)
             codes.stage(x, staged + chunk * codes.chunk_bytes)

@@ -16,7 +16,10 @@ from workers.iree_backend.kernels.families.turn import Turn
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import Buffer, View
-from workers.iree_backend.mlir.builder import Index, Pointer, Span, Value
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index, greater, lesser
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span, shuffle
 
 
 @dataclass(frozen=True)
@@ -74,17 +77,17 @@ class Caching(Sealed):
         )
         number, has_place = batch * self.heads + head, self.turn.has_place(frame, batch)
         queries, *caches = (frame.pointers[result] for result in self.results)
-        with code.when(code.compare(block, "eq", 0)):
+        with code.when(block.equals(0)):
             for cache, past in zip(caches, self.past, strict=False):
                 with code.when(~cache.is_at(frame.address(past))):
-                    kept = code.least(start, code.size(past.shape[2]))
+                    kept = lesser(start, code.size(past.shape[2]))
                     self._carry_over(frame, cache + number * room * width, past, kept, start + new)
-        for token in code.range(block * self._tokens, code.least((block + 1) * self._tokens, new)):
+        for token in code.range(block * self._tokens, lesser((block + 1) * self._tokens, new)):
             position = self._position(frame, token, start)
             for member in code.range(0, self.group):
                 place = queries + ((number * new + token) * self.group + member) * width
                 self._put(frame, self.new[0], (batch, token, head * self.group + member), position, place)
-            with code.when(has_place & code.compare(start + token, "slt", room)):
+            with code.when(has_place & (code.number(start + token) < room)):
                 for cache, term, turned in zip(caches, self.new[1:], (position, None), strict=True):
                     self._put(
                         frame,
@@ -103,7 +106,7 @@ class Caching(Sealed):
                 (cache + (row * width + span.start)).store(line)
         for row in code.range(end, code.size(self.turn.room)):
             for span in code.spans(0, width, 4 * self.cpu.lanes):
-                (cache + (row * width + span.start)).store(code.value(0, cache.element, span.lanes))
+                (cache + (row * width + span.start)).store(code.constant(0, cache.element, span.lanes))
 
     def _position(self, frame: Frame, token: Index, start: Index) -> Index | None:
         """A first prompt counts on from the very first of the positions that are given."""
@@ -113,8 +116,8 @@ class Caching(Sealed):
         if given is not None:
             first = Evaluation(frame, 0, span=Span(0, 0))(given) + token
             own = Evaluation(frame, frame.workgroup[2], span=Span(token, 0))(given)
-            position = code.select(self.turn.is_first(frame), first, own)
-        return code.least(code.most(position, 0), code.size(self.rotary.shape[0]) - 1)
+            position = self.turn.is_first(frame).choose(first, own)
+        return lesser(greater(position, 0), code.size(self.rotary.shape[0]) - 1)
 
     def _put(
         self, frame: Frame, term: Term, row: Sequence[Index], position: Index | None, place: Pointer
@@ -126,7 +129,7 @@ class Caching(Sealed):
             return Evaluation(frame, *row, span=Span(start, lanes)).vector(term)
 
         def put(start: Index, line: Value) -> None:
-            (place + start).store(code.convert("truncf", line, place.element))
+            (place + start).store(line.to(place.element))
 
         for span in code.spans(0, half, self.cpu.lanes):
             assert rotary and position is not None
@@ -134,9 +137,9 @@ class Caching(Sealed):
             cos, sin = tables.vector(rotary.cos), tables.vector(rotary.sin)
             if rotary.is_interleaved:
                 pairs = given(2 * at, 2 * lanes)
-                x, y = (code.shuffle(pairs, pairs, range(first, 2 * lanes, 2)) for first in (0, 1))
+                x, y = (shuffle(pairs, pairs, range(first, 2 * lanes, 2)) for first in (0, 1))
                 woven = [lane + lanes * side for lane in range(lanes) for side in (0, 1)]
-                put(2 * at, code.shuffle(x * cos - y * sin, y * cos + x * sin, woven))
+                put(2 * at, shuffle(x * cos - y * sin, y * cos + x * sin, woven))
             else:
                 x, y = given(at, lanes), given(at + half, lanes)
                 put(at, x * cos - y * sin)

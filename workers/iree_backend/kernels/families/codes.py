@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import onnx_ir as ir
+from onnx_ir import DataType
 
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, loads
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
+from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
-from workers.iree_backend.mlir.builder import BYTES, Index, Pointer, Span, Value
+from workers.iree_backend.mlir.elements import FLOAT, INT32, INT64, UINT8, bytes_of
+from workers.iree_backend.mlir.fast_functions import above, fma
+from workers.iree_backend.mlir.llvm import Pointer, frozen, round_to_even
+from workers.iree_backend.mlir.sizes import Index, leftover, lesser
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span, over_lanes, reinterpret, shuffle
 
 _LONGEST_CHUNK = 32
 """The most that share one scale of the activations. Sums of that many 4-bit products fit in 16 bits."""
@@ -29,8 +35,8 @@ class Codes:
     tile: Tile
     bits: int
     block: int
-    zero_points: str
-    """The element that they are kept as. Without any, they are in the middle of the codes' range."""
+    zero_points: DataType | None
+    """The type that they are kept as. Without any, they are in the middle of the codes' range."""
 
     @property
     def is_quantising(self) -> bool:
@@ -40,7 +46,7 @@ class Codes:
     @property
     def shift(self) -> int:
         """What is taken off codes and zero points alike, for an instruction on signed bytes."""
-        return 128 * (self.bits == 8 and self.tile.dot.activations == ir.DataType.INT8)
+        return 128 * (self.bits == 8 and self.tile.dot.activations == DataType.INT8)
 
     @property
     def words(self) -> int:
@@ -50,20 +56,21 @@ class Codes:
     @property
     def length(self) -> int:
         """Of one block of a panel, in words."""
-        return self.tile.width * (4 * (self.words + 1) + BYTES.get(self.zero_points, 0)) // 4
+        zero_point = bytes_of(self.zero_points) if self.zero_points else 0
+        return self.tile.width * (4 * (self.words + 1) + zero_point) // 4
 
     @property
     def chunk(self) -> int:
         return min(self.block, _LONGEST_CHUNK)
 
     @property
-    def staged_element(self) -> str:
-        return ELEMENTS[self.tile.dot.weights]
+    def staged_element(self) -> DataType:
+        return self.tile.dot.weights
 
     @property
     def chunk_bytes(self) -> int:
         """Of staged activations. Rounded ones are followed by their scale, and by their sum times the zero point."""
-        return self.chunk * BYTES[self.staged_element] + 8 * self.is_quantising
+        return self.chunk * bytes_of(self.staged_element) + 8 * self.is_quantising
 
     @property
     def _steps(self) -> int:
@@ -76,63 +83,68 @@ class Codes:
 
     def stage(self, x: Value, place: Pointer) -> None:
         """Writes a chunk of activations as `multiply` reads it."""
-        code, group, per_word = x.code, self.tile.dot.group, 32 // self.bits
+        group, per_word = self.tile.dot.group, 32 // self.bits
         if not self.is_quantising:
-            place.of("f32").store(x)
+            place.of(FLOAT).store(x)
             return
-        largest = code.across(code.apply("math.absf", x), code.above)
-        rounded = code.generic(
-            "llvm.intr.roundeven", [x * (127 / code.above(largest, 1e-36))], "", "f32", x.lanes
-        )
-        whole = code.generic("llvm.freeze", [code.convert("fptosi", rounded, "i32")], "", "i32", x.lanes)
-        whole = code.convert("trunci", whole, self.staged_element)
+        largest = over_lanes(abs(x), above)
+        rounded = round_to_even(x * (127 / above(largest, 1e-36)))
+        whole = frozen(rounded.to(INT32)).to(self.staged_element)
         order = [
             word + field * self._steps + step
             for word in range(0, self.chunk, per_word)
             for step in range(self._steps)
             for field in range(group)
         ]
-        place.of(self.staged_element).store(code.shuffle(whole, whole, order))
-        scale, after = largest / 127, (place + (self.chunk_bytes - 8)).of("f32")
+        place.of(self.staged_element).store(shuffle(whole, whole, order))
+        scale, after = largest / 127, (place + (self.chunk_bytes - 8)).of(FLOAT)
         after.store(scale)
         # The sum is of floats, so that it carries a NaN or an infinity to the results.
-        total = code.across(rounded, lambda one, other: one + other)
+        total = over_lanes(rounded, lambda one, other: one + other)
         (after + 1).store(total * scale * (-1 if self.zero_points else -self._middle))
 
     def multiply(
-        self, staged: Pointer, pitch: Value, rows: Value, blocks: Value, panel: Pointer, sums: Pointer
+        self,
+        code: Code,
+        staged: Pointer,
+        pitch: Value,
+        rows: Value,
+        blocks: Value,
+        panel: Pointer,
+        sums: Pointer,
     ) -> None:
         """Adds to `sums`, whose rows lie side by side. The rows of `staged` are `pitch` bytes apart."""
-        code, whole = rows.code, rows - rows % self.tile.rows
+        whole = rows - leftover(rows, self.tile.rows)
+        add = self._of_integers if self.is_quantising else self._of_floats
         for start, stop, height in ((0, whole, self.tile.rows), (whole, rows, 1)):
             for first in code.range(start, stop, height):
                 starts = [staged + (first + row) * pitch for row in range(height)]
                 places = self.tile.places(sums + first * self.tile.width, height, self.tile.width)
-                (self._of_integers if self.is_quantising else self._of_floats)(starts, blocks, panel, places)
+                add(code, starts, blocks, panel, places)
 
     def _of_floats(
-        self, rows: Sequence[Pointer], blocks: Value, panel: Pointer, places: Sequence[Pointer]
+        self, code: Code, rows: Sequence[Pointer], blocks: Value, panel: Pointer, places: Sequence[Pointer]
     ) -> None:
-        code, tile = blocks.code, self.tile
+        tile = self.tile
         totals = tile.zeros(code, len(rows))
         for number in code.range(0, blocks, carried=totals):
             block = self._fetched(panel, number)
             for word in code.range(0, self.words, carried=totals):
                 for step in range(self._steps):
                     weights = [
-                        (code.convert("sitofp", self._codes(block, word, step, vector), "f32") - zero) * scale
+                        (self._codes(block, word, step, vector).to(FLOAT) - zero) * scale
                         for vector, (scale, zero) in enumerate(self._scales(block))
                     ]
                     at = number * self.block + word * self._steps + step
-                    self._add(totals, weights, [tile.word(row.of("f32") + at) for row in rows])
+                    self._add(totals, weights, [tile.word(row.of(FLOAT) + at) for row in rows])
         for place, total in zip(places, totals, strict=True):
             place.store(place.load(tile.lanes) + total)
 
     def _of_integers(
-        self, rows: Sequence[Pointer], blocks: Value, panel: Pointer, places: Sequence[Pointer]
+        self, code: Code, rows: Sequence[Pointer], blocks: Value, panel: Pointer, places: Sequence[Pointer]
     ) -> None:
-        code, tile, chunks = blocks.code, self.tile, self.block // self.chunk
-        words, element = self.words // chunks, ELEMENTS[tile.dot.activations]
+        tile, chunks = self.tile, self.block // self.chunk
+        words, element = self.words // chunks, tile.dot.activations
         for number in code.range(0, blocks):
             block = self._fetched(panel, number)
             for chunk in code.range(0, chunks):
@@ -141,7 +153,7 @@ class Codes:
                 for word in range(words):
                     for step in range(self._steps):
                         weights = [
-                            code.reinterpret(self._codes(block, chunk * words + word, step, vector), element)
+                            reinterpret(self._codes(block, chunk * words + word, step, vector), element)
                             for vector in range(tile.vectors)
                         ]
                         at = 4 * (word * self._steps + step)
@@ -150,12 +162,12 @@ class Codes:
                         )
                 scales = self._scales(block)
                 for at, (place, total) in enumerate(zip(places, totals, strict=True)):
-                    after = (here[at // tile.vectors] + (self.chunk_bytes - 8)).of("f32")
+                    after = (here[at // tile.vectors] + (self.chunk_bytes - 8)).of(FLOAT)
                     (scale, zero), offset = scales[at % tile.vectors], (after + 1).load()
-                    exact = code.convert("sitofp", tile.widened(total), "f32")
+                    exact = tile.widened(total).to(FLOAT)
                     offset = offset * zero if self.zero_points else offset
-                    centred = code.apply("math.fma", exact, after.load(), offset)
-                    place.store(code.apply("math.fma", centred, scale, place.load(tile.lanes)))
+                    centred = fma(exact, after.load(), offset)
+                    place.store(fma(centred, scale, place.load(tile.lanes)))
 
     def _add(self, totals: list[Value], weights: Sequence[Value], words: Sequence[Value]) -> None:
         for row, word in enumerate(words):
@@ -165,26 +177,24 @@ class Codes:
     def _fetched(self, panel: Pointer, number: Index) -> Pointer:
         block = panel + number * self.length
         for ahead in range(0, 4 * self.length, CACHE_LINE):
-            (block.of("i8") + (_PREFETCH_BYTES + ahead)).prefetch()
+            (block.of(UINT8) + (_PREFETCH_BYTES + ahead)).prefetch()
         return block
 
     def _codes(self, block: Pointer, word: Index, step: int, vector: int) -> Value:
         tile, field = self.tile, 32 // self.tile.dot.group
         raw = (block + (word * tile.width + vector * tile.lanes)).load(tile.lanes)
         mask = sum((1 << self.bits) - 1 << at for at in range(0, 32, field))
-        return raw if self._steps == 1 else (raw >> step * self.bits) & mask
+        return raw if self._steps == 1 else (raw.to(DataType.UINT32) >> step * self.bits).to(INT32) & mask
 
     def _scales(self, block: Pointer) -> list[tuple[Value, Value | int]]:
         """For each vector of columns, with its zero points."""
-        code, tile = block.address.code, self.tile
-        scales = (block + self.words * tile.width).of("f32")
-        zeros = (scales + tile.width).of(self.zero_points)
+        tile = self.tile
+        scales = (block + self.words * tile.width).of(FLOAT)
+        zeros = (scales + tile.width).of(self.zero_points or FLOAT)
         return [
             (
                 (scales + at).load(tile.lanes),
-                code.convert("extf", (zeros + at).load(tile.lanes), "f32")
-                if self.zero_points
-                else self._middle,
+                (zeros + at).load(tile.lanes).to(FLOAT) if self.zero_points else self._middle,
             )
             for at in range(0, tile.width, tile.lanes)
         ]
@@ -213,23 +223,23 @@ class CodePacking(Kernel):
         (packed,), (columns, length) = self.results, map(code.size, self.source.shape)
         blocks = length // (4 * codes.words)
         for lane in code.range(0, width):
-            column = code.least(number * width + lane, columns - 1)
+            column = lesser(number * width + lane, columns - 1)
             for block in code.range(0, blocks):
                 place = frame.pointers[packed] + (number * blocks + block) * codes.length
                 for word in code.range(0, codes.words):
                     raw = frame.address(self.source, column, (block * codes.words + word) * 4).word()
-                    flipped = code.binary("xor", raw, 0x80808080) if codes.shift else raw
+                    flipped = raw ^ 0x80808080 if codes.shift else raw
                     (place + (word * width + lane)).store(flipped)
-                scales = (place + codes.words * width).of("f32")
+                scales = (place + codes.words * width).of(FLOAT)
                 (scales + lane).store(Evaluation(frame, column, span=Span(block, 0))(self.scales))
-                if self.zero_points:
+                if self.zero_points and codes.zero_points:
                     zero = self._zero_point(frame, self.zero_points, column, block) - codes.shift
                     place = (scales + width).of(codes.zero_points) + lane
-                    place.store(code.convert("truncf", zero, codes.zero_points))
+                    place.store(zero.to(codes.zero_points))
 
     def _zero_point(self, frame: Frame, given: Term, column: Index, block: Index) -> Value:
-        code, bits = frame.code, self.codes.bits
-        if given.dtype != ir.DataType.UINT8:
+        bits = self.codes.bits
+        if given.dtype != DataType.UINT8:
             return Evaluation(frame, column, span=Span(block, 0))(given)
-        byte = code.convert("extui", Evaluation(frame, column, span=Span(block * bits // 8, 0))(given), "i64")
-        return code.convert("sitofp", (byte >> block * bits % 8) & (1 << bits) - 1, "f32")
+        byte = Evaluation(frame, column, span=Span(block * bits // 8, 0))(given).to(DataType.UINT64)
+        return ((byte >> leftover(block * bits, 8)) & (1 << bits) - 1).to(INT64).to(FLOAT)

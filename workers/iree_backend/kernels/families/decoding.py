@@ -19,10 +19,13 @@ from workers.iree_backend.kernels.families.kernel import (
 )
 from workers.iree_backend.kernels.families.turn import Turn
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
-from workers.iree_backend.kernels.writing.functions import exp_of_negative
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
-from workers.iree_backend.mlir.builder import Index, Span, Value
+from workers.iree_backend.mlir.elements import FLOAT, INT32
+from workers.iree_backend.mlir.fast_functions import above, exp_of_negative
+from workers.iree_backend.mlir.sizes import Index, greater, leftover, lesser
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span, listed
 
 _ENOUGH_WORKGROUPS = 16
 _LEAST_SHARE = 64
@@ -74,31 +77,29 @@ class _Share(Workgroup):
         self.own, self.shares = kernel, code.size(kernel.shares)
         # The last queries see the most keys, so they start first.
         super().__init__(kernel, frame, code.size(kernel.blocks) - 1 - number // self.shares)
-        self.share, self.length = number % self.shares, None
+        self.share, self.length = leftover(number, self.shares), None
         self.start, self.end = kernel.turn.bounds(frame, batch)
 
     def keys(self) -> tuple[Index, Index]:
         first = self._seen_by(0)[0]
-        count = self.code.most(self._seen_by(self.rows - 1)[1] - first, 0)
+        count = greater(self._seen_by(self.rows - 1)[1] - first, 0)
         return first + count * self.share // self.shares, first + count * (self.share + 1) // self.shares
 
     def keys_for(self, first: Index, start: Index, count: Index) -> Index:
-        last = self.code.least(first + self.kernel.scoring.rows, self.rows) - 1
-        return self.code.most(self.code.least(self._seen_by(last)[1] - start, count), 0)
+        last = lesser(first + self.kernel.scoring.rows, self.rows) - 1
+        return greater(lesser(self._seen_by(last)[1] - start, count), 0)
 
     def masked(self, scores: Value, row: Index, span: Span) -> Value:
-        code, places = self.code, self.code.counting(scores.lanes, "i32")
-        first, end = (
-            code.convert("trunci", code.value(n - span.start, "i64"), "i32") for n in self._seen_by(row)
-        )
-        is_seen = code.compare(places, "slt", end)
+        code, places = self.code, listed(self.code, range(scores.lanes), INT32)
+        first, end = (code.number(n - span.start).to(INT32) for n in self._seen_by(row))
+        is_seen = places < end
         if self.own.window is not None:
-            is_seen &= code.compare(places, "sge", first)
-        return code.select(is_seen, scores, -math.inf)
+            is_seen &= places >= first
+        return is_seen.choose(scores, -math.inf)
 
     def finish(self, row: Index) -> None:
         code, kernel, (batch, head), width = self.code, self.own, self.head.place, self.head.width
-        token, member = (self.first + row) // kernel.group, (self.first + row) % kernel.group
+        token, member = (self.first + row) // kernel.group, leftover(self.first + row, kernel.group)
         heads, (result,) = code.size(kernel.queries.shape[1]), kernel.results
         query = ((batch * code.size(kernel.turn.new) + token) * heads + head) * kernel.group + member
         place = self.head.frame.pointers[result] + (query * self.shares + self.share) * (width + 2)
@@ -110,12 +111,12 @@ class _Share(Workgroup):
         (place + (width + 1)).store((self.norms + row).load())
 
     def _seen_by(self, row: Index) -> tuple[Index, Index]:
-        code, kernel = self.code, self.own
+        kernel = self.own
         after = self.start + (self.first + row) // kernel.group + 1
-        end = code.least(after, self.end) if kernel.is_causal else self.end
+        end = lesser(after, self.end) if kernel.is_causal else self.end
         if kernel.window is None:
             return 0, end
-        return code.most((end if kernel.window_stops else after) - kernel.window, 0), end
+        return greater((end if kernel.window_stops else after) - kernel.window, 0), end
 
 
 @dataclass(eq=False, kw_only=True)
@@ -143,21 +144,21 @@ class Merging(Kernel):
     def write(self, frame: Frame) -> None:
         code, first, width = frame.code, frame.workgroup[0] * self._block, typical(self.columns)
         shares, lanes = code.size(self.parts.shape[1]), 4 * self.cpu.lanes
-        weights = code.scratch("f32", _ENOUGH_WORKGROUPS)
-        for row in code.range(first, code.least(first + self._block, code.size(self.rows))):
+        weights = code.scratch(FLOAT, _ENOUGH_WORKGROUPS)
+        for row in code.range(first, lesser(first + self._block, code.size(self.rows))):
             sink = Evaluation(frame, span=Span(row, 0))(self.sink) if self.sink else None
-            top = [code.value(LOWEST, "f32") if sink is None else code.above(sink, LOWEST)]
+            top = [code.constant(LOWEST, FLOAT) if sink is None else above(sink, LOWEST)]
             for share in code.range(0, shares, carried=top):
-                top[0] = code.above(top[0], frame.address(self.parts, row, share, width).load())
-            norm = [code.value(0, "f32") if sink is None else exp_of_negative(sink - top[0])]
+                top[0] = above(top[0], frame.address(self.parts, row, share, width).load())
+            norm = [code.constant(0, FLOAT) if sink is None else exp_of_negative(sink - top[0])]
             for share in code.range(0, shares, carried=norm):
                 greatest = frame.address(self.parts, row, share, width)
                 (weights + share).store(weight := exp_of_negative(greatest.load() - top[0]))
                 norm[0] += weight * (greatest + 1).load()
             for span in code.spans(0, width, lanes):
-                total = [code.value(0, "f32", span.lanes)]
+                total = [code.constant(0, FLOAT, span.lanes)]
                 for share in code.range(0, shares, carried=total):
                     part = frame.address(self.parts, row, share, span.start).load(span.lanes)
                     total[0] += part * (weights + share).load()
-                known = {self.total: total[0] * (1 / code.above(norm[0], 0.5))}
+                known = {self.total: total[0] * (1 / above(norm[0], 0.5))}
                 self.store(Evaluation(frame, row, span=span, known=known))

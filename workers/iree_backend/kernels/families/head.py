@@ -5,9 +5,15 @@ from dataclasses import dataclass
 
 from passes.symbolic.expr import ONE, ZERO
 from workers.iree_backend.kernels.families.tile import Tile
+from workers.iree_backend.kernels.writing.code import Code
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
-from workers.iree_backend.mlir.builder import Code, Index, Pointer, Span, Value, ceiling
+from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.fast_functions import fma
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index, ceiling, leftover, lesser
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span, shuffle
 
 _MOST_VECTORS = 8
 """Of one query's sums, in registers."""
@@ -48,8 +54,8 @@ class Tiled:
 
     def __init__(self, head: Head, scoring: Tile, weighing: Tile) -> None:
         self.head, self.code, self.scoring, self.weighing = head, head.code, scoring, weighing
-        self.keys = head.code.scratch("f32", head.most_keys * head.depth)
-        self.values = head.code.scratch("f32", head.most_keys * head.pitch)
+        self.keys = head.code.scratch(FLOAT, head.most_keys * head.depth)
+        self.values = head.code.scratch(FLOAT, head.most_keys * head.pitch)
 
     def prepare(self, start: Index, count: Index) -> None:
         self._pack_keys(start, count)
@@ -57,7 +63,7 @@ class Tiled:
         for key in code.range(0, count):
             for span in code.spans(0, head.width, width):
                 line = head.at(start + key, span).vector(head.values)
-                line = code.shuffle(line, line, [min(lane, span.lanes - 1) for lane in range(width)])
+                line = shuffle(line, line, [min(lane, span.lanes - 1) for lane in range(width)])
                 (self.values + (span.start * head.most_keys + key * width)).store(line)
 
     def _pack_keys(self, start: Index, count: Index) -> None:
@@ -65,8 +71,8 @@ class Tiled:
         code, head, width = self.code, self.head, self.scoring.width
         lanes = self.scoring.lanes * head.has_dense_keys(self.scoring.lanes)
         for key in code.range(0, ceiling(count, width) * width, lanes or 1):
-            panel = self.keys + (key // width * (width * head.depth) + key % width)
-            rows = [start + code.least(key + more, count - 1) for more in range(lanes or 1)]
+            panel = self.keys + (key // width * (width * head.depth) + leftover(key, width))
+            rows = [start + lesser(key + more, count - 1) for more in range(lanes or 1)]
             for column in code.range(0, head.depth, len(rows)):
                 square = [head.at(row, Span(column, lanes)).vector(head.keys) for row in rows]
                 for more, line in enumerate(_transposed(square)):
@@ -78,7 +84,13 @@ class Tiled:
         for key in self.code.range(0, count, tile.width):
             sums = tile.zeros(self.code, tile.rows)
             tile.multiply(
-                sums, rows, head.query_stride, self.keys + key * head.depth, head.depth, 2 - head.depth % 2
+                self.code,
+                sums,
+                rows,
+                head.query_stride,
+                self.keys + key * head.depth,
+                head.depth,
+                2 - head.depth % 2,
             )
             for place, total in zip(
                 tile.places(head.scores + key, tile.rows, head.most_keys), sums, strict=True
@@ -91,7 +103,7 @@ class Tiled:
         for column in self.code.range(0, head.pitch, tile.width):
             places = tile.places(head.sums + (first * head.pitch + column), tile.rows, head.pitch)
             sums = [place.load(tile.lanes) for place in places]
-            tile.multiply(sums, rows, 1, self.values + column * head.most_keys, count)
+            tile.multiply(self.code, sums, rows, 1, self.values + column * head.most_keys, count)
             for place, total in zip(places, sums, strict=True):
                 place.store(total)
 
@@ -110,13 +122,13 @@ class Direct:
     def score(self, _first: Index, start: Index, count: Index) -> None:
         code, head, lanes = self.head.code, self.head, self.lanes
         for key in code.range(0, count, lanes):
-            keys = [start + code.least(key + more, count - 1) for more in range(lanes)]
+            keys = [start + lesser(key + more, count - 1) for more in range(lanes)]
             for row in code.range(0, self.rows):
-                sums = [code.value(0, "f32", lanes)] * lanes
+                sums = [code.constant(0, FLOAT, lanes)] * lanes
                 for column in code.range(0, head.depth, lanes, sums):
                     query = (head.query(row) + column).load(lanes)
                     lines = [head.at(each, Span(column, lanes)).vector(head.keys) for each in keys]
-                    sums[:] = [code.apply("math.fma", query, *pair) for pair in zip(lines, sums, strict=True)]
+                    sums[:] = [fma(query, *pair) for pair in zip(lines, sums, strict=True)]
                 (head.scores + (row * head.most_keys + key)).store(_each_summed(sums))
 
     def add_values(self, _first: Index, start: Index, count: Index) -> None:
@@ -128,16 +140,16 @@ class Direct:
                 for key in code.range(0, count, carried=total):
                     weight = (head.scores + (row * head.most_keys + key)).load()
                     line = head.at(start + key, span).vector(head.values)
-                    total[0] = code.apply("math.fma", line, weight, total[0])
+                    total[0] = fma(line, weight, total[0])
                 place.store(total[0])
 
 
 def _halves(one: Value, other: Value, bit: int) -> tuple[Value, Value]:
     """Swaps which of the two an element is in with that bit of its lane's number."""
-    count, code = one.lanes, one.code
+    count = one.lanes
     low = [count + lane - bit if lane & bit else lane for lane in range(count)]
     high = [count + lane if lane & bit else lane + bit for lane in range(count)]
-    return code.shuffle(one, other, low), code.shuffle(one, other, high)
+    return shuffle(one, other, low), shuffle(one, other, high)
 
 
 def _transposed(square: list[Value]) -> list[Value]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, Grid, Kernel, ceil, typical
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.mlir.sizes import lesser
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,7 +29,7 @@ class Joining(Kernel):
 
     def write(self, frame: Frame) -> None:
         code, first = frame.code, frame.workgroup[0] * self._block
-        for row in code.range(first, code.least(first + self._block, code.size(self.rows))):
+        for row in code.range(first, lesser(first + self._block, code.size(self.rows))):
             start = 0
             for part, width in self.parts:
                 for span in code.spans(0, width, 2 * self.cpu.lanes):

@@ -10,7 +10,9 @@ from workers.iree_backend.kernels.cpus import Cpu
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term, load, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
-from workers.iree_backend.mlir.builder import Index, Pointer, Span
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index
+from workers.iree_backend.mlir.vectors import Span
 
 STACK_BYTES = 72 << 10
 """The most scratch in a kernel. The stock runtime's threads have stacks of 128 KiB."""

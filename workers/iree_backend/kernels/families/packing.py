@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel
-from workers.iree_backend.kernels.families.sliding import unravel
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
-from workers.iree_backend.kernels.writing.terms import INT32, Term
-from workers.iree_backend.mlir.builder import BYTES, Index, Pointer, Span
+from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.mlir.elements import INT32, bytes_of
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index, leftover, lesser, unravel
+from workers.iree_backend.mlir.vectors import Span
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,14 @@ class Panels:
 
     @property
     def line_bytes(self) -> int:
-        return self.tile.line * BYTES[ELEMENTS[self.tile.dot.weights]]
+        return self.tile.line * bytes_of(self.tile.dot.weights)
 
     def panel(self, packed: Pointer, section: Index, number: Index) -> Pointer:
         return packed + (section * (self.count + self.is_corrected) + number) * self.length
 
     def corrections(self, panel: Pointer) -> tuple[Pointer, Pointer]:
         """The columns' sums, and their zero points."""
-        sums = (panel + (self.length - 2 * self.tile.line)).of("i32")
+        sums = (panel + (self.length - 2 * self.tile.line)).of(INT32)
         return sums, sums + self.tile.width
 
 
@@ -94,12 +96,12 @@ class Packing(Kernel):
         group, *phases = unravel(section, panels.phases)
 
         def column(lane: Index) -> Span:
-            return Span(code.least(number * width + lane, panels.columns - 1), 0)
+            return Span(lesser(number * width + lane, panels.columns - 1), 0)
 
         if self.zero_point is not None:
             sums, zero_points = panels.corrections(panel)
             for lane in code.range(0, width):
-                (sums + lane).store(code.value(0, "i32"))
+                (sums + lane).store(code.constant(0, INT32))
                 at = Evaluation(frame, group, *[0] * (len(phases) + 1), span=column(lane))
                 (zero_points + lane).store(at(self.zero_point.cast(INT32)))
         for tap in code.range(0, math.prod(panels.taps)):
@@ -107,19 +109,23 @@ class Packing(Kernel):
             places = [t * count + phase for t, count, phase in zip(taps, panels.phases, phases, strict=True)]
             for depth in code.range(0, panels.words * per_word):
                 # What rounds the depth and the filter up to whole words and phases is 0.
-                is_real = code.compare(depth, "slt", panels.depth)
+                is_real = code.number(depth) < panels.depth
                 for place, size in zip(places, panels.filters, strict=True):
-                    is_real &= code.compare(place, "slt", size)
+                    is_real &= code.number(place) < size
                 indices = map(
-                    code.least, [*places, depth], (size - 1 for size in (*panels.filters, panels.depth))
+                    lesser, [*places, depth], (size - 1 for size in (*panels.filters, panels.depth))
                 )
                 indices_in_range = list(indices)
-                line = panel + (tap * panels.words + depth // per_word) * panels.tile.line + depth % per_word
+                line = (
+                    panel
+                    + (tap * panels.words + depth // per_word) * panels.tile.line
+                    + leftover(depth, per_word)
+                )
                 for lane in code.range(0, width):
                     weight = Evaluation(frame, group, *indices_in_range, span=column(lane))(self.weights)
                     if self.zero_point is not None:
-                        weight = code.select(code.compare(number, "eq", panels.count), 1, weight)
-                    weight = code.select(is_real, weight, 0)
+                        weight = number.equals(panels.count).choose(1, weight)
+                    weight = is_real.choose(weight, 0)
                     (line + lane * per_word).store(weight)
                     if self.zero_point is not None:
-                        (sums + lane).store((sums + lane).load() + code.convert("extsi", weight, "i32"))
+                        (sums + lane).store((sums + lane).load() + weight.to(INT32))

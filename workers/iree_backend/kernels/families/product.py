@@ -9,12 +9,16 @@ from passes.shapes import Expr
 from passes.symbolic.expr import ZERO, product
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.packing import Panels
-from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel
+from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE, LONGEST_SUM, Sweep
-from workers.iree_backend.kernels.writing.evaluation import ELEMENTS, Evaluation, Frame
-from workers.iree_backend.kernels.writing.terms import INT32, Term
+from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
-from workers.iree_backend.mlir.builder import BYTES, POINTER, Index, Pointer, Span, Value
+from workers.iree_backend.mlir.elements import ADDRESS, INT32, UINT8, bytes_of
+from workers.iree_backend.mlir.llvm import Pointer, frozen
+from workers.iree_backend.mlir.sizes import Index, lesser, unravel
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span, over_lanes
 
 _WORKGROUP_STEPS = 1 << 14
 """Steps of a tile's loop in one workgroup: about 30 microseconds, against a fraction of one to start it."""
@@ -119,7 +123,7 @@ class Product(Kernel):
     def _scratch_bytes(self, blocking: Blocking) -> int:
         tile = self.panels.tile
         sums = 4 * (blocking.panels + self.panels.is_corrected) * tile.width
-        padding = self._padding_length * BYTES[ELEMENTS[tile.dot.activations]]
+        padding = self._padding_length * bytes_of(tile.dot.activations)
         return (blocking.tiles + 1) * tile.rows * (sums + 8 * taps_of(self.slides)) + padding
 
     def write(self, frame: Frame) -> None:
@@ -144,13 +148,13 @@ class _Workgroup:
         self.first_panel = across * blocking.panels
         is_even = self.panels.count % blocking.panels == 0
         self.count = (
-            blocking.panels if is_even else code.least(self.panels.count - self.first_panel, blocking.panels)
+            blocking.panels if is_even else lesser(self.panels.count - self.first_panel, blocking.panels)
         )
         self.group, *self.phases = unravel(self.section, self.panels.phases)
         most_rows = (blocking.tiles + 1) * kernel.panels.tile.rows
         self.pitch = (blocking.panels + self.panels.is_corrected) * tile.width
-        self.inputs = code.scratch(POINTER, most_rows * self.taps)
-        self.sums = code.scratch(ELEMENTS[tile.dot.total], most_rows * self.pitch) + (
+        self.inputs = code.scratch(ADDRESS, most_rows * self.taps)
+        self.sums = code.scratch(tile.dot.total, most_rows * self.pitch) + (
             self.panels.is_corrected * tile.width
         )
         self.zero_point = kernel.zero_point and Evaluation(frame, span=Span(0, 0))
@@ -162,15 +166,15 @@ class _Workgroup:
         for number in code.range(self._first_needed() if panels.is_corrected else 0, self.count):
             source = self.first_panel + number
             if panels.is_corrected:
-                source = code.select(code.compare(number, "slt", 0), panels.count, source)
+                source = (code.number(number) < 0).choose(panels.count, source)
             self._multiply(self._panel(source), self.sums + number * width)
             if panels.is_corrected:
-                with code.when(code.compare(number, "sge", 0)):
+                with code.when(code.number(number) >= 0):
                     self._correct(self._panel(source), self.sums + number * width)
         start = self.group * panels.columns + self.first_panel * width
         count = self.count * width
         if panels.columns % width:
-            count = code.least(count, panels.columns - self.first_panel * width)
+            count = lesser(count, panels.columns - self.first_panel * width)
         lanes = self.tile.lanes * (2 if self.tile.vectors % 2 == 0 else 1)
         for row in code.range(0, self.rows):
             result_row, is_inside = self._destination(self.first_row + row)
@@ -193,7 +197,7 @@ class _Workgroup:
                     kernel.source, batch, *sources, self.group * self.panels.depth
                 ).address
                 if padding and is_inside:
-                    address = code.select(is_inside, address, padding.address)
+                    address = is_inside.choose(address, padding.address)
                 (self.inputs + (row * self.taps + tap)).store(address)
 
     def _taps(self, places: Sequence[Index]) -> Iterator[tuple[Index, list[Index], Value | None]]:
@@ -206,18 +210,18 @@ class _Workgroup:
         for outer, sources, is_inside in self._taps(places[:-1]):
             for tap in self.code.range(0, slide.taps):
                 source = slide.source(places[-1], tap)
-                within = self.code.compare(source, "ult", self.code.size(slide.length))
+                within = self.code.number(source).is_within(self.code.size(slide.length))
                 if size % slide.phases:  # The zeros that fill up the filter would make NaN of an infinity.
-                    within &= self.code.compare(tap * slide.phases + self.phases[axis], "slt", size)
+                    within &= self.code.number(tap * slide.phases + self.phases[axis]) < size
                 inside = both(is_inside, within) if slide.overhangs else is_inside
                 yield outer * slide.taps + tap, [*sources, source], inside
 
     def _padding(self) -> Pointer:
-        code, element = self.code, ELEMENTS[self.tile.dot.activations]
-        padding, lanes = code.scratch(element, self.kernel._padding_length), CACHE_LINE // BYTES[element]
-        zero = self.zero_point(self.kernel.zero_point) if self.zero_point and self.kernel.zero_point else 0
+        code, element = self.code, self.tile.dot.activations
+        padding, lanes = code.scratch(element, self.kernel._padding_length), CACHE_LINE // bytes_of(element)
+        zero = self.zero_point(self.kernel.zero_point) if self.zero_point and self.kernel.zero_point else None
         for at in code.range(0, self.kernel._padding_length - lanes, lanes):
-            (padding + at).store(code.value(zero, element, lanes))
+            (padding + at).store(zero.spread(lanes) if zero else code.constant(0, element, lanes))
         return padding
 
     def _multiply(self, panel: Pointer, sums: Pointer) -> None:
@@ -235,7 +239,7 @@ class _Workgroup:
             prefetches=self._prefetches(),
             may_be_few=kernel._places.constant is None and not kernel._places.is_known_not_one(),
         )
-        following = (panel + self.panels.length).of("i8")
+        following = (panel + self.panels.length).of(UINT8)
         code.call(
             sweep.write, self.inputs, self.rows, self.taps, words, stride, panel, following, sums, self.pitch
         )
@@ -249,12 +253,12 @@ class _Workgroup:
 
     def _first_needed(self) -> Value:
         code, lanes = self.code, self.tile.lanes
-        seen = [code.value(0, "i32", lanes)]
+        seen = [code.constant(0, INT32, lanes)]
         for number in code.range(0, self.count, carried=seen):
             _, zero_points = self.panels.corrections(self._panel(self.first_panel + number))
             for vector in range(self.tile.vectors):
                 seen[0] |= (zero_points + vector * lanes).load(lanes)
-        return code.select(code.compare(code.across(seen[0], operator.or_), "eq", 0), 0, -1)
+        return over_lanes(seen[0], operator.or_).equals(0).choose(0, -1)
 
     def _correct(self, panel: Pointer, sums: Pointer) -> None:
         """Σ (x - a)(w - b) = Σ xw - a Σ w - b Σ (x - a). Where b is 0, the row's sum is not there and not needed."""
@@ -264,7 +268,7 @@ class _Workgroup:
         zero = self.zero_point(self.kernel.zero_point.cast(INT32))
         for row in code.range(0, self.rows):
             own = (self.sums + (row * self.pitch - width)).load()
-            centred = code.generic("llvm.freeze", [own], "", "i32") - zero * (self.taps * self.panels.depth)
+            centred = frozen(own) - zero * (self.taps * self.panels.depth)
             place = sums + row * self.pitch
             place.store(place.load(width) - column_sums * zero - zero_points * centred)
 
@@ -276,5 +280,5 @@ class _Workgroup:
         is_inside = None
         for slide, place, phase in zip(slides, places, self.phases, strict=True):
             result, length = place * slide.phases + phase + slide.shift, code.size(slide.result_length)
-            row, is_inside = row * length + result, both(is_inside, code.compare(result, "ult", length))
+            row, is_inside = row * length + result, both(is_inside, code.number(result).is_within(length))
         return row, is_inside

@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, Grid, Kernel, ceil, typical
+from workers.iree_backend.kernels.writing.code import Code
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import REDUCTIONS, Term, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
-from workers.iree_backend.mlir.builder import Code, Index, Span, Value
+from workers.iree_backend.mlir.elements import DOUBLE, FLOAT
+from workers.iree_backend.mlir.fast_functions import above, below, keeping_nan
+from workers.iree_backend.mlir.sizes import Index, greater, lesser
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span, over_lanes
 
 _MOST_PASSES = 4
 _LONGEST_FLOAT_SUM = 1024
@@ -113,12 +118,12 @@ class Rows(Kernel):
         ragged = columns % lanes if isinstance(columns, int) else None
         start: Index = 0
         if self.run is not None or not (self.reduces or (isinstance(columns, int) and columns <= width)):
-            start, columns = across * width, code.least(columns - across * width, width)
+            start, columns = across * width, lesser(columns - across * width, width)
         if self.run is not None:
             for span in code.spans(start, columns, lanes, ragged=ragged):
                 self._down_columns(frame, down * rows, rows, span)
             return
-        for row in code.range(down * rows, code.least(down * rows + rows, code.size(self.rows))):
+        for row in code.range(down * rows, lesser(down * rows + rows, code.size(self.rows))):
             known = self._along_row(frame, row)
             self._store(Evaluation(frame, row, span=Span(0, 0), known=known), reduced=True)
             for span in code.spans(start, columns, lanes, ragged=ragged) if self._has_full_result else ():
@@ -144,8 +149,8 @@ class Rows(Kernel):
                     value = span.filled(evaluate.vector(term.operands[0]), lanes, _NEUTRAL[term.op])
                     totals[place] = _combined(term, totals[place], value)
             for term, total in zip(terms, totals, strict=True):
-                folded = code.across(total, lambda one, other: _combined(term, one, other))  # noqa: B023
-                known[term] = _finished(term, folded, code.size(self.columns))
+                folded = over_lanes(total, lambda one, other: _combined(term, one, other))  # noqa: B023
+                known[term] = _finished(code, term, folded, code.size(self.columns))
         return known
 
     def _down_columns(self, frame: Frame, first: Index, count: Index, span: Span) -> None:
@@ -157,7 +162,9 @@ class Rows(Kernel):
                 evaluate = Evaluation(frame, row, span=span, known=known)
                 for place, term in enumerate(terms):
                     totals[place] = _combined(term, totals[place], evaluate.vector(term.operands[0]))
-            known |= {term: _finished(term, total, count) for term, total in zip(terms, totals, strict=True)}
+            known |= {
+                term: _finished(code, term, total, count) for term, total in zip(terms, totals, strict=True)
+            }
         self._store(Evaluation(frame, first, span=span, known=known), reduced=True)
         for row in code.range(first, first + count) if self._has_full_result else ():
             self._store(Evaluation(frame, row, span=span, known=known), reduced=False)
@@ -177,20 +184,18 @@ def _passes(roots: Sequence[Term]) -> list[list[Term]]:
 def _neutral(code: Code, term: Term, lanes: int, steps: Expr) -> Value:
     """A mean is taken in float64, so that of equal numbers is that number. A norm magnifies any error in it."""
     is_long = term.op == "sum" and (steps.constant is None or steps.constant > _LONGEST_FLOAT_SUM)
-    return code.value(_NEUTRAL[term.op], "f64" if is_long or term.op == "mean" else "f32", lanes)
+    return code.constant(_NEUTRAL[term.op], DOUBLE if is_long or term.op == "mean" else FLOAT, lanes)
 
 
 def _combined(term: Term, total: Value, value: Value) -> Value:
-    code = total.code
     if term.op in ("sum", "mean"):
-        return total + code.convert("extf", value, total.element)
-    end = code.below(total, value) if term.op == "least" else code.above(total, value)
-    return end if term.op == "top" else code.keeping_nan(end, value)
+        return total + value.to(total.element)
+    end = below(total, value) if term.op == "least" else above(total, value)
+    return end if term.op == "top" else keeping_nan(end, value)
 
 
-def _finished(term: Term, total: Value, count: Index) -> Value:
+def _finished(code: Code, term: Term, total: Value, count: Index) -> Value:
     """The mean of nothing is 0, as onnxruntime's is."""
-    code = total.code
     if term.op == "mean":
-        total *= 1 / code.convert("sitofp", code.value(code.most(count, 1), "i64"), "f64")
-    return code.convert("truncf", total, "f32")
+        total *= 1 / code.number(greater(count, 1)).to(DOUBLE)
+    return total.to(FLOAT)

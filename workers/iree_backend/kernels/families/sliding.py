@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr
-from workers.iree_backend.mlir.builder import Index, Value
+from workers.iree_backend.mlir.sizes import Index
+from workers.iree_backend.mlir.value import Value
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,6 @@ class Slide:
 
 def taps_of(slides: Sequence[Slide]) -> int:
     return math.prod(slide.taps for slide in slides)
-
-
-def unravel(index: Index, sizes: Sequence[Index]) -> list[Index]:
-    """The index along each axis. The first is that of a further, outer axis."""
-    parts: list[Index] = []
-    for size in reversed(sizes):
-        parts.insert(0, 0 if size == 1 else index % size)
-        index = index // size
-    return [index, *parts]
 
 
 def both(one: Value | None, other: Value) -> Value:

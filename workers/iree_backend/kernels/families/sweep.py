@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
-from workers.iree_backend.mlir.builder import BYTES, Index, Pointer, Value, ceiling
+from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.mlir.elements import bytes_of
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index, ceiling, greater, lesser
+from workers.iree_backend.mlir.value import Value
 
 CACHE_LINE = 64
 LONGEST_SUM = 8192
@@ -32,6 +35,7 @@ class Sweep:
 
     def write(
         self,
+        code: Code,
         inputs: Pointer,
         rows: Value,
         taps: Value,
@@ -43,20 +47,20 @@ class Sweep:
         pitch: Value,
     ) -> None:
         """`inputs` has the address of each row's words, tap by tap. `sums` needs room for an overhanging tile."""
-        code, tile = rows.code, self.tile
+        tile = self.tile
         step, count = stride if self.stride is None else self.stride, self.unroll if self.is_short else words
-        chunk, line = LONGEST_SUM // 4 // self.unroll * self.unroll, tile.line * BYTES[panel.element]
-        share = ceiling(line, code.most(ceiling(rows, tile.rows), self.prefetches or 1))
+        chunk, line = LONGEST_SUM // 4 // self.unroll * self.unroll, tile.line * bytes_of(panel.element)
+        share = ceiling(line, greater(ceiling(rows, tile.rows), self.prefetches or 1))
         fetches = self.prefetches and math.ceil(line * self.unroll / self.prefetches / CACHE_LINE)
-        for number, first, height in self._cover(rows):
-            tables = [inputs + code.least(first + row, rows - 1) * taps for row in range(height)]
+        for number, first, height in self._cover(code, rows):
+            tables = [inputs + lesser(first + row, rows - 1) * taps for row in range(height)]
             totals = tile.zeros(code, height)
             for tap in code.range(0, taps, carried=totals):
-                starts = [Pointer((table + tap).load(), ELEMENTS[tile.dot.activations]) for table in tables]
+                starts = [Pointer((table + tap).load(), tile.dot.activations) for table in tables]
                 for start in code.range(0, count, chunk, totals) if self.is_long else [0]:
                     done, steps = (
                         tap * count + start,
-                        code.least(count - start, chunk) if self.is_long else count,
+                        lesser(count - start, chunk) if self.is_long else count,
                     )
                     ahead = following + (number * taps * count + done) * share
                     part = tile.zeros(code, height) if self.is_long else totals
@@ -70,20 +74,20 @@ class Sweep:
             for place, total in zip(tile.places(sums + first * pitch, height, pitch), totals, strict=True):
                 place.store(total)
 
-    def _cover(self, rows: Value) -> Iterator[tuple[Index, Index, int]]:
+    def _cover(self, code: Code, rows: Value) -> Iterator[tuple[Index, Index, int]]:
         """Covers the rows with tiles, and yields each one's number, first row and height. The last may overhang.
 
         Some are a row shorter than the rest: one much shorter would have too few sums to hide an add's latency.
         """
-        code, height = rows.code, self.tile.rows
+        height = self.tile.rows
         tiles, lower = ceiling(rows, height), 0
         # A whole tile would compute its overhang for nothing, which doubles the work for a few rows.
         for low in (low for low in _LOW_TILES if self.may_be_few and low < height - 1):
-            fits = code.compare(rows - (lower + 1), "ult", low - lower)
+            fits = (rows - (lower + 1)).is_within(low - lower)
             with code.when(fits):
                 yield 0, 0, low
-            tiles, lower = code.select(fits, 0, tiles), low
-        tall = code.least(code.most(rows - tiles * (height - 1), 0), tiles)
+            tiles, lower = fits.choose(0, tiles), low
+        tall = lesser(greater(rows - tiles * (height - 1), 0), tiles)
         for number in code.range(0, tall):
             yield number, number * height, height
         for number in code.range(tall, tiles) if height > 1 else ():

@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnx_ir import DataType
+
 from workers.iree_backend.kernels.cpus import Cpu, Dot
-from workers.iree_backend.kernels.writing.evaluation import ELEMENTS
-from workers.iree_backend.mlir.builder import Code, Index, Pointer, Value
+from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.mlir.elements import FLOAT, INT32
+from workers.iree_backend.mlir.fast_functions import fma
+from workers.iree_backend.mlir.llvm import Pointer, hidden, intrinsic
+from workers.iree_backend.mlir.sizes import Index
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import reinterpret, shuffle
 
 
 @dataclass(frozen=True)
@@ -40,17 +47,13 @@ class Tile:
         return self.width * self.dot.group
 
     def zeros(self, code: Code, rows: int) -> list[Value]:
-        kind = ("i16", 2 * self.lanes) if self.dot.widening else (ELEMENTS[self.dot.total], self.lanes)
-        return [code.value(0, *kind)] * (rows * self.vectors)
+        kind = (DataType.INT16, 2 * self.lanes) if self.dot.widening else (self.dot.total, self.lanes)
+        return [code.constant(0, *kind)] * (rows * self.vectors)
 
     def widened(self, total: Value) -> Value:
         """With one sum in each word."""
-        code, name = total.code, self.dot.widening
-        return (
-            code.intrinsic(name, [total, code.value(1, "i16", total.lanes)], "i32", self.lanes)
-            if name
-            else total
-        )
+        name = self.dot.widening
+        return intrinsic(name, [total, total.like(1)], INT32, self.lanes) if name else total
 
     def add(
         self, sums: list[Value], rows: Sequence[Pointer], stride: Index, weights: Pointer, steps: int
@@ -65,6 +68,7 @@ class Tile:
 
     def multiply(
         self,
+        code: Code,
         sums: list[Value],
         rows: Sequence[Pointer],
         stride: Index,
@@ -73,7 +77,7 @@ class Tile:
         unroll: int = 1,
     ) -> None:
         """The same in a loop. `unroll` divides `steps`."""
-        for step in sums[0].code.range(0, steps, unroll, sums):
+        for step in code.range(0, steps, unroll, sums):
             self.add(sums, [row + step * stride for row in rows], stride, weights + step * self.line, unroll)
 
     def places(self, start: Pointer, rows: int, pitch: Index) -> list[Pointer]:
@@ -83,26 +87,23 @@ class Tile:
     def _weights(self, line: Pointer, number: int) -> Value:
         count = self.lanes * self.dot.group
         vector = (line + number * count).load(count)
-        return vector.code.convert("extf", vector, "f32") if vector.element == "f16" else vector
+        return vector.to(FLOAT) if vector.element == DataType.FLOAT16 else vector
 
     def word(self, place: Pointer) -> Value:
-        code = place.address.code
         if self.dot.group == 1:
-            return code.value(place.load(), "", self.lanes)
-        return code.reinterpret(code.value(place.word(), "", self.lanes), place.element)
+            return place.load().spread(self.lanes)
+        return reinterpret(place.word().spread(self.lanes), place.element)
 
     def added(self, total: Value, word: Value, weights: Value) -> Value:
-        code, dot = total.code, self.dot
+        dot = self.dot
         if dot.group == 1:
-            return code.apply("math.fma", word, weights, total)
+            return fma(word, weights, total)
         if not dot.intrinsic:
-            widen = "extf" if dot.total.is_floating_point() else "extsi"
-            left = code.convert(widen if dot.activations.is_signed() else "extui", word, total.element)
-            products = left * code.convert(widen, weights, total.element)
+            products = word.to(total.element) * weights.to(total.element)
             parts = (range(first, products.lanes, dot.group) for first in range(dot.group))
-            return sum((code.shuffle(products, products, lanes) for lanes in parts), total)
+            return sum((shuffle(products, products, lanes) for lanes in parts), total)
         operands = [total, word, weights] if dot.accumulates else [word, weights]
-        result = code.intrinsic(dot.intrinsic, operands, total.element, total.lanes)
+        result = intrinsic(dot.intrinsic, operands, total.element, total.lanes)
         if dot.widening:
-            return code.opaque(total + result, "x")
+            return hidden(total + result, "x")
         return result if dot.accumulates else total + result

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from passes.shapes import Expr
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
-from workers.iree_backend.mlir.builder import Index, Span, Value
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.sizes import Index, greater, lesser
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span
 
 
 @dataclass(frozen=True)
@@ -22,21 +25,19 @@ class Turn:
         return self.new, self.total, self.room
 
     def is_first(self, frame: Frame) -> Value:
-        return frame.code.compare(frame.code.size(self.new), "eq", frame.code.size(self.total))
+        return frame.code.number(frame.code.size(self.new)).equals(frame.code.size(self.total))
 
     def bounds(self, frame: Frame, batch: Index) -> tuple[Index, Index]:
         """The place of the first new token, and how many places hold tokens and not padding."""
         code = frame.code
-        end = code.least(code.most(self._asked_end(frame, batch), 0), code.size(self.room))
-        return code.select(self.is_first(frame), 0, code.most(end - code.size(self.new), 0)), end
+        end = lesser(greater(self._asked_end(frame, batch), 0), code.size(self.room))
+        return self.is_first(frame).choose(0, greater(end - code.size(self.new), 0)), end
 
     def has_place(self, frame: Frame, batch: Index) -> Value:
         """If not, the call will be refused, and must leave the tokens in a bound cache as they are."""
         code, end = frame.code, self._asked_end(frame, batch)
-        is_inside = code.compare(end, "sge", code.size(self.new)) & code.compare(
-            end, "sle", code.size(self.room)
-        )
+        is_inside = (end >= code.size(self.new)) & (end <= code.size(self.room))
         return self.is_first(frame) | is_inside
 
     def _asked_end(self, frame: Frame, batch: Index) -> Value:
-        return frame.code.convert("extsi", Evaluation(frame, span=Span(batch, 0))(self.lasts), "i64") + 1
+        return Evaluation(frame, span=Span(batch, 0))(self.lasts).to(INT64) + 1

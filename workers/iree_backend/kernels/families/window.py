@@ -9,10 +9,14 @@ from typing import Literal
 from passes.shapes import Expr
 from passes.symbolic.expr import product
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, typical
-from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of, unravel
+from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term
-from workers.iree_backend.mlir.builder import Index, Span, Value
+from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.mlir.elements import FLOAT, INT32
+from workers.iree_backend.mlir.fast_functions import above, fma, keeping_nan
+from workers.iree_backend.mlir.sizes import Index, greater, lesser, unravel
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import Span
 
 _MOST_UNROLLED_TAPS = 7
 _SCRATCH_FLOATS = 4096
@@ -67,9 +71,9 @@ class Window(Kernel):
         code, (across, along, line), lanes = frame.code, frame.workgroup, self.cpu.lanes
         columns, places = typical(self.columns), code.size(self.slides[-1].places)
         start, first = across * self._width, along * self._stretch
-        count = self._width if columns % self._width == 0 else code.least(columns - start, self._width)
-        stretch = code.least(places - first, self._stretch)
-        sums = code.scratch("f32", self._stretch * self._width) + (0 - start)
+        count = self._width if columns % self._width == 0 else lesser(columns - start, self._width)
+        stretch = lesser(places - first, self._stretch)
+        sums = code.scratch(FLOAT, self._stretch * self._width) + (0 - start)
         for pixel in code.range(0, stretch, self._pixels):
             for span in code.spans(start, count, lanes, ragged=columns % lanes):
                 for number, total in enumerate(self._totals(frame, line, first + pixel, span)):
@@ -85,12 +89,12 @@ class Window(Kernel):
         # A dilated window may miss the input altogether, and onnxruntime then gives the lowest finite float.
         least = float(FLOAT.min) if any(slide.dilation > 1 for slide in self.slides) else -math.inf
         neutral = least if self.how == "greatest" else 0
-        carried = [code.value(neutral, "f32", span.lanes)] * self._pixels
-        carried += [code.value(0, "f32")] * (self._pixels * (self.how == "mean"))
+        carried = [code.constant(neutral, FLOAT, span.lanes)] * self._pixels
+        carried += [code.constant(0, FLOAT)] * (self._pixels * (self.how == "mean"))
 
         def clamped(slide: Slide, source: Index) -> tuple[Index, Value]:
             length = code.size(slide.length)
-            return code.most(code.least(source, length - 1), 0), code.compare(source, "ult", length)
+            return greater(lesser(source, length - 1), 0), code.number(source).is_within(length)
 
         for tap in code.range(0, taps_of(self.slides), unrolled, carried):
             _, *taps, last_tap = unravel(tap, [slide.taps for slide in self.slides])
@@ -117,22 +121,21 @@ class Window(Kernel):
                 for pixel, weight in reading:
                     carried[pixel] = self._combined(carried[pixel], value, weight)
                     if self.how == "mean":
-                        carried[self._pixels + pixel] += code.convert("uitofp", is_inside, "f32")
+                        carried[self._pixels + pixel] += is_inside.to(FLOAT)
         totals, counts = carried[: self._pixels], carried[self._pixels :]
         return [total / count for total, count in zip(totals, counts, strict=True)] if counts else totals
 
     def _or_neutral(self, value: Value, is_inside: Value) -> Value:
         """By the bits, because LLVM would branch on a scalar condition."""
-        code = value.code
-        keep = code.convert("extsi", is_inside, "i32")
-        bits = code.convert("bitcast", value, "i32") & keep
+        keep = is_inside.converted("extsi", INT32)
+        bits = value.bits_as(INT32) & keep
         if self.how == "greatest":
-            bits |= code.binary("xor", keep, -1) & -(1 << 23)  # The bits of -inf.
-        return code.convert("bitcast", bits, "f32")
+            bits |= ~keep & -(1 << 23)  # The bits of -inf.
+        return bits.bits_as(FLOAT)
 
     def _combined(self, total: Value, value: Value, weight: Value | None) -> Value:
         if weight is not None:
-            return total.code.apply("math.fma", value, weight, total)
+            return fma(value, weight, total)
         if self.how == "greatest":
-            return total.code.keeping_nan(total.code.above(total, value), value)
+            return keeping_nan(above(total, value), value)
         return total + value

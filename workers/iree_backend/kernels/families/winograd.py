@@ -16,11 +16,17 @@ from numpy.polynomial.polynomial import polyfromroots
 from passes.shapes import Expr
 from passes.symbolic.expr import product
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, loads, typical
-from workers.iree_backend.kernels.families.sliding import Slide, both, unravel
+from workers.iree_backend.kernels.families.sliding import Slide, both
+from workers.iree_backend.kernels.writing.code import Code
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
-from workers.iree_backend.mlir.builder import Code, Index, Pointer, Value
+from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.fast_functions import fma
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index, lesser, unravel
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.mlir.vectors import over_lanes
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -97,9 +103,9 @@ class _Transform(Kernel):
     def _padding(self, code: Code) -> Pointer:
         """A pixel of zeros."""
         lanes, channels = self.cpu.lanes, typical(self.source.shape[3])
-        padding = code.scratch("f32", channels + lanes)
+        padding = code.scratch(FLOAT, channels + lanes)
         for at in code.range(0, channels, lanes):
-            (padding + at).store(code.value(0, "f32", lanes))
+            (padding + at).store(code.constant(0, FLOAT, lanes))
         return padding
 
     def _square(
@@ -114,11 +120,11 @@ class _Transform(Kernel):
 
         def pixel(*place: Index) -> Pointer:
             inside = (
-                code.compare(at, "ult", code.size(slide.length))
+                code.number(at).is_within(code.size(slide.length))
                 for at, slide in zip(place, self.slides, strict=True)
             )
             address = frame.address(self.source, image, *place).address
-            return Pointer(code.select(both(*inside), address, padding.address), "f32")
+            return Pointer(both(*inside).choose(address, padding.address), FLOAT)
 
         return [[pixel(y, x) for x in xs] for y in ys]
 
@@ -158,13 +164,13 @@ class FromPoints(_Transform):
     def write(self, frame: Frame) -> None:
         code, lanes, channels, step = frame.code, self.cpu.lanes, typical(self.columns), self.scheme.step
         height, width = (code.size(slide.places) for slide in self.slides)
-        sums = code.scratch("f32", step * step * channels)
+        sums = code.scratch(FLOAT, step * step * channels)
         for number, image, (top, left) in self._patches(frame):
-            total = self._transform(frame.address(self.products, number), sums)
-            with code.when(code.compare(total - total, "uno", 0)):
+            total = self._transform(code, frame.address(self.products, number), sums)
+            with code.when((total - total).compared("uno", 0)):
                 self._convolve(frame, image, top, left, sums)
-            for y in code.range(0, code.least(height - top, step)):
-                for x in code.range(0, code.least(width - left, step)):
+            for y in code.range(0, lesser(height - top, step)):
+                for x in code.range(0, lesser(width - left, step)):
                     own = {self.total: sums + (y * step + x) * channels}
                     self.finish(
                         frame,
@@ -173,10 +179,10 @@ class FromPoints(_Transform):
                         own,
                     )
 
-    def _transform(self, row: Pointer, sums: Pointer) -> Value:
+    def _transform(self, code: Code, row: Pointer, sums: Pointer) -> Value:
         """Returns the sum of all the results, which is finite only if each of them is."""
-        code, lanes, channels = row.address.code, self.cpu.lanes, typical(self.columns)
-        points, total = self.scheme.points, [code.value(0, "f32", lanes)]
+        lanes, channels = self.cpu.lanes, typical(self.columns)
+        points, total = self.scheme.points, [code.constant(0, FLOAT, lanes)]
         for span in code.spans(0, channels, lanes, total):
             values = [(row + span.start + point * channels).load(span.lanes) for point in range(points**2)]
             patch = [values[first : first + points] for first in range(0, points**2, points)]
@@ -184,13 +190,13 @@ class FromPoints(_Transform):
             for pixel, value in enumerate(results):
                 (sums + span.start + pixel * channels).store(value)
             total[0] += span.filled(functools.reduce(operator.add, results), lanes, 0)
-        return code.across(total[0], operator.add)
+        return over_lanes(total[0], operator.add)
 
     def _convolve(self, frame: Frame, image: Index, top: Index, left: Index, sums: Pointer) -> None:
         code, channels, step = frame.code, typical(self.columns), self.scheme.step
         padding = self._padding(code)
         for span in code.spans(0, channels, self.cpu.lanes):
-            totals = [code.value(0, "f32", span.lanes)] * step**2
+            totals = [code.constant(0, FLOAT, span.lanes)] * step**2
             for tap in code.range(0, 9, carried=totals):
                 y, x = unravel(tap, [3])
                 pixels = list(
@@ -199,7 +205,7 @@ class FromPoints(_Transform):
                 for depth in code.range(0, typical(self.source.shape[3]), carried=totals):
                     weights = Evaluation(frame, 0, y, x, depth, span=span).vector(self.weights)
                     totals[:] = [
-                        code.apply("math.fma", weights, (pixel + depth).load(), total)
+                        fma(weights, (pixel + depth).load(), total)
                         for pixel, total in zip(pixels, totals, strict=True)
                     ]
             for pixel, total in enumerate(totals):
@@ -224,5 +230,5 @@ def _combination(factors: Sequence[float], values: Sequence[Value]) -> Value:
     total = total if factor == 1 else total * factor
     for factor, value in rest:
         by_one = {1.0: total.__add__, -1.0: total.__sub__}.get(factor)
-        total = by_one(value) if by_one else total.code.apply("math.fma", value, factor, total)
+        total = by_one(value) if by_one else fma(value, factor, total)
     return total

@@ -4,14 +4,13 @@ from farm_runtime.bundle.calls import IN_PLACE, PACKED_ALIGNMENT, SESSION_MARK, 
 from workers.iree_backend.link.conventions import (
     BUFFER,
     DEVICE,
-    DEVICE_LOCAL,
     FENCE,
     FUNCTION_ATTRIBUTES,
     LIST,
     SUCCESSOR,
-    TRANSFER_AND_STORAGE,
     VIEW,
 )
+from workers.iree_backend.mlir.dispatch import DEVICE_LOCAL, TRANSFER_AND_STORAGE
 
 SESSION_PRESENT = f"{SESSION_MODULE}.{SESSION_MARK}"
 _ALLOCATOR = "!vm.ref<!hal.allocator>"

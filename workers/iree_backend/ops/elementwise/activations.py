@@ -7,7 +7,7 @@ from onnx_ir import DataType
 
 from workers.iree_backend.kernels.writing.terms import BOOL, Term, apply
 from workers.iree_backend.mlir import functions
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.elementwise.arithmetic import clipped
 from workers.iree_backend.ops.elementwise.casts import cast
 from workers.iree_backend.ops.elementwise.transcendental import in_float64
@@ -49,21 +49,21 @@ def _quick_gelu(site: RewriteSite) -> Replacement:
     return site.op("Mul", site[0], gate)
 
 
-def _shrink(site: Site, x: Scalar) -> Scalar:
+def _shrink(site: Site, x: Value) -> Value:
     wide = x if x.is_float else x.to(DataType.FLOAT)
     bias, reach = site.attribute("bias", 0.0), site.attribute("lambd", 0.5)
     return cast(site, (wide < -reach).choose(wide + bias, (wide > reach).choose(wide - bias, 0)))
 
 
-def _hard_sigmoid(x: Scalar, slope: float, middle: float) -> Scalar:
+def _hard_sigmoid(x: Value, slope: float, middle: float) -> Value:
     return (x * slope + middle).minimum(1).maximum(0)
 
 
-def _elu(x: Scalar, depth: float, width: float = 1) -> Scalar:
+def _elu(x: Value, depth: float, width: float = 1) -> Value:
     return (x < 0).choose(functions.expm1(x / width) * depth, x)
 
 
-def _selu(site: Site, x: Scalar) -> Scalar:
+def _selu(site: Site, x: Value) -> Value:
     return _elu(x, site.attribute("alpha", 1.6732632)) * float(site.attribute("gamma", 1.050701))
 
 

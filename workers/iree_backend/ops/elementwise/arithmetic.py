@@ -13,7 +13,7 @@ from passes.graph.edges import constant_of
 from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir import functions
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.elementwise.transcendental import in_float64
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Element, Formula, plain
@@ -65,23 +65,23 @@ def _joined(op: str) -> Callable[[KernelSite], Term]:
     )
 
 
-def _folding(function: Callable[[Scalar, Scalar], Scalar]) -> Element:
+def _folding(function: Callable[[Value, Value], Value]) -> Element:
     return lambda _site, *operands: functools.reduce(function, operands)
 
 
-def _harmless_divisor(y: Scalar) -> Scalar:
+def _harmless_divisor(y: Value) -> Value:
     """A CPU ends the process on a division by 0, or of the least integer by -1."""
     return (y.equals(0) | y.equals(-1) if y.is_signed else y.equals(0)).choose(1, y)
 
 
-def _divide(_site: Site, x: Scalar, y: Scalar) -> Scalar:
+def _divide(_site: Site, x: Value, y: Value) -> Value:
     if x.is_float:
         return x / y
     quotient = y.equals(0).choose(0, x / _harmless_divisor(y))
     return y.equals(-1).choose(-x, quotient) if x.is_signed else quotient
 
 
-def _mod(site: Site, x: Scalar, y: Scalar) -> Scalar:
+def _mod(site: Site, x: Value, y: Value) -> Value:
     rest = x % (y if x.is_float else _harmless_divisor(y))
     if site.attribute("fmod") or not x.is_signed:
         return rest
@@ -89,7 +89,7 @@ def _mod(site: Site, x: Scalar, y: Scalar) -> Scalar:
     return rest.with_sign_of(y) if x.is_float else rest
 
 
-def _pow(site: Site, x: Scalar, y: Scalar) -> Scalar:
+def _pow(site: Site, x: Value, y: Value) -> Value:
     known = site.known(site[1])
     exponent = known.item() if known is not None and known.size == 1 else None
     if exponent in (1, 2, 3, 4):
@@ -106,7 +106,7 @@ def _pow(site: Site, x: Scalar, y: Scalar) -> Scalar:
     return functions.power(x.to(common), y.to(common))
 
 
-def _whole_power(x: Scalar, y: Scalar) -> Scalar:
+def _whole_power(x: Value, y: Value) -> Value:
     """From the 64th power on only 0, 1 and -1 have a result that fits."""
     result, square = x.like(1), x
     for bit in range(6):
@@ -115,12 +115,12 @@ def _whole_power(x: Scalar, y: Scalar) -> Scalar:
     return (((y < 0) | (y > 63)) & ~abs(x).equals(1)).choose(0, result)
 
 
-def _clip(_site: Site, x: Scalar, low: Scalar | None = None, high: Scalar | None = None) -> Scalar:
+def _clip(_site: Site, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = x if low is None else (x < low).choose(low, x)
     return x if high is None else (x > high).choose(high, x)
 
 
-def _sign(x: Scalar) -> Scalar:
+def _sign(x: Value) -> Value:
     return (x > 0).choose(1, (x < 0).choose(-1, x))
 
 
@@ -160,9 +160,9 @@ ENTRIES = {
     ),
     "Div": Entry(AsTerm(_joined("div")), Formula(_divide, unless=_on_natural_sizes), Iree()),
     "Floor": Entry(AsTerm(unary("math.floor")), Iree()),
-    "Max": Entry(AsTerm(_joined("max")), Formula(_folding(Scalar.maximum))),
+    "Max": Entry(AsTerm(_joined("max")), Formula(_folding(Value.maximum))),
     "Mean": Entry(Rewrite(lambda site: site.op("Div", _pairwise_sum(site), len(site.node.inputs)))),
-    "Min": Entry(AsTerm(_joined("min")), Formula(_folding(Scalar.minimum))),
+    "Min": Entry(AsTerm(_joined("min")), Formula(_folding(Value.minimum))),
     "Mod": Entry(Formula(_mod), refusal=in_float64),
     "Mul": Entry(
         AsTerm(_joined("mul"), is_cheap=of_scales, in_masks=True),

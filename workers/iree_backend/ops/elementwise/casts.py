@@ -5,7 +5,7 @@ from onnx_ir import DataType
 
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term
 from workers.iree_backend.kernels.writing.views import UnfitError
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways import narrow
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula
@@ -27,7 +27,7 @@ def _is_cheap_cast(site: KernelSite, term: Term) -> bool:
     return site.term(0).dtype.itemsize < site.result_type.itemsize or of_scales(site, term)
 
 
-def cast(site: Site, x: Scalar) -> Scalar:
+def cast(site: Site, x: Value) -> Value:
     """A float reaches a narrow integer through a wider one, so that -1.0 wraps as it does in onnxruntime."""
     source, target = site.dtype(site[0]), site.dtype(site.node.outputs[0])
     if source in narrow.NARROW:
@@ -41,7 +41,7 @@ def cast(site: Site, x: Scalar) -> Scalar:
     return x.to(DataType.INT64) if x.is_float and target == DataType.UINT32 else x
 
 
-def _bit_cast(site: Site, x: Scalar) -> Scalar:
+def _bit_cast(site: Site, x: Value) -> Value:
     target = site.dtype(site.node.outputs[0])
     return x.bits_as(target) if x.is_float or target.is_floating_point() else x
 

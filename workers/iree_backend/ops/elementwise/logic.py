@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from workers.iree_backend.kernels.writing.terms import BOOL, Term, apply
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula, plain
 from workers.iree_backend.ways.generating import Iree
@@ -30,7 +30,7 @@ def _chosen(site: KernelSite) -> Term:
     return apply("select", _condition(site, 0), site.real(1), site.real(2))
 
 
-def _bit_shift(site: Site, x: Scalar, by: Scalar) -> Scalar:
+def _bit_shift(site: Site, x: Value, by: Value) -> Value:
     """LLVM leaves a shift by the whole width undefined."""
     last = x.dtype.bitwidth - 1
     is_beyond = (by < 0) | (by > last)
@@ -40,7 +40,7 @@ def _bit_shift(site: Site, x: Scalar, by: Scalar) -> Scalar:
     return x >> amount if x.is_signed else is_beyond.choose(0, x >> amount)
 
 
-def _is_inf(site: Site, x: Scalar) -> Scalar:
+def _is_inf(site: Site, x: Value) -> Value:
     above, below = (int(site.attribute(f"detect_{side}", 1)) for side in ("positive", "negative"))
     return (x.equals(math.inf) & above) | (x.equals(-math.inf) & below)
 
@@ -53,7 +53,7 @@ ENTRIES = {
     "BitwiseOr": Entry(Formula(plain(operator.or_))),
     "BitwiseXor": Entry(Formula(plain(operator.xor))),
     "Equal": Entry(
-        AsTerm(_compared("oeq"), on_positions="eq"), Formula(plain(Scalar.equals), unless=on_sizes), Iree()
+        AsTerm(_compared("oeq"), on_positions="eq"), Formula(plain(Value.equals), unless=on_sizes), Iree()
     ),
     "Greater": Entry(AsTerm(_compared("olt", swapped=True), on_positions="sgt"), Formula(plain(operator.gt))),
     "GreaterOrEqual": Entry(
@@ -61,12 +61,12 @@ ENTRIES = {
     ),
     "IsInf": Entry(Formula(_is_inf)),
     "IsNaN": Entry(
-        AsTerm(lambda site: apply("uno", site.real(0), 0, result=BOOL)), Formula(plain(Scalar.is_nan))
+        AsTerm(lambda site: apply("uno", site.real(0), 0, result=BOOL)), Formula(plain(Value.is_nan))
     ),
     "Less": Entry(AsTerm(_compared("olt"), on_positions="slt"), Formula(plain(operator.lt))),
     "LessOrEqual": Entry(AsTerm(_compared("ole"), on_positions="sle"), Formula(plain(operator.le))),
     "Not": Entry(AsTerm(_connected("not"), in_masks=True), Iree()),
     "Or": Entry(AsTerm(_connected("or"), in_masks=True), Iree()),
-    "Where": Entry(AsTerm(_chosen, in_masks=True), Formula(plain(Scalar.choose), unless=on_sizes), Iree()),
+    "Where": Entry(AsTerm(_chosen, in_masks=True), Formula(plain(Value.choose), unless=on_sizes), Iree()),
     "Xor": Entry(Iree()),
 }

@@ -2,21 +2,23 @@
 
 from onnx_ir import DataType
 
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import around
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.procedures import Procedure
-from workers.iree_backend.ways.writer import INT64, Array, Writer
+from workers.iree_backend.ways.writer import Writer
 
-Box = tuple[tuple[Scalar, Scalar], ...]
+Box = tuple[tuple[Value, Value], ...]
 """The least and the greatest coordinate along each axis."""
 
 
-def _places_of_set(w: Writer, x: Array, length: Scalar) -> tuple[Array, Scalar]:
+def _places_of_set(w: Writer, x: Array, length: Value) -> tuple[Array, Value]:
     """Among the first `length` elements, and how many there are."""
     places = w.scratch(INT64, length)
 
-    def listed() -> list[Scalar]:
+    def listed() -> list[Value]:
         count = w.variable(0)
         with w.loop(length) as place:
             places[count.get()] = place
@@ -61,13 +63,13 @@ def _non_max_suppression(w: Writer) -> Array:
     left, kept = w.scratch(DataType.INT32, lists, count), w.scratch(DataType.INT32, lists, most)
     counts = w.scratch(INT64, lists)
 
-    def overlap() -> Scalar:
+    def overlap() -> Value:
         return w[3][0] if w.optional(3) else w.block.constant(0, DataType.FLOAT)
 
     with w.kernel(lists, count * 8) as row:
         remaining, taken, best = w.variable(0), w.variable(0), w.variable(0)
 
-        def enlist(box: Scalar) -> None:
+        def enlist(box: Value) -> None:
             is_better = remaining.get().equals(0) | (
                 scores[row * count + box] > scores[row * count + best.get()]
             )
@@ -91,7 +93,7 @@ def _non_max_suppression(w: Writer) -> Array:
 
     starts = w.scratch(INT64, lists)
 
-    def summed() -> list[Scalar]:
+    def summed() -> list[Value]:
         total = w.variable(0)
         with w.loop(lists) as row:
             starts[row] = total.get()
@@ -107,14 +109,14 @@ def _non_max_suppression(w: Writer) -> Array:
     return y
 
 
-def _box(w: Writer, number: Scalar) -> Box:
+def _box(w: Writer, number: Value) -> Box:
     pairs = [(w[0][number * 4 + axis], w[0][number * 4 + axis + 2]) for axis in (0, 1)]
     if w.site.attribute("center_point_box"):
         return tuple((middle - size * 0.5, middle + size * 0.5) for middle, size in pairs)
     return tuple((one.minimum(other), one.maximum(other)) for one, other in pairs)
 
 
-def _covers(one: Box, other: Box, threshold: Scalar) -> Scalar:
+def _covers(one: Box, other: Box, threshold: Value) -> Value:
     height, width = (a[1].minimum(b[1]) - a[0].maximum(b[0]) for a, b in zip(one, other, strict=True))
     first, second = ((box[0][1] - box[0][0]) * (box[1][1] - box[1][0]) for box in (one, other))
     shared = height * width

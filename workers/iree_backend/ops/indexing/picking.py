@@ -3,7 +3,9 @@
 from passes.shapes import Expr
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.layout.slicing import part_of
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
@@ -12,7 +14,7 @@ from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
-from workers.iree_backend.ways.writer import INT64, Array, Writer, widened
+from workers.iree_backend.ways.writer import Writer, widened
 
 _ALWAYS_NEW = ("ScatterElements", "ScatterND", "ConstantOfShape")
 
@@ -56,7 +58,7 @@ def _one_hot(w: Writer) -> Array:
     w.require(depth > 0, "the depth must be above 0")
     w.require(values.count.equals(2), "it takes two values")
 
-    def element(*index: Scalar) -> Scalar:
+    def element(*index: Value) -> Value:
         label = labels[index[:axis] + index[axis + 1 :]]
         label = widened(label) if label.is_float else label.to(INT64)
         is_on = (label < 0).choose(label + depth.to(label.dtype), label).equals(index[axis].to(label.dtype))
@@ -80,7 +82,7 @@ def _tensor_scatter(w: Writer) -> Array:
             "a place is out of range",
         )
 
-    def element(*index: Scalar) -> Scalar:
+    def element(*index: Value) -> Value:
         place = (index[axis] - starts[index[0]] % room + room) % room if starts else index[axis]
         source = [*index[:axis], place, *index[axis + 1 :]]
         return w.guarded(place < length, lambda: update[source], past[index])

@@ -5,13 +5,15 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from workers.iree_backend.kernels.writing.views import UnfitError
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
-from workers.iree_backend.ways.writer import INT64, Array, Writer, whole, widened
+from workers.iree_backend.ways.writer import Writer, whole, widened
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
@@ -58,10 +60,10 @@ def _trilu(site: RewriteSite) -> Replacement:
 
 
 def _range(w: Writer) -> Array:
-    def operand(place: int) -> Scalar:
+    def operand(place: int) -> Value:
         return widened(w[place][0]) if w[place].dtype.is_floating_point() else w[place][0].to(INT64)
 
-    def length() -> list[Scalar]:
+    def length() -> list[Value]:
         span, step = operand(1) - operand(0), operand(2)
         if step.is_float:
             wide = DataType.DOUBLE if w.site.has_doubles else step.dtype

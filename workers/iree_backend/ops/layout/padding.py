@@ -4,14 +4,16 @@ import numpy as np
 import onnx_ir as ir
 
 from workers.iree_backend.kernels.writing.views import UnfitError
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.procedure import LARGEST_DIM
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
-from workers.iree_backend.ways.writer import LARGEST_DIM, Array, Writer
+from workers.iree_backend.ways.writer import Writer
 
 
 def _as_plain_pad(site: RewriteSite) -> Replacement:
@@ -75,14 +77,14 @@ def _pad(w: Writer) -> Array:
         if mode == "reflect":
             w.require((head.maximum(tail) < length) | y.count.equals(0), "a pad is longer than its dim")
 
-    def constant(*index: Scalar) -> Scalar:
+    def constant(*index: Value) -> Value:
         source, is_inside = [at - head for at, head in zip(index, heads, strict=True)], w.number(0).equals(0)
         for at, size in zip(source, x.shape, strict=True):
             is_inside &= (at >= 0) & (at < size)
         filling = w[2][0] if w.optional(2) else w.block.constant(0, x.dtype)
         return w.guarded(is_inside, lambda: x[source], filling)
 
-    def repeated(*index: Scalar) -> Scalar:
+    def repeated(*index: Value) -> Value:
         source = []
         for at, head, length in zip(index, heads, kept, strict=True):
             place, last = at - head.maximum(0), length - 1

@@ -2,6 +2,9 @@
 
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.procedure import LARGEST_DIM
 from workers.iree_backend.ops.layout.slicing import strided_copy
 from workers.iree_backend.ways.axes import by_axis, count_below, picked, read_axes
 from workers.iree_backend.ways.entry import Entry
@@ -10,7 +13,7 @@ from workers.iree_backend.ways.kernels import AsView, KernelSite, reshaped
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import Operand, Replacement, Rewrite, RewriteSite
-from workers.iree_backend.ways.writer import INT64, LARGEST_DIM, Array, Writer
+from workers.iree_backend.ways.writer import Writer
 
 
 def _transposed(site: KernelSite) -> Term:

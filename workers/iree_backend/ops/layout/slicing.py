@@ -12,7 +12,10 @@ from passes.symbolic.expr import ONE, ZERO, extremum, product
 from workers.iree_backend.kernels.families.joining import Joining
 from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
 from workers.iree_backend.kernels.writing.views import UnfitError, View, inverse, static
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.procedure import LARGEST_DIM
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
@@ -20,7 +23,7 @@ from workers.iree_backend.ways.kernels import AsView, ByKernel, KernelSite, as_f
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import FunctionBody, Replacement, Rewrite, RewriteSite
-from workers.iree_backend.ways.writer import INT64, LARGEST_DIM, Array, Writer
+from workers.iree_backend.ways.writer import Writer
 
 _MOST_PARTS = 6
 
@@ -104,7 +107,7 @@ def _clamped(site: RewriteSite, place: ir.Value, size: ir.Value, least: int) -> 
     return op("Min", op("Max", counted, least), op("Sub", size, 1))
 
 
-def strided_copy(w: Writer, x: Array, y: Array, origin: Scalar, strides: Sequence[Scalar]) -> Array:
+def strided_copy(w: Writer, x: Array, y: Array, origin: Value, strides: Sequence[Value]) -> Array:
     return w.filled(
         y, lambda *index: x[sum((at * by for at, by in zip(index, strides, strict=True)), origin)]
     )
@@ -116,7 +119,7 @@ def _slice(w: Writer) -> Array:
     axes = read_axes(w, 3, rank, len(starts))
     steps = by_axis(w, axes, w.integers(4) if w.optional(4) else [1] * len(axes), [1] * rank)
     starts, ends = by_axis(w, axes, starts, [0] * rank), by_axis(w, axes, ends, x.shape)
-    shape, origin, strides = [], w.number(0), list[Scalar]()
+    shape, origin, strides = [], w.number(0), list[Value]()
     for axis, (size, start, end, step) in enumerate(zip(x.shape, starts, ends, steps, strict=True)):
         w.require(~step.equals(0), "a step is 0")
         step, is_back = step.clamped(-LARGEST_DIM, LARGEST_DIM), step < 0

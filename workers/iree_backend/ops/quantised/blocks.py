@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir import DataType
 
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, product
@@ -39,11 +40,11 @@ def _product_kernel(site: KernelSite) -> View:
             raise UnfitError("only weights are packed")
         return site.term(position).reshaped((columns, Expr.of(width)))
 
-    zero_points, kept_as = None, ""
+    zero_points, kept_as = None, None
     if site.has(3) and site.term(3).dtype.is_floating_point():
-        zero_points, kept_as = as_float(table(3, blocks)), "f32"
+        zero_points, kept_as = as_float(table(3, blocks)), FLOAT
     elif site.has(3):
-        zero_points, kept_as = table(3, -(-blocks * bits // 8)), "f16"
+        zero_points, kept_as = table(3, -(-blocks * bits // 8)), DataType.FLOAT16
     tile = _tile(planner.cpu, bits, site.attribute("accuracy_level") == _INT8_ACTIVATIONS)
     codes, row_bytes = Codes(tile, bits, block, kept_as), blocks * block * bits // 8
     length = (columns + (tile.width - 1)) // tile.width * blocks * codes.length

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from workers.iree_backend.mlir import functions
-from workers.iree_backend.mlir.scalars import Scalar
-from workers.iree_backend.ways.writer import INT64, Array, Writer
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.ways.writer import Writer
 
-_FUNCTIONS: dict[str, Callable[[Scalar, float, float], Scalar]] = {
+_FUNCTIONS: dict[str, Callable[[Value, float, float], Value]] = {
     "affine": lambda x, alpha, beta: x * alpha + beta,
     "elu": lambda x, alpha, _: (x < 0).choose(functions.expm1(x) * alpha, x),
     "hardsigmoid": lambda x, alpha, beta: (x * alpha + beta).clamped(0, 1),
@@ -32,13 +34,13 @@ class _TimeStep:
     """One time step of one sequence in one direction. Its units are computed a vector at a time."""
 
     w: Writer
-    side: Scalar
-    inputs: Scalar
+    side: Value
+    inputs: Value
     """Where its gates begin among the projected inputs."""
     memory: Array
     """For each sequence two sets of states, of which a step reads one and writes the other."""
-    sequence: Scalar
-    turn: Scalar
+    sequence: Value
+    turn: Value
 
     @property
     def size(self) -> int:
@@ -46,26 +48,28 @@ class _TimeStep:
 
     @property
     def lanes(self) -> int:
-        return (self.w[_WEIGHTS].dims[-1] or 1) if self.w.is_cpu else 1
+        """0 for one unit at a time."""
+        width = self.w[_WEIGHTS].dims[-1] or 1
+        return width if self.w.is_cpu and width > 1 else 0
 
     @contextmanager
-    def units(self) -> Iterator[tuple[Scalar, Scalar]]:
+    def units(self) -> Iterator[tuple[Value, Value]]:
         """The first unit of each vector, and where its weights begin. The last block may overlap the one before."""
         w = self.w
         _, blocks, _, _, width = w[_WEIGHTS].shape
-        with w.loop(blocks) as block, w.loop(width, step=self.lanes) as lane:
+        with w.loop(blocks) as block, w.loop(width, step=self.lanes or 1) as lane:
             first = (block * width).minimum(self.size - width)
             yield first + lane, w.flat([self.side, block, 0, 0, lane], w[_WEIGHTS].shape)
 
-    def place(self, state: int, unit: Scalar, later: int = 0) -> list[Scalar | int]:
+    def place(self, state: int, unit: Value, later: int = 0) -> list[Value | int]:
         return [self.sequence, (self.turn + later) & 1, state, unit]
 
-    def state(self, state: int, unit: Scalar) -> Scalar:
+    def state(self, state: int, unit: Value) -> Value:
         return self.memory.load(self.place(state, unit), self.lanes)
 
-    def products(self, weights: Scalar, gates: Sequence[int], state: int = 0) -> list[Scalar]:
+    def products(self, weights: Value, gates: Sequence[int], state: int = 0) -> list[Value]:
         w, (*_, count, width) = self.w, self.w[_WEIGHTS].shape
-        sums = [w.variable(w.block.constant(0, self.memory.dtype).spread(self.lanes)) for _ in gates]
+        sums = [w.variable(w.block.constant(0, self.memory.dtype, self.lanes)) for _ in gates]
         with w.loop(self.size) as term:
             factor = self.memory[self.place(state, term)]
             for gate, total in zip(gates, sums, strict=True):
@@ -75,20 +79,20 @@ class _TimeStep:
                 )
         return [total.get() for total in sums]
 
-    def given(self, gate: int, unit: Scalar) -> Scalar:
+    def given(self, gate: int, unit: Value) -> Value:
         projected = self.w[_PROJECTED].load(self.inputs + gate * self.size + unit, self.lanes)
         return self.biased(projected, gate, unit, 0)
 
-    def biased(self, x: Scalar, gate: int, unit: Scalar, half: int = 1) -> Scalar:
+    def biased(self, x: Value, gate: int, unit: Value, half: int = 1) -> Value:
         if (bias := self.w.optional(_BIAS)) is None:
             return x
         return x + bias.load([self.side, bias.shape[1] / 2 * half + gate * self.size + unit], self.lanes)
 
-    def gates(self, weights: Scalar, unit: Scalar, gates: Sequence[int], state: int = 0) -> list[Scalar]:
+    def gates(self, weights: Value, unit: Value, gates: Sequence[int], state: int = 0) -> list[Value]:
         sums = zip(gates, self.products(weights, gates, state), strict=True)
         return [self.given(gate, unit) + self.biased(total, gate, unit) for gate, total in sums]
 
-    def activated(self, which: int, x: Scalar, *, clips: bool = True) -> Scalar:
+    def activated(self, which: int, x: Value, *, clips: bool = True) -> Value:
         site = self.w.site
         if clips and (limit := site.attribute("clip", math.inf)) < math.inf:
             x = x.clamped(-limit, limit)
@@ -106,7 +110,7 @@ def _rnn(step: _TimeStep) -> None:
 def _lstm(step: _TimeStep) -> None:
     with step.units() as (unit, weights):
 
-        def opened(x: Scalar, gate: int, cell: Scalar) -> Scalar:
+        def opened(x: Value, gate: int, cell: Value) -> Value:
             if peepholes := step.w.optional(_PEEPHOLES):
                 x = x + cell * peepholes.load([step.side, unit + gate * step.size], step.lanes)
             return step.activated(0, x)
@@ -121,7 +125,7 @@ def _lstm(step: _TimeStep) -> None:
 
 
 def _gru(step: _TimeStep) -> None:
-    def finish(unit: Scalar, update: Scalar, news: Scalar) -> None:
+    def finish(unit: Value, update: Value, news: Value) -> None:
         blended = (1 - update) * step.activated(1, news) + update * step.state(0, unit)
         step.memory[step.place(0, unit, 1)] = blended
 
@@ -149,7 +153,7 @@ def recurrence(w: Writer) -> list[Array]:
     """A sequence has zeros past its length, and one of no length has zeros for its last states."""
     projected, lengths, size = w[_PROJECTED], w.optional(_LENGTHS), w.site.attribute("hidden_size")
     (steps, batch, _), sides, gates = projected.shape, w[_WEIGHTS].shape[0], w[_WEIGHTS].dims[3] or 0
-    wanted: dict[int, list[Scalar | int]] = {
+    wanted: dict[int, list[Value | int]] = {
         _PROJECTED: [steps, batch, sides * gates * size],
         _BIAS: [sides, 2 * gates * size],
         _LENGTHS: [batch],

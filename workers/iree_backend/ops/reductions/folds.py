@@ -14,8 +14,12 @@ from passes.symbolic.expr import product
 from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError, View
 from workers.iree_backend.mlir import loops
-from workers.iree_backend.mlir.loops import Size, Tensor
-from workers.iree_backend.mlir.scalars import Block, Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.block import Block
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.loops import Tensor
+from workers.iree_backend.mlir.sizes import Index
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import around, read_axes
 from workers.iree_backend.ways.entry import Entry, Objection, never
 from workers.iree_backend.ways.generating import CodeSite, Iree, Loops
@@ -24,7 +28,7 @@ from workers.iree_backend.ways.objections import by_data, on_sizes
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
-from workers.iree_backend.ways.writer import Array, Writer, widened
+from workers.iree_backend.ways.writer import Writer, widened
 
 _INT64 = ir.DataType.INT64
 
@@ -139,7 +143,7 @@ def _shifted_sum(site: RewriteSite) -> Replacement:
     return op("Slice", sums, [is_reversed], op("Add", site.size(x, along), is_reversed), [along])
 
 
-def _folded(site: CodeSite, step: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
+def _folded(site: CodeSite, step: Callable[[Value, Value], Value]) -> Tensor:
     block, x = site.block, site.tensor(0)
     op, axes = site.node.op_type, _reduced_axes(site) or []
     running = DataType.FLOAT if x.dtype in (DataType.FLOAT16, DataType.BFLOAT16) else x.dtype
@@ -152,11 +156,11 @@ def _folded(site: CodeSite, step: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
     total = loops.folded(block, x, axes, start, lambda element, so_far: step(element.to(running), so_far))
     count = _count(block, [x.sizes[axis] for axis in axes]) if op == "ReduceMean" else None
 
-    def finished(element: Scalar) -> Scalar:
+    def finished(element: Value) -> Value:
         if count is None:
             return element
         # onnxruntime's mean of nothing is 0.
-        return element / Scalar(element.block, count.name, count.dtype).maximum(1).to(running)
+        return element / count.maximum(1).to(running)
 
     keeps = site.attribute("keepdims", 1)
     sizes = [1 if axis in axes else size for axis, size in enumerate(x.sizes)] if keeps else total.sizes
@@ -169,11 +173,11 @@ def _neutral(op: str, dtype: DataType) -> float:
     return {"ReduceMax": least, "ReduceMin": most, "ReduceProd": 1}.get(op, 0)
 
 
-def _count(block: Block, sizes: Sequence[Size]) -> Scalar:
+def _count(block: Block, sizes: Sequence[Index]) -> Value:
     count = block.constant(math.prod(size for size in sizes if isinstance(size, int)), DataType.INT64)
     for size in sizes:
-        if isinstance(size, str):
-            count = count * loops.as_integer(block, size)
+        if isinstance(size, Value):
+            count = count * size.to(INT64)
     return count
 
 
@@ -181,7 +185,7 @@ def _has_no_axes(site: Site) -> str | None:
     return None if _reduced_axes(site) else "it has no axes, or the data give them"
 
 
-def _fold(step: Callable[[Scalar, Scalar], Scalar], unless: Objection = never) -> Loops:
+def _fold(step: Callable[[Value, Value], Value], unless: Objection = never) -> Loops:
     return Loops(partial(_folded, step=step), unless=lambda site: unless(site) or _has_no_axes(site))
 
 
@@ -211,8 +215,8 @@ ENTRIES = {
     "CumSum": Entry(Rewrite(_shifted_sum, unless=by_data), Iree(unless=by_data), Procedure(_running)),
     **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"), Entry(_PLAINER, Iree())),
     "ReduceLogSumExp": Entry(_PLAINER, Iree(), refusal=_on_integers),
-    "ReduceMax": Entry(_PLAINER, _fold(Scalar.maximum), Iree(), takes_old_opsets=True),
-    "ReduceMin": Entry(_PLAINER, _fold(Scalar.minimum), Iree(), takes_old_opsets=True),
+    "ReduceMax": Entry(_PLAINER, _fold(Value.maximum), Iree(), takes_old_opsets=True),
+    "ReduceMin": Entry(_PLAINER, _fold(Value.minimum), Iree(), takes_old_opsets=True),
     "ReduceProd": Entry(_PLAINER, _fold(operator.mul, unless=on_sizes), Iree(), takes_old_opsets=True),
     **dict.fromkeys(
         ("ReduceMean", "ReduceSum"),

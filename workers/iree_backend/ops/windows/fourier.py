@@ -4,18 +4,20 @@ import math
 from collections.abc import Callable
 
 from workers.iree_backend.mlir import functions
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.sizes import Index
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.windows.spectra import stft_as_convolution
 from workers.iree_backend.ways.axes import around, by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import Composite
-from workers.iree_backend.ways.writer import Array, Number, Writer, widened, working_type
+from workers.iree_backend.ways.writer import Writer, widened, working_type
 
-Complex = tuple[Scalar, Scalar]
-Read = Callable[[Scalar, Scalar], Complex]
+Complex = tuple[Value, Value]
+Read = Callable[[Value, Value], Complex]
 """Takes a row and a place in it."""
-Write = Callable[[Scalar, Scalar, Complex], None]
+Write = Callable[[Value, Value, Complex], None]
 _MOST_BATCHES = 256
 """Rows are shared out among this many, each of which needs scratch memory for one row."""
 
@@ -37,14 +39,14 @@ def _dft(w: Writer) -> Array:
     kept = length / 2 + 1 if is_onesided and not is_inverse else length
     y = w.result([*by_axis(w, [axis], [kept], signal), 1 if is_to_real else 2])
 
-    def read(row: Scalar, place: Scalar) -> Complex:
+    def read(row: Value, place: Value) -> Complex:
         """A signal is filled up with zeros, and the missing half of a spectrum mirrors the other."""
         is_mirrored = (place * 2 > length) & bool(is_to_real)
         source = is_mirrored.choose(length - place, place)
         real, imaginary = _element(w, x, (row / after * given + source) * after + row % after, source < given)
         return real, is_mirrored.choose(-imaginary, imaginary)
 
-    def write(row: Scalar, place: Scalar, value: Complex) -> None:
+    def write(row: Value, place: Value, value: Complex) -> None:
         first = ((row / after * kept + place) * after + row % after) * y.shape[-1]
         for at, part in enumerate(value[: 1 if is_to_real else 2]):
             y[first + at] = part / length.to(part.dtype) if is_inverse else part
@@ -68,12 +70,12 @@ def _stft(w: Writer) -> Array:
     frames = (samples - length) / step.maximum(1) + 1
     y = w.result([batch, frames, length / 2 + 1 if w.site.attribute("onesided", 1) else length, 2])
 
-    def read(row: Scalar, place: Scalar) -> Complex:
+    def read(row: Value, place: Value) -> Complex:
         real, imaginary = _element(w, x, row / frames * samples + row % frames * step + place, place >= 0)
         weight = widened(window[place]) if window else real.like(1)
         return real * weight, imaginary * weight
 
-    def write(row: Scalar, place: Scalar, value: Complex) -> None:
+    def write(row: Value, place: Value, value: Complex) -> None:
         for at, part in enumerate(value):
             y[(row * y.shape[2] + place) * 2 + at] = part
 
@@ -81,7 +83,7 @@ def _stft(w: Writer) -> Array:
     return y
 
 
-def _element(w: Writer, x: Array, place: Scalar, is_there: Scalar) -> Complex:
+def _element(w: Writer, x: Array, place: Value, is_there: Value) -> Complex:
     zero = w.block.constant(0, working_type(x.dtype))
     parts = w.number(1) if w.site.node.op_type == "STFT" and len(x.shape) == 2 else x.shape[-1]
     return (
@@ -90,7 +92,7 @@ def _element(w: Writer, x: Array, place: Scalar, is_there: Scalar) -> Complex:
     )
 
 
-def _roots(w: Writer, length: Scalar, *, is_inverse: bool) -> Array:
+def _roots(w: Writer, length: Value, *, is_inverse: bool) -> Array:
     """Of unity. Whole quarter turns are exact, so a real signal's first and middle bins are exactly real."""
     roots = w.scratch(working_type(w[0].dtype), length, 2)
     with w.kernel(length, 32) as place:
@@ -104,7 +106,7 @@ def _roots(w: Writer, length: Scalar, *, is_inverse: bool) -> Array:
 
 
 def _transform(
-    w: Writer, rows: Scalar, length: Scalar, kept: Scalar, read: Read, write: Write, *, is_inverse: bool
+    w: Writer, rows: Value, length: Value, kept: Value, read: Read, write: Write, *, is_inverse: bool
 ) -> None:
     """Between passes, a row holds `length / done` interleaved transforms of length `done`."""
     roots, batches = _roots(w, length, is_inverse=is_inverse), rows.minimum(_MOST_BATCHES)
@@ -112,24 +114,24 @@ def _transform(
     with w.kernel(batches, share * length * 32) as batch:
         side = w.variable(0)
 
-        def load(place: Scalar) -> Complex:
+        def load(place: Value) -> Complex:
             return memory[batch, side.get(), place, 0], memory[batch, side.get(), place, 1]
 
-        def store(place: Scalar, value: Complex) -> None:
+        def store(place: Value, value: Complex) -> None:
             for at, part in enumerate(value):
                 memory[batch, 1 - side.get(), place, at] = part
 
-        def turned(place: Scalar, root: Number) -> Complex:
+        def turned(place: Value, root: Index) -> Complex:
             (a, b), c, d = load(place), roots[root, 0], roots[root, 1]
             return a * c - b * d, a * d + b * c
 
-        def halve(done: Scalar, width: Scalar) -> None:
+        def halve(done: Value, width: Value) -> None:
             with w.loop(done) as bin_, w.loop(width) as lane:
                 even, odd = load(bin_ * 2 * width + lane), turned((bin_ * 2 + 1) * width + lane, bin_ * width)
                 store(bin_ * width + lane, (even[0] + odd[0], even[1] + odd[1]))
                 store((bin_ + done) * width + lane, (even[0] - odd[0], even[1] - odd[1]))
 
-        def divide(done: Scalar, width: Scalar, radix: Scalar) -> None:
+        def divide(done: Value, width: Value, radix: Value) -> None:
             with w.loop(radix) as copy, w.loop(done) as bin_, w.loop(width) as lane:
                 stride, first = (copy * done + bin_) * width, bin_ * radix * width + lane
                 sums, root = [w.variable(part) for part in load(first)], w.variable(stride)

@@ -9,7 +9,9 @@ from passes.graph.edges import constant_of
 from passes.symbolic.expr import ONE
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import around
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
@@ -18,7 +20,7 @@ from workers.iree_backend.ways.objections import in_old_opset
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
-from workers.iree_backend.ways.writer import INT64, Array, Writer, whole, working_type
+from workers.iree_backend.ways.writer import Writer, whole, working_type
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _REPEATING = (
@@ -131,9 +133,9 @@ class _ResizedAxis:
     number: int
     place: int
     """Among the operands' elements."""
-    old: Scalar
-    new: Scalar
-    taps: Scalar
+    old: Value
+    new: Value
+    taps: Value
 
 
 def _by_taps(w: Writer) -> Array:
@@ -187,7 +189,7 @@ def _planned(w: Writer, axes: list[int]) -> tuple[Array, list[_ResizedAxis]]:
     policy, reach = w.site.attribute("keep_aspect_ratio_policy", "stretch"), _REACH[_mode(w)]
     widens = w.site.attribute("antialias")
 
-    def compute() -> list[Scalar]:
+    def compute() -> list[Value]:
         lengths = [size.to(_FLOAT) for size in old]
         if w.optional(_SIZES):
             new = [w[_SIZES][place] for place in range(len(axes))]
@@ -215,7 +217,7 @@ def _planned(w: Writer, axes: list[int]) -> tuple[Array, list[_ResizedAxis]]:
     return scales, [_ResizedAxis(axis, at, old[at], found[at], taps[at]) for at, axis in enumerate(axes)]
 
 
-def _source(w: Writer, axis: _ResizedAxis, at: Scalar, scale: Scalar) -> Scalar:
+def _source(w: Writer, axis: _ResizedAxis, at: Value, scale: Value) -> Value:
     """In float32 and in onnxruntime's order, since a coordinate may fall exactly between two elements."""
     mode, old, new = (
         w.site.attribute("coordinate_transformation_mode"),
@@ -242,14 +244,14 @@ def _source(w: Writer, axis: _ResizedAxis, at: Scalar, scale: Scalar) -> Scalar:
     return (at + 0.5) / scale - 0.5
 
 
-def cubic_weight(distance: Scalar, a: float) -> Scalar:
+def cubic_weight(distance: Value, a: float) -> Value:
     """Keys' kernel."""
     x = abs(distance)
     near, far = (x * (a + 2) - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
     return (x < 1).choose(near, (x < 2).choose(far, 0))
 
 
-def _along(w: Writer, x: Array, y: Array, axis: _ResizedAxis, scales: Array, is_copy: Scalar) -> Array:
+def _along(w: Writer, x: Array, y: Array, axis: _ResizedAxis, scales: Array, is_copy: Value) -> Array:
     """A point that takes the extrapolation value has no taps, and one that is copied has one."""
     site, mode, last = w.site, _mode(w), axis.old - 1
     counts, sources = w.scratch(INT64, axis.new), w.scratch(INT64, axis.new, axis.taps)
@@ -275,7 +277,7 @@ def _along(w: Writer, x: Array, y: Array, axis: _ResizedAxis, scales: Array, is_
         with w.loop(after) as place:
             outside = w.block.constant(site.attribute("extrapolation_value", 0.0), _FLOAT)
 
-            def tap(number: Scalar | int) -> Scalar:
+            def tap(number: Value | int) -> Value:
                 return x[(image + sources[point, number]) * after + place]
 
             if mode == "nearest":
@@ -291,9 +293,9 @@ def _along(w: Writer, x: Array, y: Array, axis: _ResizedAxis, scales: Array, is_
 def _weigh(
     w: Writer,
     axis: _ResizedAxis,
-    source: Scalar,
-    scale: Scalar,
-    point: Scalar,
+    source: Value,
+    scale: Value,
+    point: Value,
     sources: Array,
     weights: Array,
 ) -> None:

@@ -4,13 +4,16 @@ import itertools
 
 from onnx_ir import DataType
 
-from workers.iree_backend.mlir.scalars import Scalar
+from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.procedure import LARGEST_DIM
+from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.windows.resize import cubic_weight
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.procedures import Procedure
-from workers.iree_backend.ways.writer import INT64, LARGEST_DIM, Array, Writer, whole, widened, working_type
+from workers.iree_backend.ways.writer import Writer, whole, widened, working_type
 
-Tap = tuple[Scalar, Scalar]
+Tap = tuple[Value, Value]
 """An index along one axis, and its weight."""
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 _MOST_SAMPLES = 2.0**28
@@ -48,12 +51,12 @@ def _grid_sample(w: Writer) -> Array:
     return y
 
 
-def _taps(w: Writer, normalised: Scalar, size: Scalar, mode: str) -> list[Tap]:
+def _taps(w: Writer, normalised: Value, size: Value, mode: str) -> list[Tap]:
     corners, length = w.site.attribute("align_corners"), size.to(normalised.dtype)
     at = (normalised + 1) * 0.5 * (length - 1) if corners else ((normalised + 1) * length - 1) * 0.5
     base = at.apply("math.roundeven" if mode == "nearest" else "math.floor")
 
-    def padded(index: Scalar) -> Scalar:
+    def padded(index: Value) -> Value:
         match w.site.attribute("padding_mode", "zeros"):
             case "zeros":
                 return (index < size).choose(index, -1)
@@ -63,7 +66,7 @@ def _taps(w: Writer, normalised: Scalar, size: Scalar, mode: str) -> list[Tap]:
                 index = (turn < size).choose(turn, period - turn - int(not corners))
         return index.clamped(0, size - 1)
 
-    def weight(offset: int) -> Scalar:
+    def weight(offset: int) -> Value:
         if mode == "cubic":
             return cubic_weight(at - base - offset, -0.75)
         return at.like(1) if mode == "nearest" else at - base if offset else 1 - (at - base)
@@ -77,7 +80,7 @@ def _affine_grid(w: Writer) -> Array:
     for size in space:
         w.require(size > 0, "each side of the grid must be above 0")
 
-    def element(image: Scalar, *index: Scalar) -> Scalar:
+    def element(image: Value, *index: Value) -> Value:
         total = widened(theta[image, index[-1], len(space)])
         for column, (at, size) in enumerate(zip(index[-2::-1], space[::-1], strict=True)):
             doubled, length = (at * 2).to(total.dtype), size.to(total.dtype)
@@ -102,7 +105,7 @@ def _roi_align(w: Writer) -> Array:
     is_centred = site.attribute("coordinate_transformation_mode", "half_pixel") == "half_pixel"
     is_max = site.attribute("mode", "avg") == "max"
 
-    def cut(region: Scalar, axis: int) -> tuple[Scalar, Scalar, Scalar]:
+    def cut(region: Value, axis: int) -> tuple[Value, Value, Value]:
         """Where the region starts, how long a bin is, and how many samples a bin has."""
         start, end = (
             widened(regions[region, corner + 1 - axis]) * site.attribute("spatial_scale", 1.0)
@@ -113,8 +116,8 @@ def _roi_align(w: Writer) -> Array:
         ratio = site.attribute("sampling_ratio", 0)
         return start, length, length.like(ratio) if ratio > 0 else length.apply("math.ceil").maximum(0)
 
-    def is_sound(region: Scalar) -> Scalar:
-        samples: Scalar = cut(region, 0)[2].maximum(1) * cut(region, 1)[2].maximum(1) * (bins[0] * bins[1])
+    def is_sound(region: Value) -> Value:
+        samples: Value = cut(region, 0)[2].maximum(1) * cut(region, 1)[2].maximum(1) * (bins[0] * bins[1])
         return (images[region] >= 0) & (images[region] < batch) & (samples < _MOST_SAMPLES)
 
     w.require_of_each(count, is_sound, "a region's image is out of range, or its size is not finite")
@@ -151,7 +154,7 @@ def _roi_align(w: Writer) -> Array:
     return y
 
 
-def _neighbours(at: Scalar, size: Scalar) -> list[Tap]:
+def _neighbours(at: Value, size: Value) -> list[Tap]:
     """A point more than one pixel outside weighs nothing."""
     length = size.to(at.dtype)
     counts, inside = ((at >= -1) & (at <= length)).to(at.dtype), at.clamped(0, length - 1)
