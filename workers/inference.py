@@ -1,5 +1,6 @@
 """What a worker works out about its shard before compiling it: every shape, and the memory that it needs."""
 
+import onnx
 import onnx_ir as ir
 
 from passes.analyses import Allowances, Step, plan_memory
@@ -13,8 +14,6 @@ from workers.messages.results import Inferred, Spent
 
 def open_shard(shard: Shard) -> tuple[ir.Model, ShapeAnalysis]:
     """The shard's graph, and an analysis that knows nothing but the facts at its inputs."""
-    import onnx
-
     model = ir.serde.deserialize_model(onnx.load_from_string(shard.graph))
     return model, analyse_from_inputs(shard, model)
 

@@ -30,6 +30,11 @@ def _if_shape(view: NodeView) -> list[Output]:
     return [_either(first, second, reason) for first, second in zip(*outcomes, strict=True)]
 
 
+def _if_needs(view: NodeView) -> Needs:
+    """One condition."""
+    return single(view[0], "the condition")
+
+
 def _loop_shape(view: NodeView) -> list[Output]:
     body: ir.Graph = view.required("body")
     states = [_state(view.input(index)) for index in range(2, len(view.inputs))]
@@ -76,6 +81,7 @@ def _trip_count(view: NodeView, body: ir.Graph) -> Expr | None:
 
 
 def _loop_needs(view: NodeView) -> Needs:
+    """One count and one condition."""
     yield from single(view[0], "the count")
     yield from single(view[1], "the condition")
 
@@ -104,6 +110,7 @@ def _scan_shape(view: NodeView) -> list[Output]:
 
 
 def _scan_needs(view: NodeView) -> Needs:
+    """Inputs of one length, above 0."""
     scanned = list(view)[-view.attribute("num_scan_inputs") :]
     axes = view.attribute("scan_input_axes", [0] * len(scanned))
     lengths = [shape[axis] for shape, axis in zip(scanned, axes, strict=True)]
@@ -151,7 +158,7 @@ def _stacked(result: Output, count: Expr | None, axis: int, view: NodeView) -> O
 _CONTROL = T.CONTROL | T.EXACT
 
 RECORDS = (
-    Op("If", _if_shape, lambda view: single(view[0], "the condition"), _CONTROL | T.SIZED, steering=(0,)),
+    Op("If", _if_shape, _if_needs, _CONTROL | T.SIZED, steering=(0,)),
     Op("Loop", _loop_shape, _loop_needs, _CONTROL | T.SIZED, steering=(0, 1), values={0: Kind.COUNT}),
     Op("Scan", _scan_shape, _scan_needs, _CONTROL),
 )

@@ -36,6 +36,11 @@ def _matmul_shape(view: NodeView) -> Output:
     return Output(view.dtype(), matmul_dims(view.shape(0), view.shape(1)))
 
 
+def _matmul_needs(view: NodeView) -> Needs:
+    """Equal inner dims, and batch dims that broadcast."""
+    return multiplied(view[0], view[1])
+
+
 def multiplied(left: Shape, right: Shape) -> Needs:
     yield from equal(left[-1], right[-min(2, len(right))])
     yield from broadcasts(left[:-2], right[:-2])
@@ -54,6 +59,8 @@ def _fused_shape(view: NodeView) -> Output:
 
 
 def _fused_needs(view: NodeView) -> Needs:
+    """Equal inner dims, and batch dims that broadcast."""
+
     def operand(place: int, flag: str) -> Shape:
         shape = view[place]
         return (*shape[:-2], *reversed(shape[-2:])) if view.attribute(flag) else shape
@@ -79,6 +86,7 @@ def _gemm_shape(view: NodeView) -> Output:
 
 
 def gemm_needs(view: NodeView, second: int = 1, bias: int = 2) -> Needs:
+    """Equal inner dims, and a bias that broadcasts."""
     yield from equal(view[0][not view.attribute("transA")], view[second][bool(view.attribute("transB"))])
     yield from stretches(view[bias], view.result())
 
@@ -108,6 +116,7 @@ def _einsum_shape(view: NodeView) -> Output:
 
 
 def _einsum_needs(view: NodeView) -> Needs:
+    """Dims of one label that broadcast."""
     terms = view.attribute("equation").replace(" ", "").partition("->")[0].split(",")
     earlier: dict[str | int, list[Expr]] = {}
     for term, shape in zip(terms, view, strict=True):
@@ -147,9 +156,7 @@ def matrix_product(
 WEIGHT_AND_BIAS = {1: Kind.SUMMED, 2: Kind.BIAS}
 
 RECORDS = (
-    matrix_product(
-        "MatMul", _matmul_shape, lambda view: multiplied(view[0], view[1]), values=WEIGHT_AND_BIAS, factors=2
-    ),
+    matrix_product("MatMul", _matmul_shape, _matmul_needs, values=WEIGHT_AND_BIAS, factors=2),
     matrix_product("Gemm", _gemm_shape, gemm_needs, values=WEIGHT_AND_BIAS, factors=2),
     matrix_product("Einsum", _einsum_shape, _einsum_needs, factors=2),
     matrix_product(

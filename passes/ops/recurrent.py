@@ -22,6 +22,7 @@ def recurrence_shape(view: NodeView) -> list[Output]:
 
 
 def _recurrence_needs(view: NodeView, gate_count: int) -> Needs:
+    """Weights and states that fit, and lengths in range."""
     (steps, batch, width), hidden = view[0], Expr.of(view.attribute("hidden_size") or view[2][2])
     ways = Expr.of(2 if view.attribute("direction") == "bidirectional" else 1)
     state, gates = (ways, batch, hidden), gate_count * hidden
@@ -39,6 +40,7 @@ def _recurrence_work(view: NodeView) -> Expr:
 
 
 def _linear_attention_needs(view: NodeView) -> Needs:
+    """Heads, a state and a decay that fit the queries."""
     (batch, steps, width), heads, keys = view[0], *map(view.attribute, ("q_num_heads", "kv_num_heads"))
     size, states = width // heads, view.attribute("v_num_heads") or keys
     yield from multiple(width, heads, "the width of the queries")

@@ -82,6 +82,7 @@ def _grouped_shape(view: NodeView) -> list[Output]:
 
 
 def _grouped_needs(view: NodeView) -> Needs:
+    """Lengths that agree with the cache and the new tokens."""
     if (turn := decoder_call(view)) is None:
         raise MisfitError("a rank is wrong")
     yield from _operands(view, turn, view.element(6))

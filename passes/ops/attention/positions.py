@@ -21,6 +21,7 @@ from passes.symbolic.info import DT, Output
 
 
 def _rotary_needs(view: NodeView) -> Needs:
+    """Positions within the tables."""
     batch, _, length, size = in_heads(view[0], heads := view.attribute("num_heads"))
     turned = Expr.of(view.attribute("rotary_embedding_dim") or size)
     if len(view[0]) == 3:
@@ -34,6 +35,7 @@ def _rotary_needs(view: NodeView) -> Needs:
 
 
 def _fused_rotary_needs(view: NodeView) -> Needs:
+    """Positions within the tables."""
     batch, length, rows = view[0][0], view[0][-2], view[2][0]
     yield from fits(view[3], view[2])
     if turned := view.attribute("rotary_embedding_dim"):
@@ -54,6 +56,7 @@ def _embedding_shape(view: NodeView) -> list[Output]:
 
 
 def _embedding_needs(view: NodeView) -> Needs:
+    """Tokens, segments and positions within their tables."""
     (batch, length), width = view[0], view[2][1]
     for place in (1, 7):
         yield from fits(view[place], (batch, length))

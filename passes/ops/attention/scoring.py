@@ -38,6 +38,7 @@ def _attention_shape(view: NodeView) -> list[Output]:
 
 
 def _attention_needs(view: NodeView) -> Needs:
+    """Heads, masks and a cache that fit the queries."""
     counts = [view.attribute(name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
     (batch, heads, new, size), keys, values = map(in_heads, view, counts)
     for shape, count in zip(view, counts, strict=False):
@@ -73,6 +74,7 @@ def _self_attention_shape(view: NodeView) -> list[Output]:
 
 
 def _self_attention_needs(view: NodeView, mask: int = 3, past: int = 4, bias: int = 5) -> Needs:
+    """Heads, masks and a cache that fit the queries."""
     (batch, new, width), heads, projected = view[0], view.attribute("num_heads"), view[1][1]
     yield from fits(view[1], [width])
     yield from fits(view[2], [projected])
@@ -81,6 +83,7 @@ def _self_attention_needs(view: NodeView, mask: int = 3, past: int = 4, bias: in
 
 
 def _quantised_needs(view: NodeView) -> Needs:
+    """Heads, masks and a cache that fit the queries."""
     yield from _self_attention_needs(view, mask=5, past=8, bias=9)
     for of_input, of_weights in ((3, 4), (6, 7)):
         yield from single(view[of_input], f"input {of_input}")
@@ -107,6 +110,7 @@ def _multi_head_shape(view: NodeView) -> list[Output]:
 
 
 def _multi_head_needs(view: NodeView) -> Needs:
+    """Heads, masks and a cache that fit the queries."""
     (batch, new, width), heads, length = view[0], view.attribute("num_heads"), view[1][-2]
     keys = (batch, length, width) if len(view[1]) == 3 else (batch, heads, length, width // heads)
     valued = in_heads(view[2], heads)[3]

@@ -10,6 +10,7 @@ from passes.symbolic.info import Output
 
 
 def _biased_needs(view: NodeView) -> Needs:
+    """A bias as long as the last dim."""
     return fits(view[1], view[0][-1:])
 
 

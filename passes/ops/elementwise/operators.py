@@ -19,12 +19,14 @@ from passes.symbolic.info import Output
 
 
 def broadcast_needs(view: NodeView) -> Needs:
+    """Shapes that broadcast."""
     # A Sum may have thousands of operands, with few distinct shapes.
     for one, other in itertools.combinations(dict.fromkeys(view), 2):
         yield from broadcasts(one, other)
 
 
 def _dividing_needs(view: NodeView) -> Needs:
+    """Shapes that broadcast, and no integer divisor of 0."""
     yield from broadcast_needs(view)
     if view.is_integer(1):
         yield Divisor(1)
@@ -64,6 +66,7 @@ def _clip_shape(view: NodeView) -> Output:
 
 
 def _clip_needs(view: NodeView) -> Needs:
+    """One number for each bound."""
     return singles(view, 1, 2)
 
 

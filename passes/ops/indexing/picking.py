@@ -28,6 +28,7 @@ def _gather_shape(view: NodeView) -> Output:
 
 
 def _gather_needs(view: NodeView) -> Needs:
+    """Indices within the axis."""
     return picks(1, view[0][view.attribute("axis")])
 
 
@@ -37,6 +38,7 @@ def _gather_elements_shape(view: NodeView) -> Output:
 
 
 def _elements_needs(view: NodeView) -> Needs:
+    """Indices within the axis, and no larger than the data on the others."""
     data, indices = view[0], view[1]
     axis = view.attribute("axis") % len(data)
     for place, (dim, count) in enumerate(zip(data, indices, strict=True)):
@@ -55,6 +57,7 @@ def _gather_nd_shape(view: NodeView) -> Output:
 
 
 def _gather_nd_needs(view: NodeView) -> Needs:
+    """Indices in range, and equal batch dims."""
     data, indices, batches = view[0], view[1], view.attribute("batch_dims")
     yield from fits(indices, data[:batches])
     if depth := indices[-1].constant:
@@ -76,6 +79,7 @@ def _scatter_nd_shape(view: NodeView) -> Output:
 
 
 def _scatter_nd_needs(view: NodeView) -> Needs:
+    """Indices in range, and an update for each."""
     data, (*places, stated), updates = view[0], view[1], view[2]
     depth = len(data) + len(places) - len(updates)
     yield from equal(stated, depth)
@@ -85,6 +89,7 @@ def _scatter_nd_needs(view: NodeView) -> Needs:
 
 
 def _tensor_scatter_needs(view: NodeView) -> Needs:
+    """An update that fits into the cache at its position."""
     past, update = view[0], view[1]
     axis = view.attribute("axis", -2) % len(past)
     yield from fits(update, (*past[:axis], None, *past[axis + 1 :]))
@@ -95,6 +100,7 @@ def _tensor_scatter_needs(view: NodeView) -> Needs:
 
 
 def _reverse_sequence_needs(view: NodeView) -> Needs:
+    """A length in range for each sequence."""
     yield from fits(view[1], [view[0][view.attribute("batch_axis", 1)]])
     yield from below(1, view[0][view.attribute("time_axis")] + 1, "length")
 
@@ -107,6 +113,7 @@ def _one_hot_shape(view: NodeView) -> Output:
 
 
 def _one_hot_needs(view: NodeView) -> Needs:
+    """A depth above 0, and two values."""
     yield from single(view[1], "the depth")
     yield from fits(view[2], [2])
     if depth := view.integers(1):

@@ -36,12 +36,14 @@ def _top_k_shape(view: NodeView) -> list[Output]:
 
 
 def _top_k_needs(view: NodeView) -> Needs:
+    """A k no greater than the axis."""
     count = view.element(1) if view.has(1) else Expr.of(view.attribute("k"))
     yield from single(view[1], "k")
     yield from at_most(count, view[0][view.attribute("axis", -1)], "k must not pass the length of its axis")
 
 
 def _suppression_needs(view: NodeView) -> Needs:
+    """A score for each box."""
     return fits(view[0], (view[1][0], view[1][2], 4))
 
 

@@ -46,6 +46,7 @@ def _expand_shape(view: NodeView) -> Output:
 
 
 def _expand_needs(view: NodeView) -> Needs:
+    """A shape that the data broadcasts to."""
     yield from broadcasts(view[0], view.result())
     for asked, size in zip(reversed(view.integers(1) or ()), reversed(view.result()), strict=False):
         yield from equal((asked - 1) * (asked - size), 0, f"{asked} must be 1 or {size}")
@@ -103,6 +104,7 @@ def _is_span_exact(view: NodeView, span: Expr) -> bool:
 
 
 def _range_needs(view: NodeView) -> Needs:
+    """One number for each operand."""
     for shape in view:
         yield from single(shape, "each operand")
 

@@ -32,6 +32,7 @@ def concat_shape(view: NodeView) -> Output:
 
 
 def concat_needs(view: NodeView) -> Needs:
+    """Equal dims beside the axis."""
     first, *others = view
     axis = view.attribute("axis") % len(first)
     for shape in dict.fromkeys(others):
@@ -60,6 +61,7 @@ def _split_shape(view: NodeView) -> list[Output]:
 
 
 def _split_needs(view: NodeView) -> Needs:
+    """Parts that add up to the axis."""
     axis, parts = view.attribute("axis"), range(len(view.node.outputs))
     if view.integers(1) is not None:
         yield from equal(view[0][axis], total(view.result(part)[axis] for part in parts))
@@ -89,6 +91,7 @@ def _pad_shape(view: NodeView) -> Output:
 
 
 def _pad_needs(view: NodeView) -> Needs:
+    """One fill value, or enough data to pad with."""
     data, pads, mode = view[0], view.integers(1), view.attribute("mode", "constant")
     axes = view.numbers(3) if view.has(3) else range(len(data))
     if not product(view[2]).is_constant(0):
@@ -122,6 +125,11 @@ def _center_crop_pad_shape(view: NodeView) -> Output:
     return Output(view.dtype(), [sizes.get(axis, dim) for axis, dim in enumerate(data)])
 
 
+def _trilu_needs(view: NodeView) -> Needs:
+    """One number for k."""
+    return single(view[1], "k")
+
+
 _PARTS = T.PICKS | T.SHAPE_ARITHMETIC | T.TAKES_BFLOAT16
 _FILLS_IN = T.EXACT | T.WIDE_INTEGERS
 
@@ -146,7 +154,7 @@ RECORDS = (
         values={1: _pads_role, 3: axes_of_data},
     ),
     Op("CenterCropPad", _center_crop_pad_shape, nothing, T.EXACT, deciding=(1,)),
-    Op("Trilu", like_first, lambda view: single(view[1], "k"), _FILLS_IN, deciding=(1,)),
+    Op("Trilu", like_first, _trilu_needs, _FILLS_IN, deciding=(1,)),
     Op("Pad", BY_ONNX, NOT_COMPILED, T.EXACT | T.SIZED_BEFOREHAND, domain=MICROSOFT, deciding=(1, 2)),
     Op("Trilu", like_first, NOT_COMPILED, T.EXACT, domain=MICROSOFT, deciding=(1,)),
 )

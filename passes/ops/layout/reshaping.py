@@ -59,6 +59,7 @@ def _means_itself(view: NodeView, entry: Expr, has_wildcard: bool) -> bool:
 
 
 def _reshape_needs(view: NodeView) -> Needs:
+    """The same number of elements."""
     if (target := view.integers(1)) is None:
         return
     count, result = product(view[0]), view.result()
@@ -118,6 +119,7 @@ def _squeeze_shape(view: NodeView) -> Output:
 
 
 def _squeeze_needs(view: NodeView) -> Needs:
+    """Dims of 1 at its axes."""
     for axis in view.numbers(1) or view.attribute("axes", ()):
         yield from equal(view[0][axis], 1)
 
@@ -150,6 +152,7 @@ def _depth_to_space_shape(view: NodeView) -> Output:
 
 
 def _depth_to_space_needs(view: NodeView) -> Needs:
+    """Channels that make whole blocks."""
     return multiple(view[0][1], view.attribute("blocksize") ** 2, "the number of channels")
 
 
@@ -159,6 +162,7 @@ def _space_to_depth_shape(view: NodeView) -> Output:
 
 
 def _space_to_depth_needs(view: NodeView) -> Needs:
+    """Sides that make whole blocks."""
     for dim in view[0][2:]:
         yield from multiple(dim, view.attribute("blocksize"), "each side of the image")
 

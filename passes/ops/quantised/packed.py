@@ -19,6 +19,7 @@ def _product_shape(view: NodeView) -> Output:
 
 
 def _product_needs(view: NodeView) -> Needs:
+    """Weights, scales and zero points of the sizes that it states."""
     inputs, outputs, bits = view.attribute("K"), view.attribute("N"), view.attribute("bits", 4)
     blocks = -(-inputs // (block := view.attribute("block_size")))
     yield from equal(view[0][-1], inputs)

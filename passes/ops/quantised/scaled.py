@@ -41,6 +41,7 @@ def _dynamic_shape(view: NodeView) -> list[Output]:
 
 
 def _linear_needs(view: NodeView) -> Needs:
+    """A scale and a zero point for the tensor, each channel or each block."""
     data, scale, axis = view[0], view[1], view.attribute("axis", 1)
     if block := view.attribute("block_size"):
         axis %= len(data)
@@ -60,6 +61,7 @@ def per_channel(view: NodeView, channels: Expr, *places: int) -> Needs:
 
 
 def _unary_needs(view: NodeView) -> Needs:
+    """One scale and one zero point for each tensor."""
     return singles(view, 1, 2, 3, 4)
 
 
@@ -74,6 +76,7 @@ def _pool_shape(view: NodeView) -> Output:
 
 
 def _pool_needs(view: NodeView) -> Needs:
+    """Single scales and zero points, and no empty dim but the batch."""
     yield from pool_needs(view)
     yield from _unary_needs(view)
 
@@ -83,6 +86,7 @@ def _binary_shape(view: NodeView) -> Output:
 
 
 def _binary_needs(view: NodeView) -> Needs:
+    """Single scales and zero points, and shapes that broadcast."""
     yield from broadcasts(view[0], view[3])
     yield from singles(view, 1, 2, 4, 5, 6, 7)
 
@@ -92,6 +96,7 @@ def _where_shape(view: NodeView) -> Output:
 
 
 def _where_needs(view: NodeView) -> Needs:
+    """Single scales and zero points, and shapes that broadcast."""
     for one, other in ((0, 1), (0, 4), (1, 4)):
         yield from broadcasts(view[one], view[other])
     yield from singles(view, 2, 3, 5, 6, 7, 8)
@@ -102,6 +107,7 @@ def _concat_shape(view: NodeView) -> Output:
 
 
 def _concat_needs(view: NodeView) -> Needs:
+    """Single scales and zero points, and equal dims beside the axis."""
     yield from concat_needs(replace(view, inputs=view.inputs[2::3]))
     yield from singles(view, *(place for place in range(len(view.inputs)) if place % 3 != 2))
 

@@ -21,7 +21,10 @@ def _product_shape(view: NodeView, right: int, typed_by: int | None) -> Output:
 
 
 def _product_needs(view: NodeView, right: int, by_row: tuple[int, ...], by_column: tuple[int, ...]) -> Needs:
-    """The places are those of the second matrix, and of the scales and zero points of each."""
+    """Operands that multiply, with scales and zero points that fit them.
+
+    The places are those of the second matrix, and of the scales and zero points of each.
+    """
 
     def spread(numbers: Shape, matrix: Shape, axis: int) -> Needs:
         return stretches(numbers, matrix if len(numbers) > 1 else matrix[axis:][:1])
@@ -36,16 +39,19 @@ def _product_needs(view: NodeView, right: int, by_row: tuple[int, ...], by_colum
 
 
 def _linear_product_needs(view: NodeView) -> Needs:
+    """Operands that multiply, with scales and zero points that fit them."""
     yield from _product_needs(view, 3, (1, 2), (4, 5))
     yield from singles(view, 6, 7)
 
 
 def _to_float_needs(view: NodeView) -> Needs:
+    """Operands that multiply, with scales and zero points that fit them."""
     yield from _product_needs(view, 1, (2, 4), (3, 5))
     yield from fits(view[6], view[1][-1:])
 
 
 def _dynamic_product_needs(view: NodeView) -> Needs:
+    """Operands that multiply, with scales and zero points that fit them."""
     yield from _product_needs(view, 1, (), (2, 3))
     yield from fits(view[4], view[1][-1:])
 
@@ -55,6 +61,7 @@ def _gemm_shape(view: NodeView) -> Output:
 
 
 def _gemm_needs(view: NodeView) -> Needs:
+    """Operands that multiply, with scales and zero points that fit them."""
     yield from gemm_needs(view, second=3, bias=6)
     yield from singles(view, 1, 2, 7, 8)
     yield from per_channel(view, view.result()[1], 4, 5)
@@ -65,6 +72,7 @@ def _integer_conv_shape(view: NodeView) -> Output:
 
 
 def _integer_conv_needs(view: NodeView) -> Needs:
+    """What Conv needs, and scales and zero points that fit."""
     yield from conv_needs(view, bias=len(view.inputs))
     yield from singles(view, 2)
     yield from per_channel(view, view[1][0], 3)
@@ -75,6 +83,7 @@ def _linear_conv_shape(view: NodeView) -> Output:
 
 
 def _linear_conv_needs(view: NodeView) -> Needs:
+    """What Conv needs, and scales and zero points that fit."""
     yield from conv_needs(view, weights=3, bias=8)
     yield from singles(view, 1, 2, 6, 7)
     yield from per_channel(view, view[3][0], 4, 5)

@@ -1,6 +1,6 @@
 """The record of one op."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 from passes.ops.record.needs import Need
@@ -32,13 +32,16 @@ class Op:
     shape: ShapeRule | None = BY_ONNX
     """Gives each result's type and shape, and the elements of a small one."""
     needs: NeedsRule | None = NOT_COMPILED
-    """Gives what must hold of a node's sizes and indices. Guards test it, and the check's inputs meet it."""
+    """Gives what must hold of a node's sizes and indices. Guards test it, and the check's inputs meet it.
+
+    The first line of the rule's docstring stands in docs/reference/operators.md.
+    """
     traits: Trait = NO_TRAITS
     _: KW_ONLY
     domain: str = ""
     since: int = 1
     """The first opset that the shape rule understands. Before it, the op took other operands."""
-    attributes: Mapping[str, Container[object] | None] | None = None
+    attributes: Mapping[str, Collection[object] | None] | None = None
     """Of one of onnxruntime's own ops, which gain attributes with no new version: those that the farm implements."""
 
     deciding: tuple[int, ...] = ()
@@ -85,7 +88,7 @@ class Op:
                 yield place, role
 
 
-def takes(*free: str, **limited: Container[object]) -> dict[str, Container[object] | None]:
+def takes(*free: str, **limited: Collection[object]) -> dict[str, Collection[object] | None]:
     """For `Op.attributes`: those that may have any value, and the values of the others."""
     return {**dict.fromkeys(free), **limited}
 

@@ -29,6 +29,7 @@ def _simplified_shape(view: NodeView) -> Output:
 
 
 def _layer_needs(view: NodeView) -> Needs:
+    """Something to normalise, and a scale and bias that broadcast."""
     for place in (1, 2):
         yield from stretches(view[place], view[0])
     yield from at_most(1, any_of(view[0][view.attribute("axis", -1) :]), "there is nothing to normalise")
@@ -40,6 +41,7 @@ def _skip_shape(view: NodeView) -> list[Output]:
 
 
 def _skip_needs(view: NodeView) -> Needs:
+    """A skip, a scale and biases that fit the data."""
     yield from fits(view[1][-2:], view[0][-2:])
     yield from stretches(view[1][:-2], view[0][:-2])
     for place in (2, 3, 4):
@@ -52,6 +54,7 @@ def _batch_shape(view: NodeView) -> list[Output]:
 
 
 def _channel_needs(view: NodeView) -> Needs:
+    """Parameters for each channel."""
     for place in range(1, 5):
         yield from fits(view[place], view[0][1:2] or [1])
     if view.attribute("training_mode"):
@@ -59,6 +62,7 @@ def _channel_needs(view: NodeView) -> Needs:
 
 
 def _group_needs(view: NodeView) -> Needs:
+    """Whole groups that are not empty, and parameters that fit."""
     groups = view.attribute("num_groups")
     yield from multiple(view[0][1], groups, "the number of channels")
     yield from at_most(1, any_of(view[0][1:]), "there is nothing to normalise")

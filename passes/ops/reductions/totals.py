@@ -54,6 +54,7 @@ def _extreme(op: Literal["min", "max"]) -> ShapeRule:
 
 
 def _reduce_needs(view: NodeView) -> Needs:
+    """Axes in range."""
     if view.numbers(1) is None:
         rank = Expr.of(len(view[0]))
         yield Indices(1, ((-rank, rank),), "axis")
@@ -66,15 +67,18 @@ def _arg_extreme_shape(view: NodeView) -> Output:
 
 
 def _arg_extreme_needs(view: NodeView) -> Needs:
+    """An axis that is not empty."""
     length = view[0][view.attribute("axis")]
     return at_most(any_of(view.result()), length, "the axis to search must not be empty")
 
 
 def _cumulative_needs(view: NodeView) -> Needs:
+    """One axis."""
     return single(view[1], "the axis")
 
 
 def _loss_needs(view: NodeView) -> Needs:
+    """A label in range for each item."""
     batch, classes, *space = view[0]
     yield from fits(view[1], (batch, *space))
     yield from fits(view[2], [classes])

@@ -31,6 +31,7 @@ def _conv_shape(view: NodeView) -> Output:
 
 
 def conv_needs(view: NodeView, weights: int = 1, bias: int = 2) -> Needs:
+    """Channels that match the weights, and an image that holds a window."""
     (maps, channels, *window), groups = view[weights], view.attribute("group", 1)
     yield from equal(view[0][1], channels * groups)
     yield from multiple(maps, groups, "the number of filters")
@@ -66,6 +67,7 @@ def _transposed_shape(view: NodeView) -> Output:
 
 
 def _transposed_needs(view: NodeView) -> Needs:
+    """Channels that match the weights, and an image that outlasts the pads."""
     (channels, maps, *window), groups = view[1], view.attribute("group", 1)
     yield from equal(view[0][1], channels)
     yield from multiple(channels, groups, "the number of channels")
@@ -77,6 +79,7 @@ def _transposed_needs(view: NodeView) -> Needs:
 
 
 def _causal_needs(view: NodeView) -> Needs:
+    """A signal that is not empty, with weights and a state that fit it."""
     (batch, channels, length), window = view[0], view[1][2]
     yield from at_most(1, length, "the signal must not be empty")
     yield from fits(view[1], (channels, 1))

@@ -50,6 +50,7 @@ def _global_shape(view: NodeView) -> Output:
 
 
 def pool_needs(view: NodeView) -> Needs:
+    """No empty dim but the batch."""
     for dim in view[0][1:]:
         yield from at_most(any_of(view[0][:1]), dim, "only the batch may be empty")
 

@@ -68,6 +68,7 @@ def _fitted(view: NodeView, dims: list[int | None]) -> list[Expr] | None:
 
 
 def _resize_needs(view: NodeView) -> Needs:
+    """Data to grow from, and no interpolation between items or channels."""
     if sizes := view.integers(3):
         yield from at_most(any_of(sizes), any_of(view[0]), "an empty tensor cannot grow")
         if view.attribute("mode", "nearest") != "nearest" and len(sizes) == len(view[0]) > 3:
@@ -95,6 +96,7 @@ def _grid_sample_shape(view: NodeView) -> Output:
 
 
 def _grid_sample_needs(view: NodeView) -> Needs:
+    """A grid for each image."""
     yield from equal(view[1][0], view[0][0])
     yield from equal(view[1][-1], len(view[0]) - 2)
 
@@ -105,6 +107,7 @@ def _affine_grid_shape(view: NodeView) -> Output:
 
 
 def _roi_align_needs(view: NodeView) -> Needs:
+    """An image in range for each box."""
     yield from fits(view[1], (view[2][0], 4))
     yield from below(2, view[0][0])
 

@@ -36,6 +36,7 @@ def _stft_shape(view: NodeView) -> Output:
 
 
 def _stft_needs(view: NodeView) -> Needs:
+    """A signal that holds a frame."""
     yield from single(view[1], "the step")
     yield from single(view[3], "the length of a frame")
     for length in view.integers(3) or view[2]:
@@ -48,6 +49,7 @@ def _window_shape(view: NodeView) -> Output:
 
 
 def _window_needs(view: NodeView) -> Needs:
+    """A length that a dim can have."""
     if view.integers(0) is None:
         yield from at_most(view.element(0), LARGEST_DIM, "the window is too long")
 

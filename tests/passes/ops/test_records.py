@@ -1,56 +1,32 @@
-"""What the records say of single nodes."""
+"""What holds of all the records together."""
 
+from collections import Counter
+
+import onnx
 import onnx_ir as ir
-import pytest
 
+from benchmarks import operator_list
 from farm_runtime.engines.reference import onnxruntime
-from passes.needs import needs_of, why_not_compiled
-from passes.ops import RECORDS, Agreement, Indices
-from passes.shapes import ShapeAnalysis
-from tests.harness.building import parse
+from passes.ops import FAMILIES, RECORDS, Trait, ops_with, record_of
+from passes.ops.record.traits import IMPLIED
 
 
-def last_node(text):
-    model = ir.serde.deserialize_model(parse(text, 21, com_microsoft=1))
-    return model.graph[-1], ShapeAnalysis(model)
+def test_no_op_has_two_records():
+    records = (record for family in FAMILIES for record in family.RECORDS)
+    counts = Counter((record.domain, name) for record in records for name in record.names.split())
+    assert [op for op, count in counts.items() if count > 1] == []
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "g (float[n, 4] a, float[n, 1] b) => (y) { y = Add(a, b) }",
-        "g (float[5, n] a) => (y) <int64 last = {-1}> { y = Gather(a, last) }",
-        "g (int64[n] a) => (y) <int64 two = {2}> { y = Div(a, two) }",
-    ],
-)
-def test_what_the_shapes_prove_is_no_need(text):
-    assert needs_of(*last_node(text)) == ()
+def test_an_op_is_found_by_its_domain_too():
+    assert record_of(ir.node("Add", [])).has(Trait.BROADCASTS)
+    assert record_of(onnx.NodeProto(op_type="Add", domain="ai.onnx")).has(Trait.BROADCASTS)
+    foreign = record_of(ir.node("Add", [], domain="custom"))
+    assert not foreign.is_compiled and not foreign.traits
 
 
-def test_indices_need_a_range_and_a_table_that_is_not_empty():
-    indices, sizes = needs_of(*last_node("g (float[n, 4] t, int64[m] at) => (y) { y = Gather(t, at) }"))
-    assert isinstance(indices, Indices) and [tuple(map(str, ends)) for ends in indices.ranges] == [
-        ("-n", "n")
-    ]
-    assert isinstance(sizes, Agreement)
-    holds = [(sizes.left - sizes.right).evaluate({"n": n, "m": m}) == 0 for n, m in ((1, 9), (0, 0), (0, 1))]
-    assert holds == [True, True, False]
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        ("g (float[3, 3] x) => (y) { y = Det(x) }", "does not compile the op Det"),
-        ("g (float[3] x) => (y, z) <int64[1] k = {5}> { y, z = TopK(x, k) }", "k must not pass"),
-        ("g (float[3] x) => (y) { y = com.microsoft.Gelu<flavour = 1>(x) }", "not compiled with flavour=1"),
-        (
-            "g (float[2, 3, 3] x) => (y) { y = com.microsoft.FusedMatMul<transBatchA = 1>(x, x) }",
-            "transBatchA=1",
-        ),
-    ],
-)
-def test_what_no_record_covers_is_not_compiled(text, reason):
-    assert reason in why_not_compiled(*last_node(text))
+def test_an_op_has_all_that_its_traits_imply():
+    for trait, implied in IMPLIED.items():
+        assert [op for op in ops_with(trait) if implied not in RECORDS[op].traits] == []
 
 
 def test_each_attribute_in_a_record_is_one_that_onnxruntime_has():
@@ -59,3 +35,7 @@ def test_each_attribute_in_a_record_is_one_that_onnxruntime_has():
     listed = {op: set(record.attributes) for op, record in RECORDS.items() if record.attributes is not None}
     assert {op for op, record in RECORDS.items() if record.domain and record.is_compiled} <= listed.keys()
     assert {op: names - known[op] for op, names in listed.items() if names - known[op]} == {}
+
+
+def test_the_page_of_operators_is_current():
+    assert operator_list.PAGE.read_text() == operator_list.page(), "run `python -m benchmarks.operator_list`"
