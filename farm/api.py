@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,8 +50,6 @@ def build(
     Raises UsageError for a bad manifest, or a lone job's bad model or dims. Any other failure of a job is
     in the report. With no `address`, it uses the Ray that this program has joined, or else a private one.
     """
-    from dataclasses import replace
-
     from farm.building.driver import Driver
 
     batch = _jobs(source, dims, pins, targets, options, expect, jobs, name)

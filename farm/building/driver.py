@@ -5,6 +5,7 @@ import contextlib
 import errno
 import gc
 import time
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -169,8 +170,6 @@ class Driver:
         if isinstance(error, OSError):
             return f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror or error)
         if self.verbose:
-            import traceback
-
             return "".join(traceback.format_exception(error))
         return f"internal error ({type(error).__name__}: {error}); --verbose shows where"
 

@@ -1,8 +1,11 @@
 """The ways to stdout and stderr. A name from a model cannot move the cursor or change colours through them."""
 
+import json
+import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import TextIO
 
@@ -21,8 +24,6 @@ def show(lines: Iterable[str]) -> None:
 
 def show_json(text: str) -> None:
     """In ASCII, with JSON's own escapes, so that it reads back the same in any locale."""
-    import json
-
     _write(sys.stdout, _BEYOND_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text) + "\n")
 
 
@@ -33,9 +34,6 @@ def tell(message: str) -> None:
 
 def silence_libraries() -> None:
     """Keeps the Hub's progress bars, and the libraries' logs and warnings, off stderr."""
-    import logging
-    import warnings
-
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.disable()
     warnings.simplefilter("ignore")

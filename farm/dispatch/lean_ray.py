@@ -1,4 +1,4 @@
-"""All that reaches into Ray's private parts, to make a private Ray start sooner and cost less.
+"""Patches Ray's private parts, to make a private Ray start sooner and cost less.
 
 Ray has no switch for five Python processes that a build never uses, and that cost more than a shard, nor for how
 its workers start. These patches are known to fit one release. On any other, `ray.init` is left as it is.

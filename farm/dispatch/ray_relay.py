@@ -35,6 +35,7 @@ import psutil
 
 from farm.dispatch.census import Survey
 from farm.dispatch.lean_ray import make_lean
+from farm.dispatch.ray_internals import require_known_release
 from farm.dispatch.ray_settings import QUIET, make_private
 from farm.dispatch.tenancy import Tenancy
 from farm_runtime.engines.cores import usable_cores
@@ -52,10 +53,13 @@ _VITAL_SERVICES = ("raylet", "gcs_server")
 
 
 def _work(payload: bytes | None, mark: str | None) -> bytes | None:
-    """Runs on a worker. It travels by value, so a worker without the project still answers."""
-    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
+    """Runs on a worker. It travels by value, so a worker without the project still answers.
 
+    That is why it cannot leave the `mark`, which only a shared Ray needs, to ray_internals.py.
+    """
     if mark:
+        from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
+
         _internal_kv_put(mark, b"")
     try:
         from workers.entry import serve_under_watch
@@ -128,6 +132,7 @@ class Relay:
         threading.Thread(target=self._listen, daemon=True).start()
         if self._address != "auto":
             _knock(self._address)
+        require_known_release()
         try:
             _connect(self._address)
         except RuntimeError as error:

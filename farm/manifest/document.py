@@ -31,7 +31,7 @@ def parse_document(text: bytes, source: str, problems: Problems) -> Located:
             )
         # The one part of JSON that a YAML parser refuses.
         text = _SURROGATE_PAIR.sub(lambda pair: json.loads(b'"%s"' % pair[0]).encode(), text)
-    builder = _Builder(source, problems)
+    builder = _TreeBuilder(source, problems)
     try:
         for event in yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             builder.take(event)
@@ -66,7 +66,7 @@ class _Open:
     merged: list[LinedDict] = field(default_factory=list)
 
 
-class _Builder:
+class _TreeBuilder:
     """Works from the parser's events, without recursion, so that limits stop it before any harm."""
 
     def __init__(self, source: str, problems: Problems) -> None:

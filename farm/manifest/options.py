@@ -1,8 +1,5 @@
 """Every option, with its type, default and meaning."""
 
-import ast
-import inspect
-import itertools
 from enum import Enum
 from typing import Annotated, Any, Literal
 
@@ -16,76 +13,99 @@ class Effect(Enum):
     BUILD = "only how the build runs or what it reports"
 
 
+def _option(default: object, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
 class Options(BaseModel):
     """Layered: these defaults, then the manifest's, then the job's, then `--set`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    min_cluster_size: Annotated[int, Effect.PLAN] = Field(4, ge=1)
-    """A smaller cluster that borders only fallback nodes falls back with them."""
-    max_cluster_size: Annotated[int | None, Effect.PLAN] = Field(None, ge=1)
-    """The most nodes in one cluster. Unset, the cost model's limit holds."""
-    find_repeats: Annotated[bool, Effect.PLAN] = True
-    """Cut at repeated blocks, so that each is compiled once."""
-    fuel: Annotated[int | None, Effect.PLAN] = Field(None, ge=0)
-    """Mark only this many nodes for compilation, to bisect a fault by hand."""
-    force: Annotated[tuple[str, ...], Effect.PLAN] = ()
-    """Glob patterns of node names or op types to compile, however small their cluster."""
-    opt_out: Annotated[tuple[str, ...], Effect.PLAN] = ()
-    """Glob patterns of node names or op types to run on onnxruntime."""
-    scopes: Annotated[dict[str, tuple[str, ...]], Effect.PLAN] = {}
-    """Glob patterns by scope name. Nodes of different scopes never share a cluster."""
+    min_cluster_size: Annotated[int, Effect.PLAN] = _option(
+        4, "A smaller cluster that borders only fallback nodes falls back with them.", ge=1
+    )
+    max_cluster_size: Annotated[int | None, Effect.PLAN] = _option(
+        None, "The most nodes in one cluster. Unset, the cost model's limit holds.", ge=1
+    )
+    find_repeats: Annotated[bool, Effect.PLAN] = _option(
+        True, "Cut at repeated blocks, so that each is compiled once."
+    )
+    fuel: Annotated[int | None, Effect.PLAN] = _option(
+        None, "Mark only this many nodes for compilation, to bisect a fault by hand.", ge=0
+    )
+    force: Annotated[tuple[str, ...], Effect.PLAN] = _option(
+        (), "Glob patterns of node names or op types to compile, however small their cluster."
+    )
+    opt_out: Annotated[tuple[str, ...], Effect.PLAN] = _option(
+        (), "Glob patterns of node names or op types to run on onnxruntime."
+    )
+    scopes: Annotated[dict[str, tuple[str, ...]], Effect.PLAN] = _option(
+        {}, "Glob patterns by scope name. Nodes of different scopes never share a cluster."
+    )
 
-    share_lengths: Annotated[bool, Effect.PLAN] = True
-    """Compile once for all the sizes that a job gives a dim. Off, each size gets static code of its own."""
-    data_tiling: Annotated[bool, Effect.PLAN] = True
-    """Repack weights for the CPU's vector units at load. Off, they stay mapped from disk and run slower."""
-    precision: Annotated[Literal["exact", "bf16"], Effect.PLAN] = "exact"
-    """`bf16` rounds the operands of float products to bfloat16, on CPUs that have it. Sums stay float32."""
-    compiler_flags: Annotated[tuple[str, ...], Effect.PLAN] = ()
-    """Further flags for every run of `iree-compile`."""
-    compiler: Annotated[str | None, Effect.PLAN] = None
-    """The path of another `iree-compile` of the same release, present on the driver and on every worker."""
-    max_retries: Annotated[int, Effect.PLAN] = Field(2, ge=0)
-    """How many gentler sets of flags to try on a shard that fails, before it is split."""
-    tuning: Annotated[Literal["none", "general", "candidates", "tune"], Effect.PLAN] = "none"
-    """`general` shows each shard's flags, `candidates` the alternatives too; `tune` searches for the fastest."""
-    check: Annotated[bool, Effect.PLAN] = True
-    """Compare each compiled shard with onnxruntime on its worker."""
-    analysis_sampling_rate: Annotated[int | None, Effect.PLAN] = None
-    """An analysis may spend at least one unit for this many nodes. 0 lifts every cap."""
+    share_lengths: Annotated[bool, Effect.PLAN] = _option(
+        True,
+        "Compile once for all the sizes that a job gives a dim. Off, each size gets static code of its own.",
+    )
+    data_tiling: Annotated[bool, Effect.PLAN] = _option(
+        True,
+        "Repack weights for the CPU's vector units at load. Off, they stay mapped from disk and run slower.",
+    )
+    precision: Annotated[Literal["exact", "bf16"], Effect.PLAN] = _option(
+        "exact",
+        "`bf16` rounds the operands of float products to bfloat16, on CPUs that have it. Sums stay float32.",
+    )
+    compiler_flags: Annotated[tuple[str, ...], Effect.PLAN] = _option(
+        (), "Further flags for every run of `iree-compile`."
+    )
+    compiler: Annotated[str | None, Effect.PLAN] = _option(
+        None,
+        "The path of another `iree-compile` of the same release, present on the driver and on every worker.",
+    )
+    max_retries: Annotated[int, Effect.PLAN] = _option(
+        2, "How many gentler sets of flags to try on a shard that fails, before it is split.", ge=0
+    )
+    tuning: Annotated[Literal["none", "general", "candidates", "tune"], Effect.PLAN] = _option(
+        "none",
+        "`general` shows each shard's flags, `candidates` the alternatives too; `tune` searches for the fastest.",
+    )
+    check: Annotated[bool, Effect.PLAN] = _option(
+        True, "Compare each compiled shard with onnxruntime on its worker."
+    )
+    analysis_sampling_rate: Annotated[int | None, Effect.PLAN] = _option(
+        None, "An analysis may spend at least one unit for this many nodes. 0 lifts every cap."
+    )
     analysis_allowances: Annotated[
         dict[Literal["reachability", "memory_scheduling", "buffer_assignment"], int], Effect.PLAN
-    ] = {}
-    """The cost units that each capped analysis may spend. A negative number lifts its cap."""
+    ] = _option({}, "The cost units that each capped analysis may spend. A negative number lifts its cap.")
 
-    fallback: Annotated[bool, Effect.BUILD] = True
-    """Run what cannot be compiled on onnxruntime. Off, any such node fails the job."""
-    memory_limit: Annotated[ByteSize | None, Effect.BUILD] = None
-    """Fail a variant whose activations need more than this, such as `512MiB`."""
-    shard_time_limit: Annotated[float, Effect.BUILD] = Field(600, gt=0, allow_inf_nan=False)
-    """Seconds for one compile or one check of a shard."""
-    shard_memory_limit: Annotated[ByteSize | None, Effect.BUILD] = None
-    """Memory for one compile or one check of a shard, child processes included. Unset, its slot's share."""
-    trust_code: Annotated[bool, Effect.BUILD] = False
-    """A model from the Hub may run code of its own, as a `.pt2` file can."""
-    record_core: Annotated[str | None, Effect.BUILD] = None
-    """A file to which each core record is appended, as a line of JSON."""
-    dump_pass_ir: Annotated[bool, Effect.BUILD] = False
-    """Write the graph after each pass, the workers' too. Shards are compiled even if cached."""
-    dump_ir_dir: Annotated[str | None, Effect.BUILD] = None
-    """Where those files go. Unset, `ir/` in the output folder."""
+    fallback: Annotated[bool, Effect.BUILD] = _option(
+        True, "Run what cannot be compiled on onnxruntime. Off, any such node fails the job."
+    )
+    memory_limit: Annotated[ByteSize | None, Effect.BUILD] = _option(
+        None, "Fail a variant whose activations need more than this, such as `512MiB`."
+    )
+    shard_time_limit: Annotated[float, Effect.BUILD] = _option(
+        600, "Seconds for one compile or one check of a shard.", gt=0, allow_inf_nan=False
+    )
+    shard_memory_limit: Annotated[ByteSize | None, Effect.BUILD] = _option(
+        None,
+        "Memory for one compile or one check of a shard, child processes included. Unset, its slot's share.",
+    )
+    trust_code: Annotated[bool, Effect.BUILD] = _option(
+        False, "A model from the Hub may run code of its own, as a `.pt2` file can."
+    )
+    record_core: Annotated[str | None, Effect.BUILD] = _option(
+        None, "A file to which each core record is appended, as a line of JSON."
+    )
+    dump_pass_ir: Annotated[bool, Effect.BUILD] = _option(
+        False, "Write the graph after each pass, the workers' too. Shards are compiled even if cached."
+    )
+    dump_ir_dir: Annotated[str | None, Effect.BUILD] = _option(
+        None, "Where those files go. Unset, `ir/` in the output folder."
+    )
 
     def affecting_plan(self) -> dict[str, Any]:
         names = {name for name, field in type(self).model_fields.items() if Effect.PLAN in field.metadata}
         return self.model_dump(mode="json", include=names)
-
-
-def option_meanings() -> dict[str, str]:
-    """Each option's docstring. Pydantic would read them from the source at every start, which is slow."""
-    [definition] = ast.parse(inspect.getsource(Options)).body
-    return {
-        ast.unparse(option.target): inspect.cleandoc(ast.literal_eval(text.value))
-        for option, text in itertools.pairwise(ast.iter_child_nodes(definition))
-        if isinstance(option, ast.AnnAssign) and isinstance(text, ast.Expr)
-    }

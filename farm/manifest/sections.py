@@ -16,7 +16,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from farm.manifest.options import Options, option_meanings
+from farm.manifest.options import Options
 from workers.planning.protocol.given import PinValue
 
 FORMAT = 1
@@ -212,8 +212,6 @@ def is_ignored_key(key: str) -> bool:
 def manifest_schema() -> dict[str, Any]:
     """A JSON Schema for editors."""
     schema: dict[str, Any] = _allowing_single_values(Manifest.model_json_schema())
-    for name, meaning in option_meanings().items():
-        schema["$defs"]["Options"]["properties"][name]["description"] = meaning
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **schema,

@@ -14,8 +14,8 @@ from farm.reporting.explain import read_cluster_maps
 from farm.reporting.report import ClusterMap
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import WEIGHTS, file_in
-from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.segments import Segment, segments_of
+from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.engines.cores import default_threads
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
@@ -72,7 +72,7 @@ class Profile(Record):
 
 
 @dataclass
-class _Call:
+class _CallCost:
     """What one call spent. Kernels are given by shard and name."""
 
     clusters: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -122,12 +122,12 @@ def profile_workloads(files: BundleFiles, chosen: Sequence[Workload], threads: i
 
 def _calls(
     files: BundleFiles, workload: Workload, clusters: ClusterMap, recorder: Recorder, count: int
-) -> list[_Call]:
+) -> list[_CallCost]:
     variant = workload.variant
     executor = Executor(files, variant)
     if variant.module:
         recorder.module.write_bytes(files.module(variant))
-    calls = [_Call() for _ in range(count)]
+    calls = [_CallCost() for _ in range(count)]
     for visit in _visits(executor, workload):
         segment = visit.segment
         inputs = [visit.values[value] for value in segment.inputs]
@@ -177,7 +177,7 @@ def _kernel_names(clusters: ClusterMap, step: ProgramStep) -> list[str] | None:
     return None if kernels is None else [kernel.name for kernel in kernels]
 
 
-def _add(call: _Call, visit: _Visit, ran: Sequence[Sequence[Dispatch]]) -> None:
+def _add(call: _CallCost, visit: _Visit, ran: Sequence[Sequence[Dispatch]]) -> None:
     """A cluster's time starts where that of the one before it ends."""
     clock = min((each.start for dispatches in ran for each in dispatches), default=0.0)
     for number, (step, dispatches) in enumerate(
@@ -193,7 +193,7 @@ def _add(call: _Call, visit: _Visit, ran: Sequence[Sequence[Dispatch]]) -> None:
             )
 
 
-def _summed_up(workload: Workload, clusters: ClusterMap, calls: Sequence[_Call]) -> VariantProfile:
+def _summed_up(workload: Workload, clusters: ClusterMap, calls: Sequence[_CallCost]) -> VariantProfile:
     ops: dict[int, Counter[str]] = {}
     for group in clusters.groups:
         ops.setdefault(group.cluster, Counter()).update(op for _, op in group.nodes)
@@ -224,7 +224,7 @@ def _summed_up(workload: Workload, clusters: ClusterMap, calls: Sequence[_Call])
     )
 
 
-def _kernel_times(clusters: ClusterMap, calls: Sequence[_Call]) -> Iterator[KernelTime]:
+def _kernel_times(clusters: ClusterMap, calls: Sequence[_CallCost]) -> Iterator[KernelTime]:
     nodes: dict[tuple[str | None, int], tuple[str, str]] = {}
     for group in reversed(clusters.groups):
         nodes |= {(group.shard, place): node for place, node in zip(group.places, group.nodes, strict=False)}

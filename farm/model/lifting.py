@@ -9,7 +9,7 @@ from pathlib import Path
 from farm.model.source import Source
 from farm.model.stamp import Stamp
 from farm.model.storage import Extent, Stored
-from farm.model.tensors import FLOAT, INT64, Lifted, Tensor, TensorReader
+from farm.model.tensors import FLOAT, INT64, FileTensor, Lifted, TensorReader
 from farm.model.usual_tensors import UsualTensors
 from farm.model.wire import (
     LENGTH_DELIMITED,
@@ -205,7 +205,7 @@ class Lifter:
 
     def _tensor(self, field: Field) -> Lifted | bytes:
         tensor = self._usual.read(field) or self._tensors.dense(field)
-        return tensor.lifted() if isinstance(tensor, Tensor) else tensor
+        return tensor.lifted() if isinstance(tensor, FileTensor) else tensor
 
     def _lifted(self, tensor: Lifted | bytes) -> bytes:
         if isinstance(tensor, bytes):

@@ -21,7 +21,7 @@ from workers.planning.protocol.given import LEARNT_ATTRIBUTES, MOST_SCALAR_BYTES
 
 @dataclass(frozen=True)
 class Skeleton:
-    """It is the `Outline` of planning that happens on the driver."""
+    """It is the `ModelOutline` of planning that happens on the driver."""
 
     source: Source
     graph: bytes

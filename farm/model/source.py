@@ -2,6 +2,10 @@
 
 import os
 import posixpath
+import shutil
+import tempfile
+import weakref
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -49,8 +53,6 @@ class Source:
                 " author, build it with the option trust_code=true, or download it and give its path"
             )
         source = cls._of_file(name)
-        import zipfile
-
         from farm.model.unsaved import exported_program
 
         return exported_program(name, source.path) if zipfile.is_zipfile(source.path) else source
@@ -58,10 +60,6 @@ class Source:
     @classmethod
     def temporary(cls, model: "Unsaved") -> "Source":
         """Its file lasts until `discard`, or else as long as the result."""
-        import shutil
-        import tempfile
-        import weakref
-
         from farm.model.unsaved import MODEL_FILE
 
         folder = tempfile.mkdtemp(prefix="farm-")

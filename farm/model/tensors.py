@@ -71,7 +71,7 @@ class Lifted(NamedTuple):
         return self.head + bytes_field(_RAW_DATA, content_of(self.stored))
 
 
-class Tensor(NamedTuple):
+class FileTensor(NamedTuple):
     name: bytes
     dtype: int
     dims: Sequence[int]
@@ -91,7 +91,7 @@ class TensorReader:
         self._beside: tuple[Path, mmap] | None = None
         """The data file that was read last. A system call for each small tensor would keep handing over the GIL."""
 
-    def dense(self, field: Field) -> Tensor | bytes:
+    def dense(self, field: Field) -> FileTensor | bytes:
         """A tensor that holds no numbers, such as one of strings, comes back as its message."""
         data, parts = self._data, self._parts(field, _TENSOR_WIRE_TYPES)
         name = self._text(parts.get(_NAME, ()))
@@ -119,34 +119,34 @@ class TensorReader:
             # onnx ignores the bits after the last element, and onnx_ir refuses them.
             content, spare = content_of(stored), 8 * length - 6 * math.prod(dims)
             stored = Held(content[:-1] + bytes([content[-1] & 0xFF >> spare]))
-        return Tensor(name, dtype, dims, stored)
+        return FileTensor(name, dtype, dims, stored)
 
-    def listed(self, parts: Iterable[Field], dtype: int, *, is_scalar: bool) -> Tensor:
+    def listed(self, parts: Iterable[Field], dtype: int, *, is_scalar: bool) -> FileTensor:
         """The floats or integers of an attribute. A scalar that is left out is 0."""
         width = BITS[dtype] // 8
         stored = self._joined(parts) if dtype == FLOAT else self._decoded(parts, width)
         if stored.length % width:
             raise WireError("an attribute's numbers are cut short")
         if is_scalar:
-            return Tensor(b"", dtype, (), Held(content_of(stored)[-width:] or bytes(width)))
-        return Tensor(b"", dtype, (stored.length // width,), stored)
+            return FileTensor(b"", dtype, (), Held(content_of(stored)[-width:] or bytes(width)))
+        return FileTensor(b"", dtype, (stored.length // width,), stored)
 
-    def sparse(self, field: Field) -> Tensor:
+    def sparse(self, field: Field) -> FileTensor:
         """As a dense tensor, which is how onnxruntime reads it."""
         import numpy as np
 
         parts = self._parts(field, {1: (2,), 2: (2,), 3: (0, 2)})
         values, indices = (self.dense(parts[n][-1]) if n in parts else None for n in (1, 2))
-        if not isinstance(values, Tensor) or BITS[values.dtype] < 8:
+        if not isinstance(values, FileTensor) or BITS[values.dtype] < 8:
             raise WireError("a sparse tensor's values must be numbers of 8 bits or more")
         name, width, dims = values.name, BITS[values.dtype] // 8, self._dims(parts.get(3, ()), values.name)
         count, given = math.prod(dims), values.stored.length // width
         if count * width > _MOST_DENSE_BYTES:
             raise WireError(f"sparse tensor {name!r} would fill more than 1 GiB; store it dense")
         if not given:
-            return Tensor(name, values.dtype, dims, Sparse(b"", b"", width, count * width))
+            return FileTensor(name, values.dtype, dims, Sparse(b"", b"", width, count * width))
         misfit = WireError(f"the indices of sparse tensor {name!r} do not fit its values or its shape")
-        if not isinstance(indices, Tensor) or indices.dtype not in _SIGNED_INTEGERS:
+        if not isinstance(indices, FileTensor) or indices.dtype not in _SIGNED_INTEGERS:
             raise misfit
         places = np.frombuffer(content_of(indices.stored), f"<i{BITS[indices.dtype] // 8}").astype(np.int64)
         try:
@@ -157,7 +157,7 @@ class TensorReader:
         order = places.argsort(kind="stable")
         rows = np.frombuffer(content_of(values.stored), np.uint8).reshape(given, width)
         stored = Sparse(rows[order].tobytes(), places[order].tobytes(), width, count * width)
-        return Tensor(name, values.dtype, dims, stored)
+        return FileTensor(name, values.dtype, dims, stored)
 
     def inside(self, start: int, length: int) -> Stored:
         """Raw data in the model's own file."""

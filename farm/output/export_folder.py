@@ -18,7 +18,7 @@ from typing import Self, TextIO
 
 from farm.model.access import Readers
 from farm.output.ownership import identity
-from farm.output.staging import Product, Stage, must_stay
+from farm.output.staging import OwnFiles, Stage, must_stay
 from farm_runtime.errors import UsageError
 
 FLAGS = ".flags"
@@ -49,7 +49,7 @@ class ExportFolder:
         place.parent.mkdir(parents=True, exist_ok=True)
         # Always the same path, so that exports into one folder take turns, and each finds what the last one left.
         path = (place if must_stay(place) else place.parent) / f".farm-export-{_digest(place.name)[:16]}"
-        product = Product(
+        product = OwnFiles(
             self._require_replaceable, self._known.__contains__, lambda name: name.endswith(FLAGS)
         )
         self._stage = Stage(path, product)

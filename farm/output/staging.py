@@ -24,7 +24,7 @@ _CANNOT_BE_MOVED = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM)
 
 
 @dataclass(frozen=True)
-class Product:
+class OwnFiles:
     """What tells a bundle's files, or an export's, from a user's."""
 
     require_replaceable: Callable[[Path, Path], set[str]]
@@ -50,7 +50,7 @@ def require_replaceable(place: Path, shown: Path) -> set[str]:
     return own
 
 
-BUNDLE = Product(
+BUNDLE = OwnFiles(
     require_replaceable,
     lambda name: name in BUNDLE_NAMES or MODULE_NAME.fullmatch(name) is not None,
     # Without its index a folder is no bundle, and the map of clusters still marks it as a build's.
@@ -64,7 +64,7 @@ def must_stay(place: Path) -> bool:
 
 
 class Stage:
-    def __init__(self, path: Path, product: Product = BUNDLE) -> None:
+    def __init__(self, path: Path, product: OwnFiles = BUNDLE) -> None:
         self.path, self.folder, self._product = path, path / "bundle", product
         self._readers: Collection[Readers] = ()
 

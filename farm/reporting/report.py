@@ -53,6 +53,8 @@ class ShardReport(Record):
     compile_seconds: float
     """Measured when it was compiled, in this build or an earlier one. For a pending shard, an estimate."""
     peak_bytes: int | None = None
+    arena_bytes: int | None = None
+    """What its tensors would need if they were laid out in one buffer. At least the peak."""
     allocated_bytes: int | None = None
     analyses: tuple[Spent, ...] = ()
     kernels: tuple[Kernel, ...] = ()

@@ -24,7 +24,7 @@ class Assignment:
 
 
 @dataclass(eq=False)
-class _Task:
+class _Queued:
     name: str
     cost: float
     rank: tuple[float, int]
@@ -55,16 +55,16 @@ class _Sorted(Generic[T]):
 @dataclass(eq=False)
 class _Job:
     arrival: int
-    queue: _Sorted[_Task] = field(default_factory=lambda: _Sorted(attrgetter("rank")))
-    urgent: set[_Task] = field(default_factory=set)
-    running: set[_Task] = field(default_factory=set)
+    queue: _Sorted[_Queued] = field(default_factory=lambda: _Sorted(attrgetter("rank")))
+    urgent: set[_Queued] = field(default_factory=set)
+    running: set[_Queued] = field(default_factory=set)
 
 
 @dataclass(eq=False)
 class _Slot:
     name: str
     position: int
-    task: _Task | None = None
+    task: _Queued | None = None
 
 
 class Scheduler:
@@ -81,9 +81,9 @@ class Scheduler:
         self._by_age: _Sorted[_Job] = _Sorted(attrgetter("arrival"))
         self._needy: _Sorted[_Job] = _Sorted(attrgetter("arrival"))
         """The jobs whose queues are not empty."""
-        self._tasks: dict[str, _Task] = {}
-        self._queue: _Sorted[_Task] = _Sorted(attrgetter("rank"))
-        self._urgent: OrderedDict[_Task, None] = OrderedDict()
+        self._tasks: dict[str, _Queued] = {}
+        self._queue: _Sorted[_Queued] = _Sorted(attrgetter("rank"))
+        self._urgent: OrderedDict[_Queued, None] = OrderedDict()
         self._queued_cost = 0.0
         self._arrivals = itertools.count()
 
@@ -143,7 +143,7 @@ class Scheduler:
             raise ValueError(f"the cost of task {task!r} must be finite and not negative, but is {cost}")
         wanted = self._tasks.get(task)
         if wanted is None:
-            wanted = self._tasks[task] = _Task(task, cost, (cost, -next(self._arrivals)), is_urgent)
+            wanted = self._tasks[task] = _Queued(task, cost, (cost, -next(self._arrivals)), is_urgent)
             if is_urgent:
                 self._urgent[wanted] = None
             else:
@@ -214,7 +214,7 @@ class Scheduler:
         older = self._by_age.place_of(job)
         return scheduling_range(older, len(self._jobs), len(self._slots), self._min_slots_per_job)
 
-    def _next_task(self, job: _Job) -> _Task:
+    def _next_task(self, job: _Job) -> _Queued:
         """The job's longest task, unless some longer one would otherwise be left running alone at the end.
 
         A task gives way only so often, or a steady supply of long tasks could starve it.
@@ -229,7 +229,7 @@ class Scheduler:
             return longest
         return own
 
-    def _start(self, slot: _Slot, task: _Task) -> Assignment:
+    def _start(self, slot: _Slot, task: _Queued) -> Assignment:
         self._dequeue(task)
         task.is_running = True
         for job in task.jobs:
@@ -238,7 +238,7 @@ class Scheduler:
         self._idle.remove(slot)
         return Assignment(slot.name, task.name)
 
-    def _dequeue(self, task: _Task) -> None:
+    def _dequeue(self, task: _Queued) -> None:
         if task.is_urgent:
             del self._urgent[task]
             for job in task.jobs:

@@ -99,11 +99,5 @@ def _variations(sizes: _Sizes, size: int, given: Mapping[str, int]) -> Iterator[
 
 def _limits(program: Program) -> dict[str, int]:
     """For each input that indexes tables, the size of the smallest."""
-    limits = {port.name: port.table_length for port in program.inputs if port.table_length is not None}
-    # Formats 1 and 2 tell it only through their guards.
-    held = (each.by_contents.indices for each in program.guards.of_indices())
-    for guard in itertools.chain(*held):
-        if len(guard.inputs) == 1 and all(limit.isdigit() for limit in guard.limits):
-            (name,) = guard.inputs
-            limits[name] = min(*map(int, guard.limits), limits.get(name, 1 << 31))
-    return limits
+    stated = {port.name: port.table_length for port in program.inputs if port.table_length is not None}
+    return program.guards.table_lengths() | stated

@@ -216,6 +216,7 @@ class Figures(Record):
     """Of one call of a shard's code, as in `Inferred` and `Code`."""
 
     peak_bytes: int | None
+    arena_bytes: int | None = None
     live_at_peak: tuple[tuple[int, int], ...]
     allocated_bytes: int | None
     kernels: tuple[Kernel, ...]
@@ -224,6 +225,7 @@ class Figures(Record):
     def of(cls, code: Code) -> "Figures":
         return cls(
             peak_bytes=code.inferred.peak_bytes,
+            arena_bytes=code.inferred.arena_bytes,
             live_at_peak=code.inferred.live_at_peak,
             allocated_bytes=code.allocated_bytes,
             kernels=code.kernels,

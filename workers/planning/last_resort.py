@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 import onnx
 import onnx_ir as ir
 
-from farm_runtime.bundle.program import Guards, Port, Program, ProgramStep, Value
+from farm_runtime.bundle.program import Guards, Port, Program, Value
+from farm_runtime.bundle.step import ProgramStep
 from passes.graph.maps import set_maps_aside
 from passes.graph.names import NamePool
 from passes.symbolic.info import MAX_ELEMENTS
@@ -18,14 +19,14 @@ from workers.planning.plan import Constant, PlacedNode, Plan, StepNotes
 from workers.planning.preparing.pins import pin_inputs
 from workers.planning.preparing.prepare import bind_inputs
 from workers.planning.protocol.failures import PlanningError
-from workers.planning.protocol.given import JobBrief, Outline, PinValue
+from workers.planning.protocol.given import JobBrief, ModelOutline, PinValue
 
 _RESERVED = re.compile(r"[px]\d+")
 """A bundle feeds a step's inputs as x0, x1, ..., and its parameters as p0, p1, ..."""
 
 
 def plan_whole(
-    outline: Outline,
+    outline: ModelOutline,
     job: JobBrief,
     dims: Mapping[str, int],
     pins: Mapping[str, PinValue],
@@ -99,7 +100,7 @@ def _bound_inputs(
     return list(bound.graph.inputs)
 
 
-def _lift_weights(model: onnx.ModelProto, fed: set[str], outline: Outline) -> list[Constant]:
+def _lift_weights(model: onnx.ModelProto, fed: set[str], outline: ModelOutline) -> list[Constant]:
     """Takes out the inputs' defaults, and makes inputs of the main graph's large initializers.
 
     Every other tensor gets its data back, because onnxruntime may need its value to load the model.

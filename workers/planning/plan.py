@@ -10,7 +10,8 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator, Field, GetCoreSchemaHandler, GetPydanticSchema
 from pydantic_core import CoreSchema
 
-from farm_runtime.bundle.program import Program, ProgramStep
+from farm_runtime.bundle.program import Program
+from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.records import Record
 from workers.messages.results import Code, Spent, Verdict
 

@@ -22,7 +22,7 @@ from workers.planning.plan import Plan
 from workers.planning.preparing.constant_folding import fold_constants
 from workers.planning.preparing.prepare import VariantGraph, prepare
 from workers.planning.protocol.failures import PlanningRunner
-from workers.planning.protocol.given import Outline
+from workers.planning.protocol.given import ModelOutline
 from workers.planning.protocol.lent import Unlent
 from workers.planning.protocol.messages import (
     Outcome,
@@ -39,7 +39,7 @@ _Result = SettledCluster | Outside | Entered
 
 @dataclass
 class Planner:
-    outline: Outline
+    outline: ModelOutline
     order: PlanOrder
     outcomes: Mapping[str, Outcome]
     """By the digest of each shard. Its owner adds to it between steps."""

@@ -23,6 +23,7 @@ def figures_at(shard: Shard, code: Code, sizes: Mapping[str, int], allowances: A
     )
     return Figures(
         peak_bytes=inferred.peak_bytes,
+        arena_bytes=inferred.arena_bytes,
         live_at_peak=inferred.live_at_peak,
         allocated_bytes=call.allocated_bytes,
         kernels=call.counted(code.kernels),

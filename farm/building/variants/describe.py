@@ -16,7 +16,7 @@ from farm.reporting.report import (
     VariantReport,
     pack_members,
 )
-from farm_runtime.bundle.program import ProgramStep
+from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.bundle.target import Target
 from workers.planning.plan import Peak, PlacedNode, Plan, StepNotes
 
@@ -98,6 +98,7 @@ def _shard(plan: Plan, digest: str, notes: StepNotes, uses: int, target: Target)
         relative_error=verdict.narrowing_error if verdict else None,
         compile_seconds=code.seconds if code else history.estimated_seconds,
         peak_bytes=code.inferred.peak_bytes if code else None,
+        arena_bytes=code.inferred.arena_bytes if code else None,
         allocated_bytes=code.allocated_bytes if code else None,
         analyses=code.inferred.spending if code else (),
         kernels=code.kernels if code else (),

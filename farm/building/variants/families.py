@@ -7,7 +7,7 @@ from farm.manifest import Job, Pins
 
 
 @dataclass(frozen=True)
-class Family:
+class VariantFamily:
     members: Mapping[int, Mapping[str, int]]
     """The dims of each, by its place among the job's bindings."""
     pins: Pins
@@ -30,7 +30,7 @@ class NeedsStatic:
     why: str
 
 
-def families_of(job: Job) -> list[Family]:
+def families_of(job: Job) -> list[VariantFamily]:
     """Every binding is in one. A size of 0 sets a variant apart, because binding it removes whole computations."""
     alike: dict[Hashable, list[int]] = {}
     for place, (dims, pins) in enumerate(zip(job.bindings, job.pins, strict=True)):
@@ -38,6 +38,6 @@ def families_of(job: Job) -> list[Family]:
         pinned = frozenset((name, repr(value)) for name, value in pins.items())  # -0.0 is not 0.0.
         alike.setdefault((bound, pinned), []).append(place)
     return [
-        Family({place: job.bindings[place] for place in places}, job.pins[places[0]])
+        VariantFamily({place: job.bindings[place] for place in places}, job.pins[places[0]])
         for places in alike.values()
     ]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from farm.building.plans.lookup import find_plan
 from farm.building.variants.describe import cluster_map, variant_report
-from farm.building.variants.families import Family, NeedsStatic, families_of
+from farm.building.variants.families import NeedsStatic, VariantFamily, families_of
 from farm.compiling.context import BuildContext
 from farm.compiling.ledger import Ledger, shard_id
 from farm.events import Listener, Notice
@@ -43,7 +43,7 @@ async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> 
     tasks: dict[tuple[int, int], asyncio.Task[PlannedVariant]] = {}
 
     async def variant(
-        target: Target, family: Family, place: int, shared: Plan | NeedsStatic | None
+        target: Target, family: VariantFamily, place: int, shared: Plan | NeedsStatic | None
     ) -> PlannedVariant:
         dims = family.members[place]
         note: dict[str, object]
@@ -56,7 +56,7 @@ async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> 
         warn_if_mostly_fallback(job, report, context.listener)
         return PlannedVariant(target, dict(dims), made, report)
 
-    async def plan(number: int, target: Target, family: Family) -> None:
+    async def plan(number: int, target: Target, family: VariantFamily) -> None:
         plans = await _shared_plans(context, job, skeleton, target, family)
         for place, shared in zip(family.members, plans, strict=True):
             tasks[number, place] = group.create_task(variant(target, family, place, shared))
@@ -68,12 +68,12 @@ async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> 
 
 
 async def _shared_plans(
-    context: BuildContext, job: Job, skeleton: Skeleton, target: Target, family: Family
+    context: BuildContext, job: Job, skeleton: Skeleton, target: Target, family: VariantFamily
 ) -> Sequence[Plan | NeedsStatic | None]:
     if not family.varying:
         return [None] * len(family.members)
     from farm.building.variants.sharing import (
-        Sharing,  # Most builds have no family, and need not wait for it.
+        Sharing,
     )
 
     return await Sharing(context, job, skeleton, target, family).plans()

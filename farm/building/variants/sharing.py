@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from farm.building.plans.declined import PlanDeclined
 from farm.building.plans.lookup import find_plan
-from farm.building.variants.families import Family, NeedsStatic
+from farm.building.variants.families import NeedsStatic, VariantFamily
 from farm.building.variants.sizing import at_sizes
 from farm.cache import Key
 from farm.compiling import keys
@@ -37,7 +37,7 @@ class Sharing:
     job: Job
     skeleton: Skeleton
     target: Target
-    family: Family
+    family: VariantFamily
 
     async def plans(self) -> list[Plan | NeedsStatic]:
         """One for each member of the family."""

@@ -103,7 +103,11 @@ def _checked(history: ShardHistory, answer: AtSize | None) -> ShardHistory:
 
 def _measured(code: Code, figures: Figures) -> Code:
     inferred = code.inferred.model_copy(
-        update={"peak_bytes": figures.peak_bytes, "live_at_peak": figures.live_at_peak}
+        update={
+            "peak_bytes": figures.peak_bytes,
+            "arena_bytes": figures.arena_bytes,
+            "live_at_peak": figures.live_at_peak,
+        }
     )
     return code.model_copy(
         update={"inferred": inferred, "allocated_bytes": figures.allocated_bytes, "kernels": figures.kernels}

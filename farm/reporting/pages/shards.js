@@ -46,6 +46,7 @@ function shardView(shard) {
         ["Precision", shard.precision === "bf16" && `bfloat16 products${error}`],
         ["Time", hasShares(variant) && `${time.join(", ")} of the profiled run`],
         ["Allocates", size(shard.allocated_bytes)],
+        ["In one buffer", shard.arena_bytes != null && size(shard.arena_bytes)],
         ["Ops", Object.entries(shard.ops).map(([op, count]) => `${count} ${op}`).join(", ")],
         ["Clusters", clusterChips(clusters)],
       ),

@@ -1,11 +1,15 @@
 """An If, Loop or Scan that was cut inside. Values and steps go by their numbers in the program."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pydantic import NonNegativeInt
 
+from farm_runtime.bundle.earlier_guards import Table
 from farm_runtime.records import Record
+
+Barred = Mapping[int, str]
+"""Bodies whose guards failed, by number. Each has the error for a call that enters it."""
 
 
 class Body(Record):
@@ -15,7 +19,7 @@ class Body(Record):
     """Its steps, and the controls between them."""
 
 
-class Entry(NamedTuple):
+class BodyEntry(NamedTuple):
     """A body, with the values that its control gives it and takes from it."""
 
     body: Body
@@ -37,8 +41,8 @@ class Branch(Record):
     def operands(self) -> tuple[int, ...]:
         return (self.condition,)
 
-    def entries(self) -> list[Entry]:
-        return [Entry(body, (), results) for body, results in zip(self.bodies, self.results, strict=True)]
+    def entries(self) -> list[BodyEntry]:
+        return [BodyEntry(body, (), results) for body, results in zip(self.bodies, self.results, strict=True)]
 
 
 class Carried(Record):
@@ -61,15 +65,6 @@ class Rows(Record):
     is_reversed: bool = False
 
 
-class Table(Record):
-    """In format 2: what a node indexes with the turn. Its length is `size`, or else that of a value's axis."""
-
-    node: str
-    size: int | None = None
-    value: int | None = None
-    axis: NonNegativeInt = 0
-
-
 class Loop(Record):
     """It ends at the first of its limits: `most`, `count`, the rows of `scanned`, or a false condition."""
 
@@ -87,6 +82,7 @@ class Loop(Record):
     scanned: tuple[Rows, ...] = ()
     stacked: tuple[Rows, ...] = ()
     tables: tuple[Table, ...] = ()
+    """Only in format 2."""
     is_plain: bool
 
     @property
@@ -97,11 +93,11 @@ class Loop(Record):
         wholes = (each.whole for each in self.scanned)
         return _present(self.count, self.starts, *(each.first for each in self.carried), *wholes)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[BodyEntry]:
         given = [self.counter, *(each.current for each in self.carried), *(each.row for each in self.scanned)]
         results = [*(each.following for each in self.carried), *(each.row for each in self.stacked)]
         measured = (table.value for table in self.tables)
-        return [Entry(self.body, _present(*given), _present(self.goes_on, *results, *measured))]
+        return [BodyEntry(self.body, _present(*given), _present(self.goes_on, *results, *measured))]
 
 
 Control = Branch | Loop

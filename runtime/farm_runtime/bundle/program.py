@@ -1,13 +1,11 @@
 """What one variant computes, as steps over numbered values."""
 
-import math
 from collections.abc import Callable
 from typing import Self
 
-from pydantic import Field
-
-from farm_runtime.bundle.calls import Call
 from farm_runtime.bundle.control import Branch, Order, within
+from farm_runtime.bundle.earlier_guards import EarlierGuards
+from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.records import Record
 
 
@@ -38,63 +36,6 @@ class Port(Record):
     """Of the shortest table that its elements index. Inputs that are made up stay below it."""
 
 
-class ProgramStep(Record):
-    shard: str
-    piece: str | None
-    """The prefix of its compiled code, or None if it runs on onnxruntime."""
-    inputs: tuple[int, ...]
-    parameters: tuple[int, ...]
-    outputs: tuple[int, ...]
-    handles_empty: bool = True
-
-    @property
-    def is_compiled(self) -> bool:
-        return self.piece is not None
-
-    def as_call(self) -> Call:
-        assert self.piece is not None
-        return Call(self.piece, self.parameters, self.inputs, self.outputs)
-
-
-class IndexGuard(Record):
-    node: str
-    value: int
-    limits: tuple[str, ...]
-    """Expressions over the symbols: one for each place in the indices' last dim, or one for all."""
-    inputs: tuple[str, ...]
-    """The names of the inputs that the indices come from."""
-    when: tuple[tuple[int, bool], ...] = ()
-    """In format 1, for a node in a body: values, and whether each must be above zero for the body to run."""
-
-
-class SizeTensor(Record):
-    """A small tensor whose elements are expressions over the symbols."""
-
-    shape: tuple[int, ...]
-    elements: tuple[str, ...]
-
-
-class IndexGuards(Record):
-    indices: tuple[IndexGuard, ...] = ()
-    step: ProgramStep | None = None
-    """Computes those values that the guards read and that are not given."""
-    size_tensors: dict[int, SizeTensor] = {}
-    constants: dict[int, int] = {}
-    """Parameters, by value."""
-
-    def are_sound(self, inputs: set[int], value_count: int, parameter_count: int) -> bool:
-        given = inputs | self.size_tensors.keys() | self.constants.keys()
-        known = given.union(self.step.outputs if self.step else ())
-        parameters = [*self.constants.values(), *(self.step.parameters if self.step else ())]
-        return (
-            given.issuperset(self.step.inputs if self.step else ())
-            and all(0 <= value < value_count for value in known)
-            and all(0 <= parameter < parameter_count for parameter in parameters)
-            and all(each.limits and known.issuperset([each.value, *dict(each.when)]) for each in self.indices)
-            and all(math.prod(each.shape) == len(each.elements) for each in self.size_tensors.values())
-        )
-
-
 class SizeGuard(Record):
     node: str
     left: str
@@ -109,15 +50,7 @@ class SizeGuard(Record):
     """In words, where the sides would tell a user little."""
 
 
-class BodyGuards(Record):
-    """The guards of indices that matter only to a call that enters the body."""
-
-    body: int
-    by_shape: IndexGuards
-    by_contents: IndexGuards
-
-
-class Guards(Record):
+class Guards(EarlierGuards):
     """What compiled code takes for granted, and so must be checked before each run."""
 
     symbols: dict[str, tuple[int, int]] = {}
@@ -125,15 +58,8 @@ class Guards(Record):
     sizes: tuple[SizeGuard, ...] = ()
     nonzero: dict[str, tuple[int, ...]] = {}
     """Dims between clusters, each with the steps that run on onnxruntime when it is 0."""
-    by_shape: IndexGuards = Field(default_factory=IndexGuards)
-    """Formats 1 and 2 have this and the next two, since their modules test no index."""
-    by_contents: IndexGuards = Field(default_factory=IndexGuards)
-    bodies: tuple[BodyGuards, ...] = ()
     watched: tuple[int, ...] = ()
     """Steps that do not handle empty tensors, and whose sizes are decided during the run."""
-
-    def of_indices(self) -> list["Guards | BodyGuards"]:
-        return [self, *self.bodies]
 
 
 class Program(Record):
@@ -205,11 +131,7 @@ class Program(Record):
                 value in shapes and axis >= 0 and ((shape := shapes[value]) is None or axis < len(shape))
                 for value, axis in guards.symbols.values()
             )
-            and all(
-                each.by_shape.are_sound(set(), len(self.values), parameter_count)
-                and each.by_contents.are_sound(set(shapes), len(self.values), parameter_count)
-                for each in guards.of_indices()
-            )
+            and guards.are_sound(set(shapes), len(self.values), parameter_count)
         )
 
     def with_parameters(self, renumber: Callable[[int], int]) -> Self:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from farm_runtime.bundle.calls import Function
 from farm_runtime.bundle.control import Control, Order, within
-from farm_runtime.bundle.program import Program, ProgramStep
+from farm_runtime.bundle.program import Program
+from farm_runtime.bundle.step import ProgramStep
 
 
 @dataclass(frozen=True, eq=False)

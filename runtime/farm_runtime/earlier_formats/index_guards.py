@@ -6,15 +6,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from farm_runtime.bundle.control import Barred, Loop
+from farm_runtime.bundle.earlier_guards import BodyGuards, EarlierGuards, IndexGuard, IndexGuards
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.program import BodyGuards, Guards, IndexGuard, IndexGuards, Program, ProgramStep
+from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.bundle.sizes import division_by_zero, evaluate, listed
+from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.errors import InputError
 
 Step = Callable[[Sequence[Any]], list[Any]]
-Barred = Mapping[int, str]
-"""Bodies whose guards failed, by number. Each has the error for a call that enters it."""
 Check = Callable[[Mapping[int, Any]], Barred | None]
 _UNSIGNED = {np.dtype(np.int64): np.dtype(np.uint64), np.dtype(np.int32): np.dtype(np.uint32)}
 
@@ -44,7 +45,7 @@ class StoredIndexGuards:
                 barred[each.body] = str(error)
         return partial(_check_all, check, in_bodies) if in_bodies else check
 
-    def _admit_indices(self, guards: Guards | BodyGuards, sizes: Mapping[str, int]) -> Check | None:
+    def _admit_indices(self, guards: EarlierGuards | BodyGuards, sizes: Mapping[str, int]) -> Check | None:
         try:
             if check := self._bind(guards.by_shape, sizes):
                 check({})
@@ -85,7 +86,7 @@ class StoredIndexGuards:
 
     def _step(self, step: ProgramStep) -> Step:
         if step not in self._steps:
-            from farm_runtime.earlier_formats.graph import Graph, UnknownOpError
+            from farm_runtime.earlier_formats.graph import Graph, UnknownOpError  # No later bundle needs it.
 
             try:
                 graph = Graph(self._files.shard(step.shard))
@@ -95,6 +96,16 @@ class StoredIndexGuards:
                 parameters = list(map(self._files.parameter_array, step.parameters))
                 self._steps[step] = lambda inputs: graph.run([*inputs, *parameters])
         return self._steps[step]
+
+
+def require_in_tables(loop: Loop, turn: int, values: Mapping[int, Any]) -> None:
+    for table in loop.tables:
+        size = table.size if table.value is None else values[table.value].shape[table.axis]
+        if turn >= (size or 0):
+            raise InputError(
+                f'node "{loop.node}" gives node "{table.node}" the index {turn}, which is out of range for'
+                f" its table of {size}"
+            )
 
 
 def _check_all(always: Check | None, in_bodies: Mapping[int, Check], inputs: Mapping[int, Any]) -> Barred:

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import subprocess
 from pathlib import Path
 
 from farm_runtime.bundle.target import Target
@@ -49,8 +50,6 @@ def why_not_runnable(target: Target) -> str | None:
 def _sysctl() -> str:
     if platform.system() != "Darwin":
         return ""
-    import subprocess
-
     return subprocess.run(["/usr/sbin/sysctl", "hw.optional.arm"], capture_output=True, text=True).stdout
 
 

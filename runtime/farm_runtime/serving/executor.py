@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from farm_runtime.bundle.calls import number_uses
+from farm_runtime.bundle.control import Barred
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
-from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.bundle.segments import Block, Compound, Part, Segment, block_of
-from farm_runtime.earlier_formats.index_guards import Barred
+from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.engines.device import Device, Tensor, view_behind
 from farm_runtime.engines.iree_module import View
 from farm_runtime.errors import FarmError
@@ -34,7 +34,7 @@ class RunOptions(Protocol):
     terminate: bool
 
 
-class Traced(NamedTuple):
+class TracedStep(NamedTuple):
     """One run of a step, with its values on the host."""
 
     number: int
@@ -146,7 +146,7 @@ class Executor:
         names = set(self._successions.values())
         return [port.value for port in self._program.outputs if port.name in names]
 
-    def trace(self, feeds: Mapping[str, Any]) -> Iterator[Traced]:
+    def trace(self, feeds: Mapping[str, Any]) -> Iterator[TracedStep]:
         """Runs one cluster at a time. One in a body comes as often as it runs."""
         call = self._begin(self._seeded(feeds), self.admit(feeds), Lane())
         for segment in Walk(call.values, call.barred, lambda _: False, lambda: None).parts(self._block):
@@ -156,7 +156,7 @@ class Executor:
                 ends = (
                     [on_host(call.values[value]) for value in side] for side in (step.inputs, step.outputs)
                 )
-                yield Traced(number, step, *ends)
+                yield TracedStep(number, step, *ends)
 
     def _seeded(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         if self._seed is None or self._seed in feeds:

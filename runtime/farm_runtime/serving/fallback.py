@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.program import ProgramStep
 from farm_runtime.bundle.protos import STRING, Message
+from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.engines.weights import Weights
 from farm_runtime.errors import FarmError, InputError, needing_extra
 from farm_runtime.forks import ProcessLocal, holding_off_forks
@@ -26,7 +26,7 @@ _MOST_INLINE_BYTES = 1 << 16
 _OPS_NAMED = 5
 
 
-class Fallback:
+class FallbackRunner:
     """With a `seed`, every random op starts from it in every run."""
 
     def __init__(

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from farm_runtime.bundle.control import Barred
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.program import Program, ProgramStep, SizeGuard
+from farm_runtime.bundle.program import Program, SizeGuard
 from farm_runtime.bundle.sizes import division_by_zero, evaluate, listed, symbols_of
-from farm_runtime.earlier_formats.index_guards import Barred, Check, StoredIndexGuards
+from farm_runtime.bundle.step import ProgramStep
+from farm_runtime.earlier_formats.index_guards import Check, StoredIndexGuards
 from farm_runtime.errors import InputError
-from farm_runtime.serving.fallback import Fallback
+from farm_runtime.serving.fallback import FallbackRunner
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class Admitted:
 
 
 class Guard:
-    def __init__(self, files: BundleFiles, program: Program, fallback: Fallback) -> None:
+    def __init__(self, files: BundleFiles, program: Program, fallback: FallbackRunner) -> None:
         self._program, self._indices = program, StoredIndexGuards(files, program, fallback)
 
     def admit(self, inputs: Mapping[int, Any]) -> Admitted:

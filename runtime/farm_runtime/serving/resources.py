@@ -10,7 +10,7 @@ from farm_runtime.engines.iree_module import LoadedModule, Packed
 from farm_runtime.engines.weights import Weights
 from farm_runtime.errors import FarmError
 from farm_runtime.forks import ProcessLocal
-from farm_runtime.serving.fallback import Fallback
+from farm_runtime.serving.fallback import FallbackRunner
 from farm_runtime.serving.lane import Lanes
 
 
@@ -26,7 +26,7 @@ class Resources:
     def __init__(self, files: BundleFiles, threads: int | None = None, seed: int | None = None) -> None:
         self.files, self._threads, self.seed = files, threads, seed
         self._weights = ProcessLocal(lambda: Weights.mapped(files.weights_path))
-        self.fallback = Fallback(files, self._weights.get, lambda: _count(threads), seed)
+        self.fallback = FallbackRunner(files, self._weights.get, lambda: _count(threads), seed)
         self._packed: Packed = {}
         self._loaded = ProcessLocal(_Loaded)
 

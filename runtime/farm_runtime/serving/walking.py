@@ -1,15 +1,16 @@
 """Follows a program's branches and loops on the host, where the module's own functions cannot be used."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from farm_runtime.bundle.control import Body, Branch, Loop, Rows
+from farm_runtime.bundle.control import Barred, Body, Branch, Loop, Rows
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.bundle.segments import Block, Compound, Part
+from farm_runtime.earlier_formats.index_guards import require_in_tables
 from farm_runtime.engines.device import Tensor
 from farm_runtime.errors import InputError
 
@@ -17,8 +18,7 @@ from farm_runtime.errors import InputError
 @dataclass(slots=True)
 class Walk:
     values: dict[int, Any]
-    barred: Mapping[int, str]
-    """The bodies whose guards failed, each with the error for a call that enters it."""
+    barred: Barred
     runs_whole: Callable[[Compound], bool]
     each_turn: Callable[[], None]
 
@@ -63,7 +63,7 @@ class Walk:
                 values[each.row] = array[turn, ...].copy()
             if loop.counter is not None:
                 values[loop.counter] = np.full([1] * loop.counter_rank, turn, np.int64)
-            self._require_in_tables(loop, turn)
+            require_in_tables(loop, turn, values)
             yield from self._body(loop.body, block)
             state = [values[each.following] for each in loop.carried]
             for each, stack in zip(loop.stacked, stacks, strict=True):
@@ -81,15 +81,6 @@ class Walk:
         if lengths:
             return min(lengths)
         return loop.most if loop.count is None else self._scalar(loop.count, loop.node)
-
-    def _require_in_tables(self, loop: Loop, turn: int) -> None:
-        for table in loop.tables:
-            size = table.size if table.value is None else self.values[table.value].shape[table.axis]
-            if turn >= (size or 0):
-                raise InputError(
-                    f'node "{loop.node}" gives node "{table.node}" the index {turn}, which is out of range for'
-                    f" its table of {size}"
-                )
 
     def _scalar(self, value: int, node: str) -> int:
         array = on_host(self.values[value])

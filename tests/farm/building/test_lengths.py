@@ -138,6 +138,7 @@ def test_the_figures_are_those_of_each_size(first, again):
     assert [(each.shared_dims, each.static_because) for each in static] == [((), "share_lengths is off")] * 2
     for shared, own in zip(variants(first)[1:], static, strict=True):
         assert shared.memory.estimated_peak_bytes == own.memory.estimated_peak_bytes
+        assert shared.shards[0].arena_bytes == own.shards[0].arena_bytes
         assert shared.memory.allocated_bytes >= shared.dims["n"] * 64 * 4
         assert shared.memory.live_at_peak and all(kernel.workgroups for kernel in shared.shards[0].kernels)
     limit = variants(first)[1].memory.allocated_bytes

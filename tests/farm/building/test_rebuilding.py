@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from benchmarks.decoder import write_decoder
-from tests.harness.building import Built, Lab
+from tests.harness.building import Built, Lab, command
 
 FEEDS = {"input_ids": np.arange(8)[None]}
 
@@ -31,6 +31,15 @@ def warm(lab, warm_cache):
 def decoder(lab, layers=5, **settings):
     sizes = {"width": 128, "vocabulary": 64, "batch_size": 1, "sequence_length": 8}
     return write_decoder(lab.folder / "decoder.onnx", layers, **sizes, **settings)
+
+
+def test_a_build_with_nothing_changed_imports_no_heavy_library(lab):
+    model = lab.build("g (float[4] x) => (float[4] y) { y = Neg(x) }").model
+    places = ("-o", lab.output, "--cache", lab.cache, "--set", "min_cluster_size=1")
+    done = command("build", model, *places, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "farm.building.driver" in imported
+    assert not imported & {"numpy", "onnx", "onnx_ir", "onnxruntime", "iree.compiler", "ray"}
 
 
 def test_an_unchanged_bundle_is_left_alone(warm):

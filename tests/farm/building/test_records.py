@@ -91,6 +91,7 @@ def test_the_peak_is_merged_from_the_shards(built):
             "buffer_assignment",
         ]
         assert not any(each.capped for each in shard.analyses)
+        assert shard.arena_bytes >= shard.peak_bytes > 0
 
 
 def test_memory_limit_judges_by_iree_s_allocations(shared, built):

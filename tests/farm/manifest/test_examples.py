@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from farm.manifest import limits, manifest_schema, read_jobs
-from farm.manifest.options import Effect, Options, option_meanings
+from farm.manifest.options import Effect, Options
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/reference/manifests.md").read_text()
@@ -21,7 +21,7 @@ def options_table() -> str:
     for name, field in Options.model_fields.items():
         default = "unset" if field.default is None else f"`{json.dumps(field.default)}`".replace('"', "")
         in_keys = "yes" if Effect.PLAN in field.metadata else "no"
-        rows.append(f"| `{name}` | {default} | {in_keys} | {' '.join(option_meanings()[name].split())} |")
+        rows.append(f"| `{name}` | {default} | {in_keys} | {field.description} |")
     return "\n".join(rows) + "\n\n"
 
 

@@ -1,19 +1,15 @@
-"""The guards' own arithmetic, against onnxruntime and against the shape analysis."""
-
-import itertools
+"""The arithmetic of the index guards that formats 1 and 2 store, against onnxruntime."""
 
 import numpy as np
 import onnx
 import pytest
 
-from farm_runtime import InputError, UsageError
-from farm_runtime.bundle.protos import Message, tensor_array
-from farm_runtime.bundle.sizes import evaluate, symbols_of
+from farm_runtime import InputError, load
 from farm_runtime.earlier_formats.graph import Graph, UnknownOpError
 from farm_runtime.earlier_formats.ops import OPS
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
-from passes.shapes import Expr
 from tests.harness.building import parse
+from tests.releases.stored import RELEASED
 
 RANDOM = np.random.default_rng(0)
 GIVEN = {
@@ -28,36 +24,33 @@ GIVEN = {
 }
 CONSTANTS = """int64 zero = {0}, int64 one = {1}, int64 five = {5}, int64 back = {-2}, int64[1] first = {0},
     int64[1] last = {-1}, int64[1] two = {2}, int64[1] far = {-99}, int64[2] flat = {0, -1}, int64[2] parts = {1, 3},
-    int64[3] big = {2, 1, 4}, int64[4] pads = {1, -1, 0, 2}, int64[4] lengths = {1, 3, 2, 0}, float tenth = {0.25},
+    int64[3] big = {2, 1, 4}, int64[4] pads = {1, -1, 0, 2}, float tenth = {0.25},
     float three = {3}, int64[2,2] spots = {0, 1, -1, 3}, int64[3,1] each = {3, 0, -2}, uint8 point = {3},
     bool[3] rows = {1, 0, 1}, int64[3,2] apart = {0, 1, -1, 2, 3, 0}"""
 NODES = """
-    Abs(a); Neg(a); Sign(a); Relu(w); BitwiseNot(a); Not(m); Ceil(f); Floor(f); Round(f); Log(three); Identity(a)
+    Abs(a); Neg(a); Sign(a); BitwiseNot(a); Not(m); Ceil(f); Floor(f); Round(f); Log(three); Identity(a)
     Add(a, b); Sub(a, b); Mul(a, b); Div(a, b); Div(f, three); Mod(a, b); Mod<fmod = 1>(a, b); Mod<fmod = 1>(f, three)
     Pow(a, five); Pow(b, last); And(m, m); Or(m, m); Xor(m, m); BitwiseAnd(a, b); BitwiseOr(a, b); BitwiseXor(a, b)
-    BitShift<direction = "LEFT">(u, u); BitShift<direction = "RIGHT">(u, point); Sum(f, f, three); Erf(tenth)
-    Equal(a, b); Greater(a, b); GreaterOrEqual(a, b); Less(a, b); LessOrEqual(a, b); Where(m, a, five); PRelu(f, three)
-    Max(a, b, one); Min(a, b, one); Clip(a, back, five); Clip(a, "", one); Shrink<lambd = 2.0, bias = 1.0>(w)
+    BitShift<direction = "LEFT">(u, u); BitShift<direction = "RIGHT">(u, point); Sum(f, f, three)
+    Equal(a, b); Greater(a, b); GreaterOrEqual(a, b); Less(a, b); LessOrEqual(a, b); Where(m, a, five)
+    Max(a, b, one); Min(a, b, one); Clip(a, back, five); Clip(a, "", one)
     Cast<to = 7>(f); Cast<to = 9>(a); Cast<to = 6>(m); Cast<to = 10>(a); Cast<to = 2>(a); CastLike(f, a)
     Constant<value_ints = [1, -2]>(); Constant<value_float = 0.0>(); Constant<value = int32[2] {-1, 2}>()
-    ConstantOfShape(big); ConstantOfShape<value = int64[1] {7}>(parts); EyeLike<k = 1>(a)
+    ConstantOfShape(big); ConstantOfShape<value = int64[1] {7}>(parts)
     Range(five, back, back); Range(five, one, one); Range(tenth, three, tenth); Shape<start = -1>(a); Size(a)
     Reshape(image, flat); Flatten<axis = -1>(image); Squeeze(image); Squeeze(each, last); Unsqueeze(a, parts)
     Transpose(a); Transpose<perm = [0, 2, 3, 1]>(image); Expand(each, big); Tile(a, parts); Concat<axis = -1>(a, i)
     2 Split<axis = 1>(a, parts); 2 Split<num_outputs = 2>(a); Pad(a, pads, five); Pad<mode = "edge">(w, parts, "", last)
-    Trilu(a, one); Trilu<upper = 0>(a); DepthToSpace<blocksize = 2>(image); SpaceToDepth<blocksize = 2>(image)
-    DepthToSpace<blocksize = 2, mode = "CRD">(image); CumSum(w, one); CumSum<exclusive = 1, reverse = 1>(a, back)
+    Trilu(a, one); Trilu<upper = 0>(a)
+    CumSum(w, one); CumSum<exclusive = 1, reverse = 1>(a, back)
     ArgMax<axis = 1>(w); ArgMin<keepdims = 0, select_last_index = 1>(u); ReduceSum(w, last); ReduceProd(b, first)
     ReduceSum<noop_with_empty_axes = 1>(a); ReduceMean<keepdims = 0>(w, last); ReduceMax(a); ReduceMin(a, last)
-    ReduceL1(w); ReduceL2(w, last); ReduceSumSquare(w); ReduceLogSum(three); MatMul(spots, spots)
-    Gemm<transB = 1>(f, f); MatMulInteger(u, u, point, point); Einsum<equation = "ij,kj->ik">(a, b)
     Slice(a, first, last); Slice(a, last, far, last, last); Slice(a, far, far, last, last)
     Slice(a, far, two, first, two); Gather(a, i); Gather<axis = -1>(a, one); GatherElements<axis = 1>(a, i)
     GatherND(a, spots)
     GatherND<batch_dims = 1>(a, each); ScatterElements<axis = 1>(a, apart, i); ScatterND(a, spots, parts)
     ScatterElements<reduction = "add">(a, i, i); Compress<axis = 0>(w, rows); NonZero(m); 2 TopK(a, two)
-    2 TopK<largest = 0, axis = 0>(b, two); 4 Unique<sorted = 0>(b); 4 Unique<axis = 1>(b)
-    OneHot<axis = 1>(i, five, parts); ReverseSequence(a, lengths)
+    2 TopK<largest = 0, axis = 0>(b, two)
 """
 CASES = [case.strip() for line in NODES.splitlines() for case in line.split(";") if case.strip()]
 
@@ -108,28 +101,9 @@ def test_nothing_is_guessed(case):
         Graph(model_of(case))
 
 
-@pytest.mark.parametrize("dtype", [1, 3, 5, 7, 9, 10, 11, 12, 13, 16, 22])
-@pytest.mark.parametrize("is_raw", [False, True])
-def test_a_tensor_is_read_however_it_is_stored(dtype, is_raw):
-    array = np.array([[-3, 0, 7], [1, 2, -1]]).astype(onnx.helper.tensor_dtype_to_np_dtype(dtype))
-    tensor = (
-        onnx.numpy_helper.from_array(array) if is_raw else onnx.helper.make_tensor("t", dtype, (2, 3), array)
-    )
-    np.testing.assert_array_equal(tensor_array(Message(tensor.SerializeToString())), array, strict=True)
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["n", "-n//3", "(m - 2*n + 1)//2", "n % m", "min(n, 4)*max(m, n - 1, 2)", "max(m, n)*min(m, n, 1)"],
-)
-def test_stored_sizes_mean_what_the_shape_analysis_meant(text):
-    expression = Expr.parse(text)
-    assert set(symbols_of(str(expression))) == {symbol.name for symbol in expression.symbols()}
-    for n, m in itertools.product(range(7), range(1, 5)):
-        assert evaluate(str(expression), {"n": n, "m": m}) == expression.evaluate({"n": n, "m": m})
-
-
-@pytest.mark.parametrize("text", ["n ** n", "print(n)", "n.real", "'n'", "k", "(" * 500])
-def test_a_stored_size_is_never_run_as_code(text):
-    with pytest.raises(UsageError, match="damaged"):
-        evaluate(text, {"n": 9})
+def test_a_guard_with_an_unknown_op_is_worked_out_by_onnxruntime(monkeypatch):
+    monkeypatch.setattr("farm_runtime.earlier_formats.graph.OPS", {})
+    session = load(RELEASED / "build/lookup")
+    assert session.run(None, {"ids": np.full((1, 4), 17)})[0].shape[:2] == (1, 4)
+    with pytest.raises(InputError, match='node "words" the index 20'):
+        session.run(None, {"ids": np.full((1, 4), 18)})

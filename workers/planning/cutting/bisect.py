@@ -26,10 +26,10 @@ class SettledCluster:
 
 
 @dataclass
-class _Piece:
+class _Split:
     use: Use
     split_because: Failure | None = None
-    parts: list["_Piece"] = field(default_factory=list)
+    parts: list["_Split"] = field(default_factory=list)
 
 
 class Bisection:
@@ -43,7 +43,7 @@ class Bisection:
     ) -> None:
         """`outcomes` goes on filling."""
         self._encapsulate, self._outcomes = encapsulate, outcomes
-        self._wholes = [_Piece(use) for use in encapsulate(groups)]
+        self._wholes = [_Split(use) for use in encapsulate(groups)]
         self._open = _alike(self._wholes)
 
     def unsettled(self) -> list[Use]:
@@ -64,21 +64,21 @@ class Bisection:
         """For each group, the parts that it became, in an order in which they can run."""
         return [self._leaves(whole) for whole in self._wholes]
 
-    def _split(self, pieces: Sequence[_Piece], failure: Failure) -> list[list[_Piece]]:
+    def _split(self, pieces: Sequence[_Split], failure: Failure) -> list[list[_Split]]:
         spans = list(itertools.pairwise(_cuts(pieces[0].use.nodes, failure)))
         uses = iter(self._encapsulate([piece.use.nodes[a:b] for piece in pieces for a, b in spans]))
         for piece in pieces:
-            piece.parts = [_Piece(next(uses), failure) for _ in spans]
+            piece.parts = [_Split(next(uses), failure) for _ in spans]
         return _alike([part for piece in pieces for part in piece.parts])
 
-    def _leaves(self, piece: _Piece) -> list[SettledCluster]:
+    def _leaves(self, piece: _Split) -> list[SettledCluster]:
         if piece.parts:
             return [leaf for part in piece.parts for leaf in self._leaves(part)]
         return [SettledCluster(piece.use, self._outcomes[piece.use.shard.digest], piece.split_because)]
 
 
-def _alike(pieces: Sequence[_Piece]) -> list[list[_Piece]]:
-    by_shard: dict[str, list[_Piece]] = {}
+def _alike(pieces: Sequence[_Split]) -> list[list[_Split]]:
+    by_shard: dict[str, list[_Split]] = {}
     for piece in pieces:
         by_shard.setdefault(piece.use.shard.digest, []).append(piece)
     return list(by_shard.values())

@@ -40,7 +40,7 @@ class Entered:
 
 
 @dataclass(frozen=True)
-class Placement:
+class PlacedStep:
     """One step of a variant: a compiled `part`, or a run of nodes `outside` compilation."""
 
     use: Use

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from passes.graph.withheld import Withheld
 from workers.planning.loading.settings import settings_of
-from workers.planning.protocol.given import LEARNT_ATTRIBUTES, Outline
+from workers.planning.protocol.given import LEARNT_ATTRIBUTES, ModelOutline
 
 _LEARNT_LISTS = (ir.AttributeType.FLOATS, ir.AttributeType.STRINGS, ir.AttributeType.TENSOR)
 
@@ -26,7 +26,7 @@ class Reads:
 class Weight(ir.ExternalTensor, Withheld):
     """A tensor that stays out of the graph. A plan names it by its number."""
 
-    def __init__(self, placeholder: ir.ExternalTensor, outline: Outline, reads: Reads) -> None:
+    def __init__(self, placeholder: ir.ExternalTensor, outline: ModelOutline, reads: Reads) -> None:
         dtype, shape = placeholder.dtype, placeholder.shape
         super().__init__(placeholder.location, None, None, dtype, shape=shape, name=placeholder.name)
         self.number = int(str(placeholder.location))
@@ -68,7 +68,7 @@ class Weight(ir.ExternalTensor, Withheld):
 
 
 class ModelConstants:
-    def __init__(self, model: ir.Model, outline: Outline) -> None:
+    def __init__(self, model: ir.Model, outline: ModelOutline) -> None:
         """Makes every placeholder of the model a `Weight`, in its functions too."""
         self.reads, self._outline = Reads(), outline
 

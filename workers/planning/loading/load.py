@@ -17,13 +17,13 @@ from workers.planning.loading.constants import ModelConstants, as_bytes
 from workers.planning.loading.foreign_types import output_types
 from workers.planning.loading.parsing import parse
 from workers.planning.protocol.failures import InvalidModelError
-from workers.planning.protocol.given import Outline
+from workers.planning.protocol.given import ModelOutline
 
 
 class Loading:
     """In three steps, because a worker has to ask for the tensors that the second reads."""
 
-    def __init__(self, outline: Outline, runner: PassRunner) -> None:
+    def __init__(self, outline: ModelOutline, runner: PassRunner) -> None:
         self.outline, self.runner = outline, runner
         with runner.running("load_graph"), _blaming_the_model(outline):
             proto = parse(outline)
@@ -49,7 +49,7 @@ class Loading:
 
 
 def load_graph(
-    outline: Outline, runner: PassRunner, *, upgrade: bool = True
+    outline: ModelOutline, runner: PassRunner, *, upgrade: bool = True
 ) -> tuple[ir.Model, ModelConstants]:
     """Also returns its constants, whose account of what the passes read goes on filling."""
     loading = Loading(outline, runner)
@@ -60,7 +60,7 @@ def load_graph(
 
 
 @contextmanager
-def _blaming_the_model(outline: Outline) -> Iterator[None]:
+def _blaming_the_model(outline: ModelOutline) -> Iterator[None]:
     try:
         yield
     except (ir.serde.SerdeError, ValueError) as error:

@@ -7,10 +7,10 @@ from google.protobuf.message import DecodeError
 
 from farm_runtime.errors import UsageError
 from workers.planning.loading.inlined_size import TooLargeError, require_inlinable
-from workers.planning.protocol.given import Outline
+from workers.planning.protocol.given import ModelOutline
 
 
-def parse(outline: Outline) -> onnx.ModelProto:
+def parse(outline: ModelOutline) -> onnx.ModelProto:
     """Its tensors of numbers are placeholders, which `ModelConstants` makes readable."""
     try:
         proto = onnx.load_from_string(outline.graph)

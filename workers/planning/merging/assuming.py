@@ -8,7 +8,7 @@ from farm_runtime.bundle.program import SizeGuard
 from passes.needs.agreements import agreements, are_over, limits
 from passes.shapes import Expr
 from passes.symbolic.naming import identifier
-from workers.planning.cutting.placed import Placement, label
+from workers.planning.cutting.placed import PlacedStep, label
 from workers.planning.merging.numbering import Numbering
 from workers.planning.preparing.prepare import VariantGraph
 
@@ -22,7 +22,7 @@ class Assuming:
         self.symbols: dict[str, tuple[int, int]] = {}
         """Of all that it has written: the input value and axis that give each its size."""
 
-    def sizes(self, placed: Sequence[Placement]) -> tuple[SizeGuard, ...]:
+    def sizes(self, placed: Sequence[PlacedStep]) -> tuple[SizeGuard, ...]:
         """A node that falls back gets none, because onnxruntime tests it."""
         if not self._prepared.dynamic_inputs:
             return ()

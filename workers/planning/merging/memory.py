@@ -7,15 +7,15 @@ import onnx_ir as ir
 from passes.analyses import Allowances, Step, plan_memory
 from passes.shapes.sizes import stated_bytes
 from workers.messages.results import Figures, Spent
-from workers.planning.cutting.placed import Entered, Placement, label
+from workers.planning.cutting.placed import Entered, PlacedStep, label
 from workers.planning.plan import Footprint, Peak, StepTensors
 from workers.planning.preparing.prepare import VariantGraph
 from workers.planning.sizing.footprint import known_sizes, peak_of, step_of
 
 
 def order_by_memory(
-    prepared: VariantGraph, placed: Sequence[Placement], entered: Sequence[Entered], allowances: Allowances
-) -> tuple[list[Placement], Peak]:
+    prepared: VariantGraph, placed: Sequence[PlacedStep], entered: Sequence[Entered], allowances: Allowances
+) -> tuple[list[PlacedStep], Peak]:
     footprint = _footprint(prepared, placed, entered)
     sizes = known_sizes(footprint)
     figures = [Figures.of(each.code) if each.code else None for each in placed]
@@ -39,7 +39,7 @@ def order_by_memory(
     return [placed[n] for n in chosen.order], peak.model_copy(update=more)
 
 
-def _footprint(prepared: VariantGraph, placed: Sequence[Placement], entered: Sequence[Entered]) -> Footprint:
+def _footprint(prepared: VariantGraph, placed: Sequence[PlacedStep], entered: Sequence[Entered]) -> Footprint:
     """What a control takes from its bodies, or hands on, counts as live throughout."""
     graph = prepared.model.graph
     regions = [region for each in entered for region in each.regions]

@@ -11,7 +11,7 @@ from passes.runner import PassRunner
 from passes.shapes import Expr
 from passes.shards import Shard, encapsulate
 from workers.messages.results import Inferred
-from workers.planning.cutting.placed import Entered, Inside, Outside, Placement
+from workers.planning.cutting.placed import Entered, Inside, Outside, PlacedStep
 from workers.planning.merging.memory import order_by_memory
 from workers.planning.merging.wiring import Wiring
 from workers.planning.plan import Plan
@@ -26,7 +26,7 @@ Part = Inside | Outside | Entered
 def merge(graph: VariantGraph, parts: Sequence[Part], allowances: Allowances, runner: PassRunner) -> Plan:
     with runner.running("merge"):
         items = _place(graph, parts)
-        placed = [each for each in items if isinstance(each, Placement)]
+        placed = [each for each in items if isinstance(each, PlacedStep)]
         entered = [each for each in items if isinstance(each, Entered)]
         for shard, code in {each.use.shard: each.code for each in placed if each.code}.items():
             require_agreement(shard, code.inferred)
@@ -34,18 +34,18 @@ def merge(graph: VariantGraph, parts: Sequence[Part], allowances: Allowances, ru
         return Wiring(graph, items if entered else placed).plan(peak)
 
 
-def _place(graph: VariantGraph, parts: Sequence[Part]) -> list[Placement | Entered]:
+def _place(graph: VariantGraph, parts: Sequence[Part]) -> list[PlacedStep | Entered]:
     """Fallback nodes in a row become one step, so that onnxruntime is entered once for them."""
-    placed: list[Placement | Entered] = []
+    placed: list[PlacedStep | Entered] = []
     for _, run in itertools.groupby(
         parts, lambda part: part.node.graph if isinstance(part, Outside) else None
     ):
         members = list(run)
         if outside := tuple(part for part in members if isinstance(part, Outside)):
             (use,) = encapsulate(graph.model, graph.shapes, [[part.node for part in outside]])
-            placed.append(Placement(use, None, outside))
+            placed.append(PlacedStep(use, None, outside))
         placed += [
-            Placement(part.use, part, ()) if isinstance(part, Inside) else part
+            PlacedStep(part.use, part, ()) if isinstance(part, Inside) else part
             for part in members
             if not isinstance(part, Outside)
         ]

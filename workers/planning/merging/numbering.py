@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from farm_runtime.bundle.program import ProgramStep
+from farm_runtime.bundle.step import ProgramStep
 from passes.graph.edges import constant_of
-from workers.planning.cutting.placed import Placement
+from workers.planning.cutting.placed import PlacedStep
 from workers.planning.loading.constants import Weight
 from workers.planning.plan import Constant
 
@@ -25,7 +25,7 @@ class Numbering:
             self.constants.append(_constant(value))
         return self._parameters[value]
 
-    def step(self, placed: Placement) -> ProgramStep:
+    def step(self, placed: PlacedStep) -> ProgramStep:
         use, part = placed.use, placed.part
         self.shards[use.shard.digest] = use.shard.graph
         return ProgramStep(

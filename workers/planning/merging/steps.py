@@ -8,14 +8,14 @@ from passes.clustering import marks
 from passes.graph.edges import operands
 from passes.graph.search import sources_first
 from passes.shapes import ShapeAnalysis, Unknown
-from workers.planning.cutting.placed import Entered, Outside, Placement, label
+from workers.planning.cutting.placed import Entered, Outside, PlacedStep, label
 from workers.planning.plan import PlacedNode
 
 _MOST_STEPS_REDUCED = 400
 """The reduction takes quadratic time, and nobody follows the edges of a larger drawing."""
 
 
-def placed_nodes(placed: Placement, shapes: ShapeAnalysis, where: str) -> tuple[PlacedNode, ...]:
+def placed_nodes(placed: PlacedStep, shapes: ShapeAnalysis, where: str) -> tuple[PlacedNode, ...]:
     """`where` tells of the body that holds them."""
     if placed.part:
         cause = placed.part.split_because
@@ -46,9 +46,9 @@ def _has_lost_its_rank(value: ir.Value, shapes: ShapeAnalysis) -> bool:
     return value.producer() is not None and isinstance(shapes.shape(value), Unknown)
 
 
-def predecessors(items: Sequence[Placement | Entered]) -> list[tuple[int, ...]]:
+def predecessors(items: Sequence[PlacedStep | Entered]) -> list[tuple[int, ...]]:
     """Of each step. A body's inputs come from its control's, and the control's outputs from the bodies' results."""
-    placed = [each for each in items if isinstance(each, Placement)]
+    placed = [each for each in items if isinstance(each, PlacedStep)]
     made_by = {value: number for number, each in enumerate(placed) for value in each.use.outputs}
     handed: dict[ir.Value, Sequence[ir.Value | None]] = {}
     for each in items:

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from farm_runtime.bundle.control import Body, Control, Order, within
-from farm_runtime.bundle.program import Guards, Port, Program, ProgramStep, Value
+from farm_runtime.bundle.program import Guards, Port, Program, Value
+from farm_runtime.bundle.step import ProgramStep
 from passes.needs.agreements import are_over
 from passes.needs.origins import table_lengths
 from passes.opsets.randomness import is_seed
 from passes.shapes import Expr, Unknown
 from passes.shards import Use
 from workers import backend
-from workers.planning.cutting.placed import Entered, Placement
+from workers.planning.cutting.placed import Entered, PlacedStep
 from workers.planning.merging.assuming import Assuming
 from workers.planning.merging.controls import ControlWriter
 from workers.planning.merging.numbering import Numbering
@@ -24,10 +25,10 @@ from workers.planning.preparing.prepare import VariantGraph
 
 
 class Wiring:
-    def __init__(self, prepared: VariantGraph, items: Sequence[Placement | Entered]) -> None:
+    def __init__(self, prepared: VariantGraph, items: Sequence[PlacedStep | Entered]) -> None:
         self._prepared, self._model, self._shapes = prepared, prepared.model, prepared.shapes
         self._items = items
-        self._placed = [each for each in items if isinstance(each, Placement)]
+        self._placed = [each for each in items if isinstance(each, PlacedStep)]
         entered = [each for each in items if isinstance(each, Entered)]
         regions = [(each, region) for each in entered for region in each.regions]
         self._bodies = {region.graph: number for number, (_, region) in enumerate(regions)}
@@ -107,14 +108,14 @@ class Wiring:
 
     def _order(self, main: ir.Graph) -> Order:
         writer, steps = ControlWriter(self._shapes, self._numbering.number), itertools.count()
-        held: dict[ir.Graph | None, list[Placement | Entered]] = {}
+        held: dict[ir.Graph | None, list[PlacedStep | Entered]] = {}
         for item in self._items:
             held.setdefault((item.node if isinstance(item, Entered) else item.use.nodes[0]).graph, []).append(
                 item
             )
 
-        def written(item: Placement | Entered) -> int | Control:
-            if isinstance(item, Placement):
+        def written(item: PlacedStep | Entered) -> int | Control:
+            if isinstance(item, PlacedStep):
                 return next(steps)
             graphs = [region.graph for region in item.regions]
             return writer.write(
@@ -147,7 +148,7 @@ class Wiring:
             shape=None if isinstance(shape, Unknown) else tuple(map(_inferred, shape)),
         )
 
-    def _notes(self, placed: Placement, after: tuple[int, ...], directly: tuple[int, ...]) -> StepNotes:
+    def _notes(self, placed: PlacedStep, after: tuple[int, ...], directly: tuple[int, ...]) -> StepNotes:
         foreseen = (dim for dim, is_foreseen in self._may_be_zero(placed).items() if is_foreseen)
         return StepNotes(
             nodes=placed_nodes(placed, self._shapes, self._where.get(placed.use.nodes[0].graph, "")),
@@ -157,7 +158,7 @@ class Wiring:
             symbols=self._shard_symbols(placed.use) if placed.part else {},
         )
 
-    def _may_be_zero(self, placed: Placement) -> dict[Expr, bool]:
+    def _may_be_zero(self, placed: PlacedStep) -> dict[Expr, bool]:
         """Those dims of a compiled step's inputs, each with whether the model's inputs decide it, or only the run."""
         shapes = map(self._shapes.shape, placed.use.inputs if placed.part else ())
         dims = dict.fromkeys(dim for shape in shapes if not isinstance(shape, Unknown) for dim in shape)

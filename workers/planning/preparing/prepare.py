@@ -22,7 +22,7 @@ from workers.planning.loading.constants import Reads
 from workers.planning.loading.load import Loading, load_graph
 from workers.planning.preparing.pins import pin_inputs
 from workers.planning.protocol.failures import InvalidModelError
-from workers.planning.protocol.given import JobBrief, Outline
+from workers.planning.protocol.given import JobBrief, ModelOutline
 
 _MOST_ELEMENTS = 2**40
 
@@ -75,7 +75,7 @@ def prepare(
             raise (UsageError if is_binding_at_fault else InvalidModelError)(message) from None
 
 
-def _fits_unbound(outline: Outline) -> bool:
+def _fits_unbound(outline: ModelOutline) -> bool:
     try:
         fold_shapes(load_graph(outline, PassRunner())[0])
     except ShapeError:

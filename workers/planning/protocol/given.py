@@ -15,7 +15,7 @@ MOST_SCALAR_BYTES = 16
 PinValue = bool | int | float
 
 
-class Outline(Protocol):
+class ModelOutline(Protocol):
     """A model's graph, in which each tensor of numbers is external data whose location is its number."""
 
     @property
