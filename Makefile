@@ -10,7 +10,7 @@ WEED ?= $(or $(shell command -v weed),build/seaweedfs/bin/weed)
 
 DECODERS := $(MODELS)/smollm2-int4/model.onnx $(MODELS)/smollm2-fp32/model.onnx
 SHIPPED := $(DECODERS) $(addprefix $(MODELS)/,smollm2-int4-3l/model.onnx whisper-tiny/decoder_model_merged.onnx \
-	detr/model.onnx bert-optimised.onnx silero/silero_vad)
+	detr/model.onnx bert-optimised.onnx silero/silero_vad mpnet-dynamo.onnx flan-t5-small/decoder_model_merged.onnx)
 BUILDER := $(EXPORT_VENV)/bin/python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct \
 	-e cpu -c $(MODELS)/downloads
 OPTIMUM := $(OPTIMUM_VENV)/bin/optimum-cli export onnx
@@ -158,6 +158,12 @@ $(MODELS)/smollm2-int4-3l/model.onnx: | $(EXPORT_VENV)/.installed
 
 $(MODELS)/whisper-tiny/decoder_model_merged.onnx: | $(OPTIMUM_VENV)/.installed
 	$(OPTIMUM) --model openai/whisper-tiny --task automatic-speech-recognition-with-past $(@D)
+
+$(MODELS)/mpnet-dynamo.onnx: | $(EXPORT_VENV)/.installed
+	$(EXPORT_VENV)/bin/python -m benchmarks.export_models -o $(MODELS) mpnet
+
+$(MODELS)/flan-t5-small/decoder_model_merged.onnx: | $(OPTIMUM_VENV)/.installed
+	$(OPTIMUM) --model google/flan-t5-small --task text2text-generation-with-past $(@D)
 
 $(MODELS)/detr/model.onnx: | $(OPTIMUM_VENV)/.installed
 	$(OPTIMUM) --model facebook/detr-resnet-50 --task object-detection $(@D)
