@@ -9,7 +9,7 @@ from passes.analyses.budget import Budget
 _STEPS_PER_BUCKET = 16
 
 
-class Buffer(NamedTuple):
+class LiveBuffer(NamedTuple):
     """`size` bytes, live from time `first` to time `last`, both included."""
 
     size: int
@@ -28,14 +28,14 @@ class _Timeline:
         self._born_in: defaultdict[int, list[_Placed]] = defaultdict(list)
         self._carried_into: defaultdict[int, list[_Placed]] = defaultdict(list)
 
-    def add(self, buffer: Buffer, offset: int) -> None:
+    def add(self, buffer: LiveBuffer, offset: int) -> None:
         placed = (offset, offset + buffer.size, buffer.first, buffer.last)
         birth, *later = _buckets(buffer)
         self._born_in[birth].append(placed)
         for bucket in later:
             self._carried_into[bucket].append(placed)
 
-    def near(self, buffer: Buffer) -> list[_Placed]:
+    def near(self, buffer: LiveBuffer) -> list[_Placed]:
         """Each placed buffer that shares a bucket with `buffer`, once."""
         buckets = _buckets(buffer)
         found = list(self._carried_into[buckets[0]])
@@ -44,7 +44,7 @@ class _Timeline:
         return found
 
 
-def assign_offsets(buffers: Sequence[Buffer], budget: Budget) -> list[int]:
+def assign_offsets(buffers: Sequence[LiveBuffer], budget: Budget) -> list[int]:
     """Largest first, each into the tightest gap that is free for its whole life.
 
     That is quadratic when many buffers are live together, at one unit per buffer or bucket visited.
@@ -68,7 +68,7 @@ def assign_offsets(buffers: Sequence[Buffer], budget: Budget) -> list[int]:
     return offsets
 
 
-def _best_fit(buffer: Buffer, nearby: list[_Placed]) -> int:
+def _best_fit(buffer: LiveBuffer, nearby: list[_Placed]) -> int:
     size, first, last = buffer
     gaps = []
     free_from = 0
@@ -82,5 +82,5 @@ def _best_fit(buffer: Buffer, nearby: list[_Placed]) -> int:
     return min(gaps)[1] if gaps else free_from
 
 
-def _buckets(buffer: Buffer) -> range:
+def _buckets(buffer: LiveBuffer) -> range:
     return range(buffer.first // _STEPS_PER_BUCKET, buffer.last // _STEPS_PER_BUCKET + 1)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from passes.analyses.budget import Allowances, Budget, Spending
-from passes.analyses.buffer_assignment import Buffer, assign_offsets
+from passes.analyses.buffer_assignment import LiveBuffer, assign_offsets
 from passes.analyses.memory_scheduling import is_proven_minimal, schedule
 from passes.analyses.reachability import Reachability
 from passes.analyses.steps import Step, StepGraph
@@ -55,8 +55,10 @@ def plan_memory(
         liveness = schedule(flow, reachability, budget)
         peak_is_minimal = is_proven_minimal(flow, liveness, reachability)
     with analysis("buffer_assignment") as budget:
-        buffers = list(map(Buffer, flow.sizes, liveness.first, liveness.last))
-        buffers += [Buffer(flow.scratch[s], t, t) for t, s in enumerate(liveness.order) if flow.scratch[s]]
+        buffers = list(map(LiveBuffer, flow.sizes, liveness.first, liveness.last))
+        buffers += [
+            LiveBuffer(flow.scratch[s], t, t) for t, s in enumerate(liveness.order) if flow.scratch[s]
+        ]
         offsets = assign_offsets(buffers, budget)
 
     at_peak = sorted(liveness.live_at_peak(), key=lambda tensor: -flow.sizes[tensor])

@@ -25,7 +25,7 @@ _STEPS_PER_NODE = 30
 _STEPS_FOR_ANY_GRAPH = 200_000
 
 
-class Family(NamedTuple):
+class EqualBlocks(NamedTuple):
     """Disjoint, equal blocks. Each lists its nodes in the same order, its root last."""
 
     blocks: list[list[int]]
@@ -61,10 +61,10 @@ class FamilySearch:
         self._places: dict[int, list[int]] = {}
         for place, label in enumerate(labels):
             self._places.setdefault(label, []).append(place)
-        self._found: dict[tuple[int, int], Family] = {}  # by each block's root and size
+        self._found: dict[tuple[int, int], EqualBlocks] = {}  # by each block's root and size
         self._steps_left = _STEPS_FOR_ANY_GRAPH + _STEPS_PER_NODE * len(labels)
 
-    def families(self) -> Iterator[Family]:
+    def families(self) -> Iterator[EqualBlocks]:
         """Families, which may overlap one another, from the most promising runs."""
         promising = [(run, size) for run in runs_in(self._labels) if (size := self._block_size(run))]
         promising.sort(key=lambda each: -self._cost(each[0].start, each[0].stop))
@@ -102,7 +102,7 @@ class FamilySearch:
         together = min(costs.blocks_per_cluster(block, count), self._largest // run.period)
         return together * run.period if count >= 3 * together else 0
 
-    def _family(self, run: Run, size: int) -> Family | None:
+    def _family(self, run: Run, size: int) -> EqualBlocks | None:
         """The family of the run's best phase."""
         phases = []
         for template in self._templates(run, size):
@@ -111,7 +111,7 @@ class FamilySearch:
                 blocks = template.copies(self._places[self._labels[template.root]])
                 if len(blocks) > 1:
                     cost = self._cost(template.first, template.root + 1)
-                    known = Family(blocks, cost, self._merit(blocks), frozenset(self._rows(blocks)))
+                    known = EqualBlocks(blocks, cost, self._merit(blocks), frozenset(self._rows(blocks)))
                     self._found.update(((block[-1], template.size), known) for block in blocks)
             self._steps_left -= template.steps
             phases += [known] if known else []

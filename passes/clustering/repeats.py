@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from passes.clustering import costs
 from passes.clustering.candidates import Standing
 from passes.clustering.dataflow import NONE, Dataflow
-from passes.clustering.families import Family, FamilySearch
+from passes.clustering.families import EqualBlocks, FamilySearch
 from passes.clustering.periods import labels_of
 from passes.shapes import ShapeAnalysis
 
@@ -88,7 +88,7 @@ class Repeats:
         return tails
 
 
-def _best_phases(families: list[Family]) -> list[Family]:
+def _best_phases(families: list[EqualBlocks]) -> list[EqualBlocks]:
     """Drops each family that overlaps another of the same size, and is cut at a worse place."""
     kept = []
     covered: dict[int, set[int]] = {}
@@ -100,10 +100,10 @@ def _best_phases(families: list[Family]) -> list[Family]:
     return kept
 
 
-def _without_scraps(families: list[Family]) -> list[Family]:
+def _without_scraps(families: list[EqualBlocks]) -> list[EqualBlocks]:
     """Drops scattered blocks that lie within larger blocks in a row: there they repeat without a cut."""
     within: dict[int, int] = {}
-    for family in sorted(filter(Family.in_a_row, families), key=lambda family: len(family.blocks[0])):
+    for family in sorted(filter(EqualBlocks.in_a_row, families), key=lambda family: len(family.blocks[0])):
         within.update((node, len(block)) for block in family.blocks for node in block)
     return [
         family
@@ -112,7 +112,7 @@ def _without_scraps(families: list[Family]) -> list[Family]:
     ]
 
 
-def _best_first(families: list[Family]) -> list[Family]:
+def _best_first(families: list[EqualBlocks]) -> list[EqualBlocks]:
     """By compile time saved, where a block in a row counts four times: it leaves no odd piece before it.
 
     A block that is itself a long row of blocks, as in a stack with every eighth layer of another kind,

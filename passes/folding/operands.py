@@ -90,7 +90,7 @@ def rebuild_operands(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> 
     wanted = [element for _, info in symbolic for element in info.integers() or ()]
     # Terms are ordered by name, so the names must not be the model's.
     renamed = canonical_symbols([*places, *wanted])
-    builder = _Builder(node, editor, {dim.substitute(renamed): place for dim, place in places.items()})
+    builder = _ExprBuilder(node, editor, {dim.substitute(renamed): place for dim, place in places.items()})
     for index, info in symbolic:
         elements = [element.substitute(renamed) for element in info.integers() or ()]
         if all(builder.can_build(element) for element in elements):
@@ -116,7 +116,7 @@ def is_symbolic(info: Info) -> bool:
     return any(element.constant is None for element in info.integers() or ())
 
 
-class _Builder:
+class _ExprBuilder:
     """Emits expressions, as int64 tensors of one element, just ahead of one node."""
 
     def __init__(self, node: ir.Node, editor: Editor, places: dict[Expr, Place]) -> None:

@@ -13,14 +13,14 @@ _BODIES = {
 }
 
 
-class Carried(NamedTuple):
+class CarriedValue(NamedTuple):
     first: ir.Value
     current: ir.Value
     following: ir.Value
     last: ir.Value
 
 
-class Rows(NamedTuple):
+class ScannedRows(NamedTuple):
     """A tensor outside a loop, and the row of it that one turn reads or makes."""
 
     whole: ir.Value
@@ -33,9 +33,9 @@ class Turns(NamedTuple):
     """A Loop or a Scan."""
 
     body: ir.Graph
-    carried: list[Carried]
-    scanned: list[Rows]
-    stacked: list[Rows]
+    carried: list[CarriedValue]
+    scanned: list[ScannedRows]
+    stacked: list[ScannedRows]
     most: ir.Value | None = None
     starts: ir.Value | None = None
     goes_on: ir.Value | None = None
@@ -65,16 +65,16 @@ def turns_of(node: ir.Node) -> Turns | None:
     if len(made) != len(node.outputs):
         return None
 
-    def listed(side: str, wholes: list[ir.Value], own: list[ir.Value]) -> list[Rows]:
+    def listed(side: str, wholes: list[ir.Value], own: list[ir.Value]) -> list[ScannedRows]:
         axes, directions = (
             [*node.attributes.get_ints(f"scan_{side}_{what}", ()), *[0] * len(own)]
             for what in ("axes", "directions")
         )
-        return list(map(Rows, wholes, own, axes, map(bool, directions)))
+        return list(map(ScannedRows, wholes, own, axes, map(bool, directions)))
 
     turns = Turns(
         body,
-        list(map(Carried, given[:states], taken, made, node.outputs)),
+        list(map(CarriedValue, given[:states], taken, made, node.outputs)),
         listed("input", given[states:], list(taken[states:])),
         listed("output", list(node.outputs[states:]), list(made[states:])),
     )
@@ -97,11 +97,11 @@ def is_read(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
-def is_invariant(carried: Carried) -> bool:
+def is_invariant(carried: CarriedValue) -> bool:
     return handed_on(carried.following) is carried.current
 
 
-def is_idle(carried: Carried) -> bool:
+def is_idle(carried: CarriedValue) -> bool:
     """It only goes round, and nothing else reads it."""
     readers = {use.node for use in carried.current.uses()}
     if not is_invariant(carried) or is_read(carried.last) or readers - {carried.following.producer()}:

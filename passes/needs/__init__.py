@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
 
-from passes.ops import Agreement, Divisor, Need, NodeView, record_of
+from passes.ops import Divisor, Need, NodeView, SizeAgreement, record_of
 from passes.ops.record.needs import Needs, any_of, at_most, equal, excess
 from passes.ops.record.op import NeedsRule
 from passes.ops.record.view import MisfitError
@@ -42,7 +42,7 @@ def why_not_compiled(node: ir.Node, shapes: ShapeAnalysis) -> str | None:
         if allowed is not None and given.value not in allowed:
             return f"{op} is not compiled with {name}={given.value}"
     for need in needs_of(node, shapes):
-        if isinstance(need, Agreement) and need.never_holds:
+        if isinstance(need, SizeAgreement) and need.never_holds:
             return f"{op} is not compiled with these sizes: {need.rule or f'{need.left} is not {need.right}'}"
     return None
 
@@ -53,7 +53,7 @@ def _unproved(rule: NeedsRule, view: NodeView) -> tuple[Need, ...]:
     except (MisfitError, IndexError, ValueError, ZeroDivisionError):
         needs = list(equal(0, 1, "its operands or attributes are malformed"))
     needs += _possible_results(view)
-    return tuple(dict.fromkeys(n for n in needs if not isinstance(n, Agreement) or n.left != n.right))
+    return tuple(dict.fromkeys(n for n in needs if not isinstance(n, SizeAgreement) or n.left != n.right))
 
 
 def _possible_results(view: NodeView) -> Iterator[Need]:
@@ -66,7 +66,7 @@ def _possible_results(view: NodeView) -> Iterator[Need]:
 
 def _of_sizes(need: Need, view: NodeView) -> Needs:
     """Elements that follow from sizes are tested as sizes. Any others need a range that is not empty."""
-    if isinstance(need, Agreement):
+    if isinstance(need, SizeAgreement):
         yield need
         return
     known = view.integers(need.place)

@@ -5,18 +5,18 @@ from collections.abc import Container, Iterable
 import onnx_ir as ir
 
 from passes.needs import needs_of
-from passes.ops import Agreement
+from passes.ops import SizeAgreement
 from passes.ops.record.broadcasting import may_stretch
 from passes.shapes import Expr, ShapeAnalysis
 from passes.symbolic.expr import extremum
 
 
-def agreements(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
+def agreements(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> dict[SizeAgreement, list[ir.Node]]:
     """Each with the nodes that need it."""
-    found: dict[Agreement, list[ir.Node]] = {}
+    found: dict[SizeAgreement, list[ir.Node]] = {}
     for node in nodes:
         for need in needs_of(node, shapes):
-            if isinstance(need, Agreement):
+            if isinstance(need, SizeAgreement):
                 found.setdefault(need, []).append(node)
     return found
 
@@ -54,9 +54,9 @@ def may_broadcast_unforeseen(node: ir.Node, shapes: ShapeAnalysis, inputs: Conta
     )
 
 
-def limits(shapes: ShapeAnalysis) -> dict[Agreement, list[ir.Node]]:
+def limits(shapes: ShapeAnalysis) -> dict[SizeAgreement, list[ir.Node]]:
     """The limits that the analysis has assumed, each as a size that must agree with its clamped self."""
     return {
-        Agreement(size, extremum("max", [extremum("min", [size, largest]), -largest])): [node]
+        SizeAgreement(size, extremum("max", [extremum("min", [size, largest]), -largest])): [node]
         for (size, largest), node in shapes.limits.items()
     }

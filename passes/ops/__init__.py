@@ -24,7 +24,7 @@ from passes.ops import (
     structured,
     windows,
 )
-from passes.ops.record.needs import Agreement, Divisor, Indices, Need
+from passes.ops.record.needs import Divisor, Indices, Need, SizeAgreement
 from passes.ops.record.op import Op
 from passes.ops.record.signatures import Signature
 from passes.ops.record.traits import Trait
@@ -33,12 +33,12 @@ from passes.ops.record.view import NodeView
 __all__ = [
     "FAMILIES",
     "RECORDS",
-    "Agreement",
     "Divisor",
     "Indices",
     "Need",
     "NodeView",
     "Op",
+    "SizeAgreement",
     "Trait",
     "op_name",
     "ops_with",

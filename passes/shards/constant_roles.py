@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from passes.ops import Trait, ops_with, record_named
-from passes.shards.outline import FUNCTION_DOMAIN, Body, Outline, OutlineNode, Slot
+from passes.shards.outline import FUNCTION_DOMAIN, Outline, OutlineBody, OutlineNode, Slot
 from passes.shards.positions import LONGEST_SHAPE, is_quantised, may_decide
 
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -153,7 +153,7 @@ def _flattened(outline: Outline, steps: tuple[OutlineNode, ...], called: set[str
         yield step
 
 
-def _input_names(body: Body) -> list[str]:
+def _input_names(body: OutlineBody) -> list[str]:
     return [name for name, _ in body.inputs]
 
 

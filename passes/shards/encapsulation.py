@@ -15,7 +15,7 @@ from passes.shards.baking import Baked, bake
 from passes.shards.boundary import Boundaries
 from passes.shards.constant_roles import roles_of
 from passes.shards.order import order_group
-from passes.shards.outline import Outline, Traced, trace
+from passes.shards.outline import Outline, TracedOutline, trace
 from passes.shards.writing import Boundary, write_model
 
 _FORMAT = 1
@@ -57,7 +57,7 @@ class _Group(NamedTuple):
     index_: int
     nodes: tuple[ir.Node, ...]
     outputs: tuple[ir.Value, ...]
-    traced: Traced
+    traced: TracedOutline
 
 
 @collector_paused()
@@ -116,7 +116,7 @@ def _arranged(
     return tuple(order), tuple(value for node in order for value in node.outputs if value in exported)
 
 
-def _parameters(traced: Traced, baked: Baked) -> tuple[ir.Value, ...]:
+def _parameters(traced: TracedOutline, baked: Baked) -> tuple[ir.Value, ...]:
     lifted = [i for i in range(len(traced.constants)) if i not in baked]
     for i in lifted:
         if traced.constants[i].const_value is None:  # A Constant node's output, which has it no other way.

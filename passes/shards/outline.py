@@ -35,20 +35,22 @@ class OutlineNode(NamedTuple):
     operands: tuple[str, ...]
     results: tuple[str, ...]
     attributes: tuple[bytes, ...] = ()
-    bodies: tuple[tuple[str, int, tuple["Body", ...]], ...] = ()  # attribute name, its type, its graphs
+    bodies: tuple[
+        tuple[str, int, tuple["OutlineBody", ...]], ...
+    ] = ()  # attribute name, its type, its graphs
     references: tuple[tuple[str, int, str], ...] = ()  # attribute name, its type, the function's attribute
 
 
-class Body(NamedTuple):
+class OutlineBody(NamedTuple):
     inputs: tuple[tuple[str, bytes], ...]  # name, TypeProto
     steps: tuple[OutlineNode, ...]
     outputs: tuple[tuple[str, bytes], ...]
 
 
-class Function(NamedTuple):
+class OutlineFunction(NamedTuple):
     """A local function. Function i is called as `local::f<i>`, and its attributes are `a0`, `a1`..."""
 
-    body: Body
+    body: OutlineBody
     defaults: tuple[bytes, ...]  # for each attribute, its default, or nothing
     opsets: tuple[tuple[str, int], ...]
 
@@ -56,11 +58,11 @@ class Function(NamedTuple):
 class Outline(NamedTuple):
     steps: tuple[OutlineNode, ...]
     slots: tuple[Slot, ...]
-    functions: tuple[Function, ...]
+    functions: tuple[OutlineFunction, ...]
     opsets: tuple[tuple[str, int], ...]
 
 
-class Traced(NamedTuple):
+class TracedOutline(NamedTuple):
     """An outline, with the values of one model that stand behind its inputs and slots."""
 
     outline: Outline
@@ -69,7 +71,7 @@ class Traced(NamedTuple):
     tensors: tuple[ir.TensorProtocol, ...]
 
 
-def trace(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> Traced:
+def trace(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> TracedOutline:
     """Outlines `nodes`, which are in canonical order."""
     tracer = _Tracer(model)
     tracer.names.update((value, f"y{i}") for i, value in enumerate(outputs))
@@ -77,7 +79,7 @@ def trace(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]
     steps = tuple(tracer.step(node, scope) for node in nodes)
     opsets = {**{d: v for f in tracer.functions for d, v in f.opsets}, **scope.opsets}
     outline = Outline(steps, tuple(tracer.slots), tuple(tracer.functions), tuple(sorted(opsets.items())))
-    return Traced(outline, tuple(tracer.inputs), tuple(tracer.constants), tuple(tracer.tensors))
+    return TracedOutline(outline, tuple(tracer.inputs), tuple(tracer.constants), tuple(tracer.tensors))
 
 
 class _Scope:
@@ -105,7 +107,7 @@ class _Tracer:
         self.slots: list[Slot] = []
         self.constants: list[ir.Value] = []
         self.tensors: list[ir.TensorProtocol] = []
-        self.functions: list[Function] = []
+        self.functions: list[OutlineFunction] = []
 
     def step(self, node: ir.Node, scope: _Scope) -> OutlineNode:
         is_scale = node.op_type == "Mul" and any(v is not None and awaits_scale(v) for v in node.inputs)
@@ -150,7 +152,7 @@ class _Tracer:
         self.tensors.append(tensor)
         return f"c{len(self.slots) - 1}"
 
-    def _body(self, graph: ir.Graph, scope: _Scope, holder: ir.Node | None = None) -> Body:
+    def _body(self, graph: ir.Graph, scope: _Scope, holder: ir.Node | None = None) -> OutlineBody:
         # An op that is not the standard's may find its body's inputs and outputs by name.
         ends = (*graph.inputs, *graph.outputs) if holder is not None and holder.domain else ()
         kept = {value: value.name for value in ends if value.name and not _CANONICAL.fullmatch(value.name)}
@@ -169,7 +171,7 @@ class _Tracer:
                 steps.append(OutlineNode("Identity", (name,), (name := copy,)))
             produced.discard(name)
             outputs.append((name, _declared(value)))
-        return Body(inputs, tuple(steps), tuple(outputs))
+        return OutlineBody(inputs, tuple(steps), tuple(outputs))
 
     def _own_initializers(self, graph: ir.Graph, nodes: list[ir.Node], scope: _Scope) -> list[OutlineNode]:
         """The initializers of a body within a function, as Constant steps."""
@@ -196,12 +198,12 @@ class _Tracer:
                 b"" if given is None or given.value is None else attribute_bytes(name, given)
                 for name, given in declared
             )
-            untyped = Body(
+            untyped = OutlineBody(
                 tuple((name, b"") for name, _ in body.inputs),
                 body.steps,
                 tuple((name, b"") for name, _ in body.outputs),
             )
-            self.functions.append(Function(untyped, defaults, tuple(sorted(scope.opsets.items()))))
+            self.functions.append(OutlineFunction(untyped, defaults, tuple(sorted(scope.opsets.items()))))
             self._callees[identifier] = (len(self.functions) - 1, scope.attributes)
         if (callee := self._callees[identifier]) is None:
             raise GraphError(f"function {identifier[1]} calls itself; ONNX allows no recursion")

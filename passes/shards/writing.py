@@ -7,7 +7,7 @@ import onnx
 from passes.shapes import Facts
 from passes.shards.baking import Baked
 from passes.shards.encoding import packed_tensor, serialised
-from passes.shards.outline import FUNCTION_DOMAIN, Body, Function, Outline, OutlineNode
+from passes.shards.outline import FUNCTION_DOMAIN, Outline, OutlineBody, OutlineFunction, OutlineNode
 
 # The first with function overloads and 4-bit types. A newer opset may ask for a later one.
 _IR_VERSION = 10
@@ -32,7 +32,7 @@ def write_model(
     for prefix, boundary in (("x", inputs), ("p", parameters.values())):
         graph.input.extend(_value_info(f"{prefix}{i}", known) for i, known in enumerate(boundary))
     graph.output.extend(_value_info(f"y{i}", known) for i, known in enumerate(outputs))
-    writer = _Writer(outline, baked, {f"c{slot}": f"p{i}" for i, slot in enumerate(parameters)})
+    writer = _ShardWriter(outline, baked, {f"c{slot}": f"p{i}" for i, slot in enumerate(parameters)})
     writer.add_steps(graph, outline.steps)
     for i, node in enumerate(graph.node):
         node.name = f"n{i}"
@@ -41,7 +41,7 @@ def write_model(
     return serialised(model)
 
 
-class _Writer:
+class _ShardWriter:
     def __init__(self, outline: Outline, baked: Baked, parameter_names: dict[str, str]) -> None:
         self._parameter_names = parameter_names
         self._baked = {f"c{i}": (outline.slots[i], data) for i, data in baked.items()}
@@ -55,7 +55,7 @@ class _Writer:
                 graph.initializer[-1].name = name
             self._fill_node(graph.node.add(), step)
 
-    def fill_function(self, proto: onnx.FunctionProto, function: Function) -> None:
+    def fill_function(self, proto: onnx.FunctionProto, function: OutlineFunction) -> None:
         proto.input.extend(name for name, _ in function.body.inputs)
         proto.output.extend(name for name, _ in function.body.outputs)
         proto.opset_import.extend(_opsets(function.opsets))
@@ -82,7 +82,7 @@ class _Writer:
             for body in bodies:
                 self._fill_body(attribute.g if kind == attribute.GRAPH else attribute.graphs.add(), body)
 
-    def _fill_body(self, graph: onnx.GraphProto, body: Body) -> None:
+    def _fill_body(self, graph: onnx.GraphProto, body: OutlineBody) -> None:
         graph.name = "body"
         graph.input.extend(_value_info(name, declared) for name, declared in body.inputs)
         graph.output.extend(_value_info(name, declared) for name, declared in body.outputs)

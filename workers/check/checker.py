@@ -10,7 +10,7 @@ import onnx_ir as ir
 from farm_runtime.engines.reference import OnnxRuntimeError
 from passes.shapes import ShapeAnalysis
 from passes.shards import Shard
-from workers.check.examination import Examination, Loader, Stage
+from workers.check.examination import CheckStage, Examination, Loader
 from workers.check.probing.forcing import Probe
 from workers.check.reading.paths import Path, find_paths
 from workers.check.reading.sizes import Sizes
@@ -84,7 +84,7 @@ class Checker:
         message = ended.output.strip()[:1000]
         if ended.trouble not in ("refused", "crashed"):
             return [Verdict(failure=Failure(kind=ended.trouble, message=message))]
-        if examination.stage is Stage.IN_REFERENCE:
+        if examination.stage is CheckStage.IN_REFERENCE:
             return [Verdict(unchecked=f"no reference result: {message}")]
         return [Verdict(failure=Failure(kind="run_failed", message=message))]
 
@@ -129,9 +129,9 @@ class Checker:
         message = ended.output.strip()[:1000]
         if ended.trouble not in ("refused", "crashed"):
             return Verdict(failure=Failure(kind=ended.trouble, message=message)), unseen
-        if examination.stage is Stage.PASSED:
+        if examination.stage is CheckStage.PASSED:
             return Verdict(), unseen
-        if examination.stage is Stage.IN_REFERENCE:
+        if examination.stage is CheckStage.IN_REFERENCE:
             return Verdict(unchecked=f"no reference result: {message}"), unseen
         replayed = sandbox.call(lambda: examination.crash(message).pack(), _is_refusal)
         failure = Failure(kind="run_failed", message=message)

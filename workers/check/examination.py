@@ -32,7 +32,7 @@ _IREE_STATUS = re.compile(
 """IREE's runtime raises Python's own exception types, so only its status tells its errors from the farm's."""
 
 
-class Stage(enum.IntEnum):
+class CheckStage(enum.IntEnum):
     IN_REFERENCE = 0
     IN_CODE = 1
     PASSED = 2
@@ -55,8 +55,8 @@ class Examination:
         self._rerounded: dict[bool, Rerounded] = {}
 
     @property
-    def stage(self) -> Stage:
-        return Stage(self._progress[0])
+    def stage(self) -> CheckStage:
+        return CheckStage(self._progress[0])
 
     def verdict(self, note_unseen: Callable[[Sequence[Path]], None]) -> Verdict:
         schedule = self._schedule
@@ -66,13 +66,13 @@ class Examination:
         note_unseen(schedule.coverage.unseen)
         if schedule.unchecked:
             return Verdict(unchecked=schedule.unchecked, refused_at=schedule.refused_at)
-        self._progress[0] = Stage.PASSED
+        self._progress[0] = CheckStage.PASSED
         handles_empty = all(trial and not self._failure(trial) for trial in schedule.empty_trials())
         return Verdict(handles_empty=handles_empty, narrowing_error=self._error)
 
     def verdict_at(self, sizes: Sizes) -> Verdict:
         """A failure has no reproducer: these sizes get static code instead."""
-        self._progress[0], self._error = Stage.IN_REFERENCE, None
+        self._progress[0], self._error = CheckStage.IN_REFERENCE, None
         for trial in self._schedule.trials_at(sizes):
             if failure := self._failure(trial):
                 return Verdict(failure=failure.model_copy(update={"reproducer": {}}))
@@ -93,7 +93,7 @@ class Examination:
 
     def _failure(self, trial: Trial) -> Failure | None:
         before = self.stage
-        self._progress[:] = max(before, Stage.IN_CODE), self._progress[1] + 1
+        self._progress[:] = max(before, CheckStage.IN_CODE), self._progress[1] + 1
         try:
             actual = self._code(trial.weights).run(trial.inputs, [array.dtype for array in trial.expected])
         except (RuntimeError, ValueError, IndexError) as error:

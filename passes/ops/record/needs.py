@@ -10,7 +10,7 @@ Size = Expr | int
 
 
 @dataclass(frozen=True)
-class Agreement:
+class SizeAgreement:
     """Two expressions of sizes that must be equal."""
 
     left: Expr
@@ -51,12 +51,12 @@ class Divisor:
     place: int
 
 
-Need = Agreement | Indices | Divisor
+Need = SizeAgreement | Indices | Divisor
 Needs = Iterator[Need]
 
 
 def equal(left: Size, right: Size, rule: str = "") -> Needs:
-    yield Agreement(Expr.of(left), Expr.of(right), rule=rule)
+    yield SizeAgreement(Expr.of(left), Expr.of(right), rule=rule)
 
 
 def at_most(size: Size, most: Size, rule: str) -> Needs:
@@ -86,19 +86,19 @@ def fits(shape: Sequence[Expr], wanted: Iterable[Size | None]) -> Needs:
 def broadcasts(one: Sequence[Expr], other: Sequence[Expr]) -> Needs:
     for left, right in zip(reversed(one), reversed(other), strict=False):
         if ONE not in (left, right):
-            yield Agreement(left, right, may_broadcast=True)
+            yield SizeAgreement(left, right, may_broadcast=True)
 
 
 def stretches(shape: Sequence[Expr], to: Sequence[Expr]) -> Needs:
     """A broadcast in which only the first operand may grow."""
     for dim, size in zip(reversed(shape), reversed(to), strict=False):
         if dim != ONE:
-            yield Agreement(dim, size, may_broadcast=size != ONE)
+            yield SizeAgreement(dim, size, may_broadcast=size != ONE)
 
 
 def usually_zero(size: Expr, rule: str) -> Needs:
     """Calls in which it is not may be valid, but only onnxruntime can take them."""
-    yield Agreement(ONE, ONE + size, may_broadcast=True, rule=rule)
+    yield SizeAgreement(ONE, ONE + size, may_broadcast=True, rule=rule)
 
 
 def picks(place: int, *sizes: Expr, are_written: bool = False) -> Needs:

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 
 from passes.needs import needs_of, why_not_compiled
-from passes.ops import Agreement, Indices
+from passes.ops import Indices, SizeAgreement
 from passes.shapes import ShapeAnalysis
 from tests.harness.building import parse
 
@@ -31,7 +31,7 @@ def test_indices_need_a_range_and_a_table_that_is_not_empty():
     assert isinstance(indices, Indices) and [tuple(map(str, ends)) for ends in indices.ranges] == [
         ("-n", "n")
     ]
-    assert isinstance(sizes, Agreement)
+    assert isinstance(sizes, SizeAgreement)
     holds = [(sizes.left - sizes.right).evaluate({"n": n, "m": m}) == 0 for n, m in ((1, 9), (0, 0), (0, 1))]
     assert holds == [True, True, False]
 

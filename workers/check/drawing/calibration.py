@@ -178,7 +178,7 @@ class Calibration:
         for node in nodes:
             del self._waiting[node]
 
-    def _piece(self, nodes: Sequence[ir.Node]) -> "_Piece":
+    def _piece(self, nodes: Sequence[ir.Node]) -> "_Subgraph":
         read = dict.fromkeys(value.name or "" for node in nodes for value in operands(node))
         inputs = [name for name in read if name in self._values]
         graph = onnx.helper.make_graph(
@@ -192,10 +192,10 @@ class Calibration:
         model = onnx.ModelProto(
             ir_version=self._proto.ir_version, opset_import=self._proto.opset_import, graph=graph
         )
-        return _Piece(Reference(model.SerializeToString(), threads=self._threads), inputs)
+        return _Subgraph(Reference(model.SerializeToString(), threads=self._threads), inputs)
 
 
-class _Piece:
+class _Subgraph:
     def __init__(self, reference: Reference, inputs: Sequence[str]) -> None:
         self._reference, self.inputs = reference, inputs
 

@@ -16,7 +16,7 @@ from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
 from workers.check.compare import Array
 from workers.check.drawing.calibration import Calibration, has_scales_to_fit, steady_values
-from workers.check.drawing.turns import Turns
+from workers.check.drawing.turns import DecoderCalls
 from workers.check.drawing.values import Generator, Style
 from workers.check.reading.cost import Cost, Costs
 from workers.check.reading.landmarks import Landmark, find_landmarks
@@ -121,7 +121,7 @@ class Trials:
 
     def start_afresh(self) -> None:
         """What is drawn next does not depend on what was drawn before."""
-        self._generator, self._turns = Generator(seed=0), Turns(self._model.graph, self._shapes)
+        self._generator, self._turns = Generator(seed=0), DecoderCalls(self._model.graph, self._shapes)
         self._valid_sizes: list[Sizes] = []
 
     def weights(self, style: Style) -> list[Array]:

@@ -29,7 +29,7 @@ _LONGEST_WINDOW = 1 << 13
 _KEEPING = ops_with(Trait.KEEPS_ORDER) - ops_with(Trait.FILLS)
 
 
-class Turns:
+class DecoderCalls:
     def __init__(self, graph: ir.Graph, shapes: ShapeAnalysis) -> None:
         found = {node: decoder_call(shapes.view(node)) for node in graph.all_nodes()}
         self._turns = {node: turn for node, turn in found.items() if turn}

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.needs import needs_of
-from passes.ops import Agreement, Indices
+from passes.ops import Indices, SizeAgreement
 from passes.shapes import Expr, ShapeAnalysis
 from passes.symbolic.atoms import Operation
 from workers.check.reading.spans import span_of
@@ -81,7 +81,7 @@ def _excess(size: Expr | int, over: Expr | int) -> Expr:
 
 def _needs(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> Iterator[Expr]:
     needs = (need for node in nodes for need in needs_of(node, shapes))
-    return (need.left - need.right for need in needs if isinstance(need, Agreement))
+    return (need.left - need.right for need in needs if isinstance(need, SizeAgreement))
 
 
 def _likely_needs(graph: ir.Graph, shapes: ShapeAnalysis) -> Iterator[Expr]:

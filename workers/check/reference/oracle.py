@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from passes.needs import needs_of
-from passes.ops import Agreement, Divisor, Indices
+from passes.ops import Divisor, Indices, SizeAgreement
 from passes.ops.elementwise.operators import truncates
 from passes.shapes import Expr, ShapeAnalysis, Unknown
 from workers.check.compare import Array
@@ -67,10 +67,10 @@ class Oracle:
             (_name(node, need.place), need)
             for node in top
             for need in needs_of(node, shapes)
-            if not isinstance(need, Agreement)
+            if not isinstance(need, SizeAgreement)
         ]
         needs = (need for node in model.graph for need in needs_of(node, shapes))
-        self._gaps = {need.left - need.right for need in needs if isinstance(need, Agreement)}
+        self._gaps = {need.left - need.right for need in needs if isinstance(need, SizeAgreement)}
         self._watched = list({*self._held, *self._conditions.values(), *(name for name, _ in self._needs)})
         for name in self._watched:
             proto.graph.node.append(helper.make_node("Identity", [name], [f"{name}.watched"]))

@@ -15,7 +15,7 @@ from passes.graph.edges import nested_nodes, operands
 from passes.needs import needs_of
 from passes.needs.agreements import limits
 from passes.needs.origins import origin
-from passes.ops import Agreement, Divisor, Indices, opaque
+from passes.ops import Divisor, Indices, SizeAgreement, opaque
 from passes.ops.record.needs import any_of
 from passes.shapes import Expr, ShapeAnalysis
 from passes.symbolic.naming import is_foreseen
@@ -36,7 +36,7 @@ class ShardGuards:
 
     def __init__(self, model: ir.Model, shapes: ShapeAnalysis) -> None:
         self._model, self._graph, self._shapes = model, model.graph, shapes
-        self._conditions: dict[Agreement, tuple[Measures, Expr, str]] = {}
+        self._conditions: dict[SizeAgreement, tuple[Measures, Expr, str]] = {}
         self._tests: dict[Hashable, tuple[ir.Value, ElementTest, Complaint]] = {}
         self._measures = Measures(shapes)
         """Those of the tests."""
@@ -45,7 +45,7 @@ class ShardGuards:
             if any(needs_of(inner, shapes) for inner in nested_nodes(node)):
                 raise NotImplementedError("a node in its body needs a guard")
             for need in needs_of(node, shapes):
-                if isinstance(need, Agreement):
+                if isinstance(need, SizeAgreement):
                     self._require(node, need)
                     continue
                 self._test(node, need)
@@ -87,7 +87,7 @@ class ShardGuards:
         graph.outputs.append(node.outputs[0])
         return complaints
 
-    def _require(self, node: ir.Node, need: Agreement) -> None:
+    def _require(self, node: ir.Node, need: SizeAgreement) -> None:
         if need not in self._conditions and not all(is_foreseen(symbol.name) for symbol in need.symbols()):
             measures = Measures(self._shapes)
             gap = measures.of(need.left - need.right, node, self._before(node))

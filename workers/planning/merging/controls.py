@@ -70,7 +70,7 @@ class ControlWriter:
             is_plain=self._are_plain(handled) and all(shapes.info(row).shape is not None for row in rows),
         )
 
-    def _rows(self, rows: control.Rows) -> Rows:
+    def _rows(self, rows: control.ScannedRows) -> Rows:
         """With no turn, onnxruntime gives a result the sizes that the model states for its rows, and otherwise 0."""
         dtype, found = self.shapes.dtype(rows.whole), self.shapes.info(rows.row).shape
         assert not isinstance(dtype, Unknown)
