@@ -13,7 +13,7 @@ from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.procedure import LARGEST_DIM
 from workers.iree_backend.mlir.sizes import Index, evaluated
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.ways.writer import Writer
+from workers.iree_backend.ways.procedures import NodeWriter
 
 Ranges = Sequence[tuple[Value, Value]]
 
@@ -28,13 +28,13 @@ class ElementTest(NamedTuple):
     """0 if the op that reads them gets none, and else 1."""
 
 
-def require(w: Writer, measures: Measures, gap: Expr, complaint: str) -> Array:
+def require(w: NodeWriter, measures: Measures, gap: Expr, complaint: str) -> Array:
     """Refuses the call unless `gap` is 0."""
     w.block.require(_sizes(w, measures, complaint)(gap).equals(0), complaint)
     return w[0]
 
 
-def keep(w: Writer, measures: Measures, test: ElementTest) -> Array:
+def keep(w: NodeWriter, measures: Measures, test: ElementTest) -> Array:
     """Moves indices into their range, in one loop that IREE fuses into the op that reads them."""
     indices = w[0]
     ranges, rank = _ranges(_sizes(w, measures), test), len(indices.dims)
@@ -51,7 +51,7 @@ def keep(w: Writer, measures: Measures, test: ElementTest) -> Array:
     )
 
 
-def report(w: Writer, measures: Measures, tests: Sequence[ElementTest]) -> Array:
+def report(w: NodeWriter, measures: Measures, tests: Sequence[ElementTest]) -> Array:
     """The number of the first test that fails, counted from 1, with an element that fails it and its range."""
     size = _sizes(w, measures)
     ranges = [_ranges(size, test) for test in tests]
@@ -86,7 +86,7 @@ def _ranges(size: Callable[[Expr], Value], test: ElementTest) -> Ranges:
     return [(size(least), size(limit)) for least, limit in test.ranges]
 
 
-def _sizes(w: Writer, measures: Measures, complaint: str = "") -> Callable[[Expr], Value]:
+def _sizes(w: NodeWriter, measures: Measures, complaint: str = "") -> Callable[[Expr], Value]:
     """Works out expressions on the host. The node's last operands are those of `measures`."""
     axes = [each.axis for each in measures.readings]
     given = {}

@@ -21,7 +21,7 @@ from workers.iree_backend.ops import (
 from workers.iree_backend.ways.entry import Entry, own_entry
 from workers.iree_backend.ways.generating import Iree
 
-_FAMILIES = (
+FAMILIES = (
     attention,
     control,
     elementwise,
@@ -33,7 +33,7 @@ _FAMILIES = (
     reductions,
     windows,
 )
-ENTRIES: dict[str, Entry] = {op: entry for family in _FAMILIES for op, entry in family.ENTRIES.items()}
+ENTRIES: dict[str, Entry] = {op: entry for family in FAMILIES for op, entry in family.ENTRIES.items()}
 _UNKNOWN = Entry(Iree())
 """The planner refuses an op that has no entry, but the function body of another op may hold one."""
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.sizes import Index
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.ways.writer import Writer
+from workers.iree_backend.ways.procedures import NodeWriter
 
 
-def read_axes(w: Writer, place: int, rank: int, default: int = 0) -> list[Value]:
+def read_axes(w: NodeWriter, place: int, rank: int, default: int = 0) -> list[Value]:
     """Counted from the front, in range and distinct. Without the operand they are the first `default` ones."""
     given = w.integers(place) if w.optional(place) else list(map(w.number, range(default)))
     axes: list[Value] = []
@@ -22,7 +22,7 @@ def read_axes(w: Writer, place: int, rank: int, default: int = 0) -> list[Value]
 
 
 def by_axis(
-    w: Writer, axes: Sequence[Value], values: Sequence[Index], otherwise: Sequence[Index]
+    w: NodeWriter, axes: Sequence[Value], values: Sequence[Index], otherwise: Sequence[Index]
 ) -> list[Value]:
     """`otherwise`, with each of `values` put at its axis."""
     if len(values) != len(axes):
@@ -33,7 +33,7 @@ def by_axis(
     return spread
 
 
-def picked(w: Writer, values: Sequence[Index], place: Value) -> Value:
+def picked(w: NodeWriter, values: Sequence[Index], place: Value) -> Value:
     """1 for a place that there is not."""
     found = w.number(1)
     for number, value in enumerate(values):
@@ -41,11 +41,11 @@ def picked(w: Writer, values: Sequence[Index], place: Value) -> Value:
     return found
 
 
-def count_below(w: Writer, axes: Sequence[Value], limit: int) -> Value:
+def count_below(w: NodeWriter, axes: Sequence[Value], limit: int) -> Value:
     return sum(((axis < limit).to(INT64) for axis in axes), w.number(0))
 
 
-def around(w: Writer, shape: Sequence[Value], axis: Index) -> tuple[Value, Value, Value]:
+def around(w: NodeWriter, shape: Sequence[Value], axis: Index) -> tuple[Value, Value, Value]:
     """The shape as three dims, of which the middle one is `axis`."""
     axis = w.number(axis)
     before = w.product((axis > place).choose(size, 1) for place, size in enumerate(shape))

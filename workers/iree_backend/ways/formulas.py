@@ -10,7 +10,7 @@ from workers.iree_backend.mlir.sizes import Index
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.generating import CodeSite, CodeWay, NodeCode
 from workers.iree_backend.ways.narrow import held_as
-from workers.iree_backend.ways.writer import widened
+from workers.iree_backend.ways.procedures import widened
 
 Element = Callable[..., Value]
 """Takes the site, then a Value for each operand, or None for one that is left out."""

@@ -4,32 +4,17 @@ from collections.abc import Mapping
 
 from passes.ops import op_name
 from passes.opsets.upgrade import OLDEST_OPSET
+from workers.iree_backend.ways.entry import Objection
 from workers.iree_backend.ways.site import Site
 
-DECIDING: dict[str, tuple[int, ...]] = {
-    "ConstantOfShape": (0,),
-    "CumSum": (1,),
-    "Expand": (1,),
-    "OneHot": (1,),
-    "Pad": (1, 3),
-    "Range": (2,),
-    "Reshape": (1,),
-    "Slice": (3, 4),
-    "Split": (1,),
-    "Squeeze": (1,),
-    "Tile": (1,),
-    "Unsqueeze": (1,),
-}
 
-
-def by_data(site: Site) -> str | None:
-    """Of the operands that set a shape, a pad, a step or an axis.
+def by_data(*positions: int) -> Objection:
+    """`positions` are of the operands that set a shape, a pad, a step or an axis.
 
     Some of their values are special, such as -1 for a size, and many are invalid. Where the data supply one, IREE
     assumes the plain case and trusts it, and so do rewrites. Only a procedure tests it.
     """
-    is_decided = any(map(site.comes_from_data, DECIDING.get(op_name(site.node), ())))
-    return "the data decide its sizes or its axes" if is_decided else None
+    return lambda site: "the data decide its form" if any(map(site.comes_from_data, positions)) else None
 
 
 def on_sizes(site: Site) -> str | None:

@@ -1,5 +1,6 @@
 """Recognises attention by its structure: a product, elementwise steps, a softmax, and a second product."""
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -121,20 +122,13 @@ def _path_from_product(
     if len(scores.uses()) == 1 and step.result_type.is_floating_point():
         if op == "MatMul":
             return step, []
-        for operand in (
-            step.node.inputs if most and (step.entry.way(AsTerm) is not None or op in _KEEPING_VALUES) else ()
-        ):
-            try:
-                own = known.shape(operand) if operand else ()
-                if (
-                    operand
-                    and own[-2:] == step.result_shape[-2:]
-                    and product(own) == product(step.result_shape)
-                ):
+        is_step = step.entry.way(AsTerm) is not None or op in _KEEPING_VALUES
+        for operand in filter(None, step.node.inputs) if most and is_step else ():
+            with contextlib.suppress(UnfitError):
+                own, shape = known.shape(operand), step.result_shape
+                if own[-2:] == shape[-2:] and product(own) == product(shape):
                     first, steps = _path_from_product(known, operand, most - 1)
                     return first, [*steps, (step, operand)]
-            except UnfitError:
-                continue
     raise UnfitError("no product gives the scores")
 
 

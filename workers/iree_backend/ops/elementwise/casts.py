@@ -10,7 +10,7 @@ from workers.iree_backend.ways import narrow
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula
 from workers.iree_backend.ways.generating import Iree
-from workers.iree_backend.ways.kernels import AsTerm, AsView, KernelSite, of_scales, reshaped
+from workers.iree_backend.ways.kernels import AsTerm, KernelSite, of_scales
 from workers.iree_backend.ways.objections import on_sizes
 from workers.iree_backend.ways.site import Site
 
@@ -56,5 +56,4 @@ ENTRIES = {
     ),
     "CastLike": Entry(Iree()),
     "Dropout": Entry(Iree()),
-    "Identity": Entry(AsView(reshaped), Iree(), takes_narrow_types=True),
 }

@@ -1,5 +1,5 @@
 """Ops that read or write the elements that other operands pick."""
 
-from workers.iree_backend.ops.indexing import filtering, picking
+from workers.iree_backend.ops.indexing import picking, searching, slicing
 
-ENTRIES = filtering.ENTRIES | picking.ENTRIES
+ENTRIES = picking.ENTRIES | searching.ENTRIES | slicing.ENTRIES

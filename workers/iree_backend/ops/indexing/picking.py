@@ -6,15 +6,14 @@ from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.ops.layout.slicing import part_of
+from workers.iree_backend.ops.layout.joining import part_of
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
 from workers.iree_backend.ways.kernels import AsView, KernelSite
 from workers.iree_backend.ways.objections import by_data
-from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure, widened
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
-from workers.iree_backend.ways.writer import Writer, widened
 
 _ALWAYS_NEW = ("ScatterElements", "ScatterND", "ConstantOfShape")
 
@@ -52,7 +51,7 @@ def _lacking_reduction(site: Site) -> str | None:
     return None
 
 
-def _one_hot(w: Writer) -> Array:
+def _one_hot(w: NodeWriter) -> Array:
     labels, (depth,), values = w[0], w.integers(1), w[2]
     axis = w.site.attribute("axis", -1) % (len(labels.shape) + 1)
     w.require(depth > 0, "the depth must be above 0")
@@ -67,7 +66,7 @@ def _one_hot(w: Writer) -> Array:
     return w.filled(w.result([*labels.shape[:axis], depth, *labels.shape[axis:]]), element)
 
 
-def _tensor_scatter(w: Writer) -> Array:
+def _tensor_scatter(w: NodeWriter) -> Array:
     past, update, starts = w[0], w[1], w.optional(2)
     axis = w.site.attribute("axis", -2) % len(past.shape)
     room, length = past.shape[axis], update.shape[axis]
@@ -93,7 +92,7 @@ def _tensor_scatter(w: Writer) -> Array:
 ENTRIES = {
     "Gather": Entry(AsView(_gather_view), Iree()),
     **dict.fromkeys(("GatherElements", "GatherND", "ReverseSequence"), Entry(Iree())),
-    "OneHot": Entry(Iree(unless=by_data), Procedure(_one_hot)),
+    "OneHot": Entry(Iree(unless=by_data(1)), Procedure(_one_hot)),
     **dict.fromkeys(
         ("ScatterElements", "ScatterND"), Entry(Rewrite(_into_a_copy), Iree(), refusal=_lacking_reduction)
     ),

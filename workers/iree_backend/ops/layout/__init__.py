@@ -4,6 +4,6 @@ Beside a kernel most move no data, because the kernel reads their operand throug
 code fuses with its neighbours, so a procedure takes only the nodes whose sizes, pads, steps or axes come from data.
 """
 
-from workers.iree_backend.ops.layout import making, padding, reshaping, slicing
+from workers.iree_backend.ops.layout import joining, making, padding, reshaping
 
-ENTRIES = making.ENTRIES | padding.ENTRIES | reshaping.ENTRIES | slicing.ENTRIES
+ENTRIES = making.ENTRIES | padding.ENTRIES | reshaping.ENTRIES | joining.ENTRIES

@@ -11,9 +11,8 @@ from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
 from workers.iree_backend.ways.objections import by_data
-from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure, whole, widened
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
-from workers.iree_backend.ways.writer import Writer, whole, widened
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
@@ -59,7 +58,7 @@ def _trilu(site: RewriteSite) -> Replacement:
     return op("And", kept, x) if site.dtype(x) == ir.DataType.BOOL else op("Where", kept, x, 0)
 
 
-def _range(w: Writer) -> Array:
+def _range(w: NodeWriter) -> Array:
     def operand(place: int) -> Value:
         return widened(w[place][0]) if w[place].dtype.is_floating_point() else w[place][0].to(INT64)
 
@@ -79,15 +78,14 @@ def _range(w: Writer) -> Array:
     return w.filled(w.result([count]), lambda at: operand(0) + operand(2) * at.to(operand(2).dtype))
 
 
-def _constant_of_shape(w: Writer) -> Array:
+def _constant_of_shape(w: NodeWriter) -> Array:
     y, value = w.result(w.integers(0)), w.site.attribute("value")
     return w.filled(y, lambda *_: w.block.constant(0 if value is None else value.numpy().item(), y.dtype))
 
 
 ENTRIES = {
-    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), Entry(Iree())),
     **dict.fromkeys(("Constant", "EyeLike", "Shape", "Size"), Entry(Iree())),
-    "ConstantOfShape": Entry(Iree(unless=by_data), Procedure(_constant_of_shape)),
-    "Range": Entry(Rewrite(_safe_range, unless=by_data), Iree(unless=by_data), Procedure(_range)),
+    "ConstantOfShape": Entry(Iree(unless=by_data(0)), Procedure(_constant_of_shape)),
+    "Range": Entry(Rewrite(_safe_range, unless=by_data(2)), Iree(unless=by_data(2)), Procedure(_range)),
     "Trilu": Entry(Rewrite(_trilu)),
 }

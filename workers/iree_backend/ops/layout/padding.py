@@ -11,9 +11,8 @@ from workers.iree_backend.ways.axes import by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
 from workers.iree_backend.ways.objections import by_data
-from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
-from workers.iree_backend.ways.writer import Writer
 
 
 def _as_plain_pad(site: RewriteSite) -> Replacement:
@@ -61,7 +60,7 @@ def _padded_with_itself(
     return op("Gather", x, source, axis=axis)
 
 
-def _pad(w: Writer) -> Array:
+def _pad(w: NodeWriter) -> Array:
     """A negative pad is taken away first, so it decides what the other end repeats."""
     x, pads, mode = w[0], w.integers(1), w.site.attribute("mode", "constant")
     rank, half = len(x.shape), len(pads) // 2
@@ -100,4 +99,6 @@ def _pad(w: Writer) -> Array:
     return w.filled(y, constant if mode == "constant" else repeated)
 
 
-ENTRIES = {"Pad": Entry(Rewrite(_as_plain_pad, unless=by_data), Iree(unless=by_data), Procedure(_pad))}
+ENTRIES = {
+    "Pad": Entry(Rewrite(_as_plain_pad, unless=by_data(1, 3)), Iree(unless=by_data(1, 3)), Procedure(_pad))
+}

@@ -5,15 +5,14 @@ from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.procedure import LARGEST_DIM
-from workers.iree_backend.ops.layout.slicing import strided_copy
+from workers.iree_backend.ops.layout.joining import strided_copy
 from workers.iree_backend.ways.axes import by_axis, count_below, picked, read_axes
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
 from workers.iree_backend.ways.kernels import AsView, KernelSite, reshaped
 from workers.iree_backend.ways.objections import by_data
-from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure
 from workers.iree_backend.ways.rewrites import Operand, Replacement, Rewrite, RewriteSite
-from workers.iree_backend.ways.writer import Writer
 
 
 def _transposed(site: KernelSite) -> Term:
@@ -50,7 +49,7 @@ def _regrouped(site: RewriteSite) -> Replacement:
     return op("Reshape", blocks, op("Concat", *joined, axis=0))
 
 
-def _reshape(w: Writer) -> Array:
+def _reshape(w: NodeWriter) -> Array:
     x, target = w[0], w.integers(1)
     if not w.site.attribute("allowzero"):
         for size in target[len(x.shape) :]:
@@ -66,7 +65,7 @@ def _reshape(w: Writer) -> Array:
     return w.reshaped(x, [size.equals(-1).choose(rest, size) for size in target])
 
 
-def _squeeze(w: Writer) -> Array:
+def _squeeze(w: NodeWriter) -> Array:
     x = w[0]
     axes = read_axes(w, 1, len(x.shape))
     for axis in axes:
@@ -76,14 +75,14 @@ def _squeeze(w: Writer) -> Array:
     return w.reshaped(x, by_axis(w, places, x.shape, [1] * (len(x.shape) - len(axes))))
 
 
-def _unsqueeze(w: Writer) -> Array:
+def _unsqueeze(w: NodeWriter) -> Array:
     rank = w.site.rank(w.site.node.outputs[0])
     axes = read_axes(w, 1, rank)
     kept = [picked(w, w[0].shape, at - count_below(w, axes, at)) for at in range(rank)]
     return w.reshaped(w[0], by_axis(w, axes, [1] * len(axes), kept))
 
 
-def _expand(w: Writer) -> Array:
+def _expand(w: NodeWriter) -> Array:
     x, target = w[0], w.integers(1)
     rank = max(len(x.shape), len(target))
     old, new = ([w.number(1)] * (rank - len(sizes)) + list(sizes) for sizes in (x.shape, target))
@@ -94,7 +93,7 @@ def _expand(w: Writer) -> Array:
     return strided_copy(w, x, y, w.number(0), strides)
 
 
-def _tile(w: Writer) -> Array:
+def _tile(w: NodeWriter) -> Array:
     x, repeats = w[0], w.integers(1)
     for count in repeats:
         w.require((count >= 0) & (count <= LARGEST_DIM), "a count is negative or too large")
@@ -106,22 +105,23 @@ ENTRIES = {
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), Entry(Rewrite(_regrouped), Iree())),
     "Expand": Entry(
         AsView(lambda site: site.term(0).broadcast(site.result_shape)),
-        Iree(unless=by_data),
+        Iree(unless=by_data(1)),
         Procedure(_expand),
     ),
     "Flatten": Entry(AsView(reshaped), Iree(), takes_narrow_types=True),
+    "Identity": Entry(AsView(reshaped), Iree(), takes_narrow_types=True),
     "Reshape": Entry(
         AsView(reshaped),
-        Rewrite(_flattened_first, unless=by_data),
-        Iree(unless=by_data),
+        Rewrite(_flattened_first, unless=by_data(1)),
+        Iree(unless=by_data(1)),
         Procedure(_reshape),
         takes_narrow_types=True,
         takes_old_opsets=True,
     ),
-    "Squeeze": Entry(AsView(reshaped), Iree(unless=by_data), Procedure(_squeeze), takes_narrow_types=True),
-    "Tile": Entry(Iree(unless=by_data), Procedure(_tile)),
+    "Squeeze": Entry(AsView(reshaped), Iree(unless=by_data(1)), Procedure(_squeeze), takes_narrow_types=True),
+    "Tile": Entry(Iree(unless=by_data(1)), Procedure(_tile)),
     "Transpose": Entry(AsView(_transposed), Iree(), takes_narrow_types=True),
     "Unsqueeze": Entry(
-        AsView(reshaped), Iree(unless=by_data), Procedure(_unsqueeze), takes_narrow_types=True
+        AsView(reshaped), Iree(unless=by_data(1)), Procedure(_unsqueeze), takes_narrow_types=True
     ),
 }

@@ -9,7 +9,7 @@ from workers.iree_backend.mlir import functions
 from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.ways.writer import Writer
+from workers.iree_backend.ways.procedures import NodeWriter
 
 _FUNCTIONS: dict[str, Callable[[Value, float, float], Value]] = {
     "affine": lambda x, alpha, beta: x * alpha + beta,
@@ -33,7 +33,7 @@ _SPARE = 2
 class _TimeStep:
     """One time step of one sequence in one direction. Its units are computed a vector at a time."""
 
-    w: Writer
+    w: NodeWriter
     side: Value
     inputs: Value
     """Where its gates begin among the projected inputs."""
@@ -149,7 +149,7 @@ _CELLS = {1: _rnn, 3: _gru, 4: _lstm}
 """By their number of gates."""
 
 
-def recurrence(w: Writer) -> list[Array]:
+def recurrence(w: NodeWriter) -> list[Array]:
     """A sequence has zeros past its length, and one of no length has zeros for its last states."""
     projected, lengths, size = w[_PROJECTED], w.optional(_LENGTHS), w.site.attribute("hidden_size")
     (steps, batch, _), sides, gates = projected.shape, w[_WEIGHTS].shape[0], w[_WEIGHTS].dims[3] or 0

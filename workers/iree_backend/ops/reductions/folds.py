@@ -25,10 +25,9 @@ from workers.iree_backend.ways.entry import Entry, Objection, never
 from workers.iree_backend.ways.generating import CodeSite, Iree, Loops
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.objections import by_data, on_sizes
-from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure, widened
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
-from workers.iree_backend.ways.writer import Writer, widened
 
 _INT64 = ir.DataType.INT64
 
@@ -189,7 +188,7 @@ def _fold(step: Callable[[Value, Value], Value], unless: Objection = never) -> L
     return Loops(partial(_folded, step=step), unless=lambda site: unless(site) or _has_no_axes(site))
 
 
-def _running(w: Writer) -> Array:
+def _running(w: NodeWriter) -> Array:
     x, is_sum = w[0], w.site.node.op_type == "CumSum"
     (axis,) = read_axes(w, 1, len(x.shape))
     y, (before, length, after) = w.result(x.shape), around(w, x.shape, axis)
@@ -212,7 +211,7 @@ def _on_integers(site: Site) -> str | None:
 _PLAINER = Rewrite(_as_plain_reduction)
 ENTRIES = {
     "CumProd": Entry(Procedure(_running)),
-    "CumSum": Entry(Rewrite(_shifted_sum, unless=by_data), Iree(unless=by_data), Procedure(_running)),
+    "CumSum": Entry(Rewrite(_shifted_sum, unless=by_data(1)), Iree(unless=by_data(1)), Procedure(_running)),
     **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"), Entry(_PLAINER, Iree())),
     "ReduceLogSumExp": Entry(_PLAINER, Iree(), refusal=_on_integers),
     "ReduceMax": Entry(_PLAINER, _fold(Value.maximum), Iree(), takes_old_opsets=True),

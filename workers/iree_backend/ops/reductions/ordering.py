@@ -1,7 +1,6 @@
 """Ops that look for the largest or the smallest elements."""
 
 import numpy as np
-import onnx_ir as ir
 
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.ways.entry import Entry
@@ -32,19 +31,7 @@ def _hardmax(site: RewriteSite) -> Replacement:
     return site.cast(op("Equal", first, site.positions(x, axis)), site.dtype(x))
 
 
-def _signed_top_k(site: RewriteSite) -> Replacement:
-    """IREE compares unsigned integers as signed ones. Flipping the top bit makes the two orders agree."""
-    dtype = site.dtype(site[0])
-    if dtype.is_signed():
-        raise UnfitError("its elements are signed")
-    signed, top = ir.DataType[dtype.name.removeprefix("U")], 2 ** (dtype.bitwidth - 1)
-    flipped = site.cast(site.op("Add", site[0], top), signed)
-    values, places = site.op_with_outputs(2, "TopK", flipped, site[1], **site.attributes())
-    return site.op("Add", site.cast(values, dtype), top), places
-
-
 ENTRIES = {
     **dict.fromkeys(("ArgMax", "ArgMin"), Entry(Rewrite(_arg_extreme), Iree())),
     "Hardmax": Entry(Rewrite(_hardmax)),
-    "TopK": Entry(Rewrite(_signed_top_k), Iree()),
 }

@@ -10,9 +10,9 @@ from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.windows.spectra import stft_as_convolution
 from workers.iree_backend.ways.axes import around, by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure, widened, working_type
 from workers.iree_backend.ways.rewrites import Composite
-from workers.iree_backend.ways.writer import Writer, widened, working_type
 
 Complex = tuple[Value, Value]
 Read = Callable[[Value, Value], Complex]
@@ -22,7 +22,7 @@ _MOST_BATCHES = 256
 """Rows are shared out among this many, each of which needs scratch memory for one row."""
 
 
-def _dft(w: Writer) -> Array:
+def _dft(w: NodeWriter) -> Array:
     x, site = w[0], w.site
     *signal, parts = x.shape
     w.require((parts >= 1) & (parts <= 2), "the last dim must be 1 or 2")
@@ -55,7 +55,7 @@ def _dft(w: Writer) -> Array:
     return y
 
 
-def _stft(w: Writer) -> Array:
+def _stft(w: NodeWriter) -> Array:
     x, window, (step,) = w[0], w.optional(2), w.integers(1)
     if window is None and not w.optional(3):
         raise NotImplementedError("STFT needs a window or a frame length")
@@ -83,7 +83,7 @@ def _stft(w: Writer) -> Array:
     return y
 
 
-def _element(w: Writer, x: Array, place: Value, is_there: Value) -> Complex:
+def _element(w: NodeWriter, x: Array, place: Value, is_there: Value) -> Complex:
     zero = w.block.constant(0, working_type(x.dtype))
     parts = w.number(1) if w.site.node.op_type == "STFT" and len(x.shape) == 2 else x.shape[-1]
     return (
@@ -92,7 +92,7 @@ def _element(w: Writer, x: Array, place: Value, is_there: Value) -> Complex:
     )
 
 
-def _roots(w: Writer, length: Value, *, is_inverse: bool) -> Array:
+def _roots(w: NodeWriter, length: Value, *, is_inverse: bool) -> Array:
     """Of unity. Whole quarter turns are exact, so a real signal's first and middle bins are exactly real."""
     roots = w.scratch(working_type(w[0].dtype), length, 2)
     with w.kernel(length, 32) as place:
@@ -106,7 +106,7 @@ def _roots(w: Writer, length: Value, *, is_inverse: bool) -> Array:
 
 
 def _transform(
-    w: Writer, rows: Value, length: Value, kept: Value, read: Read, write: Write, *, is_inverse: bool
+    w: NodeWriter, rows: Value, length: Value, kept: Value, read: Read, write: Write, *, is_inverse: bool
 ) -> None:
     """Between passes, a row holds `length / done` interleaved transforms of length `done`."""
     roots, batches = _roots(w, length, is_inverse=is_inverse), rows.minimum(_MOST_BATCHES)
@@ -161,4 +161,8 @@ def _transform(
                 write(row, place, load(place))
 
 
-ENTRIES = {"DFT": Entry(Procedure(_dft)), "STFT": Entry(Composite(stft_as_convolution), Procedure(_stft))}
+ENTRIES = {
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), Entry(Iree())),
+    "DFT": Entry(Procedure(_dft)),
+    "STFT": Entry(Composite(stft_as_convolution), Procedure(_stft)),
+}

@@ -17,10 +17,9 @@ from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree
 from workers.iree_backend.ways.kernels import AsView, KernelSite
 from workers.iree_backend.ways.objections import in_old_opset
-from workers.iree_backend.ways.procedures import Procedure
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure, whole, working_type
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
-from workers.iree_backend.ways.writer import Writer, whole, working_type
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _REPEATING = (
@@ -138,7 +137,7 @@ class _ResizedAxis:
     taps: Value
 
 
-def _by_taps(w: Writer) -> Array:
+def _by_taps(w: NodeWriter) -> Array:
     """One axis after another: a table of taps and their weights, then the sums."""
     x, site = w[0], w.site
     axes = [axis % len(x.shape) for axis in site.attribute("axes") or range(len(x.shape))]
@@ -165,15 +164,15 @@ def _by_taps(w: Writer) -> Array:
     return y
 
 
-def _mode(w: Writer) -> str:
+def _mode(w: NodeWriter) -> str:
     return str(w.site.attribute("mode", "nearest"))
 
 
-def _crops(w: Writer) -> bool:
+def _crops(w: NodeWriter) -> bool:
     return bool(w.site.attribute("coordinate_transformation_mode") == "tf_crop_and_resize")
 
 
-def _stays(w: Writer, axis: _ResizedAxis) -> bool:
+def _stays(w: NodeWriter, axis: _ResizedAxis) -> bool:
     """Whether its scale is known to be 1."""
     site = w.site
     if w.optional(_SIZES):
@@ -183,7 +182,7 @@ def _stays(w: Writer, axis: _ResizedAxis) -> bool:
     return given is not None and given[axis.place] == 1.0
 
 
-def _planned(w: Writer, axes: list[int]) -> tuple[Array, list[_ResizedAxis]]:
+def _planned(w: NodeWriter, axes: list[int]) -> tuple[Array, list[_ResizedAxis]]:
     """The scales stay on the device, in float32 as onnxruntime has them."""
     old, scales = [w[0].shape[axis] for axis in axes], w.scratch(_FLOAT, len(axes))
     policy, reach = w.site.attribute("keep_aspect_ratio_policy", "stretch"), _REACH[_mode(w)]
@@ -217,7 +216,7 @@ def _planned(w: Writer, axes: list[int]) -> tuple[Array, list[_ResizedAxis]]:
     return scales, [_ResizedAxis(axis, at, old[at], found[at], taps[at]) for at, axis in enumerate(axes)]
 
 
-def _source(w: Writer, axis: _ResizedAxis, at: Value, scale: Value) -> Value:
+def _source(w: NodeWriter, axis: _ResizedAxis, at: Value, scale: Value) -> Value:
     """In float32 and in onnxruntime's order, since a coordinate may fall exactly between two elements."""
     mode, old, new = (
         w.site.attribute("coordinate_transformation_mode"),
@@ -251,7 +250,7 @@ def cubic_weight(distance: Value, a: float) -> Value:
     return (x < 1).choose(near, (x < 2).choose(far, 0))
 
 
-def _along(w: Writer, x: Array, y: Array, axis: _ResizedAxis, scales: Array, is_copy: Value) -> Array:
+def _along(w: NodeWriter, x: Array, y: Array, axis: _ResizedAxis, scales: Array, is_copy: Value) -> Array:
     """A point that takes the extrapolation value has no taps, and one that is copied has one."""
     site, mode, last = w.site, _mode(w), axis.old - 1
     counts, sources = w.scratch(INT64, axis.new), w.scratch(INT64, axis.new, axis.taps)
@@ -291,7 +290,7 @@ def _along(w: Writer, x: Array, y: Array, axis: _ResizedAxis, scales: Array, is_
 
 
 def _weigh(
-    w: Writer,
+    w: NodeWriter,
     axis: _ResizedAxis,
     source: Value,
     scale: Value,

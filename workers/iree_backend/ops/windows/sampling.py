@@ -10,8 +10,7 @@ from workers.iree_backend.mlir.procedure import LARGEST_DIM
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.windows.resize import cubic_weight
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.procedures import Procedure
-from workers.iree_backend.ways.writer import Writer, whole, widened, working_type
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure, whole, widened, working_type
 
 Tap = tuple[Value, Value]
 """An index along one axis, and its weight."""
@@ -20,7 +19,7 @@ _MOST_SAMPLES = 2.0**28
 """Of one region. onnxruntime needs 8 GiB for a table of as many."""
 
 
-def _grid_sample(w: Writer) -> Array:
+def _grid_sample(w: NodeWriter) -> Array:
     """Each point's taps are worked out once for all channels. One that reads padding has the place -1."""
     x, grid = w[0], w[1]
     (batch, channels, *space), (_, *extent, _) = x.shape, grid.shape
@@ -51,7 +50,7 @@ def _grid_sample(w: Writer) -> Array:
     return y
 
 
-def _taps(w: Writer, normalised: Value, size: Value, mode: str) -> list[Tap]:
+def _taps(w: NodeWriter, normalised: Value, size: Value, mode: str) -> list[Tap]:
     corners, length = w.site.attribute("align_corners"), size.to(normalised.dtype)
     at = (normalised + 1) * 0.5 * (length - 1) if corners else ((normalised + 1) * length - 1) * 0.5
     base = at.apply("math.roundeven" if mode == "nearest" else "math.floor")
@@ -74,7 +73,7 @@ def _taps(w: Writer, normalised: Value, size: Value, mode: str) -> list[Tap]:
     return [(padded(whole(base) + offset), weight(offset)) for offset in _OFFSETS[mode]]
 
 
-def _affine_grid(w: Writer) -> Array:
+def _affine_grid(w: NodeWriter) -> Array:
     theta, (batch, _, *space) = w[0], w.integers(1)
     w.require_equal(theta.shape, [batch, len(space), len(space) + 1], "theta")
     for size in space:
@@ -95,7 +94,7 @@ def _affine_grid(w: Writer) -> Array:
     return w.filled(w.result([batch, *space, len(space)]), element, cost=8)
 
 
-def _roi_align(w: Writer) -> Array:
+def _roi_align(w: NodeWriter) -> Array:
     x, regions, images, site = w[0], w[1], w[2], w.site
     (batch, channels, *space), count = x.shape, regions.shape[0]
     bins = [site.attribute(f"output_{side}", 1) for side in ("height", "width")]

@@ -1,20 +1,22 @@
-"""Ops that keep some elements, so that the host learns the size of their result from the device."""
+"""Ops that keep some elements. For most of them, the host learns the size of the result from the device."""
 
-from onnx_ir import DataType
+import onnx_ir as ir
 
+from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import around
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.procedures import Procedure
-from workers.iree_backend.ways.writer import Writer
+from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.procedures import NodeWriter, Procedure
+from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 
 Box = tuple[tuple[Value, Value], ...]
 """The least and the greatest coordinate along each axis."""
 
 
-def _places_of_set(w: Writer, x: Array, length: Value) -> tuple[Array, Value]:
+def _places_of_set(w: NodeWriter, x: Array, length: Value) -> tuple[Array, Value]:
     """Among the first `length` elements, and how many there are."""
     places = w.scratch(INT64, length)
 
@@ -22,13 +24,13 @@ def _places_of_set(w: Writer, x: Array, length: Value) -> tuple[Array, Value]:
         count = w.variable(0)
         with w.loop(length) as place:
             places[count.get()] = place
-            count.add(x[place].to(DataType.BOOL).to(INT64))
+            count.add(x[place].to(ir.DataType.BOOL).to(INT64))
         return [count.get()]
 
     return places, w.computed(1, listed)[0]
 
 
-def _non_zero(w: Writer) -> Array:
+def _non_zero(w: NodeWriter) -> Array:
     x = w[0]
     places, count = _places_of_set(w, x, x.count)
     y = w.result([len(x.shape) or 1, count])
@@ -38,7 +40,7 @@ def _non_zero(w: Writer) -> Array:
     return y
 
 
-def _compress(w: Writer) -> Array:
+def _compress(w: NodeWriter) -> Array:
     x, axis = w[0], w.site.attribute("axis")
     shape, axis = ([x.count], 0) if axis is None else (x.shape, axis % len(x.shape))
     before, length, after = around(w, shape, axis)
@@ -51,7 +53,7 @@ def _compress(w: Writer) -> Array:
     return y
 
 
-def _non_max_suppression(w: Writer) -> Array:
+def _non_max_suppression(w: NodeWriter) -> Array:
     """Each turn keeps the best box that is left, and drops those that it covers. That needs no sort."""
     boxes, scores = w[0], w[1]
     batch, classes, count = scores.shape
@@ -60,11 +62,11 @@ def _non_max_suppression(w: Writer) -> Array:
         w.require(operand.count >= 1, "a limit is empty")
     most = (w.integers(2)[0] if w.optional(2) else w.number(0)).clamped(0, count)
     lists = batch * classes
-    left, kept = w.scratch(DataType.INT32, lists, count), w.scratch(DataType.INT32, lists, most)
+    left, kept = w.scratch(ir.DataType.INT32, lists, count), w.scratch(ir.DataType.INT32, lists, most)
     counts = w.scratch(INT64, lists)
 
     def overlap() -> Value:
-        return w[3][0] if w.optional(3) else w.block.constant(0, DataType.FLOAT)
+        return w[3][0] if w.optional(3) else w.block.constant(0, ir.DataType.FLOAT)
 
     with w.kernel(lists, count * 8) as row:
         remaining, taken, best = w.variable(0), w.variable(0), w.variable(0)
@@ -109,7 +111,7 @@ def _non_max_suppression(w: Writer) -> Array:
     return y
 
 
-def _box(w: Writer, number: Value) -> Box:
+def _box(w: NodeWriter, number: Value) -> Box:
     pairs = [(w[0][number * 4 + axis], w[0][number * 4 + axis + 2]) for axis in (0, 1)]
     if w.site.attribute("center_point_box"):
         return tuple((middle - size * 0.5, middle + size * 0.5) for middle, size in pairs)
@@ -126,8 +128,20 @@ def _covers(one: Box, other: Box, threshold: Value) -> Value:
     )
 
 
+def _signed_top_k(site: RewriteSite) -> Replacement:
+    """IREE compares unsigned integers as signed ones. Flipping the top bit makes the two orders agree."""
+    dtype = site.dtype(site[0])
+    if dtype.is_signed():
+        raise UnfitError("its elements are signed")
+    signed, top = ir.DataType[dtype.name.removeprefix("U")], 2 ** (dtype.bitwidth - 1)
+    flipped = site.cast(site.op("Add", site[0], top), signed)
+    values, places = site.op_with_outputs(2, "TopK", flipped, site[1], **site.attributes())
+    return site.op("Add", site.cast(values, dtype), top), places
+
+
 ENTRIES = {
     "Compress": Entry(Procedure(_compress)),
     "NonMaxSuppression": Entry(Procedure(_non_max_suppression)),
     "NonZero": Entry(Procedure(_non_zero)),
+    "TopK": Entry(Rewrite(_signed_top_k), Iree()),
 }
