@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from farm.cache import upkeep
-from farm.cache.entry_format import MAX_PAYLOAD_BYTES, Entry, Unusable, decode, encode
+from farm.cache.entry_format import MAX_PAYLOAD_BYTES, CacheEntry, Unusable, decode, encode
 from farm.cache.key import Key
 from farm.cache.location import chosen_location, open_store, without_credentials
 from farm.cache.store import entry_name
@@ -34,7 +34,7 @@ class Cache:
 
     def get(self, key: Key) -> bytes | None:
         entry = self._entry(key)
-        if not isinstance(entry, Entry):
+        if not isinstance(entry, CacheEntry):
             return None
         if not self.read_only:
             self._store.touch(entry_name(key.digest))
@@ -88,7 +88,7 @@ class Cache:
         with self._failing_loudly():
             return upkeep.verify(self._store, repair)
 
-    def _entry(self, key: Key) -> Entry | Unusable | None:
+    def _entry(self, key: Key) -> CacheEntry | Unusable | None:
         if not self._can_read:
             return None
         try:

@@ -26,7 +26,7 @@ class Unusable(Enum):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     key: Key
     payload: bytes
 
@@ -41,7 +41,7 @@ def seal(format_: int, body: bytes) -> bytes:
     return sealed
 
 
-def decode(stored: bytes, digest: str) -> Entry | Unusable:
+def decode(stored: bytes, digest: str) -> CacheEntry | Unusable:
     """An entry that is sound, but stored under another's `digest`, counts as damaged."""
     try:
         magic, format_, checksum, body = msgpack.unpackb(stored)
@@ -55,7 +55,7 @@ def decode(stored: bytes, digest: str) -> Entry | Unusable:
             return Unusable.DAMAGED
         inflater = zlib.decompressobj()
         payload = inflater.decompress(compressed, MAX_PAYLOAD_BYTES)
-        return Entry(key, payload) if inflater.eof else Unusable.DAMAGED
+        return CacheEntry(key, payload) if inflater.eof else Unusable.DAMAGED
     except (ValueError, TypeError, zlib.error, msgpack.UnpackException):
         return Unusable.DAMAGED
 

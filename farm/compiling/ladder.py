@@ -9,14 +9,13 @@ from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.compiling.tasks import RecipeResult, Tasks
 from farm.compiling.tuning import Tuning
-from farm.reporting.report import Attempt, Candidate
 from farm.targets import baseline_target
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines.machine import why_not_runnable
 from passes.shards import Shard
 from workers import backend
 from workers.messages.requests import Recipe
-from workers.messages.results import Failure, Verdict
+from workers.messages.results import Attempt, Candidate, Failure, Verdict
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from farm.compiling import keys
 from farm.compiling.memo import Lookup
 from farm.compiling.tasks import RecipeResult, Tasks
-from farm.reporting.report import Candidate
 from farm_runtime.bundle.target import Target
 from farm_runtime.records import Record
 from passes.shards import Shard
 from workers import backend
 from workers.messages.requests import Recipe
+from workers.messages.results import Candidate
 
 _KERNEL_MUST_BEAT = 0.97
 _SHARD_MUST_BEAT = 0.99

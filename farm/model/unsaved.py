@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.model.access import EVERYONE, Readers
+from farm_runtime.bundle.nodes import tensors_of
 from farm_runtime.errors import UsageError
 
 MODEL_FILE, DATA_FILE = FILE_NAMES = ("model.onnx", "model.onnx.data")
@@ -118,8 +119,6 @@ def _save_proto(model: Any, path: Path) -> None:
     import onnx_ir as ir
     from google.protobuf.message import EncodeError
     from onnx.external_data_helper import uses_external_data
-
-    from farm.model.proto_tensors import tensors_of
 
     if outside := next(filter(uses_external_data, tensors_of(model)), None):
         raise ValueError(

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Self, TextIO
 
 from farm.model.access import Readers
+from farm.output import first_release
 from farm.output.ownership import identity
 from farm.output.staging import OwnFiles, Stage, must_stay
 from farm_runtime.errors import UsageError
@@ -26,11 +27,6 @@ FLAGS = ".flags"
 _LONGEST_FLAG_FILE = 16 << 20
 _NO_DIGEST = "0" * 64
 _DIGEST_LINE = re.compile(r"^# sha256 ([0-9a-f]{64}) ([\w=.-]+)$", re.MULTILINE)
-_WITHOUT_DIGESTS = re.compile(
-    r"(# (input|output) .*\n)*--device=[\w-]+\n--module=model\.vmfb\n--parameters=model=weights\.irpa\n"
-    r"--function=main\n(--input=@default\d+\.npy\n)*"
-)
-"""A `run.flags` of release 0.1."""
 
 
 class ExportFolder:
@@ -157,10 +153,8 @@ def _vouched_for(flags: Path) -> dict[str, str | None]:
     if (found := identity(flags)) is None or found[1] > _LONGEST_FLAG_FILE:
         return {}
     text = flags.read_bytes().decode(errors="replace")
-    if flags.name == f"run{FLAGS}" and _WITHOUT_DIGESTS.fullmatch(text):
-        return dict.fromkeys(
-            [flags.name, "model.vmfb", "weights.irpa", *re.findall(r"(?m)^--input=@(.*)", text)]
-        )
+    if names := first_release.exported_with(flags.name, text):
+        return dict.fromkeys(names)
     lines = list(_DIGEST_LINE.finditer(text))
     if (
         not lines

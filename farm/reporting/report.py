@@ -8,24 +8,9 @@ from typing import Literal
 
 from farm_runtime.bundle.format import describe_variant
 from farm_runtime.records import Record
-from workers.messages.results import Kernel, Spent
+from workers.messages.results import Attempt, Candidate, Kernel, Spent
 
 FORMAT = 1
-
-
-class Attempt(Record):
-    """A set of flags that did not work."""
-
-    recipe: str
-    kind: str
-    message: str
-
-
-class Candidate(Record):
-    recipe: str
-    flags: tuple[str, ...]
-    latency: float | None = None
-    """Seconds for one call, if it was timed."""
 
 
 class ShardReport(Record):

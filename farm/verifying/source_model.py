@@ -5,9 +5,9 @@ from pathlib import Path
 
 import onnx
 
-from farm.model.proto_tensors import tensors_of
 from farm.model.source import Source
 from farm_runtime.bundle.files import BundleFiles
+from farm_runtime.bundle.nodes import tensors_of
 from farm_runtime.errors import UsageError
 
 

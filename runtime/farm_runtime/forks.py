@@ -42,7 +42,7 @@ def keep_for_ever(value: T) -> T:
 
 
 @dataclass
-class _Share(Generic[T]):
+class _ForkShare(Generic[T]):
     value: T | None = None
     pid: int = field(default_factory=os.getpid)
     lock: "threading.RLock" = field(default_factory=threading.RLock)
@@ -53,7 +53,7 @@ class ProcessLocal(Generic[T]):
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        self._shares: dict[int, _Share[T]] = {}
+        self._shares: dict[int, _ForkShare[T]] = {}
 
     def get(self) -> T:
         share = self._shares.get(_this_process()) or self._share()
@@ -67,8 +67,8 @@ class ProcessLocal(Generic[T]):
         """For changing the value. In a child it is free, whoever held it in the parent."""
         return self._share().lock
 
-    def _share(self) -> _Share[T]:
-        return self._shares.setdefault(_this_process(), _Share())
+    def _share(self) -> _ForkShare[T]:
+        return self._shares.setdefault(_this_process(), _ForkShare())
 
     def __del__(self, pid: Callable[[], int] = os.getpid, keep: Callable[..., None] = _add_reference) -> None:
         """Closing an ancestor's value would wait for threads that are not here. At exit, globals may be gone."""

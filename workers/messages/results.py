@@ -248,6 +248,21 @@ class AtSize(Record):
         return self.failure.is_verdict if self.failure else not (self.verdict and self.verdict.cannot_run)
 
 
+class Attempt(Record):
+    """A set of flags that did not work."""
+
+    recipe: str
+    kind: str
+    message: str
+
+
+class Candidate(Record):
+    recipe: str
+    flags: tuple[str, ...]
+    latency: float | None = None
+    """Seconds for one call, if it was timed."""
+
+
 class Usage(Record):
     host: str
     threads: int

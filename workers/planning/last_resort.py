@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 import onnx_ir as ir
 
+from farm_runtime.bundle.nodes import bodies_of, tensors_of
 from farm_runtime.bundle.program import Guards, Port, Program, Value
 from farm_runtime.bundle.step import ProgramStep
 from passes.graph.maps import set_maps_aside
@@ -124,7 +125,7 @@ def _lift_weights(model: onnx.ModelProto, fed: set[str], outline: ModelOutline) 
             )
     graph.ClearField("initializer")
     graph.initializer.extend(kept)
-    for tensor in _tensors(model):
+    for tensor in tensors_of(model):
         if tensor.data_location == tensor.EXTERNAL:
             tensor.raw_data = outline.content(_number(tensor), is_weight=True)
             tensor.ClearField("external_data")
@@ -134,19 +135,6 @@ def _lift_weights(model: onnx.ModelProto, fed: set[str], outline: ModelOutline) 
 
 def _number(placeholder: onnx.TensorProto) -> int:
     return next(int(entry.value) for entry in placeholder.external_data if entry.key == "location")
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from model.graph.initializer
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    attributes = [each for node in nodes for each in node.attribute]
-    attributes += [each for function in model.functions for each in function.attribute_proto]
-    while attributes:
-        attribute = attributes.pop()
-        yield from (attribute.t, *attribute.tensors)
-        for body in (attribute.g, *attribute.graphs):
-            yield from body.initializer
-            attributes += [each for node in body.node for each in node.attribute]
 
 
 def _rename_inputs(graph: onnx.GraphProto, fed: int) -> None:
@@ -165,7 +153,7 @@ def _rename(graph: onnx.GraphProto, renamed: Mapping[str, str], pool: NamePool) 
     for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [renamed.get(name, name) for name in names]
-        for body in _bodies(node):
+        for body in bodies_of(node):
             own = set(_defined(body))
             _rename(body, {old: new for old, new in renamed.items() if old not in own}, pool)
 
@@ -175,14 +163,10 @@ def _defined(graph: onnx.GraphProto) -> list[str]:
     return given + [name for node in graph.node for name in node.output]
 
 
-def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [body for each in node.attribute for body in ([each.g] if each.HasField("g") else each.graphs)]
-
-
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
-        for body in _bodies(node):
+        for body in bodies_of(node):
             yield from _graphs(body)
 
 

@@ -13,7 +13,7 @@ from pydantic_core import CoreSchema
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.records import Record
-from workers.messages.results import Code, Spent, Verdict
+from workers.messages.results import Attempt, Candidate, Code, Spent, Verdict
 
 
 class Constant(Record):
@@ -117,10 +117,8 @@ class ShardHistory(Record):
     verdict: Verdict | None
     is_verdict_of_host: bool
     estimated_seconds: float
-    failed: tuple[tuple[str, str, str], ...]
-    """Each recipe that did not work, with the kind of its failure and the message."""
-    rivals: tuple[tuple[str, tuple[str, ...], float | None], ...]
-    """Each candidate of the tuning, with its flags and its latency."""
+    attempts: tuple[Attempt, ...]
+    candidates: tuple[Candidate, ...]
     builds: tuple[StoredBuild, ...] = ()
     """For a dynamic shard: its own, and then that of the CPU which stood in for the target, if one did."""
 

@@ -47,8 +47,8 @@ def history_of(shard: Shard, result: LadderResult) -> ShardHistory:
         verdict=tried.verdict,
         is_verdict_of_host=result.on_host,
         estimated_seconds=estimated_seconds(shard),
-        failed=tuple((each.recipe, each.kind, each.message) for each in result.attempts),
-        rivals=tuple((each.recipe, each.flags, each.latency) for each in result.candidates),
+        attempts=result.attempts,
+        candidates=result.candidates,
         builds=tuple(_build(shard, each) for each in builds),
     )
 

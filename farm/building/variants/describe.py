@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from farm.reporting.report import (
-    Attempt,
-    Candidate,
     ClusterMap,
     ClusterReport,
     Fallback,
@@ -88,10 +86,8 @@ def _shard(plan: Plan, digest: str, notes: StepNotes, uses: int, target: Target)
         recipe=history.recipe,
         flags=(*target.flags, *history.flags),
         key=history.code_key,
-        attempts=tuple(Attempt(recipe=name, kind=kind, message=text) for name, kind, text in history.failed),
-        candidates=tuple(
-            Candidate(recipe=name, flags=flags, latency=latency) for name, flags, latency in history.rivals
-        ),
+        attempts=history.attempts,
+        candidates=history.candidates,
         check="unchecked" if unchecked else "passed_on_host" if on_host else "passed",
         unchecked_reason=unchecked,
         precision="bf16" if code and code.narrows else "exact",

@@ -72,9 +72,7 @@ async def _shared_plans(
 ) -> Sequence[Plan | NeedsStatic | None]:
     if not family.varying:
         return [None] * len(family.members)
-    from farm.building.variants.sharing import (
-        Sharing,
-    )
+    from farm.building.variants.sharing import Sharing
 
     return await Sharing(context, job, skeleton, target, family).plans()
 

@@ -76,12 +76,12 @@ class Device:
         advise(data, getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL))
         return buffer
 
-    def tensor(self, array: NDArray[Any]) -> "Tensor":
+    def tensor(self, array: NDArray[Any]) -> "DeviceTensor":
         """A copy."""
         buffer = self._allocator.allocate_buffer_copy(_INPUT_MEMORY, _INPUT_USAGE, self.hal, raw_bytes(array))
-        return Tensor(self, view_of(buffer, array), array.dtype)
+        return DeviceTensor(self, view_of(buffer, array), array.dtype)
 
-    def borrow(self, array: NDArray[Any]) -> "Tensor":
+    def borrow(self, array: NDArray[Any]) -> "DeviceTensor":
         """A CPU's tensor in the array's own memory, which the caller keeps alive. Only our kernels may touch it."""
         access = (
             int(runtime.MemoryAccess.READ)
@@ -90,7 +90,7 @@ class Device:
         )
         with _open.lock():
             whole = self.hal.from_dlpack_capsule(unowned(address(array), array.nbytes), memory_access=access)
-        return Tensor(self, view_of(whole.get_buffer(), array), array.dtype)
+        return DeviceTensor(self, view_of(whole.get_buffer(), array), array.dtype)
 
     def on_host(self, buffer: runtime.HalBuffer, length: int) -> runtime.HalBuffer:
         """The bindings' own copy hands the driver unaligned memory, which Vulkan refuses."""
@@ -108,7 +108,7 @@ class Device:
         return staged
 
 
-class Tensor:
+class DeviceTensor:
     """In a device's memory. IREE's integers have no sign, so `dtype` says what the bytes mean."""
 
     __slots__ = ("device", "dtype", "shape", "view")

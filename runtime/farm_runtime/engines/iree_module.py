@@ -22,7 +22,7 @@ from farm_runtime.bundle.calls import (
 )
 from farm_runtime.bundle.parameters import SCOPE
 from farm_runtime.engines.cores import usable_cores
-from farm_runtime.engines.device import Device, Tensor, bytes_of, open_device
+from farm_runtime.engines.device import Device, DeviceTensor, bytes_of, open_device
 from farm_runtime.engines.weights import Weights
 from farm_runtime.forks import keep_for_ever
 
@@ -71,7 +71,7 @@ class LoadedModule:
             runtime.create_hal_module(instance, device.hal),
             self._module,
         ]
-        self._constants: dict[str, Tensor] = {}
+        self._constants: dict[str, DeviceTensor] = {}
         self._successions: dict[str, list[tuple[int, int]]] = {}
         first, self._state = weights.forgetting_pages(lambda: self._load(packed))
         # A module of format 1 has its weights in its one context, and a GPU has one queue.
@@ -91,7 +91,7 @@ class LoadedModule:
             self._successions[piece] = list(zip(places[::2], places[1::2], strict=True))
         return self._successions.get(piece, [])
 
-    def constant(self, name: str, array: NDArray[Any]) -> Tensor:
+    def constant(self, name: str, array: NDArray[Any]) -> DeviceTensor:
         """An input's default, which is copied to the device once."""
         if name not in self._constants:
             self._constants[name] = self.device.tensor(array)
@@ -163,7 +163,7 @@ class LoneShard:
     def call(self, inputs: Sequence[NDArray[Any]]) -> list[View]:
         return self._call([self._device.tensor(array) for array in inputs])
 
-    def _call(self, inputs: Sequence[Tensor]) -> list[View]:
+    def _call(self, inputs: Sequence[DeviceTensor]) -> list[View]:
         try:
             return self._context.call("main", [tensor.view for tensor in inputs])
         except Exception:
@@ -176,7 +176,7 @@ class LoneShard:
         """Fails if the code changes an input: in a bundle, the caller or a later cluster may still read it."""
         given = [self._device.tensor(array) for array in inputs]
         results = [
-            Tensor(self._device, *typed).copy() for typed in zip(self._call(given), types, strict=True)
+            DeviceTensor(self._device, *typed).copy() for typed in zip(self._call(given), types, strict=True)
         ]
         for place, (tensor, array) in enumerate(zip(given, inputs, strict=True)):
             if tensor.copy().tobytes() != array.tobytes():

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm_runtime.bundle.protos import DTYPES, STRING, as_dtype
-from farm_runtime.engines.device import Tensor, address
+from farm_runtime.engines.device import DeviceTensor, address
 from farm_runtime.errors import InputError, UsageError, did_you_mean
 from farm_runtime.forks import ProcessLocal
 from farm_runtime.serving.executor import Executor
@@ -26,7 +26,7 @@ class OrtValue:
 
     def numpy(self) -> NDArray[Any]:
         held = self._tensor("numpy")
-        return held.copy() if isinstance(held, Tensor) else held
+        return held.copy() if isinstance(held, DeviceTensor) else held
 
     def shape(self) -> list[int]:
         return list(self._tensor("shape").shape)
@@ -44,7 +44,7 @@ class OrtValue:
         return math.prod(held.shape) * held.dtype.itemsize
 
     def device_name(self) -> str:
-        return self._held.device.driver if isinstance(self._held, Tensor) else "cpu"
+        return self._held.device.driver if isinstance(self._held, DeviceTensor) else "cpu"
 
     def data_ptr(self) -> int:
         return address(self._on_cpu("data_ptr"))
@@ -53,7 +53,7 @@ class OrtValue:
         _overwrite(self._on_cpu("update_inplace"), np_arr, "update_inplace")
 
     def is_tensor(self) -> bool:
-        return isinstance(self._held, np.ndarray | Tensor)
+        return isinstance(self._held, np.ndarray | DeviceTensor)
 
     def has_value(self) -> bool:
         return self._held is not None
@@ -67,13 +67,13 @@ class OrtValue:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._on_cpu("__dlpack_device__").__dlpack_device__()
 
-    def _tensor(self, method: str) -> NDArray[Any] | Tensor:
-        if not isinstance(self._held, np.ndarray | Tensor):
+    def _tensor(self, method: str) -> NDArray[Any] | DeviceTensor:
+        if not isinstance(self._held, np.ndarray | DeviceTensor):
             raise UsageError(f"{method} needs a tensor, and this value is a {type(self._held).__name__}")
         return self._held
 
     def _on_cpu(self, method: str) -> NDArray[Any]:
-        if isinstance(held := self._tensor(method), Tensor):
+        if isinstance(held := self._tensor(method), DeviceTensor):
             raise UsageError(
                 f"{method} needs a value in the CPU's memory, and this one is on {held.device.driver}"
             )
@@ -157,7 +157,7 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         held = map(unwrapped, self.get_outputs())
-        return [each.copy() if isinstance(each, np.ndarray | Tensor) else each for each in held]
+        return [each.copy() if isinstance(each, np.ndarray | DeviceTensor) else each for each in held]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()

@@ -14,7 +14,7 @@ from farm_runtime.bundle.format import Variant
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.bundle.segments import Block, Compound, Part, Segment, block_of
 from farm_runtime.bundle.step import ProgramStep
-from farm_runtime.engines.device import Device, Tensor, view_behind
+from farm_runtime.engines.device import Device, DeviceTensor, view_behind
 from farm_runtime.engines.iree_module import View
 from farm_runtime.errors import FarmError
 from farm_runtime.forks import cached_property
@@ -195,7 +195,7 @@ class Executor:
                 for step in part.steps:
                     self._run_step(step, call)
         for value in () if call.is_in_place else self._presents:
-            if type(cache := call.values[value]) is Tensor:
+            if type(cache := call.values[value]) is DeviceTensor:
                 call.values[value] = cache.shared()
         wanted = self._outputs if places is None else [self._outputs[place] for place in places]
         given = [call.values[value] for value in wanted if value in self._names]
@@ -242,11 +242,11 @@ class Executor:
             step = self._program.steps.index(ends) if isinstance(ends, ProgramStep) else None
             raise explained(error, context, self._resources.files, self.variant, step) from None
         for value, view in zip(ends.outputs, results, strict=True):
-            call.values[value] = Tensor(device, view, as_dtype(listed[value].dtype))
+            call.values[value] = DeviceTensor(device, view, as_dtype(listed[value].dtype))
 
     def _view(self, value: int, device: Device, call: _Call) -> View:
         held = call.values[value]
-        if type(held) is Tensor:
+        if type(held) is DeviceTensor:
             if held.device is device:
                 return held.view
             held = held.copy()

@@ -7,10 +7,10 @@ import numpy as np
 
 from farm_runtime.bundle.program import Port, Program
 from farm_runtime.bundle.protos import as_dtype as as_dtype
-from farm_runtime.engines.device import Tensor
+from farm_runtime.engines.device import DeviceTensor
 from farm_runtime.errors import InputError, did_you_mean
 
-_TENSORS = (np.ndarray, Tensor)
+_TENSORS = (np.ndarray, DeviceTensor)
 
 
 def typed_feeds(program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def sole_element(given: Any) -> Any:
     """None unless it is a tensor of one element."""
     if not isinstance(given, _TENSORS) or any(size != 1 for size in given.shape):
         return None
-    return (given.copy() if isinstance(given, Tensor) else given).flat[0]
+    return (given.copy() if isinstance(given, DeviceTensor) else given).flat[0]
 
 
 def _typed(port: Port, dtype: str, given: Any) -> Any:
@@ -85,7 +85,7 @@ def _typed(port: Port, dtype: str, given: Any) -> Any:
     if given is None:
         raise InputError(f"expected {describe_port(port)}, got None")
     expected = as_dtype(dtype)
-    if isinstance(given, Tensor):
+    if isinstance(given, DeviceTensor):
         if given.dtype != expected:
             raise InputError(f"expected {describe_port(port)} as {expected}, got {given.dtype}")
         return given

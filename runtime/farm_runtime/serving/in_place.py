@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from farm_runtime.bundle.program import Program
-from farm_runtime.engines.device import Device, Tensor, address
+from farm_runtime.engines.device import Device, DeviceTensor, address
 from farm_runtime.engines.iree_module import LoadedModule
 
 
@@ -17,7 +17,7 @@ from farm_runtime.engines.iree_module import LoadedModule
 class Caches:
     """Valid for as long as the binding holds the same memory under these names."""
 
-    inputs: dict[str, Tensor]
+    inputs: dict[str, DeviceTensor]
     outputs: frozenset[str]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farm_runtime.engines.device import Tensor, address
+from farm_runtime.engines.device import DeviceTensor, address
 
 WORTH_SHARING = 1 << 18
 """Bytes. A smaller result is copied, and so never holds on to a larger allocation."""
@@ -22,7 +22,7 @@ def hand_over(results: list[Any], lent: Sequence[Any], given: Sequence[Any], *, 
     """
     shared = []
     for place, result in enumerate(results):
-        if type(result) is not Tensor:
+        if type(result) is not DeviceTensor:
             if given and isinstance(result, np.ndarray) and any(result is each for each in given):
                 results[place] = result.copy()
         elif not result.device.is_cpu:
@@ -35,7 +35,7 @@ def hand_over(results: list[Any], lent: Sequence[Any], given: Sequence[Any], *, 
         else:
             results[place] = result.copy()
     if shared:
-        _part(results, shared, [each.shared() if type(each) is Tensor else each for each in lent])
+        _part(results, shared, [each.shared() if type(each) is DeviceTensor else each for each in lent])
     return results
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.bundle.model_facts import ModelFacts
-from farm_runtime.engines.device import Tensor
+from farm_runtime.engines.device import DeviceTensor
 from farm_runtime.errors import FarmError, InputError, UsageError, did_you_mean
 from farm_runtime.forks import holding_off_forks
 from farm_runtime.serving.binding import IOBinding, OrtValue, unwrapped
@@ -28,7 +28,7 @@ _REMEMBERED = 1024
 _LISTED = 12
 _SECONDS_BETWEEN_LOOKS = 0.00025
 """At the weights' file. A look on every call would add a fifth to the shortest ones."""
-_PLAIN = frozenset({np.ndarray, Tensor})
+_PLAIN = frozenset({np.ndarray, DeviceTensor})
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 _Signature = tuple[Hashable, ...] | None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.protos import as_dtype
-from farm_runtime.engines.device import Tensor, view_of
+from farm_runtime.engines.device import DeviceTensor, view_of
 from farm_runtime.engines.iree_module import Context, list_of_views, views_in
 from farm_runtime.serving.guards import Admitted
 from farm_runtime.serving.results import WORTH_SHARING, hand_over
@@ -26,7 +26,7 @@ def has_shortcut(program: Program, values: Mapping[int, Any], admitted: Admitted
         program.is_whole
         and bool(program.steps)
         and not (admitted.unready or admitted.barred or program.guards.watched)
-        and all(type(array) is not Tensor and array.size for array in values.values())
+        and all(type(array) is not DeviceTensor and array.size for array in values.values())
         and sum(array.nbytes for array in values.values()) <= _MOST_BYTES
         and all(as_dtype(program.values[port.value].dtype).isbuiltin == 1 for port in program.outputs)
     )
@@ -67,6 +67,6 @@ class Shortcut:
             if 0 < view.byte_length < WORTH_SHARING:
                 results.append(view.map().asarray(view.shape, self._dtypes[place]).copy())
             else:
-                results.append(Tensor(self.context.device, view, self._dtypes[place]))
+                results.append(DeviceTensor(self.context.device, view, self._dtypes[place]))
                 are_copies = False
         return results if are_copies else hand_over(results, (), (), stay=False)

@@ -11,7 +11,7 @@ from farm_runtime.bundle.control import Barred, Body, Branch, Loop, Rows
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.bundle.segments import Block, Compound, Part
 from farm_runtime.earlier_formats.index_guards import require_in_tables
-from farm_runtime.engines.device import Tensor
+from farm_runtime.engines.device import DeviceTensor
 from farm_runtime.errors import InputError
 
 
@@ -90,7 +90,7 @@ class Walk:
 
 
 def on_host(held: Any) -> Any:
-    return held.copy() if type(held) is Tensor else held
+    return held.copy() if type(held) is DeviceTensor else held
 
 
 def _unshared(held: Any) -> Any:

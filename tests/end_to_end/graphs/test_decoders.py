@@ -63,7 +63,7 @@ def two_turns(decoder):
 def test_one_variant_serves_a_whole_chat_in_compiled_code(built, monkeypatch):
     peer = Decoder(onnxruntime.InferenceSession(built.model), HEAD)
     expected, session = two_turns(peer), farm.load(built.bundle)
-    monkeypatch.delattr("farm_runtime.serving.fallback.Fallback.run")
+    monkeypatch.delattr("farm_runtime.serving.fallback.FallbackRunner.run")
     for decoder in (Decoder(session, HEAD), InPlaceDecoder(session, HEAD, 40)):
         assert two_turns(decoder) == expected
         for name, cache in peer._cache.items():

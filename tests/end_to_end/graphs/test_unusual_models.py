@@ -141,7 +141,7 @@ def test_dims_that_are_unnamed_or_named_apart_are_compiled_as_equal_and_guarded(
     built.assert_agrees(*(feeds(*lengths) for lengths in broadcasting))
     with pytest.raises(farm.InputError, match="cannot take"):
         built.run(**feeds(2, 2, 3))
-    monkeypatch.delattr("farm_runtime.serving.fallback.Fallback.run")
+    monkeypatch.delattr("farm_runtime.serving.fallback.FallbackRunner.run")
     built.assert_agrees(feeds(3, 3, 3))
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from farm.cli.summary import build_summary
-from farm.reporting.report import Candidate, Fallback
+from farm.reporting.report import Fallback
 from farm.reporting.text import duration, size
-from workers.messages.results import Spent
+from workers.messages.results import Candidate, Spent
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 _OTHER_PROGRAM = """
 import json, sys, ray
 from ray.experimental.internal_kv import _internal_kv_list
-from farm.dispatch.tenancy import _standing
+from farm.dispatch.ray_internals import standing_request
 from ray.autoscaler.sdk import request_resources
 
 @ray.remote(num_cpus=1)
@@ -35,7 +35,7 @@ for line in sys.stdin:
         ray.kill(holders.pop())
     elif line.startswith("{"):
         request_resources(**json.loads(line))
-    answer = _standing() if line == "request\\n" else len(_internal_kv_list("compile-farm/"))
+    answer = standing_request() if line == "request\\n" else len(_internal_kv_list("compile-farm/"))
     print("answer", json.dumps(answer), flush=True)
 """
 

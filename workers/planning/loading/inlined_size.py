@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from farm_runtime.bundle.nodes import graphs_in
 from workers.planning.protocol.given import MAX_NESTING, MAX_NODES
 
 _Name = tuple[str, str, str]
@@ -74,13 +75,13 @@ class _Counter:
                 size.add(_Size(callee.nodes, callee.depth))
             for attribute in node.attribute:
                 uses = (1, 1) if callee is None else callee.bodies.get(attribute.name)
-                if uses and (attribute.ref_attr_name or _graphs(attribute)):
+                if uses and (attribute.ref_attr_name or graphs_in(attribute)):
                     size.add(self._held(attribute), *uses)
         return size
 
     def _held(self, attribute: onnx.AttributeProto) -> _Size:
         size = _Size(bodies={attribute.ref_attr_name: (1, 0)} if attribute.ref_attr_name else {})
-        for graph in _graphs(attribute):
+        for graph in graphs_in(attribute):
             size.add(self.size(graph.node))
         return size
 
@@ -92,13 +93,9 @@ def _callees(
         yield _name(node)
         yield from _callees((), node.attribute)
     for attribute in attributes:
-        for graph in _graphs(attribute):
+        for graph in graphs_in(attribute):
             yield from _callees(graph.node)
 
 
 def _name(node: onnx.NodeProto) -> _Name:
     return node.domain.removeprefix("ai.onnx"), node.op_type, node.overload
-
-
-def _graphs(attribute: onnx.AttributeProto) -> list[onnx.GraphProto]:
-    return [attribute.g] if attribute.HasField("g") else list(attribute.graphs)

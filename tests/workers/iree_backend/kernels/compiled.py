@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from farm.targets import resolve_target
-from farm_runtime.engines.device import Tensor, open_device
+from farm_runtime.engines.device import DeviceTensor, open_device
 from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.reference import Reference
 from passes.folding import fold_shapes
@@ -73,7 +73,7 @@ class WholeShard:
         shard = LoneShard("local-task", self.module, [value.const_value.numpy() for value in use.parameters])
         views, device = shard.call([feeds[value.name] for value in use.inputs]), open_device("local-task", 1)
         results = zip(use.outputs, views, strict=False)  # The guards' report may follow them.
-        return {value.name: Tensor(device, view, types[value.name]).copy() for value, view in results}
+        return {value.name: DeviceTensor(device, view, types[value.name]).copy() for value, view in results}
 
 
 def lowered(proto, target="host", cpu=None, **settings):

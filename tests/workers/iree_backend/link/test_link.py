@@ -11,7 +11,7 @@ import pytest
 from farm.targets import resolve_target
 from farm_runtime.bundle.calls import Call, Function, number_uses
 from farm_runtime.bundle.parameters import ArchiveLayout, parameter_key
-from farm_runtime.engines.device import Tensor, open_device
+from farm_runtime.engines.device import DeviceTensor, open_device
 from farm_runtime.engines.iree_module import Arena, LoadedModule, LoneShard
 from farm_runtime.engines.weights import Weights
 from passes.runner import PassRunner
@@ -176,7 +176,7 @@ def test_no_slot_is_reused_while_it_is_read_and_no_result_lies_in_one(pieces, th
     results = [context.call(function.name, [device.tensor(values[0]).view]) for function, values in cases]
     for (function, values), views in zip(cases, results, strict=True):
         for value, view in zip(function.outputs, views, strict=True):
-            np.testing.assert_allclose(Tensor(device, view, FLOAT).copy(), values[value], atol=1e-4)
+            np.testing.assert_allclose(DeviceTensor(device, view, FLOAT).copy(), values[value], atol=1e-4)
 
 
 def test_a_steady_call_allocates_only_its_result(pieces):
@@ -206,7 +206,7 @@ def test_a_weight_is_packed_once_for_all_uses_and_modules():
         module = serialise(link_text({"sum": shard}, [Function("main", (0,), (len(uses),), calls)]))
         context = LoadedModule(device, module, Weights.borrowed(parameters), packed).context(Arena())
         (view,) = context.call("main", [device.tensor(np.ones(32, np.float32)).view])
-        return set(Tensor(device, view, FLOAT).copy().tolist())
+        return set(DeviceTensor(device, view, FLOAT).copy().tolist())
 
     assert (result((0, 1), (1, 0)), len(packed)) == ({(2 + 4) * 4 + 2}, 2)
     # A module that packed them again would see the change.
