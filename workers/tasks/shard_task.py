@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from farm_runtime.bundle.calls import Call, Function
 from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.machine import why_not_runnable
 from passes.runner import PassRunner
@@ -16,7 +17,7 @@ from workers.check.drawing.trials import Trials
 from workers.check.reading.sizes import Sizes
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
-from workers.iree_backend.link.program.linker import Call, Function, link_text
+from workers.iree_backend.link.program.linker import link_text
 from workers.iree_backend.mlir.tools import serialise
 from workers.messages.requests import Request
 from workers.messages.results import AtSize, Code, Compiled, Failure, Result, SetupError, Verdict

@@ -1,10 +1,21 @@
-"""Spellings in IREE's VM dialect that the relocator and the linker share."""
+"""What the pieces and the program agree on: spellings in IREE's VM dialect, and the arena's slots."""
+
+from farm_runtime.bundle.calls import SESSION_MARK, SESSION_MODULE
+from workers.messages.results import Piece
 
 VIEW = "!vm.ref<!hal.buffer_view>"
 BUFFER = "!vm.ref<!hal.buffer>"
 FENCE = "!vm.ref<!hal.fence>"
 DEVICE = "!vm.ref<!hal.device>"
+ALLOCATOR = "!vm.ref<!hal.allocator>"
+COMMANDS = "!vm.ref<!hal.command_buffer>"
+EXECUTABLE = "!vm.ref<!hal.executable>"
 LIST = "!vm.list<?>"
+BINDING = f"tuple<i32, i32, {BUFFER}, i64, i64>"
+QUEUE = f"%device : {DEVICE}, %affinity : i64, %wait : {FENCE}, %signal : {FENCE}"
+"""The first arguments of each call to a device's queue."""
+SESSION_PRESENT = f"{SESSION_MODULE}.{SESSION_MARK}"
+"""An optional import, which only a session supplies."""
 FUNCTION_ATTRIBUTES = "attributes {vm.unwind, vm.yield, inlining_policy = #util.inline.never}"
 
 INVALID_ARGUMENT, OUT_OF_RANGE = 3, 11
@@ -38,3 +49,8 @@ def scratch_slot(number: int) -> int:
 
 def value_slot(number: int) -> int:
     return 2 * number + 1
+
+
+def allocation_count(piece: Piece) -> int:
+    """Of those that hold its results."""
+    return 1 + max((home for home in piece.homes or () if home is not None and home >= 0), default=-1)

@@ -2,10 +2,9 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 
 from passes.shapes import Expr
-from passes.symbolic.atoms import Atom, Symbol
+from workers.iree_backend.mlir.expressions import computed
 from workers.iree_backend.mlir.value import Value
 
 Index = Value | int
@@ -53,20 +52,11 @@ def unravel(index: Index, sizes: Sequence[Index]) -> list[Index]:
 
 def evaluated(expression: Expr, symbols: Mapping[str, Value], divide: Combine = floored) -> Index:
     """`symbols` has the dynamic dims by name. Code that a divisor of 0 can reach brings its own `divide`."""
-
-    def of(atom: Atom) -> Index:
-        if isinstance(atom, Symbol):
-            return symbols[atom.name]
-        operands = [evaluated(operand, symbols, divide) for operand in atom.args]
-        if atom.op == "broadcast":
-            least = reduce(lesser, operands)
-            return reduce(greater, operands) * lesser(least, 1)
-        return reduce({"//": divide, "min": lesser, "max": greater}[atom.op], operands)
-
-    total: Index = 0
-    for atoms, factor in expression.terms:
-        term: Index = factor
-        for atom in atoms:
-            term = of(atom) * term
-        total = term + total
-    return total
+    operations: dict[str, Combine] = {
+        "+": operator.add,
+        "*": operator.mul,
+        "min": lesser,
+        "max": greater,
+        "//": divide,
+    }
+    return computed(expression, symbols.__getitem__, lambda op, left, right: operations[op](left, right))

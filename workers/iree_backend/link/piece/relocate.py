@@ -15,13 +15,20 @@ from dataclasses import dataclass
 from iree.compiler import ir as mlir
 
 from farm_runtime.bundle.parameters import KEY_LENGTH, parameter_index
-from workers.iree_backend.link.conventions import FENCE, FUNCTION_ATTRIBUTES, LIST, VIEW, awaiting
+from workers.iree_backend.link.conventions import (
+    EXECUTABLE,
+    FENCE,
+    FUNCTION_ATTRIBUTES,
+    LIST,
+    VIEW,
+    allocation_count,
+    awaiting,
+)
 from workers.iree_backend.link.piece import operations as ops
 from workers.iree_backend.link.piece.arena import move_into_arena
 from workers.iree_backend.link.piece.packed_weights import share_packed_weights
 from workers.iree_backend.link.piece.successions import allow_successions
-from workers.iree_backend.link.program.routines import packed_finder
-from workers.iree_backend.link.program.slots import allocation_count
+from workers.iree_backend.link.routines import packed_finder
 from workers.iree_backend.mlir.contexts import new_context
 from workers.iree_backend.mlir.locations import nodes_at
 from workers.messages.results import Kernel, Piece
@@ -222,20 +229,19 @@ vm.func private @{prefix}.read_keys(%start: i64, %length: i64) -> !vm.buffer {{
 
 
 def _executable_loader(name: str, types: list[str]) -> str:
-    executable = "!vm.ref<!hal.executable>"
     names = [f"%a{index}" for index in range(len(types))]
     return f"""
-vm.global.ref private mutable @{name}.loaded : {executable}
-vm.func private @{name}({", ".join(map("{}: {}".format, names, types))}) -> {executable} {{
-  %known = vm.global.load.ref @{name}.loaded : {executable}
-  %is_known = vm.cmp.nz.ref %known : {executable}
+vm.global.ref private mutable @{name}.loaded : {EXECUTABLE}
+vm.func private @{name}({", ".join(map("{}: {}".format, names, types))}) -> {EXECUTABLE} {{
+  %known = vm.global.load.ref @{name}.loaded : {EXECUTABLE}
+  %is_known = vm.cmp.nz.ref %known : {EXECUTABLE}
   vm.cond_br %is_known, ^known, ^new
 ^known:
-  vm.return %known : {executable}
+  vm.return %known : {EXECUTABLE}
 ^new:
-  %new = vm.call @hal.executable.create({", ".join(names)}) : ({", ".join(types)}) -> {executable}
-  vm.global.store.ref %new, @{name}.loaded : {executable}
-  vm.return %new : {executable}
+  %new = vm.call @hal.executable.create({", ".join(names)}) : ({", ".join(types)}) -> {EXECUTABLE}
+  vm.global.store.ref %new, @{name}.loaded : {EXECUTABLE}
+  vm.return %new : {EXECUTABLE}
 }}"""
 
 

@@ -11,34 +11,23 @@ from functools import cache
 from farm_runtime.bundle.target import Target
 from farm_runtime.cpus import cpuid
 from farm_runtime.cpus.features import without_harmless
-from workers.iree_backend.link.conventions import BUFFER, DEVICE, FENCE, FUNCTION_ATTRIBUTES, awaiting
+from workers.iree_backend.link.conventions import (
+    BINDING,
+    BUFFER,
+    COMMANDS,
+    DEVICE,
+    EXECUTABLE,
+    FENCE,
+    FUNCTION_ATTRIBUTES,
+    awaiting,
+)
 from workers.iree_backend.mlir.tools import compile_executable
 
 REQUIRE_CPU = "farm.require_cpu"
 """(). Fails, or returns having done nothing."""
 
-_EXECUTABLE, _COMMANDS = "!vm.ref<!hal.executable>", "!vm.ref<!hal.command_buffer>"
-_BINDING = f"tuple<i32, i32, {BUFFER}, i64, i64>"
 _QUERY_TYPE = f"({DEVICE}, !vm.buffer, !vm.buffer) -> (i32, i64)"
-_PURE = "attributes {nosideeffects}"
-_IMPORTS = {
-    name: f"vm.import private @{name}{signature}"
-    for name, signature in {
-        "hal.buffer.load": f"(%buffer : {BUFFER}, %offset : i64, %length : i32) -> i32",
-        "hal.command_buffer.create": f"(%device : {DEVICE}, %modes : i32, %categories : i32, %affinity : i64,"
-        f" %capacity : i32) -> {_COMMANDS}",
-        "hal.command_buffer.dispatch": f"(%commands : {_COMMANDS}, %executable : {_EXECUTABLE}, %kernel : i64,"
-        f" %x : i32, %y : i32, %z : i32, %flags : i64, %constants : i32 ..., %bindings : {_BINDING} ...)",
-        "hal.command_buffer.finalize": f"(%commands : {_COMMANDS})",
-        "hal.device.query.i64": f"(%device : {DEVICE}, %category : !vm.buffer, %key : !vm.buffer)"
-        f" -> (i32, i64) {_PURE}",
-        "hal.device.queue.execute": f"(%device : {DEVICE}, %affinity : i64, %wait : {FENCE}, %signal : {FENCE},"
-        f" %commands : {_COMMANDS}, %flags : i64)",
-        "hal.executable.create": f"(%device : {DEVICE}, %affinity : i64, %format : !vm.buffer,"
-        f" %data : !vm.buffer, %constants : !vm.buffer) -> {_EXECUTABLE} {_PURE}",
-        "hal.executable.lookup.function": f"(%executable : {_EXECUTABLE}, %name : !vm.buffer) -> i64 {_PURE}",
-    }.items()
-}
+
 _INCOMPATIBLE = 18
 
 
@@ -87,11 +76,11 @@ def needed_features(target: Target | None) -> list[str]:
     return sorted(without_harmless(target.architecture, target.features))
 
 
-def cpu_test(target: Target | None) -> tuple[Mapping[str, str], str]:
-    """The imports and the text of REQUIRE_CPU."""
+def cpu_test(target: Target | None) -> str:
+    """The text of REQUIRE_CPU."""
     head = f"vm.func private @{REQUIRE_CPU}() {FUNCTION_ATTRIBUTES} {{"
     if target is None or not (features := needed_features(target)):
-        return {}, f"{head}\nvm.return\n}}"
+        return f"{head}\nvm.return\n}}"
     reader, kernel = _READERS[target.architecture], _kernel(target.architecture)
     texts = ["hal.executable.format", "hal.cpu", "read", reader.executable_format]
     # On macOS the runtime denies SME whatever the CPU, and IREE emits it only beside SVE, which no Mac has.
@@ -101,7 +90,7 @@ def cpu_test(target: Target | None) -> tuple[Mapping[str, str], str]:
     lines = [
         *(f'vm.rodata private @"farm.cpu.{text}" "{text}"' for text in texts),
         f'vm.rodata private @farm.cpu.code <alignment = 16> dense<"0x{kernel.hex()}"> : vector<{len(kernel)}xi8>',
-        f"vm.global.ref private mutable @farm.cpu.executable : {_EXECUTABLE}",
+        f"vm.global.ref private mutable @farm.cpu.executable : {EXECUTABLE}",
         head,
         *(f'%{_spelt(text)} = vm.const.ref.rodata @"farm.cpu.{text}" : !vm.buffer' for text in texts),
         _loading(reader),
@@ -117,7 +106,7 @@ def cpu_test(target: Target | None) -> tuple[Mapping[str, str], str]:
         ),
         "}",
     ]
-    return _IMPORTS, "\n".join(lines)
+    return "\n".join(lines)
 
 
 def _loading(reader: _Reader) -> str:
@@ -132,8 +121,8 @@ def _loading(reader: _Reader) -> str:
 %code = vm.const.ref.rodata @farm.cpu.code : !vm.buffer
 %none = vm.const.ref.zero : !vm.buffer
 %executable = vm.call @hal.executable.create(%device, %anywhere, %{_spelt(reader.executable_format)}, %code, %none)
-  : ({DEVICE}, i64, !vm.buffer, !vm.buffer, !vm.buffer) -> {_EXECUTABLE}
-vm.global.store.ref %executable, @farm.cpu.executable : {_EXECUTABLE}"""
+  : ({DEVICE}, i64, !vm.buffer, !vm.buffer, !vm.buffer) -> {EXECUTABLE}
+vm.global.store.ref %executable, @farm.cpu.executable : {EXECUTABLE}"""
 
 
 def _query(category: str, key: str, if_unknown: str | None, if_denied: str) -> str:
@@ -154,17 +143,17 @@ def _reading() -> str:
 %any_commands = vm.const.i32 3
 %size = vm.const.i64 {4 * cpuid.WORD_COUNT}
 %words = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
-%kernel = vm.call @hal.executable.lookup.function(%executable, %read) : ({_EXECUTABLE}, !vm.buffer) -> i64
+%kernel = vm.call @hal.executable.lookup.function(%executable, %read) : ({EXECUTABLE}, !vm.buffer) -> i64
 %commands = vm.call @hal.command_buffer.create(%device, %one, %any_commands, %anywhere, %zero)
-  : ({DEVICE}, i32, i32, i64, i32) -> {_COMMANDS}
+  : ({DEVICE}, i32, i32, i64, i32) -> {COMMANDS}
 vm.call.variadic @hal.command_buffer.dispatch(%commands, %executable, %kernel, %one, %one, %one, %flags, [],
   [(%zero, %zero, %words, %flags, %size)])
-  : ({_COMMANDS}, {_EXECUTABLE}, i64, i32, i32, i32, i64, i32 ..., {_BINDING} ...)
-vm.call @hal.command_buffer.finalize(%commands) : ({_COMMANDS}) -> ()
+  : ({COMMANDS}, {EXECUTABLE}, i64, i32, i32, i32, i64, i32 ..., {BINDING} ...)
+vm.call @hal.command_buffer.finalize(%commands) : ({COMMANDS}) -> ()
 %at_once = vm.const.ref.zero : {FENCE}
 %filled = vm.call @hal.fence.create(%device, %flags) : ({DEVICE}, i64) -> {FENCE}
 vm.call @hal.device.queue.execute(%device, %anywhere, %at_once, %filled, %commands, %flags)
-  : ({DEVICE}, i64, {FENCE}, {FENCE}, {_COMMANDS}, i64) -> ()
+  : ({DEVICE}, i64, {FENCE}, {FENCE}, {COMMANDS}, i64) -> ()
 {awaiting("%filled")}"""
 
 

@@ -13,6 +13,7 @@ from workers.iree_backend.link.conventions import (
     FENCE,
     FUNCTION_ATTRIBUTES,
     LIST,
+    SESSION_PRESENT,
     VIEW,
     awaiting,
 )
@@ -20,13 +21,12 @@ from workers.iree_backend.link.program import reports
 from workers.iree_backend.link.program.control import compound_function
 from workers.iree_backend.link.program.cpu_check import REQUIRE_CPU, cpu_test
 from workers.iree_backend.link.program.gate import UNGUARDED, Gate
-from workers.iree_backend.link.program.routines import IMPORTS, SESSION_PRESENT, SUPPORT
+from workers.iree_backend.link.program.imports import IMPORTS
 from workers.iree_backend.link.program.slots import assign_slots
-from workers.iree_backend.link.program.tensors import TENSOR_IMPORTS, tensor_routines
+from workers.iree_backend.link.program.tensors import tensor_routines
 from workers.iree_backend.link.program.writer import VmWriter, views
+from workers.iree_backend.link.routines import SUPPORT
 from workers.messages.results import Piece
-
-__all__ = ["Call", "Function", "link_text"]
 
 Uses = Mapping[str, Mapping[tuple[int, ...], int]]
 
@@ -46,8 +46,7 @@ def link_text(
     """
     calls = [call for function in functions for call in function.calls]
     uses = number_uses(calls)
-    cpu_imports, require_cpu = cpu_test(target)
-    imports, parts = {**IMPORTS, **TENSOR_IMPORTS, **cpu_imports}, [SUPPORT, require_cpu, reports.ROUTINES]
+    imports, parts = dict(IMPORTS), [SUPPORT, cpu_test(target), reports.ROUTINES]
     cells: dict[str, int] = {}
     for prefix, example in {call.piece: call for call in calls}.items():
         piece = pieces[prefix]
@@ -168,7 +167,7 @@ def _exported(
     Where a use is None, the function takes its number as its first argument.
     """
     w = VmWriter()
-    w.op("vm.const.i64 0", "%flags")
+    w.line("%flags = vm.const.i64 0")
     device = w.call("hal.devices.get", [(w.i32(0), "i32")], DEVICE)
     made_by: dict[int, int] = {}
     reporting = [index for index, call in enumerate(function.calls) if pieces[call.piece].complaints]
@@ -180,7 +179,7 @@ def _exported(
         # On a GPU, code that reads none of its inputs signals without waiting, so the last fence alone is not
         # enough. It is awaited too, so that one cluster's memory is free before the next one's is taken.
         earlier = {*(made_by.get(value, -1) for value in call.inputs), index - 1}
-        w.lines += [_joined(f"%wait{index}", earlier), reports.noting_step(w.i64(function.first + index))]
+        w.verbatim(_joined(f"%wait{index}", earlier), reports.noting_step(w.i64(function.first + index)))
         w.run("hal.fence.create", [(device, DEVICE), ("%flags", "i64")], [(f"%done{index}", FENCE)])
         numbers = [("%use" if use is None else w.i32(use), "i32"), *((w.i32(slot), "i32") for slot in slots)]
         w.run(
@@ -190,9 +189,9 @@ def _exported(
         )
         made_by |= dict.fromkeys(call.outputs, index)
     last = {*(made_by.get(value, -1) for value in function.outputs), *reporting, len(function.calls) - 1}
-    w.lines += [_joined("%all", last), awaiting("%all")]
+    w.verbatim(_joined("%all", last), awaiting("%all"))
     for index in reporting:
-        w.lines.append(reports.noting_step(w.i64(function.first + index)))
+        w.verbatim(reports.noting_step(w.i64(function.first + index)))
         w.run(f"{function.calls[index].piece}.read_report", [(f"%report{index}", VIEW)])
     w.give(views(function.outputs))
     arguments = [*[("%use", "i32")] * (None in uses), *views(function.inputs)]

@@ -7,9 +7,9 @@ from workers.iree_backend.link.conventions import (
     INVALID_ARGUMENT,
     OUT_OF_RANGE,
     REPORT_LENGTH,
+    SESSION_PRESENT,
     VIEW,
 )
-from workers.iree_backend.link.program.routines import SESSION_PRESENT
 from workers.iree_backend.link.program.writer import VmWriter
 from workers.messages.results import Piece
 
@@ -55,12 +55,12 @@ def report_reader(piece: Piece) -> str:
         return w.call("farm.word", [(buffer, BUFFER), (w.i64(8 * number), "i64")], "i64")
 
     failed = w.call("hal.buffer.load", [(buffer, BUFFER), (w.i64(0), "i64"), (w.i32(4), "i32")], "i32")
-    w.lines += [f"vm.cond_br {failed}, ^failed, ^passed", "^passed:", "vm.return", "^failed:"]
+    w.verbatim(f"vm.cond_br {failed}, ^failed, ^passed", "^passed:", "vm.return", "^failed:")
     for number, name in enumerate(_FIELDS[2:], 1):
-        w.lines.append(f"vm.global.store.i64 {field(number)}, @farm.fault_{name} : i64")
+        w.verbatim(f"vm.global.store.i64 {field(number)}, @farm.fault_{name} : i64")
     for number, complaint in enumerate(piece.complaints, 1):
-        w.lines.append(f"vm.global.store.i64 {w.i64(complaint.input)}, @farm.fault_input : i64")
-        is_other = w.op(f"vm.cmp.ne.i32 {failed}, {w.i32(number)} : i32")
+        w.verbatim(f"vm.global.store.i64 {w.i64(complaint.input)}, @farm.fault_input : i64")
+        is_other = w.add(f"vm.cmp.ne.i32 {failed}, {w.i32(number)} : i32")
         if complaint.what:
             w.require(is_other, f"{complaint.node}: the {complaint.what} is out of range", OUT_OF_RANGE)
         else:

@@ -4,16 +4,11 @@ import heapq
 from collections.abc import Mapping
 
 from farm_runtime.bundle.calls import Function
-from workers.iree_backend.link.conventions import FRESH, value_slot
+from workers.iree_backend.link.conventions import FRESH, allocation_count, value_slot
 from workers.messages.results import Piece
 
 Allocation = tuple[int, int]
 """A call's place in the function, and the number of the allocation in its piece."""
-
-
-def allocation_count(piece: Piece) -> int:
-    """Of those that hold its results."""
-    return 1 + max((home for home in piece.homes or () if home is not None and home >= 0), default=-1)
 
 
 def assign_slots(function: Function, pieces: Mapping[str, Piece]) -> list[list[int]]:

@@ -5,7 +5,9 @@ They run between calls of its other functions, while the device has nothing queu
 
 from farm_runtime.bundle.calls import PACKED_ALIGNMENT
 from workers.iree_backend.link.conventions import (
+    ALLOCATOR,
     BUFFER,
+    COMMANDS,
     DEVICE,
     FENCE,
     FUNCTION_ATTRIBUTES,
@@ -15,32 +17,10 @@ from workers.iree_backend.link.conventions import (
     awaiting,
 )
 
-_ALLOCATOR, _COMMANDS = "!vm.ref<!hal.allocator>", "!vm.ref<!hal.command_buffer>"
-_PURE = "attributes {nosideeffects}"
 _STAGING_TYPES, _STAGING_USAGE = 86, 150998019
 """Host memory that the device can copy to and from: what IREE's own code takes to read a value."""
 _ONE_SHOT, _TRANSFER = 1, 1
 
-TENSOR_IMPORTS = {
-    name: f"vm.import private @{name}{signature}"
-    for name, signature in {
-        "hal.buffer.load": f"(%buffer : {BUFFER}, %offset : i64, %length : i32) -> i32",
-        "hal.buffer.store": f"(%value : i32, %buffer : {BUFFER}, %offset : i64, %length : i32)",
-        "hal.buffer_view.buffer": f"(%view : {VIEW}) -> {BUFFER} {_PURE}",
-        "hal.buffer_view.create": f"(%buffer : {BUFFER}, %offset : i64, %length : i64, %type : i32,"
-        f" %encoding : i32, %shape : i64 ...) -> {VIEW} {_PURE}",
-        "hal.buffer_view.dim": f"(%view : {VIEW}, %axis : i32) -> i64 {_PURE}",
-        "hal.buffer_view.element_type": f"(%view : {VIEW}) -> i32 {_PURE}",
-        "hal.buffer_view.rank": f"(%view : {VIEW}) -> i32 {_PURE}",
-        "hal.command_buffer.copy_buffer": f"(%commands : {_COMMANDS}, %source_slot : i32, %target_slot : i32,"
-        f" %source : {BUFFER}, %start : i64, %target : {BUFFER}, %place : i64, %length : i64, %flags : i64)",
-        "hal.command_buffer.create": f"(%device : {DEVICE}, %modes : i32, %kinds : i32, %affinity : i64,"
-        f" %slots : i32) -> {_COMMANDS} attributes {{minimum_version = 6 : i32}}",
-        "hal.command_buffer.finalize": f"(%commands : {_COMMANDS})",
-        "hal.device.queue.execute": f"(%device : {DEVICE}, %affinity : i64, %wait : {FENCE}, %signal : {FENCE},"
-        f" %commands : {_COMMANDS}, %flags : i64)",
-    }.items()
-}
 
 _CONSTANTS = """
   %no = vm.const.i32 0
@@ -52,14 +32,14 @@ _CONSTANTS = """
 def _copy(source: str, start: str, target: str, place: str) -> str:
     """Records a copy of `%length` bytes."""
     operands = f"%commands, %no, %no, {source}, {start}, {target}, {place}, %length, %zero"
-    types = f"{_COMMANDS}, i32, i32, {BUFFER}, i64, {BUFFER}, i64, i64, i64"
+    types = f"{COMMANDS}, i32, i32, {BUFFER}, i64, {BUFFER}, i64, i64, i64"
     return f"vm.call @hal.command_buffer.copy_buffer({operands}) : ({types}) -> ()"
 
 
 def _copying(source: str, start: str, target: str) -> str:
-    return f"""%commands = vm.call @farm.record() : () -> {_COMMANDS}
+    return f"""%commands = vm.call @farm.record() : () -> {COMMANDS}
   {_copy(source, start, target, "%zero")}
-  vm.call @farm.submit(%commands) : ({_COMMANDS}) -> ()"""
+  vm.call @farm.submit(%commands) : ({COMMANDS}) -> ()"""
 
 
 def tensor_routines(*, is_cpu: bool) -> str:
@@ -113,24 +93,24 @@ vm.func private @farm.append(%rows: {LIST}, %row: {VIEW}) {FUNCTION_ATTRIBUTES} 
 
 def _commands() -> str:
     return f"""
-vm.func private @farm.record() -> {_COMMANDS} {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
+vm.func private @farm.record() -> {COMMANDS} {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
   %anywhere = vm.const.i64 -1
   %mode = vm.const.i32 {_ONE_SHOT}
   %kind = vm.const.i32 {_TRANSFER}
   %device = vm.call @hal.devices.get(%no) : (i32) -> {DEVICE}
   %commands = vm.call @hal.command_buffer.create(%device, %mode, %kind, %anywhere, %no)
-    : ({DEVICE}, i32, i32, i64, i32) -> {_COMMANDS}
-  vm.return %commands : {_COMMANDS}
+    : ({DEVICE}, i32, i32, i64, i32) -> {COMMANDS}
+  vm.return %commands : {COMMANDS}
 }}
 
-vm.func private @farm.submit(%commands: {_COMMANDS}) {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
+vm.func private @farm.submit(%commands: {COMMANDS}) {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
   %anywhere = vm.const.i64 -1
   %now = vm.const.ref.zero : {FENCE}
   %device = vm.call @hal.devices.get(%no) : (i32) -> {DEVICE}
   %done = vm.call @hal.fence.create(%device, %zero) : ({DEVICE}, i64) -> {FENCE}
-  vm.call @hal.command_buffer.finalize(%commands) : ({_COMMANDS}) -> ()
+  vm.call @hal.command_buffer.finalize(%commands) : ({COMMANDS}) -> ()
   vm.call @hal.device.queue.execute(%device, %anywhere, %now, %done, %commands, %zero)
-    : ({DEVICE}, i64, {FENCE}, {FENCE}, {_COMMANDS}, i64) -> ()
+    : ({DEVICE}, i64, {FENCE}, {FENCE}, {COMMANDS}, i64) -> ()
   {awaiting("%done")}
   vm.return
 }}
@@ -153,9 +133,9 @@ def _scalars(is_cpu: bool) -> str:
   %spare = vm.const.i64 8
   %size = vm.add.i64 %length, %spare : i64
   %device = vm.call @hal.devices.get(%no) : (i32) -> {DEVICE}
-  %allocator = vm.call @hal.device.allocator(%device) : ({DEVICE}) -> {_ALLOCATOR}
+  %allocator = vm.call @hal.device.allocator(%device) : ({DEVICE}) -> {ALLOCATOR}
   %staged = vm.call @hal.allocator.allocate(%allocator, %anywhere, %types, %usage, %size)
-    : ({_ALLOCATOR}, i64, i32, i32, i64) -> {BUFFER}"""
+    : ({ALLOCATOR}, i64, i32, i32, i64) -> {BUFFER}"""
     mapped = "%buffer" if is_cpu else "%staged"
     return f"""
 // A buffer in which the host can read the first bytes of the tensor.
@@ -261,7 +241,7 @@ vm.func private @farm.stack(%rows: {LIST}, %length: i64, %is_reversed: i32) -> {
   %has_bytes = vm.cmp.nz.i64 %total : i64
   vm.cond_br %has_bytes, ^record, ^done
 ^record:
-  %commands = vm.call @farm.record() : () -> {_COMMANDS}
+  %commands = vm.call @farm.record() : () -> {COMMANDS}
   vm.br ^next(%no, %zero : i32, i64)
 ^next(%number: i32, %place: i64):
   %backwards = vm.sub.i32 %last, %number : i32
@@ -274,7 +254,7 @@ vm.func private @farm.stack(%rows: {LIST}, %length: i64, %is_reversed: i32) -> {
   %more = vm.cmp.lt.i32.s %following, %count : i32
   vm.cond_br %more, ^next(%following, %beyond : i32, i64), ^submit
 ^submit:
-  vm.call @farm.submit(%commands) : ({_COMMANDS}) -> ()
+  vm.call @farm.submit(%commands) : ({COMMANDS}) -> ()
   vm.br ^done
 ^done:
   vm.return %whole : {BUFFER}

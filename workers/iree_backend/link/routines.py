@@ -1,39 +1,21 @@
 """The routines that every linked module holds once, and that its pieces call."""
 
-from farm_runtime.bundle.calls import IN_PLACE, PACKED_ALIGNMENT, SESSION_MARK, SESSION_MODULE
+from farm_runtime.bundle.calls import IN_PLACE, PACKED_ALIGNMENT
 from workers.iree_backend.link.conventions import (
+    ALLOCATOR,
     BUFFER,
     DEVICE,
     FENCE,
     FUNCTION_ATTRIBUTES,
     LIST,
+    QUEUE,
     SUCCESSOR,
     VIEW,
 )
 from workers.iree_backend.mlir.dispatch import DEVICE_LOCAL, TRANSFER_AND_STORAGE
 
-SESSION_PRESENT = f"{SESSION_MODULE}.{SESSION_MARK}"
-_ALLOCATOR = "!vm.ref<!hal.allocator>"
-_PURE = "attributes {nosideeffects}"
-_QUEUE = f"%device : {DEVICE}, %affinity : i64, %wait : {FENCE}, %signal : {FENCE}"
 _QUEUE_TYPES = f"{DEVICE}, i64, {FENCE}, {FENCE}"
-_MEMORY = "%types : i32, %usage : i32, %size : i64"
 
-IMPORTS = {
-    name: f"vm.import private @{name}{signature}"
-    for name, signature in {
-        "hal.allocator.allocate": f"(%allocator : {_ALLOCATOR}, %affinity : i64, {_MEMORY}) -> {BUFFER}",
-        "hal.buffer.length": f"(%buffer : {BUFFER}) -> i64 {_PURE}",
-        "hal.buffer.subspan": f"(%buffer : {BUFFER}, %offset : i64, %length : i64) -> {BUFFER} {_PURE}",
-        "hal.buffer_view.buffer": f"(%view : {VIEW}) -> {BUFFER} {_PURE}",
-        "hal.device.allocator": f"(%device : {DEVICE}) -> {_ALLOCATOR} {_PURE}",
-        "hal.device.queue.barrier": f"({_QUEUE}, %flags : i64)",
-        "hal.devices.get": f"(%index : i32) -> {DEVICE} {_PURE}",
-        "hal.fence.await": f"(%millis : i32, %flags : i64, %fences : {FENCE} ...) -> i32 attributes {{vm.yield}}",
-        "hal.fence.create": f"(%device : {DEVICE}, %flags : i64) -> {FENCE}",
-        "hal.fence.join": f"(%flags : i64, %fences : {FENCE} ...) -> {FENCE} {_PURE}",
-    }.items()
-} | {SESSION_PRESENT: f"vm.import private optional @{SESSION_PRESENT}()"}
 
 SUPPORT = f"""
 // Buffers by slot. One call at a time uses an arena, and the variants of a session share it.
@@ -67,7 +49,7 @@ vm.func private @farm.in_turn(%wait: {FENCE}) -> {FENCE} {FUNCTION_ATTRIBUTES} {
   vm.return %both : {FENCE}
 }}
 
-vm.func private @farm.pass_on({_QUEUE}) {FUNCTION_ATTRIBUTES} {{
+vm.func private @farm.pass_on({QUEUE}) {FUNCTION_ATTRIBUTES} {{
   %flags = vm.const.i64 0
   vm.call @hal.device.queue.barrier(%device, %affinity, %wait, %signal, %flags) : ({_QUEUE_TYPES}, i64) -> ()
   vm.return
@@ -79,9 +61,9 @@ vm.func private @farm.allocate(%size: i64) -> {BUFFER} {FUNCTION_ATTRIBUTES} {{
   %first = vm.const.i32 0
   %anywhere = vm.const.i64 -1
   %device = vm.call @hal.devices.get(%first) : (i32) -> {DEVICE}
-  %allocator = vm.call @hal.device.allocator(%device) : ({DEVICE}) -> {_ALLOCATOR}
+  %allocator = vm.call @hal.device.allocator(%device) : ({DEVICE}) -> {ALLOCATOR}
   %buffer = vm.call @hal.allocator.allocate(%allocator, %anywhere, %types, %usage, %size)
-    : ({_ALLOCATOR}, i64, i32, i32, i64) -> {BUFFER}
+    : ({ALLOCATOR}, i64, i32, i32, i64) -> {BUFFER}
   vm.return %buffer : {BUFFER}
 }}
 
@@ -152,7 +134,7 @@ vm.func private @{SUCCESSOR}(%past: {VIEW}, %size: i64) -> {BUFFER} {FUNCTION_AT
 }}
 
 // The cell's buffer, and 1 if it is new and so must be filled.
-vm.func private @farm.packed(%number: i32, {_QUEUE}, %size: i64) -> ({BUFFER}, i32) {FUNCTION_ATTRIBUTES} {{
+vm.func private @farm.packed(%number: i32, {QUEUE}, %size: i64) -> ({BUFFER}, i32) {FUNCTION_ATTRIBUTES} {{
   %zero = vm.const.i32 0
   %one = vm.const.i32 1
   vm.call @farm.pass_on(%device, %affinity, %wait, %signal) : ({_QUEUE_TYPES}) -> ()
@@ -183,7 +165,7 @@ vm.func private @farm.packed(%number: i32, {_QUEUE}, %size: i64) -> ({BUFFER}, i
 def packed_finder(prefix: str, count: int) -> str:
     """`PREFIX.packed`. The linker supplies `PREFIX.cells`: for each use, the numbers of its `count` cells."""
     return f"""
-vm.func private @{prefix}.packed(%number: i32, {_QUEUE}, %size: i64) -> ({BUFFER}, i32) {FUNCTION_ATTRIBUTES} {{
+vm.func private @{prefix}.packed(%number: i32, {QUEUE}, %size: i64) -> ({BUFFER}, i32) {FUNCTION_ATTRIBUTES} {{
   %use = vm.global.load.i32 @{prefix}.use : i32
   %count = vm.const.i32 {count}
   %first = vm.mul.i32 %use, %count : i32
