@@ -9,7 +9,6 @@ from typing import Literal
 
 import msgpack
 
-from workers.host.late_imports import import_less
 from workers.messages.results import Result, SetupError
 from workers.version import versions
 
@@ -37,7 +36,6 @@ def warm_up() -> None:
     # A fork leaves threads behind, and nothing here multiplies matrices with numpy.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     gc.disable()
-    import_less()
     versions()  # Of the code that is about to be imported, whatever is installed over it later.
     # NumPy imports its parts on first use, which would be anew in each child that checks a shard.
     for module in ("workers.tasks.shard_task", "numpy.ma", "numpy.random"):

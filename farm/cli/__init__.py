@@ -6,7 +6,6 @@ import sys
 
 from farm.cli.streams import tell
 from farm_runtime.errors import FarmError, UsageError
-from workers.host.late_imports import import_less
 
 _INTERRUPTED = 130
 
@@ -14,7 +13,8 @@ _INTERRUPTED = 130
 def main() -> None:
     # A graph is millions of objects that all stay alive, and the default would scan them over and over.
     gc.set_threshold(200_000, 50, 100)
-    import_less()
+    # To find its plug-ins, pydantic would read every package's metadata, which takes 10 ms.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         from farm.cli.commands import app

@@ -40,7 +40,6 @@ from farm.dispatch.ray_settings import QUIET, make_private
 from farm.dispatch.tenancy import Tenancy
 from farm_runtime.engines.cores import usable_cores
 from farm_runtime.errors import FarmError
-from workers.host.late_imports import put_off
 from workers.host.lifetime import adopt_orphans, has_exited
 from workers.host.memory import LEAST_FOR_A_TASK, memory_for_tasks
 
@@ -95,7 +94,6 @@ class Relay:
         try:
             gc.disable()
             os.environ.update(QUIET)
-            put_off("requests", "ray")
             scratch = self._new_folder(None)
             home = self._enter_home(scratch)
             if self._address:
