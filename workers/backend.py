@@ -14,7 +14,7 @@ from workers.iree_backend.compile.targets import cpu_target, custom_target, gpu_
 from workers.iree_backend.compile.toolchain import identify
 from workers.iree_backend.kernels import reach
 from workers.iree_backend.link.program.cpu_check import needed_features
-from workers.iree_backend.link.program.gate import Gate
+from workers.iree_backend.link.program.gate import CallGate
 from workers.iree_backend.link.program.linker import link_text
 from workers.iree_backend.mlir.tools import LinkError, compiler_release, serialise
 from workers.messages.linking import LinkRequest
@@ -53,9 +53,9 @@ def link(request: LinkRequest) -> bytes:
     return serialise(link_text(request.pieces, functions, compounds, target=request.target, gate=gate))
 
 
-def gate_of(program: Program) -> Gate | None:
+def gate_of(program: Program) -> CallGate | None:
     """What its module tests of each call by itself. Only a module with a `main` can be run without a session."""
-    return Gate.of(program) if program.is_whole else None
+    return CallGate.of(program) if program.is_whole else None
 
 
 def refusal(node: "ir.Node", shapes: "ShapeAnalysis") -> str | None:

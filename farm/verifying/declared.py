@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton
 from farm.verifying.arrays import naming, read_samples
-from farm_runtime.bundle.program import Port, Program, Value
+from farm_runtime.bundle.program import Port, Program, ProgramValue
 from farm_runtime.bundle.protos import DTYPES, STRING
 from farm_runtime.errors import InputError
 from farm_runtime.serving.feeds import why_unfit
@@ -40,7 +40,7 @@ def _declared(graph: onnx.GraphProto, job: Job, dims: Mapping[str, int]) -> Prog
         stated = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in tensor.shape.dim]
         shape = job.input_shapes.get(given.name, stated if tensor.HasField("shape") else None)
         sizes = (dims.get(dim) if isinstance(dim, str) else dim if dim >= 0 else None for dim in shape or ())
-        values.append(Value(name=given.name, dtype=dtype))
+        values.append(ProgramValue(name=given.name, dtype=dtype))
         ports.append(
             Port(
                 value=number,

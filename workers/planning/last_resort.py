@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from farm_runtime.bundle.nodes import bodies_of, tensors_of
-from farm_runtime.bundle.program import Guards, Port, Program, Value
+from farm_runtime.bundle.program import Guards, Port, Program, ProgramValue
 from farm_runtime.bundle.step import ProgramStep
 from passes.graph.maps import set_maps_aside
 from passes.graph.names import NamePool
@@ -68,7 +68,7 @@ def plan_whole(
         parameters=tuple(parameters),
         outputs=tuple(port.value for port in outputs),
     )
-    values = tuple(Value(name=port.name, dtype=_numpy_name(port.type)) for port in fed + outputs)
+    values = tuple(ProgramValue(name=port.name, dtype=_numpy_name(port.type)) for port in fed + outputs)
     return Plan(
         program=Program(
             values=values, inputs=fed, outputs=outputs, steps=(step,), guards=Guards(), is_whole=False

@@ -9,7 +9,7 @@ from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.records import Record
 
 
-class Value(Record):
+class ProgramValue(Record):
     name: str
     dtype: str
     """NumPy's name for the element type; "object" for strings; empty for what is no tensor."""
@@ -63,7 +63,7 @@ class Guards(EarlierGuards):
 
 
 class Program(Record):
-    values: tuple[Value, ...]
+    values: tuple[ProgramValue, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     steps: tuple[ProgramStep, ...]

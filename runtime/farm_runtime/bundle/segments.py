@@ -37,7 +37,7 @@ class Compound:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     control: Control | None
-    blocks: tuple["Block", ...]
+    blocks: tuple["ProgramBlock", ...]
     bodies: frozenset[int]
     """The numbers of all that are in it."""
     is_watched: bool
@@ -48,7 +48,7 @@ Part = Segment | Compound
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class ProgramBlock:
     """What a body, or the program, runs in order. Each part has the values that nothing reads after it."""
 
     parts: tuple[tuple[Part, tuple[int, ...]], ...]
@@ -65,7 +65,7 @@ class Block:
                 yield from block.nested()
 
 
-def block_of(program: Program) -> Block:
+def block_of(program: Program) -> ProgramBlock:
     inputs = tuple(port.value for port in program.main_inputs())
     outputs = tuple(port.value for port in program.outputs)
     main: Part
@@ -76,14 +76,14 @@ def block_of(program: Program) -> Block:
         if not program.is_whole:
             return block
         main = _compound(program, "main", None, [block], inputs, outputs)
-    return Block(((main, ()),), ())
+    return ProgramBlock(((main, ()),), ())
 
 
 def segments_of(program: Program) -> list[Segment]:
     return [part for part in block_of(program).nested() if isinstance(part, Segment)]
 
 
-def functions_of(block: Block) -> tuple[list[Function], list[Compound]]:
+def functions_of(block: ProgramBlock) -> tuple[list[Function], list[Compound]]:
     """Those that call pieces, and those that call other functions."""
     parts = list(block.nested())
     straight = [
@@ -96,7 +96,9 @@ def functions_of(block: Block) -> tuple[list[Function], list[Compound]]:
     return straight, [each for each in parts if isinstance(each, Compound) and each.function]
 
 
-def _block(program: Program, order: Order, given: Sequence[int], results: Sequence[int], name: str) -> Block:
+def _block(
+    program: Program, order: Order, given: Sequence[int], results: Sequence[int], name: str
+) -> ProgramBlock:
     def is_compiled_step(item: int | Control) -> bool:
         return isinstance(item, int) and program.steps[item].piece is not None
 
@@ -124,7 +126,7 @@ def _block(program: Program, order: Order, given: Sequence[int], results: Sequen
         parts.append((part, [value for value in part.inputs if value not in needed]))
         needed |= dict.fromkeys(part.inputs)
     own = {*given, *(value for part, _ in parts for value in part.outputs)}
-    return Block(
+    return ProgramBlock(
         tuple((part, tuple(filter(own.__contains__, dying))) for part, dying in reversed(parts)),
         tuple(value for value in needed if value not in own),
     )
@@ -144,7 +146,7 @@ def _compound(
     program: Program,
     function: str | None,
     control: Control | None,
-    blocks: Sequence[Block],
+    blocks: Sequence[ProgramBlock],
     inputs: tuple[int, ...],
     outputs: tuple[int, ...],
 ) -> Compound:

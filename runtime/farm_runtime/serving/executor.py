@@ -12,7 +12,7 @@ from farm_runtime.bundle.control import Barred
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.bundle.protos import as_dtype
-from farm_runtime.bundle.segments import Block, Compound, Part, Segment, block_of
+from farm_runtime.bundle.segments import Compound, Part, ProgramBlock, Segment, block_of
 from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.engines.device import Device, DeviceTensor, view_behind
 from farm_runtime.engines.iree_module import View
@@ -210,7 +210,7 @@ class Executor:
         return values
 
     @cached_property
-    def _block(self) -> Block:
+    def _block(self) -> ProgramBlock:
         return block_of(self._program)
 
     @cached_property

@@ -9,7 +9,7 @@ import numpy as np
 
 from farm_runtime.bundle.control import Barred, Body, Branch, Loop, Rows
 from farm_runtime.bundle.protos import as_dtype
-from farm_runtime.bundle.segments import Block, Compound, Part
+from farm_runtime.bundle.segments import Compound, Part, ProgramBlock
 from farm_runtime.earlier_formats.index_guards import require_in_tables
 from farm_runtime.engines.device import DeviceTensor
 from farm_runtime.errors import InputError
@@ -22,7 +22,7 @@ class Walk:
     runs_whole: Callable[[Compound], bool]
     each_turn: Callable[[], None]
 
-    def parts(self, block: Block) -> Iterator[Part]:
+    def parts(self, block: ProgramBlock) -> Iterator[Part]:
         """The caller runs each, and puts its results among the values, before it asks for the next."""
         for part, dying in block.parts:
             if not isinstance(part, Compound) or self.runs_whole(part):
@@ -36,18 +36,18 @@ class Walk:
             for value in dying:
                 self.values.pop(value, None)
 
-    def _body(self, body: Body, block: Block) -> Iterator[Part]:
+    def _body(self, body: Body, block: ProgramBlock) -> Iterator[Part]:
         if body.number in self.barred:
             raise InputError(self.barred[body.number])
         return self.parts(block)
 
-    def _branch(self, branch: Branch, blocks: tuple[Block, ...]) -> Iterator[Part]:
+    def _branch(self, branch: Branch, blocks: tuple[ProgramBlock, ...]) -> Iterator[Part]:
         side = 0 if self._scalar(branch.condition, branch.node) else 1
         yield from self._body(branch.bodies[side], blocks[side])
         for output, result in zip(branch.outputs, branch.results[side], strict=True):
             self.values[output] = _unshared(self.values[result])
 
-    def _loop(self, loop: Loop, block: Block) -> Iterator[Part]:
+    def _loop(self, loop: Loop, block: ProgramBlock) -> Iterator[Part]:
         values = self.values
         scanned = [on_host(values[each.whole])[:: -1 if each.is_reversed else 1] for each in loop.scanned]
         limit = self._limit(loop, {len(array) for array in scanned})

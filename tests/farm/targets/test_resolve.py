@@ -107,7 +107,9 @@ def test_the_baseline_needs_nothing_optional():
 
 def as_host(monkeypatch, model, *, without=(), plus=(), unreported=()):
     features = set(resolve_target(model).features) - set(without) | set(plus)
-    monkeypatch.setattr(targets, "host_cpu", lambda: targets.Cpu("x86_64", model, tuple(sorted(features))))
+    monkeypatch.setattr(
+        targets, "host_cpu", lambda: targets.HostCpu("x86_64", model, tuple(sorted(features)))
+    )
     monkeypatch.setattr(machine, "confirmed_features", lambda: features - set(unreported))
     return resolve_target("host")
 

@@ -22,7 +22,7 @@ class ProbeError(Exception):
     """The compiler is missing, or refuses the flags."""
 
 
-class Device(Record):
+class ProbedDevice(Record):
     """The one device that some flags choose, in the compiler's words."""
 
     kind: str
@@ -33,21 +33,21 @@ class Device(Record):
     features: tuple[str, ...]
 
 
-def describe_device(flags: Sequence[str], *, machine: str = "", trial: bool = False) -> Device:
+def describe_device(flags: Sequence[str], *, machine: str = "", trial: bool = False) -> ProbedDevice:
     """`machine` identifies this machine where the flags mean something else on another one.
 
     With `trial`, a small program is compiled too: a GPU's name is looked up only when code is generated.
     """
     compiler = _compiler_package()
 
-    def ask() -> Device:
+    def ask() -> ProbedDevice:
         device = _parse(_compile(compiler, [*flags, "--compile-to=preprocessing"]))
         if trial:
             _compile(compiler, flags)
         return device
 
     question = (_FORMAT, (compiler / "version.py").read_text(), tuple(flags), machine, trial)
-    return remembered("devices", question, Device, ask)
+    return remembered("devices", question, ProbedDevice, ask)
 
 
 def _compiler_package() -> Path:
@@ -80,7 +80,7 @@ def _compile(compiler: Path, flags: Sequence[str]) -> str:
     return run.stdout.decode(errors="replace")
 
 
-def _parse(module: str) -> Device:
+def _parse(module: str) -> ProbedDevice:
     kinds = re.findall(r'#hal\.device\.target<"([^"]+)"', module)
     backends = re.findall(r'#hal\.executable\.target<"([^"]+)"', module)
     if len(kinds) != 1 or len(backends) != 1:
@@ -92,7 +92,7 @@ def _parse(module: str) -> Device:
 
     # A feature may be named several times, and the last mention holds.
     enabled = {entry[1:]: entry[0] == "+" for entry in attribute("cpu_features").split(",") if entry}
-    return Device(
+    return ProbedDevice(
         kind=kinds[0],
         backend=backends[0],
         architecture=attribute("target_triple").partition("-")[0],

@@ -67,7 +67,7 @@ _UNKNOWN_TO_IREE = {
 
 
 @dataclass(frozen=True)
-class Cpu:
+class HostCpu:
     """All three are LLVM's names."""
 
     architecture: str
@@ -102,12 +102,12 @@ def _described(name: str, flags: tuple[str, ...], *, trial: bool = False) -> Tar
     )
 
 
-def host_cpu() -> Cpu:
+def host_cpu() -> HostCpu:
     """What IREE means by "host" here. Raises ProbeError without the compiler."""
     device = describe_device(
         [*CPU_DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"], machine=machine.machine_identity()
     )
-    return Cpu(machine.architecture_named(device.architecture), device.cpu, device.features)
+    return HostCpu(machine.architecture_named(device.architecture), device.cpu, device.features)
 
 
 def host_target() -> Target:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from passes.shapes import Expr, Symbol
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Kernel
-from workers.iree_backend.kernels.writing.code import AS_WRITTEN, Code
+from workers.iree_backend.kernels.writing.code import AS_WRITTEN, KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.views import Buffer
 from workers.iree_backend.mlir import dispatch
@@ -38,7 +38,7 @@ def routine(
     kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbol], tied: Container[int] = ()
 ) -> Routine:
     """Its arguments are `operands`, `sizes`, the results at the `tied` places, and the kernel's other results."""
-    counting, code = Block(index=INDEX), Code()
+    counting, code = Block(index=INDEX), KernelCode()
     indices = [(f"%size{number}", INDEX) for number in range(len(sizes))]
     for (name, _), symbol in zip(indices, sizes, strict=True):
         counting.sizes[symbol.name] = Value(counting, name, INDEX)
@@ -67,7 +67,7 @@ def _grid(block: Block, kernel: Kernel) -> list[Index]:
     return [greater(block.size(Expr.of(count)), 0) for count in kernel.grid()]
 
 
-def _workgroups(code: Code, grid: Sequence[Index]) -> Iterator[tuple[Value, Value, Value]]:
+def _workgroups(code: KernelCode, grid: Sequence[Index]) -> Iterator[tuple[Value, Value, Value]]:
     """The places in the grid that one of the runtime's workgroups takes.
 
     The runtime's third id has 16 bits and its count of workgroups 32, so the grid is laid along its first axis,
@@ -90,7 +90,7 @@ def executable(routines: Mapping[str, Routine]) -> str:
     return dispatch.executable(EXECUTABLE, exports, [*called, *functions])
 
 
-def _address(code: Code, binding: str) -> Value:
+def _address(code: KernelCode, binding: str) -> Value:
     """IREE may place several tensors in one binding, and then gives each an offset."""
     memory = code.add(f"stream.binding.subspan {binding}[{code.constant(0, INDEX)}] : {BINDING} -> {_BYTES}")
     base, offset, *_ = parts = [code.name() for _ in range(4)]

@@ -9,7 +9,7 @@ Typed = Sequence[tuple[str, str]]
 
 
 @dataclass
-class Body:
+class Written:
     """What has been written of one function."""
 
     entry: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Listing:
 
     def __init__(self, prefix: str = "v", location: str = "") -> None:
         self.prefix, self.location = prefix, location
-        self._body, self._count = Body(), 0
+        self._body, self._count = Written(), 0
 
     @property
     def text(self) -> str:
@@ -90,9 +90,9 @@ class Listing:
         (self.line if is_last else self.verbatim)(f"}} {tail}")
 
     @contextmanager
-    def isolated(self) -> Iterator[Body]:
+    def isolated(self) -> Iterator[Written]:
         """Writes another function's body meanwhile. What it captures must become that function's arguments."""
-        outer, self._body = self._body, Body()
+        outer, self._body = self._body, Written()
         yield self._body
         self._body = outer
 

@@ -14,7 +14,7 @@ from workers.iree_backend.mlir.value import Value
 
 
 @dataclass(frozen=True)
-class Tensor:
+class RankedTensor:
     name: str
     dtype: DataType
     sizes: tuple[Index, ...]
@@ -37,29 +37,31 @@ class Tensor:
         return sized(self.type, self.dynamic_sizes)
 
 
-Read = tuple[Tensor, Sequence[int | None]]
+Read = tuple[RankedTensor, Sequence[int | None]]
 """A tensor, and for each of its dims the loop that runs along it. None stays at 0."""
 
 
-def measured(block: Block, name: str, dtype: DataType, dims: Sequence[int | None]) -> Tensor:
+def measured(block: Block, name: str, dtype: DataType, dims: Sequence[int | None]) -> RankedTensor:
     def size(axis: int) -> Value:
         place = block.constant(axis, INDEX)
         return place.made(f"tensor.dim {name}, {place} : {tensor_type(dims, dtype)}")
 
-    return Tensor(name, dtype, tuple(size(axis) if dim is None else dim for axis, dim in enumerate(dims)))
+    return RankedTensor(
+        name, dtype, tuple(size(axis) if dim is None else dim for axis, dim in enumerate(dims))
+    )
 
 
 def mapped(
     block: Block, reads: Sequence[Read], dtype: DataType, sizes: Sequence[Index], body: Callable[..., Value]
-) -> Tensor:
+) -> RankedTensor:
     """`body` gets an element of each tensor."""
     written = (_empty(block, dtype, sizes), range(len(sizes)))
     return _generic(block, reads, written, len(sizes), lambda *elements: body(*elements[:-1]))
 
 
 def folded(
-    block: Block, x: Tensor, axes: Sequence[int], start: Value, step: Callable[[Value, Value], Value]
-) -> Tensor:
+    block: Block, x: RankedTensor, axes: Sequence[int], start: Value, step: Callable[[Value, Value], Value]
+) -> RankedTensor:
     """Drops `axes`. `step` gets an element and the running result, which has the type of `start`."""
     rank = len(x.sizes)
     kept = [axis for axis in range(rank) if axis not in axes]
@@ -75,8 +77,8 @@ def place_along(block: Block, loop: int) -> Value:
     return Value(block, block.add(f"linalg.index {loop} : index"), INDEX).to(INT64)
 
 
-def _empty(block: Block, dtype: DataType, sizes: Sequence[Index]) -> Tensor:
-    unnamed = Tensor("", dtype, tuple(sizes))
+def _empty(block: Block, dtype: DataType, sizes: Sequence[Index]) -> RankedTensor:
+    unnamed = RankedTensor("", dtype, tuple(sizes))
     return replace(
         unnamed, name=block.add(f"tensor.empty({', '.join(unnamed.dynamic_sizes)}) : {unnamed.type}")
     )
@@ -84,7 +86,7 @@ def _empty(block: Block, dtype: DataType, sizes: Sequence[Index]) -> Tensor:
 
 def _generic(
     block: Block, reads: Sequence[Read], written: Read, depth: int, body: Callable[..., Value]
-) -> Tensor:
+) -> RankedTensor:
     (start, result_loops), name = written, block.name()
     loops = ", ".join(f"d{loop}" for loop in range(depth))
     maps = ", ".join(

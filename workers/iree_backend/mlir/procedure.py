@@ -15,8 +15,8 @@ from workers.iree_backend.mlir.arrays import Array, Bindings, Variable
 from workers.iree_backend.mlir.block import Block
 from workers.iree_backend.mlir.dispatch import WORKGROUP, dispatch, export, own_buffer
 from workers.iree_backend.mlir.elements import INDEX, INT64, bytes_of, stored
-from workers.iree_backend.mlir.listing import Body, Listing, signature
-from workers.iree_backend.mlir.loops import Tensor
+from workers.iree_backend.mlir.listing import Listing, Written, signature
+from workers.iree_backend.mlir.loops import RankedTensor
 from workers.iree_backend.mlir.sizes import Index, ravel
 from workers.iree_backend.mlir.value import Value
 
@@ -60,7 +60,7 @@ class LoopWriter:
 
     # Arrays, on the host.
 
-    def array(self, tensor: Tensor) -> Array:
+    def array(self, tensor: RankedTensor) -> Array:
         shape = [size.to(INT64) if isinstance(size, Value) else self.number(size) for size in tensor.sizes]
         return Array(self._bindings, tensor.dtype, tensor.dims, shape, tensor.name)
 
@@ -137,7 +137,7 @@ class LoopWriter:
                 yield number
         self._launch(body, groups)
 
-    def _launch(self, body: Body, groups: Value) -> None:
+    def _launch(self, body: Written, groups: Value) -> None:
         name, bindings = f"{self._name}_{self.block.prefix}_{len(self.functions)}", self._bindings
         read = [array for array in bindings.memories if array.name]
         written = [array for array in bindings.memories if not array.name]

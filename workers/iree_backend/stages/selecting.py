@@ -8,7 +8,7 @@ import onnx_ir as ir
 from passes.graph.edges import operands
 from passes.shapes import ShapeAnalysis, Symbol
 from workers.iree_backend.kernels.families.kernel import Kernel, Sealed
-from workers.iree_backend.kernels.families.rows import Rows
+from workers.iree_backend.kernels.families.rows import RowKernel
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
 from workers.iree_backend.kernels.writing.terms import Term, load, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
@@ -70,7 +70,7 @@ def _needed(graph: ir.Graph, kernels: list[Kernel], computed: dict[ir.Value, Vie
             dict.fromkeys(result.maker for result, term in kernel.results.items() if term in used)
         )
         kernel.results = {result: term for result, term in kernel.results.items() if result in seen}
-        if isinstance(kernel, Rows):
+        if isinstance(kernel, RowKernel):
             kernel.lengthen_rows()
     handed_over = {value: view for value, view in computed.items() if value in seen}
     return Selected([kernel for kernel in kernels if kernel.results], handed_over, kept)

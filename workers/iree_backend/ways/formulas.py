@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workers.iree_backend.mlir import loops
 from workers.iree_backend.mlir.elements import INDEX
-from workers.iree_backend.mlir.loops import Tensor
+from workers.iree_backend.mlir.loops import RankedTensor
 from workers.iree_backend.mlir.sizes import Index
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.generating import CodeSite, CodeWay, NodeCode
@@ -48,7 +48,7 @@ def plain(function: Callable[..., Value]) -> Element:
     return lambda _site, *operands: function(*operands)
 
 
-def _broadcast_sizes(site: CodeSite, given: Mapping[int, Tensor]) -> list[Index]:
+def _broadcast_sizes(site: CodeSite, given: Mapping[int, RankedTensor]) -> list[Index]:
     sizes: list[Index] = []
     for axis, static in enumerate(site.dims(site.result), -site.rank(site.result)):
         spanning = {

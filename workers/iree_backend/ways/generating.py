@@ -13,7 +13,7 @@ from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.block import Block
 from workers.iree_backend.mlir.elements import tensor_type
 from workers.iree_backend.mlir.listing import signature
-from workers.iree_backend.mlir.loops import Tensor
+from workers.iree_backend.mlir.loops import RankedTensor
 from workers.iree_backend.ways.entry import Way
 from workers.iree_backend.ways.narrow import held_as
 from workers.iree_backend.ways.site import Site
@@ -53,14 +53,14 @@ class CodeSite(Site):
             if value is not None
         }
 
-    def tensor(self, position: int) -> Tensor:
+    def tensor(self, position: int) -> RankedTensor:
         value = self[position]
         return loops.measured(self.block, f"%operand{position}", held_as(self.dtype(value)), self.dims(value))
 
-    def tensors(self) -> list[Tensor | None]:
+    def tensors(self) -> list[RankedTensor | None]:
         return [self.tensor(at) if self.has(at) else None for at in range(len(self.node.inputs))]
 
-    def returning(self, *results: Tensor | Array) -> str:
+    def returning(self, *results: RankedTensor | Array) -> str:
         """All that the block holds, as a function."""
         names = []
         for result, output in zip(results, self.node.outputs, strict=True):
@@ -94,7 +94,7 @@ class Iree(CodeWay):
 class Loops(CodeWay):
     """Its rule writes loops over whole tensors, which IREE tiles and fuses like its own."""
 
-    rule: Callable[[CodeSite], Tensor]
+    rule: Callable[[CodeSite], RankedTensor]
 
     def apply(self, site: CodeSite) -> NodeCode:
         return NodeCode(site.returning(self.rule(site)))

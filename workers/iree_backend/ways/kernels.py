@@ -15,8 +15,9 @@ from passes.shapes import Expr, ShapeAnalysis, Unknown
 from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
 from workers.iree_backend.kernels.writing.evaluation import READABLE
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term, apply, load, number, walk
+from workers.iree_backend.kernels.writing.terms import Term, apply, load, number, walk
 from workers.iree_backend.kernels.writing.views import Buffer, Shape, UnfitError, View
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.ways.entry import Entry, Way
 from workers.iree_backend.ways.site import Site
 

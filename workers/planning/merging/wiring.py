@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from farm_runtime.bundle.control import Body, Control, Order, within
-from farm_runtime.bundle.program import Guards, Port, Program, Value
+from farm_runtime.bundle.program import Guards, Port, Program, ProgramValue
 from farm_runtime.bundle.step import ProgramStep
 from passes.needs.agreements import are_over
 from passes.needs.origins import table_lengths
@@ -77,7 +77,9 @@ class Wiring:
         ends_fit = all(backend.takes_type(self._shapes.dtype(v)) for v in (*graph.inputs, *graph.outputs))
         controls_fit = all(isinstance(item, int) or item.is_plain for item in within(order or ()))
         return Program(
-            values=tuple(Value(name=v.name or "", dtype=self._dtype(v)) for v in self._numbering.values),
+            values=tuple(
+                ProgramValue(name=v.name or "", dtype=self._dtype(v)) for v in self._numbering.values
+            ),
             inputs=inputs,
             outputs=outputs,
             steps=steps,

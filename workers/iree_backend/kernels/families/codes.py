@@ -8,7 +8,7 @@ from onnx_ir import DataType
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, loads
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
@@ -105,7 +105,7 @@ class Codes:
 
     def multiply(
         self,
-        code: Code,
+        code: KernelCode,
         staged: Pointer,
         pitch: Value,
         rows: Value,
@@ -123,7 +123,12 @@ class Codes:
                 add(code, starts, blocks, panel, places)
 
     def _of_floats(
-        self, code: Code, rows: Sequence[Pointer], blocks: Value, panel: Pointer, places: Sequence[Pointer]
+        self,
+        code: KernelCode,
+        rows: Sequence[Pointer],
+        blocks: Value,
+        panel: Pointer,
+        places: Sequence[Pointer],
     ) -> None:
         tile = self.tile
         totals = tile.zeros(code, len(rows))
@@ -141,7 +146,12 @@ class Codes:
             place.store(place.load(tile.lanes) + total)
 
     def _of_integers(
-        self, code: Code, rows: Sequence[Pointer], blocks: Value, panel: Pointer, places: Sequence[Pointer]
+        self,
+        code: KernelCode,
+        rows: Sequence[Pointer],
+        blocks: Value,
+        panel: Pointer,
+        places: Sequence[Pointer],
     ) -> None:
         tile, chunks = self.tile, self.block // self.chunk
         words, element = self.words // chunks, tile.dot.activations

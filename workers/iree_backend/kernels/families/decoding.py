@@ -68,10 +68,10 @@ class Decoding(Sealed, Attention):
         return self.blocks * self.shares, heads, batch
 
     def write(self, frame: Frame) -> None:
-        _Share(self, frame).write()
+        _KeyShare(self, frame).write()
 
 
-class _Share(Workgroup):
+class _KeyShare(Workgroup):
     def __init__(self, kernel: Decoding, frame: Frame) -> None:
         code, (number, _, batch) = frame.code, frame.workgroup
         self.own, self.shares = kernel, code.size(kernel.shares)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from passes.symbolic.expr import ONE, ZERO
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.mlir.elements import FLOAT
@@ -39,7 +39,7 @@ class Head:
     pitch: int
 
     @property
-    def code(self) -> Code:
+    def code(self) -> KernelCode:
         return self.frame.code
 
     def at(self, row: Index, span: Span, known: dict[Term, Value] | None = None) -> Evaluation:

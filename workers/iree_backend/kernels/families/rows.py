@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, Grid, Kernel, ceil, typical
-from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import REDUCTIONS, Term, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
@@ -25,7 +25,7 @@ _NEUTRAL = {"sum": 0, "mean": 0, "top": -math.inf, "greatest": -math.inf, "least
 
 
 @dataclass(eq=False, kw_only=True)
-class Rows(Kernel):
+class RowKernel(Kernel):
     """It reduces each row, if `reduces`; or with a `run`, each column of so many rows in turn."""
 
     family = "rows"
@@ -59,7 +59,7 @@ class Rows(Kernel):
         is_settled = self.reduces or space[0] * space[1] != self.rows * self.columns
         if is_settled and space != (self.rows, self.columns, self.run):
             raise UnfitError("it reduces along other axes than the kernel does")
-        moved = Rows(cpu=self.cpu, rows=space[0], columns=space[1], reduces=True, run=space[2])
+        moved = RowKernel(cpu=self.cpu, rows=space[0], columns=space[1], reduces=True, run=space[2])
         moved.results = {
             result: own if self.reduces else own.reshaped(space[:2]) for result, own in self.results.items()
         }
@@ -181,7 +181,7 @@ def _passes(roots: Sequence[Term]) -> list[list[Term]]:
     return [passes[number] for number in sorted(passes)]
 
 
-def _neutral(code: Code, term: Term, lanes: int, steps: Expr) -> Value:
+def _neutral(code: KernelCode, term: Term, lanes: int, steps: Expr) -> Value:
     """A mean is taken in float64, so that of equal numbers is that number. A norm magnifies any error in it."""
     is_long = term.op == "sum" and (steps.constant is None or steps.constant > _LONGEST_FLOAT_SUM)
     return code.constant(_NEUTRAL[term.op], DOUBLE if is_long or term.op == "mean" else FLOAT, lanes)
@@ -194,7 +194,7 @@ def _combined(term: Term, total: Value, value: Value) -> Value:
     return end if term.op == "top" else keeping_nan(end, value)
 
 
-def _finished(code: Code, term: Term, total: Value, count: Index) -> Value:
+def _finished(code: KernelCode, term: Term, total: Value, count: Index) -> Value:
     """The mean of nothing is 0, as onnxruntime's is."""
     if term.op == "mean":
         total *= 1 / code.number(greater(count, 1)).to(DOUBLE)

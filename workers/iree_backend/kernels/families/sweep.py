@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.mlir.elements import bytes_of
 from workers.iree_backend.mlir.llvm import Pointer
 from workers.iree_backend.mlir.sizes import Index, ceiling, greater, lesser
@@ -35,7 +35,7 @@ class Sweep:
 
     def write(
         self,
-        code: Code,
+        code: KernelCode,
         inputs: Pointer,
         rows: Value,
         taps: Value,
@@ -74,7 +74,7 @@ class Sweep:
             for place, total in zip(tile.places(sums + first * pitch, height, pitch), totals, strict=True):
                 place.store(total)
 
-    def _cover(self, code: Code, rows: Value) -> Iterator[tuple[Index, Index, int]]:
+    def _cover(self, code: KernelCode, rows: Value) -> Iterator[tuple[Index, Index, int]]:
         """Covers the rows with tiles, and yields each one's number, first row and height. The last may overhang.
 
         Some are a row shorter than the rest: one much shorter would have too few sums to hide an add's latency.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onnx_ir import DataType
 
 from workers.iree_backend.kernels.cpus import Cpu, Dot
-from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.mlir.elements import FLOAT, INT32
 from workers.iree_backend.mlir.fast_functions import fma
 from workers.iree_backend.mlir.llvm import Pointer, hidden, intrinsic
@@ -46,7 +46,7 @@ class Tile:
         """How many weights one step reads."""
         return self.width * self.dot.group
 
-    def zeros(self, code: Code, rows: int) -> list[Value]:
+    def zeros(self, code: KernelCode, rows: int) -> list[Value]:
         kind = (DataType.INT16, 2 * self.lanes) if self.dot.widening else (self.dot.total, self.lanes)
         return [code.constant(0, *kind)] * (rows * self.vectors)
 
@@ -68,7 +68,7 @@ class Tile:
 
     def multiply(
         self,
-        code: Code,
+        code: KernelCode,
         sums: list[Value],
         rows: Sequence[Pointer],
         stride: Index,

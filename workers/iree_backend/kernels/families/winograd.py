@@ -17,7 +17,7 @@ from passes.shapes import Expr
 from passes.symbolic.expr import product
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.sliding import Slide, both
-from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
@@ -100,7 +100,7 @@ class _Transform(Kernel):
         for patch in code.range(0, across):
             yield frame.workgroup[0] * across + patch, image, [line * step, patch * step]
 
-    def _padding(self, code: Code) -> Pointer:
+    def _padding(self, code: KernelCode) -> Pointer:
         """A pixel of zeros."""
         lanes, channels = self.cpu.lanes, typical(self.source.shape[3])
         padding = code.scratch(FLOAT, channels + lanes)
@@ -179,7 +179,7 @@ class FromPoints(_Transform):
                         own,
                     )
 
-    def _transform(self, code: Code, row: Pointer, sums: Pointer) -> Value:
+    def _transform(self, code: KernelCode, row: Pointer, sums: Pointer) -> Value:
         """Returns the sum of all the results, which is finite only if each of them is."""
         lanes, channels = self.cpu.lanes, typical(self.columns)
         points, total = self.scheme.points, [code.constant(0, FLOAT, lanes)]

@@ -17,8 +17,9 @@ from workers.iree_backend.kernels.families.sliding import Slide
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
+from workers.iree_backend.kernels.writing.terms import Term, load
 from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.mlir.elements import FLOAT
 
 _FEW_CHANNELS = 4
 _SCHEMES = {"direct": None, "winograd-4x4": winograd.SMALL, "winograd-6x6": winograd.LARGE}

@@ -7,7 +7,7 @@ from passes.shapes import Expr
 from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.cpus import Cpu
 from workers.iree_backend.kernels.families.kernel import Kernel
-from workers.iree_backend.kernels.families.rows import Rows
+from workers.iree_backend.kernels.families.rows import RowKernel
 from workers.iree_backend.kernels.writing.terms import Term, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View, inverse
 
@@ -31,7 +31,7 @@ class KernelPlanner:
         first, self.alternatives[signature] = len(self.kernels), tuple(alternatives)
         yield self._choices.get(signature, "")
         for kernel in self.kernels[first:]:
-            kernel.signature = "" if isinstance(kernel, Rows) else signature
+            kernel.signature = "" if isinstance(kernel, RowKernel) else signature
 
     def add(self, kernel: Kernel, first: Term, shape: Sequence[Expr]) -> View:
         """Returns its first result."""
@@ -73,7 +73,7 @@ class KernelPlanner:
             with contextlib.suppress(UnfitError):
                 fused = self.kernels[level].fused(term, physical, reduced)
         if fused is None:
-            kernel = Rows(cpu=self.cpu, rows=product(physical[:-1]), columns=product(physical[-1:]))
+            kernel = RowKernel(cpu=self.cpu, rows=product(physical[:-1]), columns=product(physical[-1:]))
             fused, level = kernel.fused(term, physical, reduced), len(self.kernels)
             self.kernels.append(kernel)
         return View.whole(self._result(level, fused, product(kept)), kept).transposed(inverse(order))

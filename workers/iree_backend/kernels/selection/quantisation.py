@@ -5,8 +5,9 @@ from typing import Self
 
 import onnx_ir as ir
 
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term, apply
+from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError
+from workers.iree_backend.mlir.elements import FLOAT
 
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 

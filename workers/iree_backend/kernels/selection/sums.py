@@ -10,8 +10,9 @@ from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.multiplying import Factors, multiplied
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
 from workers.iree_backend.kernels.selection.quantisation import BYTES, Quantised
-from workers.iree_backend.kernels.writing.terms import FLOAT, INT32, Term, load
+from workers.iree_backend.kernels.writing.terms import Term, load
 from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.mlir.elements import FLOAT, INT32
 
 _MOST_BYTE_PRODUCTS = (1 << 31) // 255**2
 _MOST_BYTE_PRODUCTS_IN_A_FLOAT = (1 << 24) // 255**2

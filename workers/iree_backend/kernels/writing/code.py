@@ -17,7 +17,7 @@ AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree
 """IREE only lowers a function with this attribute to LLVM, with no code generation of its own."""
 
 
-class Code(Block):
+class KernelCode(Block):
     def __init__(self) -> None:
         super().__init__()
         self.stack_bytes = 0
@@ -77,7 +77,7 @@ def _shared_function(
     write: Callable[..., None], record: object, pointees: tuple[Element | None, ...]
 ) -> tuple[str, str]:
     """Its name and its text. `pointees` has what each argument points to, or None for an integer."""
-    code = Code()
+    code = KernelCode()
     own = [Value(code, code.name(), ADDRESS if pointee else INT64) for pointee in pointees]
     write(
         record,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onnx_ir import DataType
 
 from passes.symbolic.expr import ONE, ZERO
-from workers.iree_backend.kernels.writing.code import Code
+from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import Axis, Buffer, View
 from workers.iree_backend.mlir.elements import BOOL, FLOAT, INT32, INT64, UINT8, stored
@@ -46,7 +46,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 class Frame:
     """What a kernel's body is written in: its code, its buffers, and which of its workgroups this is."""
 
-    code: Code
+    code: KernelCode
     pointers: Mapping[Buffer, Pointer]
     workgroup: tuple[Value, Value, Value]
 

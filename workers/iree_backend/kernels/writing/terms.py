@@ -10,8 +10,8 @@ import onnx_ir as ir
 from passes.shapes import Expr
 from passes.symbolic.expr import ZERO
 from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.mlir.elements import BOOL, FLOAT
 
-FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
 REDUCTIONS = ("sum", "mean", "top", "greatest", "least")
 """The top is the greatest of the elements that are not NaN. It is faster, and enough for a softmax."""
 

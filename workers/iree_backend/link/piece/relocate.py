@@ -31,7 +31,7 @@ from workers.iree_backend.link.piece.successions import allow_successions
 from workers.iree_backend.link.routines import packed_finder
 from workers.iree_backend.mlir.contexts import new_context
 from workers.iree_backend.mlir.locations import nodes_at
-from workers.messages.results import Kernel, Piece
+from workers.messages.results import CompiledKernel, Piece
 
 _KEY_DATA_OPERAND = {"io_parameters.load": 9, "io_parameters.gather": 7}
 _DEVICE_QUERY, _CPU_DEVICES = '"hal.device.id"', '"local*"'
@@ -75,7 +75,7 @@ class ShardModule:
         ]
         return None if None in sizes else sum(filter(None, sizes))
 
-    def kernels(self) -> tuple[Kernel, ...]:
+    def kernels(self) -> tuple[CompiledKernel, ...]:
         found: dict[tuple[str, int | None], set[int]] = {}
         for callee, call in self._calls_of_main():
             if callee == ops.DISPATCH:
@@ -84,7 +84,7 @@ class ShardModule:
                 name = self._kernel_name(call.operands[2])
                 found.setdefault((name, workgroups), set()).update(nodes_at(str(call.location)))
         return tuple(
-            Kernel(name=name, workgroups=count, nodes=tuple(sorted(nodes)))
+            CompiledKernel(name=name, workgroups=count, nodes=tuple(sorted(nodes)))
             for (name, count), nodes in found.items()
         )
 

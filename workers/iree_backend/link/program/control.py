@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 
 from farm_runtime.bundle.control import Body, Branch, Loop, Rows
-from farm_runtime.bundle.segments import Block, Compound
+from farm_runtime.bundle.segments import Compound, ProgramBlock
 from workers.iree_backend.link.conventions import BUFFER, LIST, VIEW, body_guard
 from workers.iree_backend.link.program.writer import VmWriter, element_of, passed, views
 from workers.iree_backend.mlir.listing import signature
@@ -31,21 +31,21 @@ class _ControlWriter(VmWriter):
         super().__init__()
         self._guarded = guarded
 
-    def block(self, block: Block, body: Body | None = None) -> None:
+    def block(self, block: ProgramBlock, body: Body | None = None) -> None:
         if body and body.number in self._guarded:
             self.run(body_guard(body.number), [])
         for part in block:
             assert part.function is not None
             self.run(part.function, views(part.inputs), views(part.outputs))
 
-    def branch(self, branch: Branch, blocks: Sequence[Block]) -> None:
+    def branch(self, branch: Branch, blocks: Sequence[ProgramBlock]) -> None:
         self.verbatim(f"vm.cond_br {self._condition(branch.condition)}, ^side0, ^side1")
         for side, block in enumerate(blocks):
             self.verbatim(f"^side{side}:")
             self.block(block, branch.bodies[side])
             self.give(views(branch.results[side]))
 
-    def loop(self, loop: Loop, block: Block) -> None:
+    def loop(self, loop: Loop, block: ProgramBlock) -> None:
         def go_round(turn: str, condition: int | None, state: Iterable[int]) -> None:
             operands = [(turn, "i64"), (self._condition(condition), "i32"), *views(list(state))]
             self.verbatim(f"vm.br ^head({passed(operands)})")

@@ -32,7 +32,7 @@ class _Input:
 
 
 @dataclass(frozen=True)
-class Gate:
+class CallGate:
     """It holds no fixed size, since the variants of several sizes share one module. Those are in its stamp."""
 
     inputs: tuple[_Input, ...]
@@ -84,7 +84,7 @@ class Gate:
 
 
 class _GateWriter(VmWriter):
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: CallGate) -> None:
         super().__init__()
         self._gate = gate
         self._globals = {name: f"@farm.size{number}" for number, (name, _) in enumerate(gate.symbols)}

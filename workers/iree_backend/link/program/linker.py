@@ -20,7 +20,7 @@ from workers.iree_backend.link.conventions import (
 from workers.iree_backend.link.program import reports
 from workers.iree_backend.link.program.control import compound_function
 from workers.iree_backend.link.program.cpu_check import REQUIRE_CPU, cpu_test
-from workers.iree_backend.link.program.gate import UNGUARDED, Gate
+from workers.iree_backend.link.program.gate import UNGUARDED, CallGate
 from workers.iree_backend.link.program.imports import IMPORTS
 from workers.iree_backend.link.program.slots import assign_slots
 from workers.iree_backend.link.program.tensors import tensor_routines
@@ -37,7 +37,7 @@ def link_text(
     compounds: Sequence[Compound] = (),
     *,
     target: Target | None = None,
-    gate: Gate | None = None,
+    gate: CallGate | None = None,
 ) -> str:
     """A module that exports `functions`, the `compounds` that call them, and each piece alone.
 

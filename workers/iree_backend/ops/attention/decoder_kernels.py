@@ -6,8 +6,9 @@ from passes.symbolic.expr import extremum, product
 from workers.iree_backend.kernels.families.caching import Caching, Rotary
 from workers.iree_backend.kernels.families.decoding import Decoding, Merging
 from workers.iree_backend.kernels.families.turn import Turn
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term, apply, load, number
+from workers.iree_backend.kernels.writing.terms import Term, apply, load, number
 from workers.iree_backend.kernels.writing.views import UnfitError, View, static
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.ways.kernels import KernelSite, as_float
 
 _PAST, _LASTS, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS, _SINK = 3, 5, 6, 7, 8, 9, 10, 11

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from workers.iree_backend.kernels.writing.terms import BOOL, Term, apply, number, walk
+from workers.iree_backend.kernels.writing.terms import Term, apply, number, walk
 from workers.iree_backend.kernels.writing.views import Shape, UnfitError
+from workers.iree_backend.mlir.elements import BOOL
 from workers.iree_backend.ways.kernels import AsTerm, AsView, KernelSite, Knowledge, follows_kernel
 
 _MOST_TERMS = 48

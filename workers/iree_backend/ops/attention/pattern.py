@@ -9,8 +9,9 @@ import onnx_ir as ir
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.families.attention import Attention, Filler
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
+from workers.iree_backend.kernels.writing.terms import Term, load
 from workers.iree_backend.kernels.writing.views import Shape, UnfitError, View, static
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.ops.attention.masks import spelt_out
 from workers.iree_backend.ways.kernels import AsTerm, KernelSite, Knowledge, as_float
 

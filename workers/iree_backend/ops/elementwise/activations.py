@@ -5,8 +5,9 @@ import math
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from workers.iree_backend.kernels.writing.terms import BOOL, Term, apply
+from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.mlir import functions
+from workers.iree_backend.mlir.elements import BOOL
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.elementwise.arithmetic import clipped
 from workers.iree_backend.ops.elementwise.casts import cast

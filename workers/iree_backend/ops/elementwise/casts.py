@@ -3,8 +3,9 @@
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term
+from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways import narrow
 from workers.iree_backend.ways.entry import Entry

@@ -4,7 +4,8 @@ import math
 import operator
 from collections.abc import Callable
 
-from workers.iree_backend.kernels.writing.terms import BOOL, Term, apply
+from workers.iree_backend.kernels.writing.terms import Term, apply
+from workers.iree_backend.mlir.elements import BOOL
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula, plain

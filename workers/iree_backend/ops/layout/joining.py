@@ -7,9 +7,10 @@ from functools import partial
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.families.joining import Joining
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term, load
+from workers.iree_backend.kernels.writing.terms import Term, load
 from workers.iree_backend.kernels.writing.views import UnfitError, View, inverse, static
 from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree

@@ -12,9 +12,10 @@ from workers.iree_backend.kernels.cpus import FLOATS, Cpu
 from workers.iree_backend.kernels.families.blocked import BlockedProduct
 from workers.iree_backend.kernels.families.codes import CodePacking, Codes
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.terms import FLOAT, INT32, Term, load
+from workers.iree_backend.kernels.writing.terms import Term, load
 from workers.iree_backend.kernels.writing.views import UnfitError, View
-from workers.iree_backend.mlir.loops import Tensor
+from workers.iree_backend.mlir.elements import FLOAT, INT32
+from workers.iree_backend.mlir.loops import RankedTensor
 from workers.iree_backend.ops.attention.heads import clamped, columns, width_of
 from workers.iree_backend.ways.entry import Entry, give_entry
 from workers.iree_backend.ways.generating import CodeSite, Loops
@@ -85,7 +86,7 @@ def _at_run_time(site: RewriteSite, weight: ir.Value) -> ir.Value:
     return result
 
 
-def _behind_a_barrier(site: CodeSite) -> Tensor:
+def _behind_a_barrier(site: CodeSite) -> RankedTensor:
     weight = site.tensor(0)
     return replace(weight, name=site.block.add(f"util.optimization_barrier {weight.name} : {weight.type}"))
 

@@ -6,8 +6,9 @@ from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.quantisation import BYTES, Quantised, requantised
 from workers.iree_backend.kernels.selection.sums import sums_of_integers
-from workers.iree_backend.kernels.writing.terms import BOOL, FLOAT, INT32, Term, apply, load, number
+from workers.iree_backend.kernels.writing.terms import Term, apply, load, number
 from workers.iree_backend.kernels.writing.views import UnfitError, View
+from workers.iree_backend.mlir.elements import BOOL, FLOAT, INT32
 from workers.iree_backend.ways.kernels import KernelSite, as_float
 
 

@@ -17,7 +17,7 @@ from workers.iree_backend.mlir import loops
 from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.block import Block
 from workers.iree_backend.mlir.elements import INT64
-from workers.iree_backend.mlir.loops import Tensor
+from workers.iree_backend.mlir.loops import RankedTensor
 from workers.iree_backend.mlir.sizes import Index
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import around, read_axes
@@ -142,7 +142,7 @@ def _shifted_sum(site: RewriteSite) -> Replacement:
     return op("Slice", sums, [is_reversed], op("Add", site.size(x, along), is_reversed), [along])
 
 
-def _folded(site: CodeSite, step: Callable[[Value, Value], Value]) -> Tensor:
+def _folded(site: CodeSite, step: Callable[[Value, Value], Value]) -> RankedTensor:
     block, x = site.block, site.tensor(0)
     op, axes = site.node.op_type, _reduced_axes(site) or []
     running = DataType.FLOAT if x.dtype in (DataType.FLOAT16, DataType.BFLOAT16) else x.dtype

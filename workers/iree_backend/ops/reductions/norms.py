@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.shapes import Expr
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term, apply
+from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError, View
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.ops.reductions.folds import reduced_operand
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generating import Iree

@@ -12,8 +12,9 @@ from workers.iree_backend.kernels.families.kernel import ceil
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.quantisation import BYTES
 from workers.iree_backend.kernels.selection.sums import over_windows
-from workers.iree_backend.kernels.writing.terms import FLOAT, Term
+from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.ops.reductions.folds import mean_or_sum
 from workers.iree_backend.ops.windows.geometries import of_pool
 from workers.iree_backend.ways.entry import Entry
