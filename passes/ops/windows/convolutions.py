@@ -88,6 +88,30 @@ def _causal_needs(view: NodeView) -> Needs:
     yield from fits(view[3], (batch, channels, (window - 1) * view.attribute("dilation", 1)))
 
 
+def _col2im_shape(view: NodeView) -> Output:
+    (batch, rows, *_), image, block = view.shape(0, 3), view.sizes(1), view.constants(2)
+    windows(view, image, block or [1] * len(image))  # It raises if the attributes are for another rank.
+    channels = rows // math.prod(block) if block and min(block) > 0 else None
+    return Output(view.dtype(), [batch, channels, *image])
+
+
+def _col2im_needs(view: NodeView) -> Needs:
+    """A column for each place of the block in the image, and whole blocks in each column."""
+    image, block = view.integers(1), view.numbers(2)
+    if image is None or block is None:
+        return
+    places = [
+        (length + before + after - window) // stride + 1
+        for length, stride, window, before, after in windows(view, image, block)
+    ]
+    yield from equal(len(view[0]), 3, "the columns must have three dims")
+    for count in places:
+        yield from at_most(1, count, "the image is too small for the block")
+    yield from equal(view[0][2], product(places), "there must be a column for each place of the block")
+    yield from multiple(view[0][1], math.prod(block), "the length of a column")
+    yield from at_most(1, view[0][1], "a column must not be empty")
+
+
 def convolution(
     names: str, shape: ShapeRule | None, needs: NeedsRule | None, weights: int = 1, **rest: Any
 ) -> Op:
@@ -118,5 +142,5 @@ RECORDS = (
     Op("CausalConvWithState", BY_ONNX, _causal_needs),
     convolution("DeformConv", BY_ONNX, NOT_COMPILED),
     convolution("FusedConv", _conv_shape, NOT_COMPILED, domain=MICROSOFT, factors=2),
-    Op("Col2Im", BY_ONNX, NOT_COMPILED, deciding=(1, 2)),
+    Op("Col2Im", _col2im_shape, _col2im_needs, deciding=(1, 2)),
 )

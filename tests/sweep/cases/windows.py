@@ -1,6 +1,7 @@
 """Ops that slide along an image or a signal, with their attributes in seeded combinations."""
 
 import itertools
+import math
 import random
 
 import numpy as np
@@ -17,7 +18,7 @@ _ROUNDINGS = ("ceil", "floor", "round_prefer_ceil", "round_prefer_floor")
 
 
 def cases():
-    for family in (_pools, _convolutions, _resizes, _pads, _sampling):
+    for family in (_pools, _convolutions, _resizes, _pads, _sampling, _columns):
         yield from family()
 
 
@@ -186,10 +187,22 @@ def _sampling():
         )
     rois = np.array([[0, 0, 0, 4, 3], [1, 1.5, 0.5, 3, 3]], F32)
     yield Case("y = MaxRoiPool<pooled_shape = [2, 2]>(x, r)", {"x": feeds["x"], "r": rois})
-    for how, blocks in (
-        ("", 12),
-        ("<strides = [2, 1], pads = [1, 0, 1, 0]>", 12),
-        ("<dilations = [1, 2]>", 9),
-    ):
-        sizes = {"image": ints(4, 5), "block": ints(2, 2)}
-        yield Case(f"y = Col2Im{how}(x, image, block)", {"x": normal(1, 8, blocks)}, sizes, floor=1)
+
+
+def _columns():
+    for number in range(12):
+        draw, dtype = random.Random(f"Col2Im{number}"), F32 if number % 4 else F16
+        count = draw.choice([1, 2, 2, 3])
+        block, strides, dilations = ([draw.randint(1, most) for _ in range(count)] for most in (3, 3, 2))
+        image, pads = draw.sample(range(5, 9), count), [draw.randint(0, 2) for _ in block * 2]
+        places = math.prod(
+            (image[at] + pads[at] + pads[count + at] - (block[at] - 1) * dilations[at] - 1) // strides[at] + 1
+            for at in range(count)
+        )
+        how = written({"strides": strides, "dilations": dilations, "pads": pads})
+        columns = normal(2, 3 * math.prod(block), places, dtype=dtype)
+        sizes = {"image": ints(*image), "block": ints(*block)}
+        yield Case(f"y = Col2Im{how}(x, image, block)", {"x": columns}, sizes, number % 2 == 1, floor=1)
+    like = {"like": [normal(4, 5), normal(6, 3)], "x": [normal(1, 8, 12), normal(1, 8, 10)]}
+    nodes = "image = Shape(like)  y = Col2Im(x, image, block)"
+    yield Case(nodes, like, {"block": ints(2, 2)}, dynamic=True, open_inputs=2, floor=1)

@@ -1,5 +1,12 @@
 """Ops that move along the axes of an image or a signal."""
 
-from workers.iree_backend.ops.windows import convolutions, fourier, pools, resize, sampling
+from workers.iree_backend.ops.windows import col2im, convolutions, fourier, pools, resize, sampling
 
-ENTRIES = convolutions.ENTRIES | fourier.ENTRIES | pools.ENTRIES | resize.ENTRIES | sampling.ENTRIES
+ENTRIES = (
+    col2im.ENTRIES
+    | convolutions.ENTRIES
+    | fourier.ENTRIES
+    | pools.ENTRIES
+    | resize.ENTRIES
+    | sampling.ENTRIES
+)
