@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.clustering.live import describe
-from passes.graph.control import Turns, handed_on, is_idle, is_read, named_bodies, turns_of
+from passes.graph.control import Turns, handed_on, is_idle, named_bodies, turns_of
+from passes.graph.edges import is_read
 from passes.shapes import ShapeAnalysis
 from passes.symbolic.info import known_condition
 

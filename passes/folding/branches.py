@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from passes.folding.editor import Editor, detach
+from passes.graph.control import is_control
 from passes.graph.edges import bodies, canonical_order, nested_nodes
 from passes.shapes import ShapeAnalysis
 from passes.symbolic.info import known_condition
@@ -11,9 +12,8 @@ from passes.symbolic.info import known_condition
 def inline_known_branches(order: list[ir.Node], analysis: ShapeAnalysis, editor: Editor) -> bool:
     """Works through `order` and the bodies in it. Returns whether the graph changed."""
     changed = False
-    holders = [node for node in order if node.op_type in ("If", "Loop", "Scan") and not node.domain]
     taken: list[tuple[ir.Node, ir.Graph]] = []
-    for node in holders:
+    for node in filter(is_control, order):
         condition = node.inputs[0] if node.op_type == "If" else None
         known = None if condition is None else known_condition(analysis.info(condition))
         if known is None:

@@ -6,7 +6,7 @@ from passes.folding.branches import inline_known_branches
 from passes.folding.editor import Editor, detach
 from passes.folding.no_ops import drop_empty_operands, passed_on
 from passes.folding.operands import is_symbolic, rebuild_operands, settle_reshape, spell_out_stretches
-from passes.graph.edges import bodies, canonical_order, constant_of, nested_nodes, operands
+from passes.graph.edges import bodies, canonical_order, constant_of, is_read, nested_nodes, operands
 from passes.ops import Trait, op_name, record_of
 from passes.shapes import ShapeAnalysis
 from passes.shapes.least_sizes import least_sizes
@@ -54,12 +54,12 @@ class _Sweep:
         for node in removed:
             _release(node)
         for node in reversed(order):
-            if not any(map(_is_used, node.outputs)) or self._rewrite(node):
+            if not any(map(is_read, node.outputs)) or self._rewrite(node):
                 _release(node)
                 removed.append(node)
         graph.remove(removed)
         for name, value in list(graph.initializers.items()):
-            if not _is_used(value) and not value.is_graph_input():
+            if not is_read(value) and not value.is_graph_input():
                 del graph.initializers[name]
 
     def _rewrite(self, node: ir.Node) -> bool:
@@ -110,10 +110,10 @@ class _Sweep:
             info = self._analysis.info(output)
             if info.elements is not None and not info.from_weight and (array := info.array()) is not None:
                 known.append((output, array))
-            elif _is_used(output):
+            elif is_read(output):
                 return False
         for output, array in known:
-            if _is_used(output):
+            if is_read(output):
                 self._replace(output, self._editor.constant(node, array), node)
         return True
 
@@ -133,10 +133,6 @@ class _Sweep:
                 new = self._editor.add(node, "Identity", [new])
             new.name, new.type, new.shape = old.name, old.type, old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-
-
-def _is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
 
 
 def _can_stand_in(value: ir.Value, node: ir.Node) -> bool:

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from passes.graph.edges import is_read
 from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis
 from passes.symbolic.info import known_condition
@@ -20,7 +21,7 @@ def passed_on(node: ir.Node, analysis: ShapeAnalysis, opset: int) -> ir.Value | 
     if op == "Dropout":
         mode = node.inputs[2] if len(node.inputs) > 2 else None
         inference = opset >= 7 and (mode is None or known_condition(analysis.info(mode)) is False)
-        mask_used = any(mask.uses() or mask.is_graph_output() for mask in node.outputs[1:])
+        mask_used = any(map(is_read, node.outputs[1:]))
         return data if inference and not mask_used else None
     if op == "Transpose":
         order = list(node.attributes.get_ints("perm") or ())

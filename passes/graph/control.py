@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from passes.graph.edges import constant_of
+from passes.graph.edges import constant_of, is_read
 
 _BODIES = {
     "If": {"then_branch": "the then branch", "else_branch": "the else branch"},
@@ -91,10 +91,6 @@ def handed_on(result: ir.Value) -> ir.Value:
         return result
     source = node.inputs[0]
     return result if source is None or constant_of(source) is not None else source
-
-
-def is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
 
 
 def is_invariant(carried: CarriedValue) -> bool:

@@ -39,6 +39,17 @@ def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
             yield from nested_nodes(inner)
 
 
+def all_values(main: ir.Graph) -> list[ir.Value]:
+    """The inputs and initializers of a graph and of its bodies, then all that their nodes make."""
+    graphs = [main, *main.subgraphs()]
+    given = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
+    return given + [value for graph in graphs for node in graph for value in node.outputs]
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def operands(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, skipped ones left out, then its captured values."""
     inputs = [value for value in node.inputs if value is not None]

@@ -5,6 +5,8 @@ from typing import Self
 
 import onnx_ir as ir
 
+from passes.graph.edges import all_values
+
 
 class NamePool:
     """Hands out names that differ from each other and from those already taken."""
@@ -15,10 +17,7 @@ class NamePool:
 
     @classmethod
     def of_values(cls, main: ir.Graph) -> Self:
-        graphs = [main, *main.subgraphs()]
-        values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
-        values += [value for graph in graphs for node in graph for value in node.outputs]
-        return cls(value.name for value in values if value.name)
+        return cls(value.name for value in all_values(main) if value.name)
 
     @classmethod
     def of_nodes(cls, main: ir.Graph) -> Self:

@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from passes.folding.editor import Editor
 from passes.graph.edges import constant_of
+from passes.ops.record.op import MICROSOFT
 
 _NIBBLES = (ir.DataType.INT4, ir.DataType.UINT4)
 _BLOCKS = (16, 32, 64, 128, 256)
-_MICROSOFT = "com.microsoft"
 
 AsBytes = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 """Gives the same memory as a vector of uint8."""
@@ -26,7 +26,7 @@ def open_nibbles(model: ir.Model, as_bytes: AsBytes) -> None:
     readers = [
         node
         for node in model.graph.all_nodes()
-        if (node.domain, node.op_type) in (("", "DequantizeLinear"), (_MICROSOFT, "GatherBlockQuantized"))
+        if (node.domain, node.op_type) in (("", "DequantizeLinear"), (MICROSOFT, "GatherBlockQuantized"))
         and (data := _tensor(node, 0)) is not None
         and data.dtype in _NIBBLES
         and data.size
@@ -43,7 +43,7 @@ def open_nibbles(model: ir.Model, as_bytes: AsBytes) -> None:
         if node.domain:
             opening.gather()
         elif product := _sole_product(node):
-            model.opset_imports.setdefault(_MICROSOFT, 1)
+            model.opset_imports.setdefault(MICROSOFT, 1)
             opening.multiply(product)
         else:
             opening.dequantise()
@@ -91,7 +91,7 @@ class _Opening:
         ]
         if not self._has_middle_zero(2):
             operands.append(self._packed(self._op("Transpose", self._zero_points(2, 1)), [columns, blocks]))
-        product.domain, product.op_type = _MICROSOFT, "MatMulNBits"
+        product.domain, product.op_type = MICROSOFT, "MatMulNBits"
         product.resize_inputs(1 + len(operands))
         for place, operand in enumerate(operands, 1):
             product.replace_input_with(place, operand)

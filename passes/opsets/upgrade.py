@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from passes.folding.editor import Editor
-from passes.graph.edges import constant_of
+from passes.graph.edges import constant_of, is_read
 from passes.shapes import ShapeAnalysis, ShapeError, Unknown
 
 OLDEST_OPSET = 17
@@ -54,7 +54,7 @@ def _has_newer_form(node: ir.Node, opset: int) -> bool:
     if op == "BatchNormalization":
         return attributes.get_int("spatial", 1) == 1 and (opset >= 14 or len(node.outputs) == 1)
     if op == "Dropout":  # Its mask had the type of the data, and onnxruntime fills it otherwise.
-        return opset >= 12 or not any(mask.uses() or mask.is_graph_output() for mask in node.outputs[1:])
+        return opset >= 12 or not any(map(is_read, node.outputs[1:]))
     if op == "Resize":
         return attributes.get_string("coordinate_transformation_mode") != "tf_half_pixel_for_nn"
     return op != "Scan" or opset >= 9

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from passes.folding.editor import Editor
-from passes.graph.edges import bodies, constant_of
+from passes.graph.edges import bodies, constant_of, is_read
 from passes.ops import Trait, op_name, record_of
 from passes.shapes import ShapeAnalysis
 
@@ -52,7 +52,7 @@ class _Widening:
     def drop_unread_casts(self) -> None:
         for value in self._narrow:
             cast = value.producer()
-            if cast is not None and cast.op_type == "Cast" and not (value.uses() or value.is_graph_output()):
+            if cast is not None and cast.op_type == "Cast" and not is_read(value):
                 assert cast.graph is not None
                 cast.graph.remove(cast, safe=True)
 

@@ -2,15 +2,14 @@
 
 import onnx_ir as ir
 
+from passes.graph.edges import all_values
 from passes.shapes.analysis import ShapeAnalysis
 from passes.symbolic.answers import Unknown
 
 
 def annotate(model: ir.Model, analysis: ShapeAnalysis) -> None:
     """Sets the dtype and shape of every tensor, bodies included. A dim's name is its printed expression."""
-    graphs = [model.graph, *model.graph.subgraphs()]
-    values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
-    values += [value for graph in graphs for node in graph for value in node.outputs if value.name]
+    values = [value for value in all_values(model.graph) if value.name or value.producer() is None]
     for value, dtype, shape in [(v, analysis.dtype(v), analysis.shape(v)) for v in values]:
         if isinstance(dtype, Unknown):
             continue

@@ -13,7 +13,7 @@ from passes.graph.withheld import Withheld
 from passes.symbolic.expr import Expr
 
 MAX_ELEMENTS = 64  # contents are followed only in tensors this small
-MAX_FLOAT_CONSTANT = 8  # enough for Resize's scales
+MAX_FLOAT_CONSTANT = 8  # enough for the scales of an image's dims
 
 DT = ir.DataType
 INTEGERS = frozenset({DT.INT64, DT.INT32, DT.BOOL})  # narrower ones hold quantised weights, never sizes

@@ -6,16 +6,10 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from passes.needs import needs_of
-from passes.ops import (
-    Divisor,
-    Indices,
-    Need,
-    record_of,
-    signature_of,
-)
+from passes.ops import Divisor, Indices, Need, record_of, signature_of
 from passes.ops.record.roles import Kind, Role
 from passes.ops.record.signatures import Places, operand_at
-from passes.shapes import ShapeAnalysis, Unknown
+from passes.shapes import ShapeAnalysis
 from passes.symbolic.expr import ZERO, extremum
 from workers.check.reading.spans import SAME_ELEMENTS, span_of
 
@@ -77,7 +71,7 @@ def _passed_on(node: ir.Node, shapes: ShapeAnalysis, roles: dict[ir.Value, Role]
 
 def _term(node: ir.Node, place: int, index: Role, shapes: ShapeAnalysis) -> Role:
     """The role of an operand of the sum, difference or product that makes an index."""
-    if not index.limits or _is_float(node.outputs[0], shapes):
+    if not index.limits or shapes.view(node).is_float(0):
         return Role(Kind.OFFSET)
     least, limit = index.least, extremum("min", index.limits)
     span = span_of(node.inputs[1 - place], shapes)
@@ -128,8 +122,8 @@ def _quantised(node: ir.Node, shapes: ShapeAnalysis, roles: dict[ir.Value, Role]
 def _stored(node: ir.Node, places: Places, use: Role | None, shapes: ShapeAnalysis) -> Demands:
     """`use` is the role of the real values that the integers stand for."""
     data = node.outputs[0] if places.data is None else operand_at(node.inputs, places.data)
-    dtype = Unknown("no data") if data is None else shapes.dtype(data)
-    bits = 8 if isinstance(dtype, Unknown) or not dtype.is_integer() else dtype.bitwidth
+    dtype = None if data is None else shapes.info(data).dtype
+    bits = dtype.bitwidth if dtype is not None and dtype.is_integer() else 8
     terms = use.terms if use else 1
     if bits == 32:
         role, steps = Role(Kind.BIAS, terms=terms), _STEPS**2 * math.sqrt(terms)
@@ -157,7 +151,7 @@ def _after_integer_product(node: ir.Node, side: int, shapes: ShapeAnalysis) -> D
             return [(node.inputs[1 - side], scale if node.op_type == "Mul" else Role(Kind.BIAS, terms=terms))]
         if op == "Mul" and _is_dynamic_scale(others[0]):
             steps /= _STEPS
-        elif op not in SAME_ELEMENTS and (op != "Add" or _is_float(producer.outputs[0], shapes)):
+        elif op not in SAME_ELEMENTS and (op != "Add" or shapes.view(producer).is_float(0)):
             break
     return []
 
@@ -188,8 +182,3 @@ def _needed(need: Need) -> list[tuple[int, Role]]:
         ]
     kind = Kind.AXES if need.what == "axis" else Kind.DISTINCT_INDEX if need.are_written else Kind.INDEX
     return [(need.place, Role(kind, limits, axis))]
-
-
-def _is_float(value: ir.Value | None, shapes: ShapeAnalysis) -> bool:
-    dtype = Unknown("no value") if value is None else shapes.dtype(value)
-    return not isinstance(dtype, Unknown) and dtype.is_floating_point()

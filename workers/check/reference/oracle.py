@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx import TensorProto, helper
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
+from passes.graph.edges import all_values
 from passes.needs import needs_of
 from passes.ops import Divisor, Indices, SizeAgreement
 from passes.ops.elementwise.operators import truncates
@@ -28,10 +29,7 @@ _FILLS = (0.0, -math.inf, math.inf)
 
 def element_types(model: ir.Model, shapes: ShapeAnalysis) -> dict[str, ir.DataType]:
     """By name. No two values of a shard share one, even in different bodies."""
-    graphs = [model.graph, *model.graph.subgraphs()]
-    values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
-    values += [value for graph in graphs for node in graph for value in node.outputs]
-    types = {value.name: shapes.dtype(value) for value in values if value.name}
+    types = {value.name: shapes.dtype(value) for value in all_values(model.graph) if value.name}
     return {name: dtype for name, dtype in types.items() if not isinstance(dtype, Unknown)}
 
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from farm_runtime.bundle.control import Body, Branch, Carried, Control, Loop, Rows
 from passes.clustering.regions import needed_turns
 from passes.graph import control
-from passes.graph.control import Turns, handed_on, is_read
-from passes.graph.edges import constant_of
+from passes.graph.control import Turns, handed_on
+from passes.graph.edges import constant_of, is_read
 from passes.shapes import ShapeAnalysis, Unknown
 from passes.symbolic.info import known_condition
 from workers import backend
