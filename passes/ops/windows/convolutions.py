@@ -90,7 +90,6 @@ def _causal_needs(view: NodeView) -> Needs:
 
 def _col2im_shape(view: NodeView) -> Output:
     (batch, rows, *_), image, block = view.shape(0, 3), view.sizes(1), view.constants(2)
-    windows(view, image, block or [1] * len(image))  # It raises if the attributes are for another rank.
     channels = rows // math.prod(block) if block and min(block) > 0 else None
     return Output(view.dtype(), [batch, channels, *image])
 
