@@ -49,7 +49,8 @@ def import_shard(model: onnx.ModelProto, inputs: int, codes: Sequence[NodeCode],
         parts += _around_main(codes, kernels) if op.operation == main else []
         # Locations let a diagnostic name its node. Verifying is left to the compiler, whose message has them.
         parts.append(op.get_asm(enable_debug_info=True, use_local_scope=True, assume_verified=True))
-    return "\n".join(["module {", *parts, "}\n"])
+    # With no location of its own, IREE would name the executables after the file that holds the text.
+    return "\n".join(["module {", *parts, "} loc(unknown)\n"])
 
 
 def _around_main(codes: Sequence[NodeCode], kernels: str) -> list[str]:
