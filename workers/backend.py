@@ -1,6 +1,7 @@
 """All that the driver may ask of the back end. Its insides are in `workers.iree_backend`.
 
 A build where nothing changed imports this, so whatever needs onnx is imported only when it is called.
+That saves such a build about half a second.
 """
 
 from collections.abc import Collection
@@ -74,9 +75,9 @@ def takes_type(dtype: object) -> bool:
 
 def has_bfloats(target: Target) -> bool:
     """Whether `precision=bf16` can do anything for it."""
-    from workers.iree_backend.compile import precision
+    from workers.iree_backend.compile import recipes
 
-    return precision.has_bfloats(target)
+    return recipes.has_bfloats(target)
 
 
 def has_kernels(target: Target) -> bool:
@@ -88,10 +89,9 @@ def ladder(
     target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...], narrows: bool = False
 ) -> list["Recipe"]:
     """The recipes for a shard with these ops, from fast to gentle. If it `narrows`, the first has bfloat16 products."""
-    from workers.iree_backend.compile import precision, recipes
+    from workers.iree_backend.compile import recipes
 
-    rungs = recipes.ladder(target, ops, data_tiling=data_tiling, extra=extra)
-    return precision.with_narrowing(rungs) if narrows else rungs
+    return recipes.ladder(target, ops, data_tiling=data_tiling, extra=extra, narrows=narrows)
 
 
 def candidates(

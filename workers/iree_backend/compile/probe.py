@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import re
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -60,8 +61,6 @@ def _compiler_package() -> Path:
 
 
 def _compile(compiler: Path, flags: Sequence[str]) -> str:
-    import subprocess
-
     command = [str(compiler / "_mlir_libs" / "iree-compile"), "-", *flags]
     try:
         run = subprocess.run(

@@ -1,6 +1,6 @@
 """The flags that shards are compiled with: a ladder from fast to gentle, and the candidates for tuning."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from farm_runtime.bundle.target import Target
 from passes.ops import RECORDS
@@ -12,6 +12,8 @@ CAUTIOUS, KERNELS = "cautious", "kernels"
 
 _HEAVY = {op.rpartition("::")[2] for op, record in RECORDS.items() if record.cost >= PRODUCT_COST}
 """A shard with none of these has too little to gain from kernels of our own."""
+
+_DATA_TILED = {"Conv", "Einsum", "Gemm", "MatMul", "MatMulInteger"}
 
 _ALWAYS = (
     # By default IREE computes doubles as floats, without a word.
@@ -35,10 +37,16 @@ _IM2COL = ("--iree-global-opt-use-im2col-for-convs",)
 
 
 def ladder(
-    target: Target, ops: Collection[str] = (), *, data_tiling: bool, extra: tuple[str, ...]
+    target: Target,
+    ops: Collection[str] = (),
+    *,
+    data_tiling: bool,
+    extra: tuple[str, ...],
+    narrows: bool = False,
 ) -> list[Recipe]:
     """For a shard with these ops. Each rung is tried if the one before fails.
 
+    If it `narrows`, the first has bfloat16 products.
     Rungs of one name do the same on every target, so one of them can be checked in the place of another.
     """
     base = _base(target)
@@ -48,23 +56,35 @@ def ladder(
     recipes = [Recipe(name=name, flags=(*flags, *extra)) for name, flags in rungs.items()]
     if data_tiling and cpu_for(target.architecture, target.features) and not _HEAVY.isdisjoint(ops):
         recipes.insert(0, recipes[0].model_copy(update={"name": KERNELS, "kernels": True}))
-    return recipes
+    return _with_narrowing(recipes) if narrows else recipes
 
 
 def candidates(
     target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]
 ) -> list[Recipe]:
     """The flags worth timing on a shard whose products are IREE's own, since none of the farm's kernels fits them."""
-    if not (target.is_cpu and data_tiling) or {
-        "Conv",
-        "Einsum",
-        "Gemm",
-        "MatMul",
-        "MatMulInteger",
-    }.isdisjoint(ops):
+    if not (target.is_cpu and data_tiling) or _DATA_TILED.isdisjoint(ops):
         return []
     settings = {"default": (), "large-tiles": (*_DATA_TILING, *_LARGE_TILES, *_IM2COL)}
     return [Recipe(name=name, flags=(*_base(target), *flags, *extra)) for name, flags in settings.items()]
+
+
+def has_bfloats(target: Target) -> bool:
+    cpu = cpu_for(target.architecture, target.features)
+    return cpu is not None and cpu.bfloats is not None
+
+
+def _with_narrowing(rungs: Sequence[Recipe]) -> list[Recipe]:
+    """Only the farm's own kernels can narrow. If that fails the check, the exact ones come next.
+
+    A CPU without bfloat16 gets the same numbers by plain operations, so it can stand in for one that has it.
+    """
+    narrowing = (
+        rung.model_copy(update={"name": f"{rung.name}-bf16", "precision": "bf16"})
+        for rung in rungs
+        if rung.kernels
+    )
+    return [*narrowing, *rungs]
 
 
 def _base(target: Target) -> tuple[str, ...]:

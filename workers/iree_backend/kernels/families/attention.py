@@ -12,7 +12,7 @@ from workers.iree_backend.kernels.cpus import FLOATS
 from workers.iree_backend.kernels.families.head import Direct, Head, Tiled
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
 from workers.iree_backend.mlir.elements import FLOAT
@@ -234,7 +234,7 @@ class Workgroup:
         if kernel.filler is None:
             return
         with code.when(norm.compared("ule" if kernel.filler.hides_nan else "ole", 0)):
-            weight = Evaluation(head.frame, span=Span(0, 0))(kernel.filler.weight)
+            weight = head.frame.element(kernel.filler.weight)
             for span in code.spans(0, head.width, self.lanes):
                 total = [code.constant(0, FLOAT, span.lanes)]
                 for key in code.range(0, code.size(kernel.length), carried=total):

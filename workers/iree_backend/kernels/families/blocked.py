@@ -70,8 +70,7 @@ class BlockedProduct(Kernel):
         slab = -(-self._blocks // -(-self._blocks // (_STAGED_BYTES // _ROWS // block_bytes)))
         staged = code.scratch(UINT8, _ROWS * slab * block_bytes)
         sums = code.scratch(FLOAT, _ROWS * self._most_panels * width)
-        for at in code.range(0, panels * rows * width, width):
-            (sums + at).store(code.constant(0, FLOAT, width))
+        code.fill(sums, panels * rows * width, code.constant(0, FLOAT, width))
         for first in code.range(0, self._blocks, slab):
             blocks = lesser(self._blocks - first, slab)
             for row in code.range(0, rows):

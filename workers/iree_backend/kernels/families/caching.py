@@ -70,11 +70,8 @@ class Caching(Sealed):
 
     def write(self, frame: Frame) -> None:
         code, (block, head, batch), width = frame.code, frame.workgroup, typical(self.columns)
-        new, room, (start, _) = (
-            code.size(self.turn.new),
-            code.size(self.turn.room),
-            self.turn.bounds(frame, batch),
-        )
+        new, room = code.size(self.turn.new), code.size(self.turn.room)
+        start, _ = self.turn.bounds(frame, batch)
         number, has_place = batch * self.heads + head, self.turn.has_place(frame, batch)
         queries, *caches = (frame.pointers[result] for result in self.results)
         with code.when(block.equals(0)):
@@ -89,13 +86,8 @@ class Caching(Sealed):
                 self._put(frame, self.new[0], (batch, token, head * self.group + member), position, place)
             with code.when(has_place & (code.number(start + token) < room)):
                 for cache, term, turned in zip(caches, self.new[1:], (position, None), strict=True):
-                    self._put(
-                        frame,
-                        term,
-                        (batch, token, head),
-                        turned,
-                        cache + (number * room + start + token) * width,
-                    )
+                    place = cache + (number * room + start + token) * width
+                    self._put(frame, term, (batch, token, head), turned, place)
 
     def _carry_over(self, frame: Frame, cache: Pointer, past: View, kept: Index, end: Index) -> None:
         """What follows the new tokens is 0."""
@@ -114,8 +106,8 @@ class Caching(Sealed):
             return None
         code, position, given = frame.code, start + token, self.rotary.positions
         if given is not None:
-            first = Evaluation(frame, 0, span=Span(0, 0))(given) + token
-            own = Evaluation(frame, frame.workgroup[2], span=Span(token, 0))(given)
+            first = frame.element(given, 0, 0) + token
+            own = frame.element(given, frame.workgroup[2], token)
             position = self.turn.is_first(frame).choose(first, own)
         return lesser(greater(position, 0), code.size(self.rotary.shape[0]) - 1)
 

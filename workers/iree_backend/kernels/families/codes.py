@@ -1,5 +1,6 @@
 """Weights of a few bits each, with a scale for each block: how they are packed, and their product's inner loop."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from workers.iree_backend.kernels.families.kernel import Grid, Kernel, loads
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.writing.code import KernelCode
-from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
 from workers.iree_backend.mlir.elements import FLOAT, INT32, INT64, UINT8, bytes_of
@@ -17,7 +18,7 @@ from workers.iree_backend.mlir.fast_functions import above, fma
 from workers.iree_backend.mlir.llvm import Pointer, frozen, round_to_even
 from workers.iree_backend.mlir.sizes import Index, leftover, lesser
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.mlir.vectors import Span, over_lanes, reinterpret, shuffle
+from workers.iree_backend.mlir.vectors import over_lanes, reinterpret, shuffle
 
 _LONGEST_CHUNK = 32
 """The most that share one scale of the activations. Sums of that many 4-bit products fit in 16 bits."""
@@ -100,7 +101,7 @@ class Codes:
         scale, after = largest / 127, (place + (self.chunk_bytes - 8)).of(FLOAT)
         after.store(scale)
         # The sum is of floats, so that it carries a NaN or an infinity to the results.
-        total = over_lanes(rounded, lambda one, other: one + other)
+        total = over_lanes(rounded, operator.add)
         (after + 1).store(total * scale * (-1 if self.zero_points else -self._middle))
 
     def multiply(
@@ -123,12 +124,7 @@ class Codes:
                 add(code, starts, blocks, panel, places)
 
     def _of_floats(
-        self,
-        code: KernelCode,
-        rows: Sequence[Pointer],
-        blocks: Value,
-        panel: Pointer,
-        places: Sequence[Pointer],
+        self, code: KernelCode, rows: list[Pointer], blocks: Value, panel: Pointer, places: list[Pointer]
     ) -> None:
         tile = self.tile
         totals = tile.zeros(code, len(rows))
@@ -146,12 +142,7 @@ class Codes:
             place.store(place.load(tile.lanes) + total)
 
     def _of_integers(
-        self,
-        code: KernelCode,
-        rows: Sequence[Pointer],
-        blocks: Value,
-        panel: Pointer,
-        places: Sequence[Pointer],
+        self, code: KernelCode, rows: list[Pointer], blocks: Value, panel: Pointer, places: list[Pointer]
     ) -> None:
         tile, chunks = self.tile, self.block // self.chunk
         words, element = self.words // chunks, tile.dot.activations
@@ -167,9 +158,8 @@ class Codes:
                             for vector in range(tile.vectors)
                         ]
                         at = 4 * (word * self._steps + step)
-                        self._add(
-                            totals, weights, [tile.word((x + at).of(self.staged_element)) for x in here]
-                        )
+                        staged = [tile.word((x + at).of(self.staged_element)) for x in here]
+                        self._add(totals, weights, staged)
                 scales = self._scales(block)
                 for at, (place, total) in enumerate(zip(places, totals, strict=True)):
                     after = (here[at // tile.vectors] + (self.chunk_bytes - 8)).of(FLOAT)
@@ -241,7 +231,7 @@ class CodePacking(Kernel):
                     flipped = raw ^ 0x80808080 if codes.shift else raw
                     (place + (word * width + lane)).store(flipped)
                 scales = (place + codes.words * width).of(FLOAT)
-                (scales + lane).store(Evaluation(frame, column, span=Span(block, 0))(self.scales))
+                (scales + lane).store(frame.element(self.scales, column, block))
                 if self.zero_points and codes.zero_points:
                     zero = self._zero_point(frame, self.zero_points, column, block) - codes.shift
                     place = (scales + width).of(codes.zero_points) + lane
@@ -250,6 +240,6 @@ class CodePacking(Kernel):
     def _zero_point(self, frame: Frame, given: Term, column: Index, block: Index) -> Value:
         bits = self.codes.bits
         if given.dtype != DataType.UINT8:
-            return Evaluation(frame, column, span=Span(block, 0))(given)
-        byte = Evaluation(frame, column, span=Span(block * bits // 8, 0))(given).to(DataType.UINT64)
+            return frame.element(given, column, block)
+        byte = frame.element(given, column, block * bits // 8).to(DataType.UINT64)
         return ((byte >> leftover(block * bits, 8)) & (1 << bits) - 1).to(INT64).to(FLOAT)

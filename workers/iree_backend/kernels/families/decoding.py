@@ -8,15 +8,7 @@ from functools import cached_property
 from passes.shapes import Expr
 from passes.symbolic.expr import extremum, product
 from workers.iree_backend.kernels.families.attention import LOWEST, Attention, Workgroup
-from workers.iree_backend.kernels.families.kernel import (
-    WORKGROUP_ELEMENTS,
-    Grid,
-    Kernel,
-    Sealed,
-    ceil,
-    loads,
-    typical,
-)
+from workers.iree_backend.kernels.families.kernel import Grid, InRowBlocks, Sealed, loads, typical
 from workers.iree_backend.kernels.families.turn import Turn
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
@@ -120,7 +112,7 @@ class _KeyShare(Workgroup):
 
 
 @dataclass(eq=False, kw_only=True)
-class Merging(Kernel):
+class Merging(InRowBlocks):
     """Makes one softmax of a query's shares. A query that saw no key gets zeros."""
 
     family = "attention"
@@ -134,19 +126,12 @@ class Merging(Kernel):
     def operands(self) -> Sequence[Term]:
         return [*loads(self.parts), *([self.sink] if self.sink else [])]
 
-    @property
-    def _block(self) -> int:
-        return max(WORKGROUP_ELEMENTS // typical(self.columns), 1)
-
-    def grid(self) -> Grid:
-        return (ceil(self.rows, self._block),)
-
     def write(self, frame: Frame) -> None:
-        code, first, width = frame.code, frame.workgroup[0] * self._block, typical(self.columns)
+        code, width = frame.code, typical(self.columns)
         shares, lanes = code.size(self.parts.shape[1]), 4 * self.cpu.lanes
         weights = code.scratch(FLOAT, _ENOUGH_WORKGROUPS)
-        for row in code.range(first, lesser(first + self._block, code.size(self.rows))):
-            sink = Evaluation(frame, span=Span(row, 0))(self.sink) if self.sink else None
+        for row in self.own_rows(frame):
+            sink = frame.element(self.sink, row) if self.sink else None
             top = [code.constant(LOWEST, FLOAT) if sink is None else above(sink, LOWEST)]
             for share in code.range(0, shares, carried=top):
                 top[0] = above(top[0], frame.address(self.parts, row, share, width).load())

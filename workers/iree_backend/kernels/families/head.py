@@ -83,15 +83,8 @@ class Tiled:
         rows = [head.query(first + row) for row in range(tile.rows)]
         for key in self.code.range(0, count, tile.width):
             sums = tile.zeros(self.code, tile.rows)
-            tile.multiply(
-                self.code,
-                sums,
-                rows,
-                head.query_stride,
-                self.keys + key * head.depth,
-                head.depth,
-                2 - head.depth % 2,
-            )
+            panel, unroll = self.keys + key * head.depth, 2 - head.depth % 2
+            tile.multiply(self.code, sums, rows, head.query_stride, panel, head.depth, unroll)
             for place, total in zip(
                 tile.places(head.scores + key, tile.rows, head.most_keys), sums, strict=True
             ):

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, Grid, Kernel, ceil, typical
+from workers.iree_backend.kernels.families.kernel import InRowBlocks
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
-from workers.iree_backend.mlir.sizes import lesser
 
 
 @dataclass(eq=False, kw_only=True)
-class Joining(Kernel):
+class Joining(InRowBlocks):
     family = "join"
 
     parts: tuple[tuple[Term, int], ...]
@@ -20,21 +19,12 @@ class Joining(Kernel):
     def operands(self) -> Sequence[Term]:
         return [part for part, _ in self.parts]
 
-    @property
-    def _block(self) -> int:
-        return max(WORKGROUP_ELEMENTS // typical(self.columns), 1)
-
-    def grid(self) -> Grid:
-        return (ceil(self.rows, self._block),)
-
     def write(self, frame: Frame) -> None:
-        code, first = frame.code, frame.workgroup[0] * self._block
-        for row in code.range(first, lesser(first + self._block, code.size(self.rows))):
+        for row in self.own_rows(frame):
             start = 0
             for part, width in self.parts:
-                for span in code.spans(0, width, 2 * self.cpu.lanes):
+                for span in frame.code.spans(0, width, 2 * self.cpu.lanes):
                     known = {self.total: Evaluation(frame, row, span=span)(part)}
-                    self.store(
-                        Evaluation(frame, row, span=replace(span, start=span.start + start), known=known)
-                    )
+                    moved = replace(span, start=span.start + start)
+                    self.store(Evaluation(frame, row, span=moved, known=known))
                 start += width

@@ -11,7 +11,7 @@ from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term, load, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 from workers.iree_backend.mlir.llvm import Pointer
-from workers.iree_backend.mlir.sizes import Index
+from workers.iree_backend.mlir.sizes import Index, lesser
 from workers.iree_backend.mlir.vectors import Span
 
 STACK_BYTES = 72 << 10
@@ -112,6 +112,21 @@ class Sealed(Kernel):
 
     def fused(self, term: Term, shape: Sequence[Expr], axes: range) -> Term:
         raise UnfitError("the kernel has no place for further terms")
+
+
+class InRowBlocks(Kernel):
+    """A workgroup takes a few whole rows."""
+
+    @property
+    def _block(self) -> int:
+        return max(WORKGROUP_ELEMENTS // typical(self.columns), 1)
+
+    def grid(self) -> Grid:
+        return (ceil(self.rows, self._block),)
+
+    def own_rows(self, frame: Frame) -> Iterator[Index]:
+        first = frame.workgroup[0] * self._block
+        return frame.code.range(first, lesser(first + self._block, frame.code.size(self.rows)))
 
 
 def ceil(size: Expr, by: int) -> Expr:

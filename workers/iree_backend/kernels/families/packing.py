@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from workers.iree_backend.kernels.families.kernel import Grid, Kernel
 from workers.iree_backend.kernels.families.tile import Tile
-from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.mlir.elements import INT32, bytes_of
 from workers.iree_backend.mlir.llvm import Pointer
 from workers.iree_backend.mlir.sizes import Index, leftover, lesser, unravel
-from workers.iree_backend.mlir.vectors import Span
 
 
 @dataclass(frozen=True)
@@ -95,34 +94,29 @@ class Packing(Kernel):
         panel = panels.panel(frame.pointers[packed], section, number)
         group, *phases = unravel(section, panels.phases)
 
-        def column(lane: Index) -> Span:
-            return Span(lesser(number * width + lane, panels.columns - 1), 0)
+        def column(lane: Index) -> Index:
+            return lesser(number * width + lane, panels.columns - 1)
 
         if self.zero_point is not None:
             sums, zero_points = panels.corrections(panel)
             for lane in code.range(0, width):
                 (sums + lane).store(code.constant(0, INT32))
-                at = Evaluation(frame, group, *[0] * (len(phases) + 1), span=column(lane))
-                (zero_points + lane).store(at(self.zero_point.cast(INT32)))
+                place = (group, *[0] * (len(phases) + 1), column(lane))
+                (zero_points + lane).store(frame.element(self.zero_point.cast(INT32), *place))
         for tap in code.range(0, math.prod(panels.taps)):
             taps = unravel(tap, panels.taps)[1:]
             places = [t * count + phase for t, count, phase in zip(taps, panels.phases, phases, strict=True)]
             for depth in code.range(0, panels.words * per_word):
                 # What rounds the depth and the filter up to whole words and phases is 0.
                 is_real = code.number(depth) < panels.depth
-                for place, size in zip(places, panels.filters, strict=True):
-                    is_real &= code.number(place) < size
-                indices = map(
-                    lesser, [*places, depth], (size - 1 for size in (*panels.filters, panels.depth))
-                )
-                indices_in_range = list(indices)
-                line = (
-                    panel
-                    + (tap * panels.words + depth // per_word) * panels.tile.line
-                    + leftover(depth, per_word)
-                )
+                for at, size in zip(places, panels.filters, strict=True):
+                    is_real &= code.number(at) < size
+                sizes = zip((*places, depth), (*panels.filters, panels.depth), strict=True)
+                indices = [lesser(at, size - 1) for at, size in sizes]
+                word = tap * panels.words + depth // per_word
+                line = panel + word * panels.tile.line + leftover(depth, per_word)
                 for lane in code.range(0, width):
-                    weight = Evaluation(frame, group, *indices_in_range, span=column(lane))(self.weights)
+                    weight = frame.element(self.weights, group, *indices, column(lane))
                     if self.zero_point is not None:
                         weight = number.equals(panels.count).choose(1, weight)
                     weight = is_real.choose(weight, 0)

@@ -11,14 +11,14 @@ from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kern
 from workers.iree_backend.kernels.families.packing import Panels
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE, LONGEST_SUM, Sweep
-from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
 from workers.iree_backend.mlir.elements import ADDRESS, INT32, UINT8, bytes_of
 from workers.iree_backend.mlir.llvm import Pointer, frozen
 from workers.iree_backend.mlir.sizes import Index, lesser, unravel
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.mlir.vectors import Span, over_lanes
+from workers.iree_backend.mlir.vectors import over_lanes
 
 _WORKGROUP_STEPS = 1 << 14
 """Steps of a tile's loop in one workgroup: about 30 microseconds, against a fraction of one to start it."""
@@ -157,7 +157,6 @@ class _Workgroup:
         self.sums = code.scratch(tile.dot.total, most_rows * self.pitch) + (
             self.panels.is_corrected * tile.width
         )
-        self.zero_point = kernel.zero_point and Evaluation(frame, span=Span(0, 0))
 
     def write(self) -> None:
         code, panels, width = self.code, self.panels, self.tile.width
@@ -219,9 +218,9 @@ class _Workgroup:
     def _padding(self) -> Pointer:
         code, element = self.code, self.tile.dot.activations
         padding, lanes = code.scratch(element, self.kernel._padding_length), CACHE_LINE // bytes_of(element)
-        zero = self.zero_point(self.kernel.zero_point) if self.zero_point and self.kernel.zero_point else None
-        for at in code.range(0, self.kernel._padding_length - lanes, lanes):
-            (padding + at).store(zero.spread(lanes) if zero else code.constant(0, element, lanes))
+        given = self.kernel.zero_point
+        zero = self.frame.element(given).spread(lanes) if given else code.constant(0, element, lanes)
+        code.fill(padding, self.kernel._padding_length - lanes, zero)
         return padding
 
     def _multiply(self, panel: Pointer, sums: Pointer) -> None:
@@ -262,10 +261,10 @@ class _Workgroup:
 
     def _correct(self, panel: Pointer, sums: Pointer) -> None:
         """Σ (x - a)(w - b) = Σ xw - a Σ w - b Σ (x - a). Where b is 0, the row's sum is not there and not needed."""
-        assert self.zero_point and self.kernel.zero_point
+        assert self.kernel.zero_point
         code, width = self.code, self.tile.width
         column_sums, zero_points = (each.load(width) for each in self.panels.corrections(panel))
-        zero = self.zero_point(self.kernel.zero_point.cast(INT32))
+        zero = self.frame.element(self.kernel.zero_point.cast(INT32))
         for row in code.range(0, self.rows):
             own = (self.sums + (row * self.pitch - width)).load()
             centred = frozen(own) - zero * (self.taps * self.panels.depth)

@@ -58,10 +58,8 @@ class Sweep:
             for tap in code.range(0, taps, carried=totals):
                 starts = [Pointer((table + tap).load(), tile.dot.activations) for table in tables]
                 for start in code.range(0, count, chunk, totals) if self.is_long else [0]:
-                    done, steps = (
-                        tap * count + start,
-                        lesser(count - start, chunk) if self.is_long else count,
-                    )
+                    done = tap * count + start
+                    steps = lesser(count - start, chunk) if self.is_long else count
                     ahead = following + (number * taps * count + done) * share
                     part = tile.zeros(code, height) if self.is_long else totals
                     for turn in code.range(0, steps, self.unroll, part):

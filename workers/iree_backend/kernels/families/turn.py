@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from passes.shapes import Expr
-from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
+from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.sizes import Index, greater, lesser
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.mlir.vectors import Span
 
 
 @dataclass(frozen=True)
@@ -40,4 +39,4 @@ class Turn:
         return self.is_first(frame) | is_inside
 
     def _asked_end(self, frame: Frame, batch: Index) -> Value:
-        return Evaluation(frame, span=Span(batch, 0))(self.lasts).to(INT64) + 1
+        return frame.element(self.lasts, batch).to(INT64) + 1

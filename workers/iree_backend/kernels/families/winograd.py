@@ -104,8 +104,7 @@ class _Transform(Kernel):
         """A pixel of zeros."""
         lanes, channels = self.cpu.lanes, typical(self.source.shape[3])
         padding = code.scratch(FLOAT, channels + lanes)
-        for at in code.range(0, channels, lanes):
-            (padding + at).store(code.constant(0, FLOAT, lanes))
+        code.fill(padding, channels, code.constant(0, FLOAT, lanes))
         return padding
 
     def _square(
@@ -172,12 +171,8 @@ class FromPoints(_Transform):
             for y in code.range(0, lesser(height - top, step)):
                 for x in code.range(0, lesser(width - left, step)):
                     own = {self.total: sums + (y * step + x) * channels}
-                    self.finish(
-                        frame,
-                        (image * height + top + y) * width + left + x,
-                        code.spans(0, channels, 2 * lanes),
-                        own,
-                    )
+                    row = (image * height + top + y) * width + left + x
+                    self.finish(frame, row, code.spans(0, channels, 2 * lanes), own)
 
     def _transform(self, code: KernelCode, row: Pointer, sums: Pointer) -> Value:
         """Returns the sum of all the results, which is finite only if each of them is."""
@@ -229,6 +224,5 @@ def _combination(factors: Sequence[float], values: Sequence[Value]) -> Value:
     )
     total = total if factor == 1 else total * factor
     for factor, value in rest:
-        by_one = {1.0: total.__add__, -1.0: total.__sub__}.get(factor)
-        total = by_one(value) if by_one else fma(value, factor, total)
+        total = total + value if factor == 1 else total - value if factor == -1 else fma(value, factor, total)
     return total

@@ -33,6 +33,11 @@ class KernelCode(Block):
         )
         return Pointer(Value(self, name, ADDRESS), element)
 
+    def fill(self, start: Pointer, count: Index, vector: Value) -> None:
+        """In whole vectors, of which the last may reach past `count`."""
+        for at in self.range(0, count, vector.lanes):
+            (start + at).store(vector)
+
     def spans(
         self,
         start: Index,

@@ -64,6 +64,11 @@ class Frame:
         offsets = (self.offset(axis, index) for axis, index in zip(view.axes, indices, strict=False))
         return self.pointers[view.buffer] + sum(offsets, self.code.size(view.offset))
 
+    def element(self, term: Term, *indices: Index) -> Value:
+        """With no indices, the first."""
+        *leading, last = indices or (0,)
+        return Evaluation(self, *leading, span=Span(last, 0))(term)
+
 
 class Evaluation:
     """Terms at `indices` along their leading axes and `span` along the last. What is even there stays a scalar."""

@@ -10,25 +10,15 @@ The linker supplies each use's parameter keys and packed weights, and the arena'
 
 import math
 import re
-from dataclasses import dataclass
 
 from iree.compiler import ir as mlir
 
 from farm_runtime.bundle.parameters import KEY_LENGTH, parameter_index
-from workers.iree_backend.link.conventions import (
-    EXECUTABLE,
-    FENCE,
-    FUNCTION_ATTRIBUTES,
-    LIST,
-    VIEW,
-    allocation_count,
-    awaiting,
-)
 from workers.iree_backend.link.piece import operations as ops
+from workers.iree_backend.link.piece import wrappers
 from workers.iree_backend.link.piece.arena import move_into_arena
 from workers.iree_backend.link.piece.packed_weights import share_packed_weights
 from workers.iree_backend.link.piece.successions import allow_successions
-from workers.iree_backend.link.routines import packed_finder
 from workers.iree_backend.mlir.contexts import new_context
 from workers.iree_backend.mlir.locations import nodes_at
 from workers.messages.results import CompiledKernel, Piece
@@ -46,13 +36,6 @@ _TOUCHES_MEMORY = (
     "hal.device.queue.update",
 )
 """On a GPU, a cluster's inputs have no memory until the cluster before it has run, and these calls need it."""
-
-
-@dataclass(frozen=True)
-class _Global:
-    name: str
-    kind: str
-    type: str
 
 
 class ShardModule:
@@ -122,9 +105,11 @@ class ShardModule:
             *key_readers,
             *loaders,
             *successions,
-            *([packed_finder(prefix, len(packed))] if packed else []),
-            _init_function(prefix, variables, has_init="__init" in own),
-            _call_function(piece, variables, main_type, waits_first=waits_first, waits_last=runs_alone),
+            *([wrappers.packed_finder(prefix, len(packed))] if packed else []),
+            wrappers.init_function(prefix, variables, has_init="__init" in own),
+            wrappers.call_function(
+                piece, variables, main_type, waits_first=waits_first, waits_last=runs_alone
+            ),
         ]
         return piece.model_copy(update={"body": "\n".join(body)})
 
@@ -166,7 +151,7 @@ class ShardModule:
                     keys = ops.new_call(f"{prefix}.read_keys", span, [call.operands[operand].type])
                 call.operands[operand] = keys.result
                 layout += parameters
-        return layout, [_key_reader(prefix, len(layout) * KEY_LENGTH)] if layout else []
+        return layout, [wrappers.key_reader(prefix, len(layout) * KEY_LENGTH)] if layout else []
 
     def _load_executables_once(self, prefix: str) -> list[str]:
         """All uses share one loaded copy of the machine code, which also keeps it hot in the CPU's caches."""
@@ -177,7 +162,7 @@ class ShardModule:
         for index, call in enumerate(creations):
             name = f"{prefix}.executable{index}"
             call.attributes["callee"] = mlir.FlatSymbolRefAttr.get(name)
-            loaders.append(_executable_loader(name, [str(operand.type) for operand in call.operands]))
+            loaders.append(wrappers.executable_loader(name, [str(operand.type) for operand in call.operands]))
         return loaders
 
     def _drop_entry_points(self) -> None:
@@ -208,100 +193,6 @@ def _rename(symbols: dict[str, mlir.Operation], prefix: str) -> None:
                     op.attributes[attribute] = mlir.FlatSymbolRefAttr.get(f"{prefix}_{held.value}")
 
 
-def _as_variable(op: mlir.Operation) -> _Global:
+def _as_variable(op: mlir.Operation) -> wrappers.VmGlobal:
     op.attributes["is_mutable"] = mlir.UnitAttr.get()
-    return _Global(_name(op), op.name.removeprefix("vm.global."), str(op.attributes["type"].value))
-
-
-def _key_reader(prefix: str, stride: int) -> str:
-    return f"""
-vm.func private @{prefix}.read_keys(%start: i64, %length: i64) -> !vm.buffer {{
-  %keys = vm.const.ref.rodata @{prefix}.keys : !vm.buffer
-  %use32 = vm.global.load.i32 @{prefix}.use : i32
-  %use = vm.ext.i32.i64.u %use32 : i32 -> i64
-  %stride = vm.const.i64 {stride}
-  %base = vm.mul.i64 %use, %stride : i64
-  %offset = vm.add.i64 %base, %start : i64
-  %alignment = vm.const.i32 8
-  %part = vm.buffer.clone %keys, %offset, %length, %alignment : !vm.buffer -> !vm.buffer
-  vm.return %part : !vm.buffer
-}}"""
-
-
-def _executable_loader(name: str, types: list[str]) -> str:
-    names = [f"%a{index}" for index in range(len(types))]
-    return f"""
-vm.global.ref private mutable @{name}.loaded : {EXECUTABLE}
-vm.func private @{name}({", ".join(map("{}: {}".format, names, types))}) -> {EXECUTABLE} {{
-  %known = vm.global.load.ref @{name}.loaded : {EXECUTABLE}
-  %is_known = vm.cmp.nz.ref %known : {EXECUTABLE}
-  vm.cond_br %is_known, ^known, ^new
-^known:
-  vm.return %known : {EXECUTABLE}
-^new:
-  %new = vm.call @hal.executable.create({", ".join(names)}) : ({", ".join(types)}) -> {EXECUTABLE}
-  vm.global.store.ref %new, @{name}.loaded : {EXECUTABLE}
-  vm.return %new : {EXECUTABLE}
-}}"""
-
-
-def _init_function(prefix: str, variables: list[_Global], *, has_init: bool) -> str:
-    saves = "".join(
-        f"""
-  %i{index} = vm.const.i32 {index}
-  %g{index} = vm.global.load.{variable.kind} @{variable.name} : {variable.type}
-  vm.list.set.{variable.kind} %state, %i{index}, %g{index} : ({LIST}, i32, {variable.type})"""
-        for index, variable in enumerate(variables)
-    )
-    return f"""
-vm.global.i32 private mutable @{prefix}.use : i32
-vm.global.ref private mutable @{prefix}.states : {LIST}
-vm.func private @{prefix}.init(%uses: i32) -> {LIST} {FUNCTION_ATTRIBUTES} {{
-  %zero = vm.const.i32 0
-  %one = vm.const.i32 1
-  %size = vm.const.i32 {len(variables)}
-  %states = vm.list.alloc %uses : (i32) -> {LIST}
-  vm.list.resize %states, %uses : ({LIST}, i32)
-  vm.br ^next(%zero : i32)
-^next(%use: i32):
-  vm.global.store.i32 %use, @{prefix}.use : i32
-  {f"vm.call @{prefix}___init() : () -> ()" if has_init else ""}
-  %state = vm.list.alloc %size : (i32) -> {LIST}
-  vm.list.resize %state, %size : ({LIST}, i32){saves}
-  vm.list.set.ref %states, %use, %state : ({LIST}, i32, {LIST})
-  %following = vm.add.i32 %use, %one : i32
-  %more = vm.cmp.lt.i32.s %following, %uses : i32
-  vm.cond_br %more, ^next(%following : i32), ^done
-^done:
-  vm.return %states : {LIST}
-}}"""
-
-
-def _call_function(
-    piece: Piece, variables: list[_Global], main: mlir.FunctionType, *, waits_first: bool, waits_last: bool
-) -> str:
-    prefix, slots = piece.prefix, range(allocation_count(piece))
-    restores = "".join(
-        f"""
-  %i{index} = vm.const.i32 {index}
-  %g{index} = vm.list.get.{variable.kind} %state, %i{index} : ({LIST}, i32) -> {variable.type}
-  vm.global.store.{variable.kind} %g{index}, @{variable.name} : {variable.type}"""
-        for index, variable in enumerate(variables)
-    )
-    types = [str(argument) for argument in main.inputs]
-    names = [f"%a{index}" for index in range(len(types))]
-    results = ", ".join(f"%r{index}" for index in range(len(main.results)))
-    result_types = ", ".join([VIEW] * len(main.results))
-    arguments = ", ".join([*(f"%slot{n}: i32" for n in slots), *map("{}: {}".format, names, types)])
-    slot_globals = "".join(f"\nvm.global.i32 private mutable @{prefix}.slot{n} : i32" for n in slots)
-    slot_stores = "".join(f"\n  vm.global.store.i32 %slot{n}, @{prefix}.slot{n} : i32" for n in slots)
-    return f"""{slot_globals}
-vm.func private @{prefix}.call(%use: i32, {arguments}) -> ({result_types}) {FUNCTION_ATTRIBUTES} {{
-  {awaiting(names[-2]) if waits_first else ""}
-  vm.global.store.ref {names[-2]}, @farm.turn : {FENCE}{slot_stores}
-  %states = vm.global.load.ref @{prefix}.states : {LIST}
-  %state = vm.list.get.ref %states, %use : ({LIST}, i32) -> {LIST}{restores}
-  {results} = vm.call @{prefix}_main$async({", ".join(names)}) : ({", ".join(types)}) -> ({result_types})
-  {awaiting(names[-1]) if waits_last else ""}
-  vm.return {results} : {result_types}
-}}"""
+    return wrappers.VmGlobal(_name(op), op.name.removeprefix("vm.global."), str(op.attributes["type"].value))

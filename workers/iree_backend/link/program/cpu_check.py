@@ -17,9 +17,7 @@ from workers.iree_backend.link.conventions import (
     COMMANDS,
     DEVICE,
     EXECUTABLE,
-    FENCE,
     FUNCTION_ATTRIBUTES,
-    awaiting,
 )
 from workers.iree_backend.mlir.tools import compile_executable
 
@@ -144,17 +142,11 @@ def _reading() -> str:
 %size = vm.const.i64 {4 * cpuid.WORD_COUNT}
 %words = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
 %kernel = vm.call @hal.executable.lookup.function(%executable, %read) : ({EXECUTABLE}, !vm.buffer) -> i64
-%commands = vm.call @hal.command_buffer.create(%device, %one, %any_commands, %anywhere, %zero)
-  : ({DEVICE}, i32, i32, i64, i32) -> {COMMANDS}
+%commands = vm.call @farm.record(%any_commands) : (i32) -> {COMMANDS}
 vm.call.variadic @hal.command_buffer.dispatch(%commands, %executable, %kernel, %one, %one, %one, %flags, [],
   [(%zero, %zero, %words, %flags, %size)])
   : ({COMMANDS}, {EXECUTABLE}, i64, i32, i32, i32, i64, i32 ..., {BINDING} ...)
-vm.call @hal.command_buffer.finalize(%commands) : ({COMMANDS}) -> ()
-%at_once = vm.const.ref.zero : {FENCE}
-%filled = vm.call @hal.fence.create(%device, %flags) : ({DEVICE}, i64) -> {FENCE}
-vm.call @hal.device.queue.execute(%device, %anywhere, %at_once, %filled, %commands, %flags)
-  : ({DEVICE}, i64, {FENCE}, {FENCE}, {COMMANDS}, i64) -> ()
-{awaiting("%filled")}"""
+vm.call @farm.submit(%commands) : ({COMMANDS}) -> ()"""
 
 
 def _marked(feature: str, place: int, mark: cpuid.Mark) -> str:

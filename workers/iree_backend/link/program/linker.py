@@ -22,10 +22,10 @@ from workers.iree_backend.link.program.control import compound_function
 from workers.iree_backend.link.program.cpu_check import REQUIRE_CPU, cpu_test
 from workers.iree_backend.link.program.gate import UNGUARDED, CallGate
 from workers.iree_backend.link.program.imports import IMPORTS
+from workers.iree_backend.link.program.routines import SUPPORT
 from workers.iree_backend.link.program.slots import assign_slots
 from workers.iree_backend.link.program.tensors import tensor_routines
 from workers.iree_backend.link.program.writer import VmWriter, views
-from workers.iree_backend.link.routines import SUPPORT
 from workers.messages.results import Piece
 
 Uses = Mapping[str, Mapping[tuple[int, ...], int]]

@@ -29,6 +29,10 @@ _CONSTANTS = """
   %one = vm.const.i64 1"""
 
 
+_RECORD_COPIES = f"""%transfer = vm.const.i32 {_TRANSFER}
+  %commands = vm.call @farm.record(%transfer) : (i32) -> {COMMANDS}"""
+
+
 def _copy(source: str, start: str, target: str, place: str) -> str:
     """Records a copy of `%length` bytes."""
     operands = f"%commands, %no, %no, {source}, {start}, {target}, {place}, %length, %zero"
@@ -37,7 +41,7 @@ def _copy(source: str, start: str, target: str, place: str) -> str:
 
 
 def _copying(source: str, start: str, target: str) -> str:
-    return f"""%commands = vm.call @farm.record() : () -> {COMMANDS}
+    return f"""{_RECORD_COPIES}
   {_copy(source, start, target, "%zero")}
   vm.call @farm.submit(%commands) : ({COMMANDS}) -> ()"""
 
@@ -93,12 +97,11 @@ vm.func private @farm.append(%rows: {LIST}, %row: {VIEW}) {FUNCTION_ATTRIBUTES} 
 
 def _commands() -> str:
     return f"""
-vm.func private @farm.record() -> {COMMANDS} {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
+vm.func private @farm.record(%kinds: i32) -> {COMMANDS} {FUNCTION_ATTRIBUTES} {{{_CONSTANTS}
   %anywhere = vm.const.i64 -1
   %mode = vm.const.i32 {_ONE_SHOT}
-  %kind = vm.const.i32 {_TRANSFER}
   %device = vm.call @hal.devices.get(%no) : (i32) -> {DEVICE}
-  %commands = vm.call @hal.command_buffer.create(%device, %mode, %kind, %anywhere, %no)
+  %commands = vm.call @hal.command_buffer.create(%device, %mode, %kinds, %anywhere, %no)
     : ({DEVICE}, i32, i32, i64, i32) -> {COMMANDS}
   vm.return %commands : {COMMANDS}
 }}
@@ -241,7 +244,7 @@ vm.func private @farm.stack(%rows: {LIST}, %length: i64, %is_reversed: i32) -> {
   %has_bytes = vm.cmp.nz.i64 %total : i64
   vm.cond_br %has_bytes, ^record, ^done
 ^record:
-  %commands = vm.call @farm.record() : () -> {COMMANDS}
+  {_RECORD_COPIES}
   vm.br ^next(%no, %zero : i32, i64)
 ^next(%number: i32, %place: i64):
   %backwards = vm.sub.i32 %last, %number : i32

@@ -9,13 +9,11 @@ from workers.iree_backend.link.conventions import (
     FUNCTION_ATTRIBUTES,
     LIST,
     QUEUE,
+    QUEUE_TYPES,
     SUCCESSOR,
     VIEW,
 )
 from workers.iree_backend.mlir.dispatch import DEVICE_LOCAL, TRANSFER_AND_STORAGE
-
-_QUEUE_TYPES = f"{DEVICE}, i64, {FENCE}, {FENCE}"
-
 
 SUPPORT = f"""
 // Buffers by slot. One call at a time uses an arena, and the variants of a session share it.
@@ -51,7 +49,7 @@ vm.func private @farm.in_turn(%wait: {FENCE}) -> {FENCE} {FUNCTION_ATTRIBUTES} {
 
 vm.func private @farm.pass_on({QUEUE}) {FUNCTION_ATTRIBUTES} {{
   %flags = vm.const.i64 0
-  vm.call @hal.device.queue.barrier(%device, %affinity, %wait, %signal, %flags) : ({_QUEUE_TYPES}, i64) -> ()
+  vm.call @hal.device.queue.barrier(%device, %affinity, %wait, %signal, %flags) : ({QUEUE_TYPES}, i64) -> ()
   vm.return
 }}
 
@@ -137,7 +135,7 @@ vm.func private @{SUCCESSOR}(%past: {VIEW}, %size: i64) -> {BUFFER} {FUNCTION_AT
 vm.func private @farm.packed(%number: i32, {QUEUE}, %size: i64) -> ({BUFFER}, i32) {FUNCTION_ATTRIBUTES} {{
   %zero = vm.const.i32 0
   %one = vm.const.i32 1
-  vm.call @farm.pass_on(%device, %affinity, %wait, %signal) : ({_QUEUE_TYPES}) -> ()
+  vm.call @farm.pass_on(%device, %affinity, %wait, %signal) : ({QUEUE_TYPES}) -> ()
   %cells = vm.global.load.ref @farm.cells : {LIST}
   %cell = vm.list.get.ref %cells, %number : ({LIST}, i32) -> {LIST}
   %is_filled = vm.list.size %cell : ({LIST}) -> i32
@@ -160,20 +158,3 @@ vm.func private @farm.packed(%number: i32, {QUEUE}, %size: i64) -> ({BUFFER}, i3
   vm.return %new, %one : {BUFFER}, i32
 }}
 """
-
-
-def packed_finder(prefix: str, count: int) -> str:
-    """`PREFIX.packed`. The linker supplies `PREFIX.cells`: for each use, the numbers of its `count` cells."""
-    return f"""
-vm.func private @{prefix}.packed(%number: i32, {QUEUE}, %size: i64) -> ({BUFFER}, i32) {FUNCTION_ATTRIBUTES} {{
-  %use = vm.global.load.i32 @{prefix}.use : i32
-  %count = vm.const.i32 {count}
-  %first = vm.mul.i32 %use, %count : i32
-  %place32 = vm.add.i32 %first, %number : i32
-  %place = vm.ext.i32.i64.u %place32 : i32 -> i64
-  %table = vm.const.ref.rodata @{prefix}.cells : !vm.buffer
-  %cell = vm.buffer.load.i32 %table[%place] : !vm.buffer -> i32
-  %buffer, %is_new = vm.call @farm.packed(%cell, %device, %affinity, %wait, %signal, %size)
-    : (i32, {_QUEUE_TYPES}, i64) -> ({BUFFER}, i32)
-  vm.return %buffer, %is_new : {BUFFER}, i32
-}}"""
