@@ -16,7 +16,7 @@ from tests.sweep.sweeping import sweep
 from tests.sweep.values import F32, I64, every_magnitude
 from workers.iree_backend.ops import ENTRIES
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 
 SAMPLE = 48
 

@@ -20,9 +20,9 @@ from workers.inference import analyse_from_inputs
 from workers.iree_backend.guards.placing import GUARD, ShardGuards
 from workers.iree_backend.stages.generating import generate
 from workers.iree_backend.stages.importing import import_shard
-from workers.iree_backend.stages.placing import PlacedKernels, place_kernels
+from workers.iree_backend.stages.placing_kernels import PlacedKernels, place_kernels
 from workers.iree_backend.stages.rewriting import rewrite
-from workers.iree_backend.ways.generating import NodeCode
+from workers.iree_backend.ways.generated import NodeCode
 from workers.iree_backend.ways.rewrites import Composite
 from workers.messages.requests import Recipe
 from workers.messages.results import Complaint

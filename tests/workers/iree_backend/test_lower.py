@@ -14,7 +14,7 @@ from workers.iree_backend.compile.recipes import ladder
 from workers.iree_backend.lower import lower
 from workers.iree_backend.ops import ENTRIES
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 
 EVERY_KIND = f"""g (float[n,4] x, int64[2] i) => (y) <float[4,4] w = {{{", ".join(map(str, range(16)))}}}> {{
     p = MatMul(x, w)  r = Gather(p, i)  s = Sin(r)  y = NonZero(s) }}"""

@@ -1,5 +1,5 @@
-"""The code that refuses a call which the model cannot take.
+"""The code with which a shard refuses a call that the model cannot take.
 
-Sizes that the inputs' dims decide are tested once, by the `gate` of the module. Each shard tests the sizes that data
-decide, and all of its indices.
+It tests the sizes that data decide, and all of its indices. Sizes that the inputs' dims decide are tested once for the
+whole module, by `link.program.gate`.
 """

@@ -19,7 +19,7 @@ from workers.iree_backend.ops import (
     windows,
 )
 from workers.iree_backend.ways.entry import Entry, own_entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 
 FAMILIES = (
     attention,

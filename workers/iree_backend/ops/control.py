@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from passes.graph.edges import constant_of
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.site import Site
 
 

@@ -12,9 +12,10 @@ from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.sums import sums_of_floats
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View, static
+from workers.iree_backend.mlir.elements import DOUBLE, FLOAT
 from workers.iree_backend.ops.attention.pattern import attention_kernel
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.rewrites import Composite, Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
@@ -59,15 +60,15 @@ def _gemm_kernel(site: KernelSite) -> View:
 
 
 def _is_long(site: Site, terms: int | None) -> bool:
-    return site.has_doubles and site.dtype(site[0]) == ir.DataType.FLOAT and (terms or 0) > LONGEST_NARROW_SUM
+    return site.has_doubles and site.dtype(site[0]) == FLOAT and (terms or 0) > LONGEST_NARROW_SUM
 
 
 def _in_doubles_if_long(site: RewriteSite, terms: int | None, **attributes: object) -> Replacement:
     """IREE adds all the terms into one float32, where they drift."""
     if not _is_long(site, terms):
         raise UnfitError("its sums need no float64, or the target has none")
-    operands = [site.cast(value, ir.DataType.DOUBLE) for value in site.node.inputs if value is not None]
-    return site.cast(site.op(site.node.op_type, *operands, **attributes), ir.DataType.FLOAT)
+    operands = [site.cast(value, DOUBLE) for value in site.node.inputs if value is not None]
+    return site.cast(site.op(site.node.op_type, *operands, **attributes), FLOAT)
 
 
 def _matmul(site: RewriteSite) -> Replacement:
@@ -82,7 +83,7 @@ def _matmul(site: RewriteSite) -> Replacement:
 
 def _gemm(site: RewriteSite) -> Replacement:
     """With a beta of 0 the third operand is not read, so a NaN in it must not show."""
-    if site.optional(2) is not None and site.attribute("beta", 1) == 0:
+    if site.has(2) and site.attribute("beta", 1) == 0:
         return site.op("Gemm", site[0], site[1], **site.attributes("beta"))
     terms = site.dims(site[0])[0 if site.attribute("transA") else 1]
     return _in_doubles_if_long(site, terms, **site.attributes())

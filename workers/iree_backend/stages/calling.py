@@ -15,7 +15,7 @@ from workers.iree_backend.mlir.listing import Listing
 from workers.iree_backend.mlir.loops import measured
 from workers.iree_backend.mlir.sizes import greater
 from workers.iree_backend.mlir.value import typed
-from workers.iree_backend.ways.generating import CodeSite, CodeWay, NodeCode
+from workers.iree_backend.ways.generated import CodeSite, CodeWay, NodeCode
 from workers.iree_backend.ways.narrow import held_as
 
 

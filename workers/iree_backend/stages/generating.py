@@ -6,7 +6,7 @@ from farm_runtime.bundle.target import Target
 from passes.shapes import ShapeAnalysis
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.ops import entry_of
-from workers.iree_backend.ways.generating import CodeSite, CodeWay, NodeCode
+from workers.iree_backend.ways.generated import CodeSite, CodeWay, NodeCode
 from workers.iree_backend.ways.narrow import NARROW
 
 MARKER = "Generated"

@@ -16,7 +16,7 @@ from workers.iree_backend.mlir.contexts import new_context
 from workers.iree_backend.mlir.dispatch import executable
 from workers.iree_backend.mlir.procedure import EXECUTABLE
 from workers.iree_backend.stages.generating import MARKER
-from workers.iree_backend.ways.generating import NodeCode
+from workers.iree_backend.ways.generated import NodeCode
 
 
 class _InlineConstants(onnx_importer.ContextCache):  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """The one protocol for replacing a node. An op's entry lists its ways, in order of preference:
 
-    "Slice": Entry(AsView(view), Rewrite(gathers, unless=by_data), Iree(unless=by_data), Procedure(loops))
+    "Reshape": Entry(AsView(reshaped), Iree(unless=by_data(1)), Procedure(_reshape))
 
 A way gets a `Site`, and gives its result or raises `UnfitError` with a reason. Each stage of `lower` asks for the
 ways of its own kind, and leaves the nodes that none of them fits to the stages after it.

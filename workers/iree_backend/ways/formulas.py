@@ -8,7 +8,7 @@ from workers.iree_backend.mlir.elements import INDEX
 from workers.iree_backend.mlir.loops import RankedTensor
 from workers.iree_backend.mlir.sizes import Index
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.ways.generating import CodeSite, CodeWay, NodeCode
+from workers.iree_backend.ways.generated import CodeSite, CodeWay, NodeCode
 from workers.iree_backend.ways.narrow import held_as
 from workers.iree_backend.ways.procedures import widened
 

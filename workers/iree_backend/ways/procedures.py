@@ -8,11 +8,11 @@ import numpy as np
 from onnx_ir import DataType
 
 from workers.iree_backend.mlir.arrays import Array
-from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.elements import FLOAT, INT32, INT64
 from workers.iree_backend.mlir.procedure import LoopWriter
 from workers.iree_backend.mlir.sizes import Index
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.ways.generating import CodeSite, CodeWay, NodeCode
+from workers.iree_backend.ways.generated import CodeSite, CodeWay, NodeCode
 from workers.iree_backend.ways.narrow import held_as
 
 
@@ -42,7 +42,7 @@ class NodeWriter(LoopWriter):
         array = self[place]
         if None in array.dims:
             raise NotImplementedError(f"input {place} of {self.site.node.op_type} has no fixed length")
-        if array.dtype in (INT64, DataType.INT32):
+        if array.dtype in (INT64, INT32):
             return self.fetched(array)
         count = int(np.prod([dim or 0 for dim in array.dims]))
         return self.computed(count, lambda: [whole(array[at]) for at in range(count)])
@@ -90,4 +90,4 @@ def widened(x: Value) -> Value:
 
 
 def working_type(dtype: DataType) -> DataType:
-    return DataType.FLOAT if dtype.is_floating_point() and dtype.bitwidth < 32 else dtype
+    return FLOAT if dtype.is_floating_point() and dtype.bitwidth < 32 else dtype

@@ -13,6 +13,7 @@ from passes.folding.operands import rebuild_operands
 from passes.opsets.expansion import has_function_body
 from passes.shapes import ShapeAnalysis
 from workers.iree_backend.kernels.writing.views import UnfitError
+from workers.iree_backend.mlir.elements import FLOAT, INT64
 from workers.iree_backend.ways.entry import Way
 from workers.iree_backend.ways.site import Site
 
@@ -39,7 +40,7 @@ class RewriteSite(Site):
 
     def expressed(self, number: ir.Value) -> ir.Value:
         """An integer, of shape [1]. If sizes decide it, it is read from them, and not back from the device."""
-        flat = self.op("Reshape", self.cast(number, ir.DataType.INT64), [1])
+        flat = self.op("Reshape", self.cast(number, INT64), [1])
         (result,) = self.op_with_outputs(1, "Identity", flat)
         rebuild_operands(self.made[-1], self.shapes, self._editor)
         return result
@@ -62,7 +63,7 @@ class RewriteSite(Site):
 
     def widened(self, value: ir.Value) -> ir.Value:
         """A float of 16 bits as a float32."""
-        return self.cast(value, ir.DataType.FLOAT) if self.dtype(value).itemsize < 4 else value
+        return self.cast(value, FLOAT) if self.dtype(value).itemsize < 4 else value
 
     def biased(self, value: ir.Value, position: int) -> ir.Value:
         """Plus an operand, if it is given."""
@@ -73,7 +74,7 @@ class RewriteSite(Site):
             return self.op(op, value, list(axes), keepdims=keepdims)
         return self.op(op, value, axes=list(axes), keepdims=keepdims)
 
-    def constant(self, numbers: object, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+    def constant(self, numbers: object, dtype: ir.DataType = INT64) -> ir.Value:
         array = numbers if isinstance(numbers, np.ndarray) else np.array(numbers, dtype.numpy())
         return self._editor.constant(self.node, array)
 

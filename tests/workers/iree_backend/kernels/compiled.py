@@ -27,7 +27,7 @@ from workers.iree_backend.compile.reproducer import run_files
 from workers.iree_backend.kernels import cpus
 from workers.iree_backend.lower import Lowered, lower
 from workers.iree_backend.mlir.tools import stock_compiler
-from workers.iree_backend.stages.placing import place_kernels
+from workers.iree_backend.stages.placing_kernels import place_kernels
 
 
 @dataclass
@@ -93,7 +93,7 @@ def lowered(proto, target="host", cpu=None, **settings):
         return placed
 
     with (
-        mock.patch("workers.iree_backend.stages.placing.cpu_for", return_value=cpu),
+        mock.patch("workers.iree_backend.stages.placing_kernels.cpu_for", return_value=cpu),
         mock.patch("workers.iree_backend.lower.place_kernels", noting),
     ):
         result = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, target)

@@ -8,7 +8,7 @@ from passes.ops import RECORDS
 from workers.iree_backend import ops
 from workers.iree_backend.ops import ENTRIES
 from workers.iree_backend.ways.entry import never
-from workers.iree_backend.ways.generating import CodeWay
+from workers.iree_backend.ways.generated import CodeWay
 from workers.iree_backend.ways.kernels import KernelWay
 from workers.iree_backend.ways.rewrites import Composite, FunctionBody, Rewrite
 

@@ -4,7 +4,7 @@ import pytest
 
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.rewrites import Composite, Rewrite
 
 

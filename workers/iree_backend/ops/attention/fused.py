@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from workers.iree_backend.mlir.elements import FLOAT, INT32, INT64
 from workers.iree_backend.ops.attention.heads import (
     columns,
     join_heads,
@@ -13,12 +14,11 @@ from workers.iree_backend.ops.attention.heads import (
     width_of,
 )
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.objections import first_lacking
 from workers.iree_backend.ways.rewrites import Composite, FunctionBody, Replacement, RewriteSite
 from workers.iree_backend.ways.site import Site
 
-_FLOAT, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -27,7 +27,7 @@ def _is_unmasked(site: RewriteSite, mask: ir.Value, q: ir.Value, k: ir.Value) ->
     op, rank = site.op, site.rank(mask)
     if rank > 1:
         return op("Greater", op("Unsqueeze", mask, [1, 2] if rank == 2 else [1]), 0)
-    keys, bounds, batch = site.counting(site.size(k, 2)), site.cast(mask, _INT64), site.size(q, 0)
+    keys, bounds, batch = site.counting(site.size(k, 2)), site.cast(mask, INT64), site.size(q, 0)
     if site.symbolic(mask)[0] == site.symbolic(q)[0]:
         return op("Less", keys, site.along(bounds, 0, 4))
     rows = site.counting(batch)
@@ -48,14 +48,14 @@ def _attended(
     """`earlier` of the keys were in the cache."""
     op, added = site.op, None
     if mask is not None:
-        hidden = site.constant(site.attribute("mask_filter_value", -10000.0), _FLOAT)
+        hidden = site.constant(site.attribute("mask_filter_value", -10000.0), FLOAT)
         added = op("Where", _is_unmasked(site, mask, q, k), 0, hidden)
     if site.attribute("unidirectional"):
         last = op("Add", site.positions(q, 2), earlier)
         # onnxruntime lets a lone query see every key.
         last = op("Add", last, op("Where", op("Equal", site.size(q, 2), 1), site.size(k, 2), 0))
         is_seen = op("LessOrEqual", site.counting(site.size(k, 2)), last)
-        added = op("Where", is_seen, site.constant(0, _FLOAT) if added is None else added, _LOWEST)
+        added = op("Where", is_seen, site.constant(0, FLOAT) if added is None else added, _LOWEST)
     if bias is not None:
         added = bias if added is None else op("Add", added, bias)
     scores = op("Mul", op("MatMul", q, op("Transpose", k, perm=[0, 1, 3, 2])), score_scale(site, q))
@@ -91,7 +91,7 @@ def _attention(site: RewriteSite) -> Replacement:
 def _quantised_attention(site: RewriteSite) -> Replacement:
     op = site.op
     sums = op("MatMulInteger", site[0], site[1], site.optional(6), site.optional(7))
-    projected = op("Add", op("Mul", site.cast(sums, _FLOAT), op("Mul", site[3], site[4])), site[2])
+    projected = op("Add", op("Mul", site.cast(sums, FLOAT), op("Mul", site[3], site[4])), site[2])
     return _self_attention(site, projected, site.optional(5), site.optional(8), None)
 
 
@@ -101,11 +101,11 @@ def _multi_head_attention(site: RewriteSite) -> Replacement:
     for part in (site[0], site[1], site[2]):
         if site.rank(part) == 3:
             end = start + width_of(site, part)
-            biased = part if site.optional(3) is None else op("Add", part, columns(site, site[3], start, end))
+            biased = op("Add", part, columns(site, site[3], start, end)) if site.has(3) else part
             part, start = split_heads(site, biased, heads), end
         parts.append(part)
     (q, k, v), earlier = parts, site.constant([0])
-    if site.optional(6) is not None:
+    if site.has(6):
         k, v, earlier = (
             op("Concat", site[6], k, axis=2),
             op("Concat", site[7], v, axis=2),
@@ -130,14 +130,14 @@ def _embedding(site: RewriteSite) -> Replacement:
     op, ids, positions = site.op, site[0], site.optional(8)
     positions = site.counting(site.size(ids, 1)) if positions is None else positions
     total = op("Add", rows_at(site, site[2], ids), rows_at(site, site[3], positions))
-    if site.optional(1) is not None:
+    if site.has(1):
         total = op("Add", total, rows_at(site, site[4], site[1]))
     normal = op(
         "LayerNormalization", total, site[5], site[6], axis=-1, epsilon=site.attribute("epsilon", 1e-12)
     )
     if not site.wants(1):
         return normal, None, total
-    ones = op("Mul", ids, 0) if site.optional(7) is None else site.cast(op("Equal", site[7], 1), _INT32)
+    ones = site.cast(op("Equal", site[7], 1), INT32) if site.has(7) else op("Mul", ids, 0)
     return normal, site.reduce("ReduceSum", ones, [1], keepdims=0), total
 
 
@@ -149,7 +149,7 @@ def _attention_refusal(site: Site) -> str | None:
             "a present cache but no past one": site.wants(1) and not site.has(past),
             "a mask of four dims": len(site.dims_at(mask)) > 3,
             "no bias": not site.has(2),
-            "results other than float32": site.dtype(site.result) != ir.DataType.FLOAT,
+            "results other than float32": site.dtype(site.result) != FLOAT,
             "weights whose shape is not static": site.is_dynamic(1),
         },
     )
@@ -165,7 +165,7 @@ def _multi_head_refusal(site: Site) -> str | None:
             "a cache of a fixed length": site.has(8, 9),
             "half of a cache": site.has(6) != site.has(7) or (site.has(6) and len(site.node.outputs) < 3),
             "its scores as an output": site.wants(3),
-            "results other than float32": site.dtype(site.result) != ir.DataType.FLOAT,
+            "results other than float32": site.dtype(site.result) != FLOAT,
             "a head size that is not static": site.is_dynamic(0, 1, 2)
             or site.is_dynamic(1, dims=slice(1, ranks[1] - 2)),
         },

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.ops.attention.caches import window_stops_at_padding
+from workers.iree_backend.mlir.elements import FLOAT, INT64
 from workers.iree_backend.ops.attention.decoder_kernels import decoder_kernels
 from workers.iree_backend.ops.attention.heads import (
     clamped,
@@ -28,7 +29,6 @@ from workers.iree_backend.ways.objections import first_lacking
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
 
-_INT64 = ir.DataType.INT64
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -38,10 +38,10 @@ class _Tokens:
     def __init__(self, site: RewriteSite) -> None:
         op, self._site = site.op, site
         self._new = site.size(site[0], 1)
-        self._past = site.constant([0]) if site.optional(3) is None else site.size(site[3], 2)
+        self._past = site.size(site[3], 2) if site.has(3) else site.constant([0])
         total = site.expressed(site[6])
         self.is_first = op("Equal", total, self._new)
-        self.last = op("Reshape", site.cast(site[5], _INT64), [-1, 1, 1, 1])
+        self.last = op("Reshape", site.cast(site[5], INT64), [-1, 1, 1, 1])
         self._start = op("Where", self.is_first, 0, op("Sub", op("Add", self.last, 1), self._new))
         self.steps = site.along(site.counting(self._new), 2, 4)
         self.queries = op("Add", self._start, self.steps)
@@ -71,7 +71,7 @@ class _Tokens:
 
 def _operands(site: RewriteSite) -> list[ir.Value]:
     heads, groups = site.attribute("num_heads"), site.attribute("kv_num_heads")
-    if site.optional(1) is not None:
+    if site.has(1):
         parts = [site[0], site[1], site[2]]
     else:
         size = width_of(site, site[0]) // (heads + 2 * groups)
@@ -83,7 +83,7 @@ def _operands(site: RewriteSite) -> list[ir.Value]:
 def _positions(site: RewriteSite, turn: _Tokens) -> ir.Value:
     """Of shape [batch, 1, new tokens]. A first prompt counts on from the very first of the ids."""
     op, positions = site.op, turn.queries
-    if site.optional(9) is not None:
+    if site.has(9):
         given = op("Unsqueeze", site[9], [1, 3])
         counted = op("Add", op("Slice", given, [0, 0], [1, 1], [0, 2]), turn.steps)
         positions = op("Where", turn.is_first, counted, given)
@@ -111,8 +111,8 @@ def _weights(site: RewriteSite, turn: _Tokens, scores: ir.Value) -> ir.Value:
             "Add", scores, site.widened(op("Gather", bias, clamped(site, turn.keys, bias, 3), axis=3))
         )
     scores = op("Where", _visible(site, turn), scores, -math.inf)
-    sink = site.constant(0, ir.DataType.FLOAT) if site.attribute("smooth_softmax") == 1 else None
-    if site.optional(11) is not None:
+    sink = site.constant(0, FLOAT) if site.attribute("smooth_softmax") == 1 else None
+    if site.has(11):
         sink = site.along(site.widened(site[11]), 1, 4)
     largest = op("Max", site.reduce("ReduceMax", scores, [3]), _LOWEST if sink is None else sink)
     powers = op("Exp", op("Sub", scores, largest))

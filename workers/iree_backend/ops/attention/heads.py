@@ -5,9 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.ways.rewrites import RewriteSite
-
-_INT64 = ir.DataType.INT64
 
 
 def width_of(site: RewriteSite, value: ir.Value) -> int:
@@ -41,7 +40,7 @@ def score_scale(site: RewriteSite, queries: ir.Value) -> float:
 def clamped(site: RewriteSite, indices: ir.Value, table: ir.Value, axis: int = 0) -> ir.Value:
     """An exported module has no guards, and no guard sees an index that takes real work to compute."""
     last = site.op("Squeeze", site.op("Sub", site.size(table, axis), 1), [0])
-    return site.op("Max", site.op("Min", site.cast(indices, _INT64), last), 0)
+    return site.op("Max", site.op("Min", site.cast(indices, INT64), last), 0)
 
 
 def rows_at(site: RewriteSite, table: ir.Value, indices: ir.Value) -> ir.Value:

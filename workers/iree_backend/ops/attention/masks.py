@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from workers.iree_backend.kernels.writing.terms import Term, apply, number, walk
 from workers.iree_backend.kernels.writing.views import Shape, UnfitError
-from workers.iree_backend.mlir.elements import BOOL
+from workers.iree_backend.mlir.elements import BOOL, INT64
 from workers.iree_backend.ways.kernels import AsTerm, AsView, KernelSite, Knowledge, follows_kernel
 
 _MOST_TERMS = 48
@@ -42,7 +42,7 @@ def _term(site: KernelSite) -> Term:
     if view := site.entry.way(AsView):
         return view.rule(site)
     way = site.entry.way(AsTerm)
-    if way and way.on_positions and site.term(0).dtype == ir.DataType.INT64:
+    if way and way.on_positions and site.term(0).dtype == INT64:
         operands = (site.term(position).broadcast(site.result_shape) for position in (0, 1))
         return apply(way.on_positions, *operands, result=BOOL if site.result_type == BOOL else None)
     if not (way and way.in_masks):

@@ -3,18 +3,17 @@
 import math
 
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.mlir import functions
-from workers.iree_backend.mlir.elements import BOOL
+from workers.iree_backend.mlir.elements import BOOL, FLOAT
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.elementwise.arithmetic import clipped
 from workers.iree_backend.ops.elementwise.casts import cast
 from workers.iree_backend.ops.elementwise.transcendental import in_float64
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula, plain
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsTerm, KernelSite, unary
 from workers.iree_backend.ways.rewrites import Composite, FunctionBody, Replacement, RewriteSite
 from workers.iree_backend.ways.site import Site
@@ -51,7 +50,7 @@ def _quick_gelu(site: RewriteSite) -> Replacement:
 
 
 def _shrink(site: Site, x: Value) -> Value:
-    wide = x if x.is_float else x.to(DataType.FLOAT)
+    wide = x if x.is_float else x.to(FLOAT)
     bias, reach = site.attribute("bias", 0.0), site.attribute("lambd", 0.5)
     return cast(site, (wide < -reach).choose(wide + bias, (wide > reach).choose(wide - bias, 0)))
 

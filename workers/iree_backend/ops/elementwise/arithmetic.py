@@ -7,23 +7,21 @@ from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from passes.graph.edges import constant_of
 from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir import functions
+from workers.iree_backend.mlir.elements import DOUBLE, FLOAT, INT64
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.elementwise.transcendental import in_float64
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Element, Formula, plain
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsTerm, KernelSite, always, of_scales, unary
 from workers.iree_backend.ways.objections import on_sizes
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
-
-_FLOAT = ir.DataType.FLOAT
 
 
 def _pairwise_sum(site: RewriteSite) -> ir.Value:
@@ -34,7 +32,7 @@ def _pairwise_sum(site: RewriteSite) -> ir.Value:
 def _with_both_bounds(site: RewriteSite) -> Replacement:
     """A bound that is left out is the type's largest finite number, so it still clips an infinity."""
     dtype, given = site.dtype(site[0]), [site.optional(1), site.optional(2)]
-    if all(given) or dtype not in (ir.DataType.FLOAT16, _FLOAT, ir.DataType.DOUBLE):
+    if all(given) or dtype not in (ir.DataType.FLOAT16, FLOAT, DOUBLE):
         raise UnfitError("no infinity can pass its bounds")
     low, high = (site.constant(sign * np.finfo(dtype.numpy()).max, dtype) for sign in (-1, 1))
     return site.op("Clip", site[0], given[0] or low, given[1] or high)
@@ -95,14 +93,14 @@ def _pow(site: Site, x: Value, y: Value) -> Value:
     if exponent in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [x] * int(exponent))
     if not x.is_float:
-        return _whole_power(x, y.to(DataType.INT64))
+        return _whole_power(x, y.to(INT64))
     if exponent in (0.5, -0.5):
         root = x.equals(-math.inf).choose(math.inf, abs(x.apply("math.sqrt")))
         return root if exponent > 0 else 1 / root
     if exponent == -1:
         return 1 / x
-    fits = y.dtype == DataType.FLOAT or (isinstance(exponent, int) and abs(exponent) < 2**24)
-    common = x.dtype if fits else DataType.DOUBLE
+    fits = y.dtype == FLOAT or (isinstance(exponent, int) and abs(exponent) < 2**24)
+    common = x.dtype if fits else DOUBLE
     return functions.power(x.to(common), y.to(common))
 
 

@@ -1,16 +1,15 @@
 """Ops that change the type of each element, or nothing at all."""
 
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError
-from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.elements import DOUBLE, FLOAT, INT32, INT64
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways import narrow
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsTerm, KernelSite, of_scales
 from workers.iree_backend.ways.objections import on_sizes
 from workers.iree_backend.ways.site import Site
@@ -30,20 +29,20 @@ def _is_cheap_cast(site: KernelSite, term: Term) -> bool:
 
 def cast(site: Site, x: Value) -> Value:
     """A float reaches a narrow integer through a wider one, so that -1.0 wraps as it does in onnxruntime."""
-    source, target = site.dtype(site[0]), site.dtype(site.node.outputs[0])
+    source, target = site.dtype(site[0]), site.dtype(site.result)
     if source in narrow.NARROW:
         x = narrow.decoded(x, source)
     if target in narrow.NARROW:
         return narrow.encoded(site, x, target)
     if target.is_floating_point():
-        return x.to(DataType.DOUBLE if target == DataType.DOUBLE else DataType.FLOAT)
+        return x.to(DOUBLE if target == DOUBLE else FLOAT)
     if x.is_float and target.is_integer() and target.bitwidth < 32:
-        return x.to(DataType.INT32)
-    return x.to(DataType.INT64) if x.is_float and target == DataType.UINT32 else x
+        return x.to(INT32)
+    return x.to(INT64) if x.is_float and target == ir.DataType.UINT32 else x
 
 
 def _bit_cast(site: Site, x: Value) -> Value:
-    target = site.dtype(site.node.outputs[0])
+    target = site.dtype(site.result)
     return x.bits_as(target) if x.is_float or target.is_floating_point() else x
 
 

@@ -9,7 +9,7 @@ from workers.iree_backend.mlir.elements import BOOL
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula, plain
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsTerm, KernelSite
 from workers.iree_backend.ways.objections import on_sizes
 from workers.iree_backend.ways.site import Site

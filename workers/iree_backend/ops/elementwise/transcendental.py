@@ -1,19 +1,16 @@
 """Exponentials, logarithms, and the circular and hyperbolic functions."""
 
-import onnx_ir as ir
-
 from workers.iree_backend.mlir import functions
+from workers.iree_backend.mlir.elements import DOUBLE
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula, plain
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsTerm, unary
 from workers.iree_backend.ways.site import Site
 
 
 def in_float64(site: Site) -> str | None:
-    return (
-        f"IREE has no {site.node.op_type} for float64" if site.dtype(site[0]) == ir.DataType.DOUBLE else None
-    )
+    return f"IREE has no {site.node.op_type} for float64" if site.dtype(site[0]) == DOUBLE else None
 
 
 ENTRIES = {

@@ -4,11 +4,11 @@ import onnx_ir as ir
 
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
-from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.elements import BOOL, FLOAT, INT32, INT64
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import around
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 
@@ -24,7 +24,7 @@ def _places_of_set(w: NodeWriter, x: Array, length: Value) -> tuple[Array, Value
         count = w.variable(0)
         with w.loop(length) as place:
             places[count.get()] = place
-            count.add(x[place].to(ir.DataType.BOOL).to(INT64))
+            count.add(x[place].to(BOOL).to(INT64))
         return [count.get()]
 
     return places, w.computed(1, listed)[0]
@@ -62,11 +62,11 @@ def _non_max_suppression(w: NodeWriter) -> Array:
         w.require(operand.count >= 1, "a limit is empty")
     most = (w.integers(2)[0] if w.optional(2) else w.number(0)).clamped(0, count)
     lists = batch * classes
-    left, kept = w.scratch(ir.DataType.INT32, lists, count), w.scratch(ir.DataType.INT32, lists, most)
+    left, kept = w.scratch(INT32, lists, count), w.scratch(INT32, lists, most)
     counts = w.scratch(INT64, lists)
 
     def overlap() -> Value:
-        return w[3][0] if w.optional(3) else w.block.constant(0, ir.DataType.FLOAT)
+        return w[3][0] if w.optional(3) else w.block.constant(0, FLOAT)
 
     with w.kernel(lists, count * 8) as row:
         remaining, taken, best = w.variable(0), w.variable(0), w.variable(0)

@@ -10,10 +10,10 @@ from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.procedure import LARGEST_DIM
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.ops.layout.joining import part_of, strided_copy
+from workers.iree_backend.ops.layout.parts import part_of, strided_copy
 from workers.iree_backend.ways.axes import by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsView, KernelSite
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure
@@ -34,14 +34,14 @@ def _slice_view(site: KernelSite) -> Term:
 
 def _backward_slice(site: RewriteSite) -> Replacement:
     """IREE misjudges a backward slice that starts past the end, so those gather."""
-    op, x, steps = site.op, site[0], None if site.optional(4) is None else site.known(site[4])
+    op, x, steps = site.op, site[0], site.known(site[4]) if site.has(4) else None
     if steps is None or (steps > 0).all():
         raise UnfitError("no step is known to be backward")
-    axes = np.arange(len(steps)) if site.optional(3) is None else site.known(site[3])
+    axes = site.known(site[3]) if site.has(3) else np.arange(len(steps))
     if axes is None:
         raise UnfitError("its axes are not known")
     for place, (axis, step) in enumerate(zip(axes.tolist(), steps.tolist(), strict=True)):
-        start, end = (op("Gather", site.cast(site[at], ir.DataType.INT64), [place]) for at in (1, 2))
+        start, end = (op("Gather", site.cast(site[at], INT64), [place]) for at in (1, 2))
         if step > 0:
             x = op("Slice", x, start, end, [axis], [step])
             continue

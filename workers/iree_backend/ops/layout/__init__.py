@@ -4,6 +4,6 @@ Beside a kernel most move no data, because the kernel reads their operand throug
 code fuses with its neighbours, so a procedure takes only the nodes whose sizes, pads, steps or axes come from data.
 """
 
-from workers.iree_backend.ops.layout import joining, making, padding, reshaping
+from workers.iree_backend.ops.layout import making, padding, parts, reshaping
 
-ENTRIES = making.ENTRIES | padding.ENTRIES | reshaping.ENTRIES | joining.ENTRIES
+ENTRIES = making.ENTRIES | padding.ENTRIES | reshaping.ENTRIES | parts.ENTRIES

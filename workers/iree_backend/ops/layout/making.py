@@ -2,26 +2,23 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
-from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.elements import BOOL, DOUBLE, FLOAT, INT64
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure, whole, widened
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
-
 
 def _safe_range(site: RewriteSite) -> Replacement:
     """IREE takes a limit behind the start for a huge length, and counts in the operands' own type."""
-    op, dtype, (length,) = site.op, site.dtype(site[0]), site.dims(site.node.outputs[0])
-    wide = _INT64 if dtype.is_integer() else ir.DataType.DOUBLE if dtype.bitwidth == 64 else _FLOAT
-    if wide != _INT64 and not length and (whole := _whole_operands(site)):
+    op, dtype, (length,) = site.op, site.dtype(site[0]), site.dims(site.result)
+    wide = INT64 if dtype.is_integer() else DOUBLE if dtype.bitwidth == 64 else FLOAT
+    if wide != INT64 and not length and (whole := _whole_operands(site)):
         return site.cast(op("Range", *whole), dtype)  # IREE would work the length out again, in floats.
     if wide == dtype and (length or _counts_up(site)):
         raise UnfitError("IREE counts it rightly")
@@ -38,8 +35,8 @@ def _whole_operands(site: RewriteSite) -> list[ir.Value] | None:
         return None
     size = cast.inputs[0]
     assert size is not None
-    known = site.shapes.info(size).integers() if site.dtype(size) == _INT64 else None
-    is_length = known is not None and known[0] == site.symbolic(site.node.outputs[0])[0]
+    known = site.shapes.info(size).integers() if site.dtype(size) == INT64 else None
+    is_length = known is not None and known[0] == site.symbolic(site.result)[0]
     return [site.constant(0), size, site.constant(1)] if is_length else None
 
 
@@ -53,9 +50,9 @@ def _counts_up(site: RewriteSite) -> bool:
 def _trilu(site: RewriteSite) -> Replacement:
     op, x = site.op, site[0]
     diagonal = op("Sub", site.positions(x, -1), site.positions(x, -2))
-    limit = np.zeros((), np.int64) if site.optional(1) is None else site[1]
+    limit = site[1] if site.has(1) else np.zeros((), np.int64)
     kept = op("GreaterOrEqual" if site.attribute("upper", 1) else "LessOrEqual", diagonal, limit)
-    return op("And", kept, x) if site.dtype(x) == ir.DataType.BOOL else op("Where", kept, x, 0)
+    return op("And", kept, x) if site.dtype(x) == BOOL else op("Where", kept, x, 0)
 
 
 def _range(w: NodeWriter) -> Array:
@@ -65,7 +62,7 @@ def _range(w: NodeWriter) -> Array:
     def length() -> list[Value]:
         span, step = operand(1) - operand(0), operand(2)
         if step.is_float:
-            wide = DataType.DOUBLE if w.site.has_doubles else step.dtype
+            wide = DOUBLE if w.site.has_doubles else step.dtype
             count = whole((span.to(wide) / step.to(wide)).apply("math.ceil"))
         else:
             count = ((step < 0).choose(-span, span).maximum(0) + abs(step) - 1) / abs(step).maximum(1)

@@ -9,7 +9,7 @@ from workers.iree_backend.mlir.procedure import LARGEST_DIM
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
@@ -18,12 +18,12 @@ from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 def _as_plain_pad(site: RewriteSite) -> Replacement:
     """IREE pads only with a constant, and a negative pad makes it read out of bounds."""
     op, x, rank = site.op, site[0], site.rank(site[0])
-    pads = None if site.optional(1) is None else site.shapes.value(site[1])
-    axes = np.arange(rank) if site.optional(3) is None else site.known(site[3])
+    pads = site.shapes.value(site[1]) if site.has(1) else None
+    axes = site.known(site[3]) if site.has(3) else np.arange(rank)
     if not isinstance(pads, tuple) or axes is None:
         raise UnfitError("its pads or its axes are not known")
     is_constant = site.attribute("mode", "constant") == "constant"
-    if is_constant and site.optional(3) is None and all(pad.is_known_nonnegative() for pad in pads):
+    if is_constant and not site.has(3) and all(pad.is_known_nonnegative() for pad in pads):
         raise UnfitError("it only adds a constant")
 
     def part(at: int, sign: int) -> ir.Value:

@@ -5,10 +5,10 @@ from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.elements import INT64
 from workers.iree_backend.mlir.procedure import LARGEST_DIM
-from workers.iree_backend.ops.layout.joining import strided_copy
+from workers.iree_backend.ops.layout.parts import strided_copy
 from workers.iree_backend.ways.axes import by_axis, count_below, picked, read_axes
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsView, KernelSite, reshaped
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure
@@ -21,7 +21,7 @@ def _transposed(site: KernelSite) -> Term:
 
 def _flattened_first(site: RewriteSite) -> Replacement:
     """Where dynamic dims merge and static ones change too, IREE takes all but one of the former for 1."""
-    before, after = site.dims(site[0]), site.dims(site.node.outputs[0])
+    before, after = site.dims(site[0]), site.dims(site.result)
     if before.count(None) < 2 or after.count(None) != 1 or 0 in after:
         raise UnfitError("no dynamic dims merge")
     flat = site.op("Flatten", site[0], axis=len(before) - before[::-1].index(None))
@@ -76,7 +76,7 @@ def _squeeze(w: NodeWriter) -> Array:
 
 
 def _unsqueeze(w: NodeWriter) -> Array:
-    rank = w.site.rank(w.site.node.outputs[0])
+    rank = w.site.rank(w.site.result)
     axes = read_axes(w, 1, rank)
     kept = [picked(w, w[0].shape, at - count_below(w, axes, at)) for at in range(rank)]
     return w.reshaped(w[0], by_axis(w, axes, [1] * len(axes), kept))

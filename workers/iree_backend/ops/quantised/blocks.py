@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, product
@@ -14,17 +13,16 @@ from workers.iree_backend.kernels.families.codes import CodePacking, Codes
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.writing.terms import Term, load
 from workers.iree_backend.kernels.writing.views import UnfitError, View
-from workers.iree_backend.mlir.elements import FLOAT, INT32
+from workers.iree_backend.mlir.elements import FLOAT, INT32, INT64
 from workers.iree_backend.mlir.loops import RankedTensor
 from workers.iree_backend.ops.attention.heads import clamped, columns, width_of
 from workers.iree_backend.ways.entry import Entry, give_entry
-from workers.iree_backend.ways.generating import CodeSite, Loops
+from workers.iree_backend.ways.generated import CodeSite, Loops
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.objections import first_lacking
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
 
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _BLOCKS = (16, 32, 64, 128, 256, 512)
 _INT8_ACTIVATIONS = 4
 """The `accuracy_level` that allows them."""
@@ -45,7 +43,7 @@ def _product_kernel(site: KernelSite) -> View:
     if site.has(3) and site.term(3).dtype.is_floating_point():
         zero_points, kept_as = as_float(table(3, blocks)), FLOAT
     elif site.has(3):
-        zero_points, kept_as = table(3, -(-blocks * bits // 8)), DataType.FLOAT16
+        zero_points, kept_as = table(3, -(-blocks * bits // 8)), ir.DataType.FLOAT16
     tile = _tile(planner.cpu, bits, site.attribute("accuracy_level") == _INT8_ACTIVATIONS)
     codes, row_bytes = Codes(tile, bits, block, kept_as), blocks * block * bits // 8
     length = (columns + (tile.width - 1)) // tile.width * blocks * codes.length
@@ -95,27 +93,27 @@ def _field(site: RewriteSite, packed: ir.Value, bits: int, place: int) -> ir.Val
     """One of the numbers in each byte, from the lowest, as a float."""
     if place:
         packed = site.op("BitShift", packed, bits * place, direction="RIGHT")
-    return site.cast(site.op("Mod", packed, 1 << bits) if bits * (place + 1) < 8 else packed, _FLOAT)
+    return site.cast(site.op("Mod", packed, 1 << bits) if bits * (place + 1) < 8 else packed, FLOAT)
 
 
 def _unpacked(site: RewriteSite, packed: ir.Value, bits: int, count: int | None = None) -> ir.Value:
     """The first `count` numbers along the last dim, as floats."""
     if bits == 8:
-        return site.cast(packed, _FLOAT)
+        return site.cast(packed, FLOAT)
     op, rank, whole = site.op, site.rank(packed), width_of(site, packed) * 8 // bits
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     fields = op("Mod", op("BitShift", op("Unsqueeze", packed, [rank]), shifts, direction="RIGHT"), 1 << bits)
     numbers = op("Reshape", fields, [*[0] * (rank - 1), whole])
-    return site.cast(columns(site, numbers, 0, count or whole), _FLOAT)
+    return site.cast(columns(site, numbers, 0, count or whole), FLOAT)
 
 
 def _block_zero_points(site: RewriteSite, outputs: int, blocks: int) -> ir.Value:
     bits = site.attribute("bits", 4)
     if (given := site.optional(3)) is None:
-        return site.constant(1 << (bits - 1), _FLOAT)
+        return site.constant(1 << (bits - 1), FLOAT)
     rows = site.op("Reshape", _at_run_time(site, given), [outputs, -1])
     return (
-        site.cast(rows, _FLOAT)
+        site.cast(rows, FLOAT)
         if site.dtype(given).is_floating_point()
         else _unpacked(site, rows, bits, blocks)
     )
@@ -133,7 +131,7 @@ def _product(site: RewriteSite) -> Replacement:
     zeros = _block_zero_points(site, outputs, blocks)
 
     zeros, scales = (op("Unsqueeze", each, [2]) if site.rank(each) else each for each in (zeros, scales))
-    total = None if site.optional(5) is None else site.widened(site[5])
+    total = site.widened(site[5]) if site.has(5) else None
     for place in range(places):
         steps = op("Sub", _field(site, packed, bits, place), zeros)
         weights = op("Reshape", op("Mul", steps, scales), [outputs, -1])
@@ -149,7 +147,7 @@ def _gather(site: RewriteSite) -> Replacement:
     op, data, rank, bits = site.op, site[0], site.rank(site[0]), site.attribute("bits", 4)
     axis, along = site.attribute("gather_axis", 0) % rank, site.attribute("quantize_axis", 1) % rank
     block, count = site.attribute("block_size", 128), site.op("Squeeze", site.size(data, axis), [0])
-    asked = site.cast(site[1], _INT64)
+    asked = site.cast(site[1], INT64)
     asked = op("Where", op("Less", asked, 0), op("Add", asked, count), asked)
     rows = clamped(site, asked, data, axis)
     steps, added = _unpacked(site, op("Gather", data, rows, axis=axis), bits), site.rank(rows) - 1
@@ -163,8 +161,8 @@ def _gather(site: RewriteSite) -> Replacement:
         moved = along + added * (along > axis)
         return op("Gather", numbers, op("Div", site.counting(site.size(steps, moved)), block), axis=moved)
 
-    zeros = site.constant(1 << (bits - 1), _FLOAT)
-    if site.optional(3) is not None:
+    zeros = site.constant(1 << (bits - 1), FLOAT)
+    if site.has(3):
         zeros = spread(_unpacked(site, of_blocks(site[3]), bits, width_of(site, site[2])))
     real = op("Mul", op("Sub", steps, zeros), spread(site.widened(of_blocks(site[2]))))
     is_inside, later = op("Equal", rows, asked), range(added + 1, added + rank - axis)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.ops.windows.pools import QUANTISED
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.rewrites import Composite, Replacement, RewriteSite
@@ -18,7 +19,7 @@ def _real(site: RewriteSite, position: int, **attributes: int) -> ir.Value:
 def _quantised(site: RewriteSite, value: ir.Value, position: int) -> ir.Value:
     """By the scale at `position`, and the zero point after it."""
     zero = site.optional(position + 1)
-    zero = site.constant(0, site.dtype(site.node.outputs[0])) if zero is None else zero
+    zero = site.constant(0, site.dtype(site.result)) if zero is None else zero
     return site.op("QuantizeLinear", value, site[position], zero)
 
 
@@ -51,7 +52,7 @@ def _softmax(site: RewriteSite) -> Replacement:
     else:
         shares = op("Softmax", x, axis=axis)
     steps = op("Mul", shares, op("Floor", op("Div", 1, site[3])))
-    return op("QuantizeLinear", steps, site.constant(1, ir.DataType.FLOAT), site[4])
+    return op("QuantizeLinear", steps, site.constant(1, FLOAT), site[4])
 
 
 def _where(site: RewriteSite) -> Replacement:
@@ -66,9 +67,9 @@ def _gemm(site: RewriteSite) -> Replacement:
         if site.rank(bias) == 1 and site.dims(bias) != [1]:
             operands.append(op("DequantizeLinear", bias, scale, axis=0))
         else:
-            operands.append(op("Mul", site.cast(bias, ir.DataType.FLOAT), scale))
+            operands.append(op("Mul", site.cast(bias, FLOAT), scale))
     y = op("Gemm", *operands, beta=site.attribute("alpha", 1.0), **site.attributes())
-    return y if site.optional(7) is None else _quantised(site, y, 7)
+    return _quantised(site, y, 7) if site.has(7) else y
 
 
 def _scaled_product(

@@ -8,6 +8,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from workers.iree_backend.mlir.elements import FLOAT, INT32, UINT8
 from workers.iree_backend.ops.products import of_matrices
 from workers.iree_backend.ops.quantised.integer_kernels import (
     dequantise,
@@ -20,8 +21,6 @@ from workers.iree_backend.ops.windows.geometries import of_convolution
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.kernels import ByKernel
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
-
-_FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 
 
 def _along(site: RewriteSite, numbers: ir.Value, axis: int, rank: int) -> ir.Value:
@@ -41,38 +40,38 @@ def _beside_the_input(site: RewriteSite, position: int, dtype: ir.DataType) -> i
 def _saturated(site: RewriteSite, steps: ir.Value, zero: ir.Value | None, dtype: ir.DataType) -> ir.Value:
     """A NaN becomes the least value, as in onnxruntime."""
     op, whole = site.op, site.op("Round", steps)
-    whole = whole if zero is None else op("Add", whole, site.cast(zero, _FLOAT))
+    whole = whole if zero is None else op("Add", whole, site.cast(zero, FLOAT))
     low, high = int(dtype.min), int(dtype.max)
     return site.cast(op("Where", op("Greater", whole, low), op("Min", whole, high), low), dtype)
 
 
 def _quantize(site: RewriteSite) -> Replacement:
-    steps = site.op("Div", site.cast(site[0], _FLOAT), _beside_the_input(site, 1, _FLOAT))
-    zero = None if site.optional(2) is None else _beside_the_input(site, 2, _FLOAT)
-    return _saturated(site, steps, zero, site.dtype(site.node.outputs[0]))
+    steps = site.op("Div", site.cast(site[0], FLOAT), _beside_the_input(site, 1, FLOAT))
+    zero = _beside_the_input(site, 2, FLOAT) if site.has(2) else None
+    return _saturated(site, steps, zero, site.dtype(site.result))
 
 
 def _dequantize(site: RewriteSite) -> Replacement:
-    steps = site.cast(site[0], _INT32)
-    if site.optional(2) is not None:
-        steps = site.op("Sub", steps, _beside_the_input(site, 2, _INT32))
-    real = site.op("Mul", site.cast(steps, _FLOAT), _beside_the_input(site, 1, _FLOAT))
-    return site.cast(real, site.dtype(site.node.outputs[0]))
+    steps = site.cast(site[0], INT32)
+    if site.has(2):
+        steps = site.op("Sub", steps, _beside_the_input(site, 2, INT32))
+    real = site.op("Mul", site.cast(steps, FLOAT), _beside_the_input(site, 1, FLOAT))
+    return site.cast(real, site.dtype(site.result))
 
 
 def _dynamic_quantize(site: RewriteSite) -> Replacement:
     op, x, axes = site.op, site[0], range(site.rank(site[0]))
     low, high = (op(kind, site.reduce(f"Reduce{kind}", x, axes, 0), 0) for kind in ("Min", "Max"))
     scale = op("Where", op("Equal", low, high), 1, op("Div", op("Sub", high, low), 255))
-    zero = _saturated(site, op("Neg", op("Div", low, scale)), None, ir.DataType.UINT8)
-    return _saturated(site, op("Div", x, scale), zero, ir.DataType.UINT8), scale, zero
+    zero = _saturated(site, op("Neg", op("Div", low, scale)), None, UINT8)
+    return _saturated(site, op("Div", x, scale), zero, UINT8), scale, zero
 
 
 def _centred(site: RewriteSite, position: int, zero_position: int, axis: int) -> ir.Value:
-    steps, zero = site.cast(site[position], _INT32), site.optional(zero_position)
+    steps, zero = site.cast(site[position], INT32), site.optional(zero_position)
     if zero is None:
         return steps
-    return site.op("Sub", steps, _along(site, site.cast(zero, _INT32), axis, site.rank(steps)))
+    return site.op("Sub", steps, _along(site, site.cast(zero, INT32), axis, site.rank(steps)))
 
 
 def _product(site: RewriteSite, left: tuple[int, int], right: tuple[int, int]) -> ir.Value:
@@ -109,20 +108,20 @@ def _same_pads(site: RewriteSite, weights: ir.Value, axis: int) -> tuple[ir.Valu
 
 def _requantized(site: RewriteSite, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
     op, rank = site.op, site.rank(sums)
-    scale, zero = (_along(site, site.cast(site[position], _FLOAT), -1, rank) for position in (6, 7))
-    steps = op("Mul", site.cast(sums, _FLOAT), op("Div", op("Mul", left, right), scale))
-    return _saturated(site, steps, zero, site.dtype(site.node.outputs[0]))
+    scale, zero = (_along(site, site.cast(site[position], FLOAT), -1, rank) for position in (6, 7))
+    steps = op("Mul", site.cast(sums, FLOAT), op("Div", op("Mul", left, right), scale))
+    return _saturated(site, steps, zero, site.dtype(site.result))
 
 
 def _qlinear_matmul(site: RewriteSite) -> Replacement:
     sums = _product(site, (0, 2), (3, 5))
-    left, right = (_along(site, site.cast(site[at], _FLOAT), axis, 2) for at, axis in ((1, 0), (4, 1)))
+    left, right = (_along(site, site.cast(site[at], FLOAT), axis, 2) for at, axis in ((1, 0), (4, 1)))
     return _requantized(site, sums, left, right)
 
 
 def _qlinear_conv(site: RewriteSite) -> Replacement:
     sums, rank = _convolution(site, (0, 2), (3, 5)), site.rank(site[0])
-    if site.optional(8) is not None:
+    if site.has(8):
         sums = site.op("Add", sums, site.along(site[8], 1, rank))
     return _requantized(site, sums, _along(site, site[1], 1, rank), _along(site, site[4], 1, rank))
 

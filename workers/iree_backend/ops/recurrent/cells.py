@@ -6,7 +6,7 @@ import onnx_ir as ir
 from passes.ops import opaque
 from workers.iree_backend.ops.recurrent.steps import recurrence
 from workers.iree_backend.ways.entry import Entry, give_entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.procedures import Procedure
 from workers.iree_backend.ways.rewrites import Composite, FunctionBody, Replacement, RewriteSite
 

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from passes.shapes import Expr
 from passes.symbolic.expr import product
@@ -16,20 +15,18 @@ from workers.iree_backend.kernels.writing.views import UnfitError, View
 from workers.iree_backend.mlir import loops
 from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.block import Block
-from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.elements import BOOL, DOUBLE, FLOAT, INT32, INT64
 from workers.iree_backend.mlir.loops import RankedTensor
 from workers.iree_backend.mlir.sizes import Index
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import around, read_axes
 from workers.iree_backend.ways.entry import Entry, Objection, never
-from workers.iree_backend.ways.generating import CodeSite, Iree, Loops
+from workers.iree_backend.ways.generated import CodeSite, Iree, Loops
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.objections import by_data, on_sizes
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure, widened
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
-
-_INT64 = ir.DataType.INT64
 
 
 def reduced_operand(site: KernelSite, axes: Collection[int]) -> tuple[Term, Expr]:
@@ -83,7 +80,7 @@ def _reduced(site: RewriteSite, kind: str, x: ir.Value, axes: list[int], keepdim
 
     match kind:
         case "L2" | "LogSum" if dtype.is_integer():
-            real = _reduced(site, kind, site.cast(x, ir.DataType.DOUBLE), axes, keepdims)
+            real = _reduced(site, kind, site.cast(x, DOUBLE), axes, keepdims)
             return None if real is None else site.cast(real, dtype)
         case "L1":
             return plain("Sum", op("Abs", x))
@@ -98,8 +95,8 @@ def _reduced(site: RewriteSite, kind: str, x: ir.Value, axes: list[int], keepdim
             shift = op("Where", op("Less", op("Abs", top), np.inf), top, 0)
             total = op("Add", op("Log", plain("Sum", op("Exp", op("Sub", x, shift)), 1)), shift)
             return total if keepdims or not axes else op("Squeeze", total, axes)
-        case "Max" | "Min" if dtype == ir.DataType.BOOL:
-            return op("Greater", plain(kind, site.cast(x, ir.DataType.INT32)), 0)
+        case "Max" | "Min" if dtype == BOOL:
+            return op("Greater", plain(kind, site.cast(x, INT32)), 0)
     return None if axes else op("Identity", x)
 
 
@@ -111,7 +108,7 @@ def _along_run_time_axes(site: RewriteSite, axes: ir.Value) -> Replacement:
         raise UnfitError("the number of its axes is not known, or it reduces a scalar")
     column, numbers = op("Unsqueeze", axes, [1]), np.arange(rank)
     named = op("Or", op("Equal", column, numbers), op("Equal", column, numbers - rank))
-    chosen = op("Greater", site.reduce("ReduceSum", site.cast(named, _INT64), [0], 0), 0)
+    chosen = op("Greater", site.reduce("ReduceSum", site.cast(named, INT64), [0], 0), 0)
     shape = op("Shape", x)
     kept, gone = op("Where", chosen, 1, shape), op("Where", chosen, shape, 1)
     pairs = op("Concat", op("Unsqueeze", kept, [1]), op("Unsqueeze", gone, [1]), axis=1)
@@ -122,9 +119,9 @@ def _along_run_time_axes(site: RewriteSite, axes: ir.Value) -> Replacement:
         return result
     if count == rank:
         return op("Reshape", result, np.zeros(0, np.int64))
-    stays = site.cast(op("Not", chosen), _INT64)
+    stays = site.cast(op("Not", chosen), INT64)
     places = site.reduce("ReduceSum", op("Mul", stays, np.tri(rank, k=-1, dtype=np.int64)), [1], 0)
-    goes_to = site.cast(op("Equal", places, np.arange(rank - count)[:, None]), _INT64)
+    goes_to = site.cast(op("Equal", places, np.arange(rank - count)[:, None]), INT64)
     target = site.reduce("ReduceSum", op("Mul", goes_to, op("Mul", stays, shape)), [1], 0)
     return op("Reshape", result, target, allowzero=1)
 
@@ -145,12 +142,12 @@ def _shifted_sum(site: RewriteSite) -> Replacement:
 def _folded(site: CodeSite, step: Callable[[Value, Value], Value]) -> RankedTensor:
     block, x = site.block, site.tensor(0)
     op, axes = site.node.op_type, _reduced_axes(site) or []
-    running = DataType.FLOAT if x.dtype in (DataType.FLOAT16, DataType.BFLOAT16) else x.dtype
+    running = FLOAT if x.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) else x.dtype
     # A float32 sum drifts: once it is large, each term is rounded in the same direction.
-    if running == DataType.FLOAT and step is operator.add and site.has_doubles:
-        running = DataType.DOUBLE
+    if running == FLOAT and step is operator.add and site.has_doubles:
+        running = DOUBLE
     elif op == "ReduceMean" and running.is_integer():
-        running = DataType.INT64 if running.is_signed() else DataType.UINT64
+        running = INT64 if running.is_signed() else ir.DataType.UINT64
     start = block.constant(_neutral(op, running), running)
     total = loops.folded(block, x, axes, start, lambda element, so_far: step(element.to(running), so_far))
     count = _count(block, [x.sizes[axis] for axis in axes]) if op == "ReduceMean" else None
@@ -167,13 +164,13 @@ def _folded(site: CodeSite, step: Callable[[Value, Value], Value]) -> RankedTens
     return loops.mapped(block, [(total, along)], x.dtype, sizes, finished)
 
 
-def _neutral(op: str, dtype: DataType) -> float:
+def _neutral(op: str, dtype: ir.DataType) -> float:
     least, most = (-math.inf, math.inf) if dtype.is_floating_point() else (int(dtype.min), int(dtype.max))
     return {"ReduceMax": least, "ReduceMin": most, "ReduceProd": 1}.get(op, 0)
 
 
 def _count(block: Block, sizes: Sequence[Index]) -> Value:
-    count = block.constant(math.prod(size for size in sizes if isinstance(size, int)), DataType.INT64)
+    count = block.constant(math.prod(size for size in sizes if isinstance(size, int)), INT64)
     for size in sizes:
         if isinstance(size, Value):
             count = count * size.to(INT64)

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from passes.shapes import Expr
 from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError, View
-from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.elements import DOUBLE, FLOAT
 from workers.iree_backend.ops.reductions.folds import reduced_operand
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsTerm, ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.rewrites import Composite, FunctionBody, Replacement, Rewrite, RewriteSite
 
@@ -140,15 +140,13 @@ def _softmax(site: RewriteSite) -> Replacement:
     """IREE's softmax is one fast kernel, so it keeps short rows, and attention's rows of unknown length."""
     op, axes, is_plain = site.op, [site.attribute("axis", -1)], site.node.op_type == "Softmax"
     length = site.dims(site[0])[axes[0]]
-    if is_plain and (
-        _weighs_a_product(site.node.outputs[0]) if length is None else length <= _LONGEST_FUSED_SOFTMAX
-    ):
+    if is_plain and (_weighs_a_product(site.result) if length is None else length <= _LONGEST_FUSED_SOFTMAX):
         raise UnfitError("IREE's own softmax is faster on these rows")
     x = site.widened(site[0])
     shifted = op("Sub", x, site.reduce("ReduceMax", x, axes))
     grown = op("Exp", shifted)
     total = site.reduce("ReduceSum", grown, axes)
-    if not is_plain and site.dtype(x) == ir.DataType.DOUBLE:
+    if not is_plain and site.dtype(x) == DOUBLE:
         total = op("Where", op("Equal", total, total), total, 1)  # Beside +inf, onnxruntime gives -inf.
     y = op("Div", grown, total) if is_plain else op("Sub", shifted, op("Log", total))
     return site.cast(y, site.dtype(site[0]))

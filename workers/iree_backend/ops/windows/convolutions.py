@@ -14,7 +14,7 @@ from workers.iree_backend.kernels.writing.terms import number
 from workers.iree_backend.kernels.writing.views import UnfitError, View
 from workers.iree_backend.ops.windows.geometries import of_convolution
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.rewrites import FunctionBody, Replacement, Rewrite, RewriteSite
 

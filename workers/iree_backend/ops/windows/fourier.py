@@ -10,7 +10,7 @@ from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.windows.spectra import stft_as_convolution
 from workers.iree_backend.ways.axes import around, by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure, widened, working_type
 from workers.iree_backend.ways.rewrites import Composite
 

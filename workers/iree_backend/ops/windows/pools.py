@@ -14,16 +14,15 @@ from workers.iree_backend.kernels.selection.quantisation import BYTES
 from workers.iree_backend.kernels.selection.sums import over_windows
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
-from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.elements import DOUBLE, FLOAT
 from workers.iree_backend.ops.reductions.folds import mean_or_sum
 from workers.iree_backend.ops.windows.geometries import of_pool
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
 
-_FLOAT = ir.DataType.FLOAT
 _LARGEST_NARROW_WINDOW = 1024
 _COUNTING_SINCE = 19
 QUANTISED = "farm.quantised"
@@ -81,7 +80,7 @@ def _taps(site: RewriteSite) -> list[int]:
     taps, pads = list(site.attribute("kernel_shape")), _stated_pads(site)
     if site.attribute("auto_pad", "").startswith("SAME") or _divides_by_whole_window(site):
         return taps
-    sizes = zip(site.dims(site[0])[2:], site.dims(site.node.outputs[0])[2:], strict=True)
+    sizes = zip(site.dims(site[0])[2:], site.dims(site.result)[2:], strict=True)
     for place, (length, count) in enumerate(sizes):
         if length and count == 1 and _per_axis(site, "dilations")[place] == 1:
             taps[place] = min(taps[place], length + pads[place] + pads[place + len(taps)])
@@ -158,7 +157,7 @@ def _max_pool(site: RewriteSite) -> Replacement:
     is_whole = _taps(site) == list(site.attribute("kernel_shape"))
     if has_infinity and is_whole and _is_plain(site, takes_even_pads=True) and len(site.node.outputs) == 1:
         raise UnfitError("IREE gets its windows right")
-    x = site[0] if dtype.is_floating_point() else site.cast(site[0], _FLOAT)
+    x = site[0] if dtype.is_floating_point() else site.cast(site[0], FLOAT)
     least = -np.inf if has_infinity else float(dtype.min)
     return site.cast(_pooled(site, "MaxPool", x, _axes(site), least), dtype)
 
@@ -166,7 +165,7 @@ def _max_pool(site: RewriteSite) -> Replacement:
 def _mean_of_windows(site: RewriteSite, x: ir.Value, axes: list[_PooledAxis]) -> ir.Value:
     """Each is divided by the whole number of taps."""
     is_long = site.has_doubles and math.prod(_taps(site)) > _LARGEST_NARROW_WINDOW
-    wide = site.cast(x, ir.DataType.DOUBLE) if is_long else x
+    wide = site.cast(x, DOUBLE) if is_long else x
     return site.cast(_pooled(site, "AveragePool", wide, axes, 0), site.dtype(x))
 
 

@@ -3,25 +3,23 @@
 from dataclasses import dataclass
 
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from passes.graph.edges import constant_of
 from passes.symbolic.expr import ONE
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
-from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.elements import DOUBLE, FLOAT, INT64
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import around
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsView, KernelSite
 from workers.iree_backend.ways.objections import in_old_opset
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure, whole, working_type
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
 
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _REPEATING = (
     ("asymmetric", "floor"),
     ("half_pixel", "round_prefer_floor"),
@@ -64,24 +62,24 @@ def _by_gathers(site: RewriteSite) -> Replacement:
     """One axis after another, by gathering. IREE takes few ranks and modes, and ignores a stated scale."""
     op, x, rank = site.op, site[0], site.rank(site[0])
     coordinates = site.attribute("coordinate_transformation_mode", "half_pixel")
-    sizes = site.optional(3) if site.optional(3) is not None and site.dims(site[3]) != [0] else None
+    sizes = site.optional(3) if site.has(3) and site.dims(site[3]) != [0] else None
     scales = site.known(site[2]) if sizes is None else None
     if not _is_plain_resize(site) or (scales is None if sizes is None else site.comes_from_data(3)):
         raise UnfitError("it is no plain form, or the data give its sizes")
-    before, after = site.symbolic(x), site.symbolic(site.node.outputs[0])
+    before, after = site.symbolic(x), site.symbolic(site.result)
     for place, axis in enumerate(axis % rank for axis in site.attribute("axes", range(rank))):
         if before[axis] == after[axis] if scales is None else scales[place] == 1:
             continue
-        old = site.cast(site.size(x, axis), _FLOAT)
+        old = site.cast(site.size(x, axis), FLOAT)
         if (static := after[axis].constant) is not None:
             count = site.constant([static])
         elif scales is None:
             count = op("Gather", sizes, [place])
         else:
-            count = site.cast(op("Mul", old, float(scales[place])), _INT64)
-        new = site.cast(count, _FLOAT)
-        scale = op("Div", new, old) if scales is None else site.constant(scales[place], _FLOAT)
-        at = site.cast(site.counting(count), _FLOAT)
+            count = site.cast(op("Mul", old, float(scales[place])), INT64)
+        new = site.cast(count, FLOAT)
+        scale = op("Div", new, old) if scales is None else site.constant(scales[place], FLOAT)
+        at = site.cast(site.counting(count), FLOAT)
         x = _sample(site, x, axis, _sources(site, coordinates, at, scale, old, new), op("Sub", old, 1))
     return op("Identity", x)
 
@@ -116,7 +114,7 @@ def _sample(site: RewriteSite, x: ir.Value, axis: int, source: ir.Value, last: i
     past = op("Sub", source, low)
 
     def take(whole: ir.Value) -> ir.Value:
-        return op("Gather", x, site.cast(whole, _INT64), axis=axis)
+        return op("Gather", x, site.cast(whole, INT64), axis=axis)
 
     if site.attribute("mode", "nearest") == "nearest":
         rounding = site.attribute("nearest_mode", "round_prefer_floor")
@@ -176,7 +174,7 @@ def _stays(w: NodeWriter, axis: _ResizedAxis) -> bool:
     """Whether its scale is known to be 1."""
     site = w.site
     if w.optional(_SIZES):
-        is_same = site.symbolic(site[0])[axis.number] == site.symbolic(site.node.outputs[0])[axis.number]
+        is_same = site.symbolic(site[0])[axis.number] == site.symbolic(site.result)[axis.number]
         return is_same and site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
     given = site.shapes.info(site[_SCALES]).elements
     return given is not None and given[axis.place] == 1.0
@@ -184,15 +182,15 @@ def _stays(w: NodeWriter, axis: _ResizedAxis) -> bool:
 
 def _planned(w: NodeWriter, axes: list[int]) -> tuple[Array, list[_ResizedAxis]]:
     """The scales stay on the device, in float32 as onnxruntime has them."""
-    old, scales = [w[0].shape[axis] for axis in axes], w.scratch(_FLOAT, len(axes))
+    old, scales = [w[0].shape[axis] for axis in axes], w.scratch(FLOAT, len(axes))
     policy, reach = w.site.attribute("keep_aspect_ratio_policy", "stretch"), _REACH[_mode(w)]
     widens = w.site.attribute("antialias")
 
     def compute() -> list[Value]:
-        lengths = [size.to(_FLOAT) for size in old]
+        lengths = [size.to(FLOAT) for size in old]
         if w.optional(_SIZES):
             new = [w[_SIZES][place] for place in range(len(axes))]
-            factors = [(a > 0).choose(b.to(_FLOAT) / a, 1) for a, b in zip(lengths, new, strict=True)]
+            factors = [(a > 0).choose(b.to(FLOAT) / a, 1) for a, b in zip(lengths, new, strict=True)]
             if policy != "stretch":
                 common = factors[0]
                 for each in factors[1:]:
@@ -220,8 +218,8 @@ def _source(w: NodeWriter, axis: _ResizedAxis, at: Value, scale: Value) -> Value
     """In float32 and in onnxruntime's order, since a coordinate may fall exactly between two elements."""
     mode, old, new = (
         w.site.attribute("coordinate_transformation_mode"),
-        axis.old.to(_FLOAT),
-        axis.new.to(_FLOAT),
+        axis.old.to(FLOAT),
+        axis.new.to(FLOAT),
     )
     match mode:
         case "asymmetric":
@@ -233,11 +231,11 @@ def _source(w: NodeWriter, axis: _ResizedAxis, at: Value, scale: Value) -> Value
         case "tf_half_pixel_for_nn":
             return (at + 0.5) / scale
         case "half_pixel_symmetric":
-            wide = DataType.DOUBLE if w.site.has_doubles else _FLOAT
+            wide = DOUBLE if w.site.has_doubles else FLOAT
             offset = old * 0.5 * (1 - new / (scale * old))
-            return (offset.to(wide) + (at.to(wide) + 0.5) / scale.to(wide) - 0.5).to(_FLOAT)
+            return (offset.to(wide) + (at.to(wide) + 0.5) / scale.to(wide) - 0.5).to(FLOAT)
         case "tf_crop_and_resize":
-            start, end = (w[_ROI][w[_ROI].count / 2 * side + axis.place].to(_FLOAT) for side in (0, 1))
+            start, end = (w[_ROI][w[_ROI].count / 2 * side + axis.place].to(FLOAT) for side in (0, 1))
             spread = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
             return (new > 1).choose(spread, (start + end) * 0.5 * (old - 1))
     return (at + 0.5) / scale - 0.5
@@ -254,12 +252,12 @@ def _along(w: NodeWriter, x: Array, y: Array, axis: _ResizedAxis, scales: Array,
     """A point that takes the extrapolation value has no taps, and one that is copied has one."""
     site, mode, last = w.site, _mode(w), axis.old - 1
     counts, sources = w.scratch(INT64, axis.new), w.scratch(INT64, axis.new, axis.taps)
-    weights = w.scratch(_FLOAT, axis.new, axis.taps)
+    weights = w.scratch(FLOAT, axis.new, axis.taps)
     with w.kernel(axis.new, axis.taps * 16) as point:
         scale = scales[axis.place]
         stays = scale.equals(1) | is_copy
-        source = stays.choose(point.to(_FLOAT), _source(w, axis, point.to(_FLOAT), scale))
-        is_outside = ((source < 0) | (source > last.to(_FLOAT))) & _crops(w)
+        source = stays.choose(point.to(FLOAT), _source(w, axis, point.to(FLOAT), scale))
+        is_outside = ((source < 0) | (source > last.to(FLOAT))) & _crops(w)
         counts[point] = is_outside.choose(0, stays.choose(1, axis.taps))
         if mode == "nearest":
             low = source.apply("math.floor")
@@ -274,7 +272,7 @@ def _along(w: NodeWriter, x: Array, y: Array, axis: _ResizedAxis, scales: Array,
     with w.kernel(before * axis.new, after * axis.taps) as row:
         point, image = row % axis.new, row / axis.new * axis.old
         with w.loop(after) as place:
-            outside = w.block.constant(site.attribute("extrapolation_value", 0.0), _FLOAT)
+            outside = w.block.constant(site.attribute("extrapolation_value", 0.0), FLOAT)
 
             def tap(number: Value | int) -> Value:
                 return x[(image + sources[point, number]) * after + place]
@@ -302,12 +300,12 @@ def _weigh(
     site, reach, last = w.site, _REACH[_mode(w)], axis.old - 1
     narrowing = scale.minimum(1) if site.attribute("antialias") else scale.like(1)
     if reach == 1 and not site.attribute("antialias"):
-        source = source.clamped(0, last.to(_FLOAT))
+        source = source.clamped(0, last.to(FLOAT))
     first = whole((source - reach / narrowing).apply("math.floor")) + 1
     total = w.variable(scale.like(0))
     with w.loop(axis.taps) as number:
         place = first + number
-        distance = (place.to(_FLOAT) - source) * narrowing
+        distance = (place.to(FLOAT) - source) * narrowing
         if reach == 1:
             weight = (1 - abs(distance)).maximum(0)
         else:

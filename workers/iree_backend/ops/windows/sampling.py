@@ -2,10 +2,8 @@
 
 import itertools
 
-from onnx_ir import DataType
-
 from workers.iree_backend.mlir.arrays import Array
-from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.elements import INT32, INT64
 from workers.iree_backend.mlir.procedure import LARGEST_DIM
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.windows.resize import cubic_weight
@@ -28,7 +26,7 @@ def _grid_sample(w: NodeWriter) -> Array:
     y, points, area = w.result([batch, channels, *extent]), w.product(extent), w.product(space)
     w.require(((area > 0) & (area <= LARGEST_DIM)) | y.count.equals(0), "the image is empty or too large")
     count, dtype = len(_OFFSETS[mode]) ** len(space), working_type(x.dtype)
-    places, weights = (w.scratch(kind, batch * points, count) for kind in (DataType.INT32, dtype))
+    places, weights = (w.scratch(kind, batch * points, count) for kind in (INT32, dtype))
     with w.kernel(batch * points, count * 8) as point:
         per_axis = [
             _taps(w, widened(grid[(point + 1) * len(space) - 1 - axis]).to(dtype), size, mode)

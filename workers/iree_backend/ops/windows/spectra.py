@@ -7,10 +7,10 @@ vocoders feed such phases on. Exact coefficients would give other phases, or NaN
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
 from workers.iree_backend.kernels.writing.views import UnfitError
+from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.ways.rewrites import Replacement, RewriteSite
 
 _LONGEST_FRAME = 512
@@ -19,9 +19,9 @@ _PI = np.float32(np.pi)
 
 def stft_as_convolution(site: RewriteSite) -> Replacement:
     op, x, window, step = site.op, site[0], site.optional(2), site.known(site[1])
-    stated = None if site.optional(3) is None else site.known(site[3])
+    stated = site.known(site[3]) if site.has(3) else None
     length = site.dims(window)[0] if window else None if stated is None else int(stated)
-    is_real = site.dtype(x) == ir.DataType.FLOAT and site.dims(x)[2:] in ([], [1])
+    is_real = site.dtype(x) == FLOAT and site.dims(x)[2:] in ([], [1])
     if not is_real or step is None or step < 1 or site.comes_from_data(3):
         raise UnfitError("its signal is no real float32, or the data give its step or its frame")
     if not length or length > _LONGEST_FRAME or length.bit_count() == 1:

@@ -13,7 +13,7 @@ from workers.iree_backend.mlir.arrays import Array
 from workers.iree_backend.mlir.elements import FLOAT
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.entry import Entry
-from workers.iree_backend.ways.generating import Iree
+from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure
