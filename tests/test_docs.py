@@ -3,6 +3,7 @@
 A page's `python` and `sh` blocks run in order in one folder, which holds `model.onnx` (tests/harness/layers.py),
 `in.npz`, `jobs/` and `build/model`, built at batch=1. `$HEAD` is the address of a Ray. A `yaml` block must be
 a manifest, and with `save=NAME` it is written to that folder. A block marked `no-run` is only parsed.
+One marked `from=PATH` quotes that file, with `...` for what it leaves out.
 """
 
 import importlib.util
@@ -138,6 +139,20 @@ def test_users_need_none_of_the_source_s_own_words():
     words = re.compile(r"\b(?:ladder|rung|reliance|piece)s?\b", re.IGNORECASE)
     pages = [PAGES[0], *in_folder("guide"), *in_folder("reference")]
     assert [(page.name, word) for page in pages for word in words.findall(page.read_text())] == []
+
+
+def test_quoted_source_is_current():
+    quotes = [
+        (line.strip(), mark.removeprefix("from="))
+        for page in PAGES
+        for block in blocks(page)
+        for mark in block.marks
+        if mark.startswith("from=")
+        for line in block.code.splitlines()
+        if line.strip(" .,")
+    ]
+    assert quotes
+    assert [(line, path) for line, path in quotes if line not in (ROOT / path).read_text()] == []
 
 
 @each_page
