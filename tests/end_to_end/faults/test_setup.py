@@ -108,6 +108,7 @@ def test_a_worker_whose_files_differ_from_the_keys_compiles_nothing(lab):
 _FAULTS = """
 import time
 from workers.check.checker import Checker
+from workers.iree_backend import lower
 from workers.iree_backend.compile import compiler
 from workers.tasks import compile_step, shard_task
 
@@ -131,7 +132,7 @@ plant(compile_step, "lower", "Neg", lambda: throw(FileNotFoundError(2, "planted"
 plant(compile_step, "lower", "Sin", lambda: throw(MemoryError("planted")))
 plant(compile_step, "lower", "Cos", lambda: throw(NotImplementedError("on purpose")))
 plant(compile_step, "lower", "Sign", lambda: time.sleep(600))
-plant(compiler, "import_shard", "Exp", lambda: throw(KeyError("planted")))
+plant(lower, "import_shard", "Exp", lambda: throw(KeyError("planted")))
 plant(compiler, "_relocate", "Relu", lambda: throw(KeyError("planted")))
 plant(Checker, "verdict", "Tanh", lambda: throw(KeyError("planted")))
 """
