@@ -121,10 +121,10 @@ def plant(owner, name, op, fault):
 def throw(error):
     raise error
 
-def note_ops(request, threads, real=shard_task.ShardTask):
+def note_ops(request, *settings, real=shard_task.ShardTask):
     ops.clear()
     ops.update(node.op_type for node in compile_step.open_shard(request.shard)[0].graph)
-    return real(request, threads)
+    return real(request, *settings)
 
 shard_task.ShardTask = note_ops
 plant(compile_step, "infer", "Abs", lambda: throw(KeyError("planted")))
