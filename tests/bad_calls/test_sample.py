@@ -17,7 +17,7 @@ SAMPLE = 8
 def sample():
     records = (each for each in RECORDS.values() if each.needs not in (nothing, NOT_COMPILED))
     needy = sorted({op for each in records for op in each.names.split()})
-    return list(examples(1, 0, {"TopK", *random.Random(0).sample(needy, SAMPLE)}))
+    return list(examples(1, 0, {"Gather", *random.Random(0).sample(needy, SAMPLE)}))
 
 
 def test_each_call_of_a_sample_is_answered_rightly_or_refused(sample, lab):
@@ -27,10 +27,10 @@ def test_each_call_of_a_sample_is_answered_rightly_or_refused(sample, lab):
 
 
 def test_it_finds_an_op_whose_record_forgets_a_need(sample, lab, monkeypatch):
-    monkeypatch.setitem(RECORDS, "TopK", replace(RECORDS["TopK"], needs=nothing))
+    monkeypatch.setitem(RECORDS, "Gather", replace(RECORDS["Gather"], needs=nothing))
     lab.prelude = (
         "import dataclasses; from passes.ops import RECORDS; from passes.ops.record.op import nothing;"
-        " RECORDS['TopK'] = dataclasses.replace(RECORDS['TopK'], needs=nothing)"
+        " RECORDS['Gather'] = dataclasses.replace(RECORDS['Gather'], needs=nothing)"
     )
-    example = next(each for each in sample if each.op == "TopK")
+    example = next(each for each in sample if each.op == "Gather")
     assert try_example(example, lab).faults

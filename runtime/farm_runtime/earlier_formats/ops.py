@@ -1,4 +1,4 @@
-"""The ops with which models work out indices, on NumPy. A guard that holds any other runs on onnxruntime.
+"""ONNX's ops on NumPy: the elementwise and layout ops, and those that take and give only integers.
 
 Operands come by position and attributes by name. An op with several results returns a list.
 """
@@ -57,6 +57,10 @@ def _clip(x: Array, low: Array | None = None, high: Array | None = None) -> Arra
     return x if high is None else np.minimum(x, high)
 
 
+def _shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
+    return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0)).astype(x.dtype)
+
+
 def _constant(
     *,
     value: Any = None,
@@ -79,6 +83,10 @@ def _range(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     if start.dtype.kind in "iu":
         return np.arange(first, last, step, dtype=start.dtype)
     return start + np.arange(max(math.ceil((last - first) / step), 0)).astype(start.dtype) * delta
+
+
+def _eye(x: Array, *, dtype: int = 0, k: int = 0) -> Array:
+    return np.eye(x.shape[0], x.shape[1], k, as_dtype(DTYPES[dtype]) if dtype else x.dtype)
 
 
 def _reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
@@ -118,15 +126,34 @@ def _pad(
     return padded
 
 
+def _depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    (n, c, h, w), b = x.shape, blocksize
+    if mode == "DCR":
+        blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, c // b**2, h * b, w * b)
+
+
+def _space_to_depth(x: Array, *, blocksize: int) -> Array:
+    (n, c, h, w), b = x.shape, blocksize
+    return (
+        x.reshape(n, c, h // b, b, w // b, b).transpose(0, 3, 5, 1, 2, 4).reshape(n, c * b**2, h // b, w // b)
+    )
+
+
 def _trilu(x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     return (np.triu if upper else np.tril)(x, 0 if k is None else k.item())
 
 
-def _running_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
-    rows = np.moveaxis(x, axis.item(), 0)[:: -1 if reverse else 1]
-    if exclusive:
-        rows = np.concatenate([np.zeros_like(rows[:1]), rows[:-1]])
-    return np.moveaxis(np.cumsum(rows, 0, x.dtype)[:: -1 if reverse else 1], 0, axis.item())
+def _running(ufunc: np.ufunc) -> Op:
+    def op(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> Array:
+        rows = np.moveaxis(x, axis.item(), 0)[:: -1 if reverse else 1]
+        if exclusive:
+            rows = np.concatenate([np.full_like(rows[:1], ufunc.identity), rows[:-1]])
+        return np.moveaxis(ufunc.accumulate(rows, 0, x.dtype)[:: -1 if reverse else 1], 0, axis.item())
+
+    return op
 
 
 def _reduction(total: Op) -> Op:
@@ -154,6 +181,18 @@ def _place_of(find: Op) -> Op:
     return op
 
 
+def _gemm(
+    a: Array, b: Array, c: Any = 0, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+) -> Any:
+    product = (a.T if transA else a) @ (b.T if transB else b)
+    return (alpha * product + (0 if c is None else beta * c)).astype(a.dtype)
+
+
+def _integer_product(a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Any:
+    left = a.astype(np.int32) - (0 if a_zero is None else a_zero[:, None] if a_zero.ndim == 1 else a_zero)
+    return left @ (b.astype(np.int32) - (0 if b_zero is None else b_zero))
+
+
 def _folded(combine: Op) -> Op:
     return lambda *operands: reduce(combine, operands)
 
@@ -165,11 +204,15 @@ OPS: dict[str, Op] = {
     **{"And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor, "BitShift": _shift},
     **{"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor},
     **{"Equal": np.equal, "Greater": np.greater, "GreaterOrEqual": np.greater_equal},
-    **{"Less": np.less, "LessOrEqual": np.less_equal, "Where": np.where, "Clip": _clip},
+    **{"Less": np.less, "LessOrEqual": np.less_equal, "Where": np.where, "Clip": _clip, "Shrink": _shrink},
     **{"Max": _folded(np.maximum), "Min": _folded(np.minimum), "Sum": _folded(operator.add)},
+    "Erf": lambda x: np.vectorize(math.erf, [float])(x).astype(x.dtype),
+    "Relu": lambda x: np.maximum(x, x.dtype.type(0)),
+    "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
     "Cast": _cast,
     "CastLike": lambda x, like, saturate=1, round_mode="": x.astype(like.dtype),
-    **{"Constant": _constant, "ConstantOfShape": _filled, "Range": _range},
+    "BitCast": lambda x, to: x.view(as_dtype(DTYPES[to])),
+    **{"Constant": _constant, "ConstantOfShape": _filled, "Range": _range, "EyeLike": _eye},
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Size": lambda x: np.int64(x.size),
     **{"Identity": np.asarray, "Reshape": _reshape, "Flatten": _flatten, "Expand": _expand, "Tile": np.tile},
@@ -178,10 +221,17 @@ OPS: dict[str, Op] = {
     "Transpose": lambda x, perm=None: np.transpose(x, perm),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     **{"Split": _split, "Pad": _pad, "Trilu": _trilu},
-    "CumSum": _running_sum,
+    **{"DepthToSpace": _depth_to_space, "SpaceToDepth": _space_to_depth},
+    **{"CumSum": _running(np.add), "CumProd": _running(np.multiply)},
     **{"ArgMax": _place_of(np.argmax), "ArgMin": _place_of(np.argmin)},
     **{"ReduceSum": _reduction(np.sum), "ReduceProd": _reduction(np.prod), "ReduceMean": _reduction(np.mean)},
     "ReduceMax": _reduction(partial(_extreme, np.maximum)),
     "ReduceMin": _reduction(partial(_extreme, np.minimum)),
+    "ReduceL1": _reduction(lambda x, **where: np.sum(np.abs(x), **where)),
+    "ReduceL2": _reduction(lambda x, **where: np.sqrt(np.sum(x * x, **where))),
+    "ReduceSumSquare": _reduction(lambda x, **where: np.sum(x * x, **where)),
+    "ReduceLogSum": _reduction(lambda x, **where: np.log(np.sum(x, **where))),
+    **{"MatMul": np.matmul, "Gemm": _gemm, "MatMulInteger": _integer_product},
+    "Einsum": lambda *operands, equation: np.einsum(equation, *operands),
     **picking.OPS,
 }

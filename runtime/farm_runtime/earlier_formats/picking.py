@@ -55,6 +55,27 @@ def _top(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 
     return [np.take_along_axis(x, places, axis), places]
 
 
+def _unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> list[Array]:
+    values, firsts, inverse, counts = np.unique(x, True, True, True, axis)
+    order = np.arange(len(firsts)) if sorted else np.argsort(firsts)
+    return [np.take(values, order, axis), firsts[order], np.argsort(order)[inverse.ravel()], counts[order]]
+
+
+def _one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> Any:
+    count = int(depth.item())
+    hot = np.where(indices < 0, indices + count, indices)[..., None] == np.arange(count)
+    return np.moveaxis(np.where(hot, values[1], values[0]), -1, axis)
+
+
+def _reversed(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    rows = np.moveaxis(x, (batch_axis, time_axis), (0, 1)).copy()
+    for row, length in zip(rows, lengths.tolist(), strict=True):
+        if not 0 <= length <= len(row):
+            raise IndexError(f"a length of {length} in a sequence of {len(row)}")
+        row[:length] = row[:length][::-1]
+    return np.moveaxis(rows, (0, 1), (batch_axis, time_axis))
+
+
 OPS: dict[str, Callable[..., Any]] = {
     "Slice": _slice,
     "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
@@ -68,5 +89,5 @@ OPS: dict[str, Callable[..., Any]] = {
     ),
     "Compress": lambda x, condition, axis=None: np.compress(condition, x, axis),
     "NonZero": lambda x: np.array(np.nonzero(np.atleast_1d(x)), np.int64),
-    "TopK": _top,
+    **{"TopK": _top, "Unique": _unique, "OneHot": _one_hot, "ReverseSequence": _reversed},
 }

@@ -10,6 +10,8 @@ from farm_runtime.cpus import cpuid
 from farm_runtime.cpus.features import flags_in_sysctl, shown_by_arm_flags, without_harmless
 
 _CPUINFO = Path("/proc/cpuinfo")
+_SAME_IN_LINUX = ("avx", "avx2", "avx512f")
+"""Linux has the same names for these, and can be told to withhold them from programs."""
 _FLAG_FIELDS = ("flags", "Features")
 _MODEL_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "CPU implementer", "CPU part")
 
@@ -29,9 +31,10 @@ def machine_identity() -> str:
 
 def confirmed_features() -> set[str]:
     """Those that code may use on every core."""
-    if host_architecture() == "x86_64":
-        return cpuid.features_in(cpuid.words_here())
     cores = [set(value.split()) for field, value in _cpuinfo() if field in _FLAG_FIELDS]
+    if host_architecture() == "x86_64":
+        withheld = {feature for feature in _SAME_IN_LINUX for flags in cores if feature not in flags}
+        return cpuid.features_in(cpuid.words_here()) - withheld
     return shown_by_arm_flags(set.intersection(*cores) if cores else flags_in_sysctl(_sysctl()))
 
 

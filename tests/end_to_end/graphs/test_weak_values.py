@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import farm
 from tests.harness.building import parse
 
 
@@ -120,8 +121,11 @@ def test_an_integer_division_by_zero_does_not_end_the_process(lab):
     built = compiled(
         lab, "g (int32[3] a, int32[3] b) => (int32[3] q, int32[3] r) { q = Div(a, b)  r = Mod(a, b) }"
     )
-    q, r = built.run(a=np.array([-7, 5, -(2**31)], np.int32), b=np.array([2, 0, -1], np.int32))
-    assert (q.tolist(), r.tolist()) == ([-3, 0, -(2**31)], [1, 0, 0])
+    a = np.array([-7, 5, -(2**31)], np.int32)
+    with pytest.raises(farm.InputError, match="divide an integer by 0"):
+        built.run(a=a, b=np.array([2, 0, -1], np.int32))
+    q, r = built.run(a=a, b=np.array([2, 3, -1], np.int32))
+    assert (q.tolist(), r.tolist()) == ([-3, 1, -(2**31)], [1, 2, 0])
 
 
 @pytest.mark.parametrize("op", ["Concat<axis = 0>", "Sum"])

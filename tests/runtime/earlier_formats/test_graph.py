@@ -24,33 +24,36 @@ GIVEN = {
 }
 CONSTANTS = """int64 zero = {0}, int64 one = {1}, int64 five = {5}, int64 back = {-2}, int64[1] first = {0},
     int64[1] last = {-1}, int64[1] two = {2}, int64[1] far = {-99}, int64[2] flat = {0, -1}, int64[2] parts = {1, 3},
-    int64[3] big = {2, 1, 4}, int64[4] pads = {1, -1, 0, 2}, float tenth = {0.25},
+    int64[3] big = {2, 1, 4}, int64[4] pads = {1, -1, 0, 2}, int64[4] lengths = {1, 3, 2, 0}, float tenth = {0.25},
     float three = {3}, int64[2,2] spots = {0, 1, -1, 3}, int64[3,1] each = {3, 0, -2}, uint8 point = {3},
     bool[3] rows = {1, 0, 1}, int64[3,2] apart = {0, 1, -1, 2, 3, 0}"""
 NODES = """
-    Abs(a); Neg(a); Sign(a); BitwiseNot(a); Not(m); Ceil(f); Floor(f); Round(f); Log(three); Identity(a)
+    Abs(a); Neg(a); Sign(a); Relu(w); BitwiseNot(a); Not(m); Ceil(f); Floor(f); Round(f); Log(three); Identity(a)
     Add(a, b); Sub(a, b); Mul(a, b); Div(a, b); Div(f, three); Mod(a, b); Mod<fmod = 1>(a, b); Mod<fmod = 1>(f, three)
     Pow(a, five); Pow(b, last); And(m, m); Or(m, m); Xor(m, m); BitwiseAnd(a, b); BitwiseOr(a, b); BitwiseXor(a, b)
-    BitShift<direction = "LEFT">(u, u); BitShift<direction = "RIGHT">(u, point); Sum(f, f, three)
-    Equal(a, b); Greater(a, b); GreaterOrEqual(a, b); Less(a, b); LessOrEqual(a, b); Where(m, a, five)
-    Max(a, b, one); Min(a, b, one); Clip(a, back, five); Clip(a, "", one)
+    BitShift<direction = "LEFT">(u, u); BitShift<direction = "RIGHT">(u, point); Sum(f, f, three); Erf(tenth)
+    Equal(a, b); Greater(a, b); GreaterOrEqual(a, b); Less(a, b); LessOrEqual(a, b); Where(m, a, five); PRelu(f, three)
+    Max(a, b, one); Min(a, b, one); Clip(a, back, five); Clip(a, "", one); Shrink<lambd = 2.0, bias = 1.0>(w)
     Cast<to = 7>(f); Cast<to = 9>(a); Cast<to = 6>(m); Cast<to = 10>(a); Cast<to = 2>(a); CastLike(f, a)
     Constant<value_ints = [1, -2]>(); Constant<value_float = 0.0>(); Constant<value = int32[2] {-1, 2}>()
-    ConstantOfShape(big); ConstantOfShape<value = int64[1] {7}>(parts)
+    ConstantOfShape(big); ConstantOfShape<value = int64[1] {7}>(parts); EyeLike<k = 1>(a)
     Range(five, back, back); Range(five, one, one); Range(tenth, three, tenth); Shape<start = -1>(a); Size(a)
     Reshape(image, flat); Flatten<axis = -1>(image); Squeeze(image); Squeeze(each, last); Unsqueeze(a, parts)
     Transpose(a); Transpose<perm = [0, 2, 3, 1]>(image); Expand(each, big); Tile(a, parts); Concat<axis = -1>(a, i)
     2 Split<axis = 1>(a, parts); 2 Split<num_outputs = 2>(a); Pad(a, pads, five); Pad<mode = "edge">(w, parts, "", last)
-    Trilu(a, one); Trilu<upper = 0>(a)
-    CumSum(w, one); CumSum<exclusive = 1, reverse = 1>(a, back)
+    Trilu(a, one); Trilu<upper = 0>(a); DepthToSpace<blocksize = 2>(image); SpaceToDepth<blocksize = 2>(image)
+    DepthToSpace<blocksize = 2, mode = "CRD">(image); CumSum(w, one); CumSum<exclusive = 1, reverse = 1>(a, back)
     ArgMax<axis = 1>(w); ArgMin<keepdims = 0, select_last_index = 1>(u); ReduceSum(w, last); ReduceProd(b, first)
     ReduceSum<noop_with_empty_axes = 1>(a); ReduceMean<keepdims = 0>(w, last); ReduceMax(a); ReduceMin(a, last)
+    ReduceL1(w); ReduceL2(w, last); ReduceSumSquare(w); ReduceLogSum(three); MatMul(spots, spots)
+    Gemm<transB = 1>(f, f); MatMulInteger(u, u, point, point); Einsum<equation = "ij,kj->ik">(a, b)
     Slice(a, first, last); Slice(a, last, far, last, last); Slice(a, far, far, last, last)
     Slice(a, far, two, first, two); Gather(a, i); Gather<axis = -1>(a, one); GatherElements<axis = 1>(a, i)
     GatherND(a, spots)
     GatherND<batch_dims = 1>(a, each); ScatterElements<axis = 1>(a, apart, i); ScatterND(a, spots, parts)
     ScatterElements<reduction = "add">(a, i, i); Compress<axis = 0>(w, rows); NonZero(m); 2 TopK(a, two)
-    2 TopK<largest = 0, axis = 0>(b, two)
+    2 TopK<largest = 0, axis = 0>(b, two); 4 Unique<sorted = 0>(b); 4 Unique<axis = 1>(b)
+    OneHot<axis = 1>(i, five, parts); ReverseSequence(a, lengths)
 """
 CASES = [case.strip() for line in NODES.splitlines() for case in line.split(";") if case.strip()]
 

@@ -1,7 +1,9 @@
 """The command lines of IREE's compiler. Finding it imports none of it."""
 
 import importlib.util
+import os
 import subprocess
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -52,7 +54,11 @@ def compile_executable(source: str, architecture: str) -> bytes:
 
 def _compile(text: str, *flags: str) -> bytes:
     command = [stock_compiler(), "-", "--mlir-disable-threading", *flags]
-    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    # IREE hands the paths of its temporary files to a shell without quoting them.
+    with tempfile.TemporaryDirectory(prefix="farm-") as folder:
+        done = subprocess.run(
+            command, input=text.encode(), capture_output=True, cwd=folder, env={**os.environ, "TMPDIR": "."}
+        )
     if done.returncode:
         raise LinkError(done.stderr.decode(errors="replace")[:2000] or f"exit status {done.returncode}")
     return done.stdout
