@@ -22,7 +22,7 @@ from farm.targets import resolve_target
 from farm_runtime.engines.iree_module import LoneShard
 from passes.shapes import Expr
 from workers.iree_backend.kernels.cpus import cpu_for
-from workers.iree_backend.kernels.families.kernel import Grid, Kernel
+from workers.iree_backend.kernels.families.kernel import CpuKernel, Grid
 from workers.iree_backend.kernels.routine import EXECUTABLE, executable, routine
 from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import number
@@ -92,7 +92,7 @@ def _cases() -> Iterator[Case]:
         )
 
 
-class _Peak(Kernel):
+class _Peak(CpuKernel):
     """Nothing but multiply-adds on registers."""
 
     def grid(self) -> Grid:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from farm_runtime.bundle.format import describe_variant
 from farm_runtime.records import Record
-from workers.messages.results import Attempt, Candidate, CompiledKernel, Spent
+from workers.messages.results import Attempt, Candidate, Kernel, Spent
 
 FORMAT = 1
 
@@ -42,7 +42,7 @@ class ShardReport(Record):
     """What its tensors would need if they were laid out in one buffer. At least the peak."""
     allocated_bytes: int | None = None
     analyses: tuple[Spent, ...] = ()
-    kernels: tuple[CompiledKernel, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
 
 
 class Fallback(Record):
@@ -271,7 +271,7 @@ class ClusterMap(Record):
     groups: tuple[NodeGroup, ...]
     keys: dict[str, dict[str, str]]
     """The ingredients of each shard's key."""
-    kernels: dict[str, tuple[CompiledKernel, ...]] = {}
+    kernels: dict[str, tuple[Kernel, ...]] = {}
     """Of each shard."""
     precision: Literal["exact", "bf16"] = "exact"
     """`bf16` if any shard's is."""

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from passes.folding.operands import follows_from_data
 from passes.graph.edges import is_read
 from passes.ops import Trait, record_of
 from passes.shapes import ShapeAnalysis
@@ -28,6 +29,8 @@ def passed_on(node: ir.Node, analysis: ShapeAnalysis, opset: int) -> ir.Value | 
         return data if order and order == sorted(order) else None
     if record_of(node).has(Trait.KEEPS_ORDER) or (op == "Slice" and _goes_forward(node, analysis)):
         shape = analysis.info(data).shape
+        if any(follows_from_data(each, analysis) for each in node.inputs[1:] if each is not None):
+            return None
         return data if shape is not None and shape == analysis.info(node.outputs[0]).shape else None
     return None
 

@@ -12,6 +12,7 @@ from functools import reduce
 import onnx_ir as ir
 
 from passes.folding.editor import Editor
+from passes.graph.edges import operands
 from passes.shapes import Expr, ShapeAnalysis, Symbol
 from passes.symbolic.atoms import Atom, Term
 from passes.symbolic.expr import extremum, product
@@ -26,7 +27,7 @@ def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> No
     if len(node.inputs) != 2 or node.inputs[0] is None or node.inputs[1] is None:
         return
     data, shape = analysis.info(node.inputs[0]).shape or (), analysis.info(node.outputs[0]).shape
-    if shape is None:
+    if shape is None or follows_from_data(node.inputs[1], analysis):
         return
     sizes = [dim.constant for dim in shape]
     literal_zero = 0 in sizes
@@ -38,12 +39,32 @@ def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> No
         target = [size or -1 for size in sizes]
     else:
         return
+    if (
+        -1 in target
+        and node.graph is editor.main
+        and (gap := product(data) - product(shape)).constant is None
+    ):
+        analysis.limits.setdefault((gap, 0), node)  # The -1 would take sizes that the old target refused.
     current = node.inputs[1]
     if current.producer() is not None or analysis.info(current).integers() != tuple(map(Expr.of, target)):
         node.replace_input_with(1, editor.integers(node, target))
     node.attributes.pop("allowzero", None)
     if literal_zero:
         node.attributes.add(ir.AttrInt64("allowzero", 1))
+
+
+def follows_from_data(operand: ir.Value, analysis: ShapeAnalysis) -> bool:
+    """Whether the elements of an input decide it. A call may then give a bad one, which its node must refuse."""
+    waiting, seen = [operand], {operand}
+    while waiting:
+        if analysis.info(value := waiting.pop()).integers() is not None:
+            continue
+        if value.is_graph_input():
+            return True
+        sources = set(operands(maker)) - seen if (maker := value.producer()) else set()
+        waiting += sources
+        seen |= sources
+    return False
 
 
 def spell_out_stretches(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:

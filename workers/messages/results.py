@@ -135,7 +135,7 @@ class Inferred(Record):
     spending: tuple[Spent, ...]
 
 
-class CompiledKernel(Record):
+class Kernel(Record):
     name: str
     workgroups: int | None
     """How many cores it can keep busy. None if that depends on the inputs."""
@@ -148,7 +148,7 @@ class Code(Record):
     inferred: Inferred
     allocated_bytes: int | None
     """What IREE allocates for one call, results included. None if that depends on the inputs."""
-    kernels: tuple[CompiledKernel, ...]
+    kernels: tuple[Kernel, ...]
     mlir: str
     """What the compiler was given, for the reproducer of a later check."""
     seconds: float
@@ -219,7 +219,7 @@ class Figures(Record):
     arena_bytes: int | None = None
     live_at_peak: tuple[tuple[int, int], ...]
     allocated_bytes: int | None
-    kernels: tuple[CompiledKernel, ...]
+    kernels: tuple[Kernel, ...]
 
     @classmethod
     def of(cls, code: Code) -> "Figures":

@@ -40,6 +40,13 @@ BAD_CALLS = {
         {"x": floats(9)},
         {"x": floats(3)},
     ),
+    "a target that has too few elements": (
+        "g (float[n] x, float[m] like) => (float[?, 2] y) { s = Shape(like)  t = Concat<axis = 0>(s, two)"
+        "  [culprit] y = Reshape(x, t) }",
+        {"two": np.int64([2])},
+        {"x": floats(6), "like": floats(3)},
+        {"like": floats(2)},
+    ),
     "a k that is data": (
         "g (float[4] x, int64[1] k) => (float[?] y, int64[?] at) { [culprit] y, at = TopK(x, k) }",
         {},

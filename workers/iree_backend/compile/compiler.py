@@ -13,7 +13,7 @@ from workers.host.lifetime import guarded_folder
 from workers.iree_backend.compile import front_end, kernel_origins, subnormals
 from workers.iree_backend.link.piece.relocate import ShardModule
 from workers.iree_backend.mlir.tools import stock_compiler
-from workers.messages.results import CompiledKernel, Failure, Piece, SetupError
+from workers.messages.results import Failure, Kernel, Piece, SetupError
 
 _NODE_LOCATION = re.compile(r'loc\((?:callsite\(|fused\[)*"n(\d+)')
 _LOWERING_ERROR = re.compile(r"'(torch|torch_c|func)\.[\w.]+'|!torch\.")
@@ -34,7 +34,7 @@ _VERIFY_ONCE = "--verify=false"
 class Built(Record):
     piece: Piece
     allocated_bytes: int | None
-    kernels: tuple[CompiledKernel, ...]
+    kernels: tuple[Kernel, ...]
 
 
 @dataclass

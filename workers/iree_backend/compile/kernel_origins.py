@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from workers.iree_backend.mlir.locations import nodes_at
-from workers.messages.results import CompiledKernel
+from workers.messages.results import Kernel
 
 _FOLDER = "kernels"
 FLAGS = (f"--iree-hal-dump-executable-sources-to={_FOLDER}", "--mlir-print-debuginfo")
@@ -17,7 +17,7 @@ _COMPUTING = re.compile(r"\b(?:linalg|iree_linalg_ext|math|arith)\.(?!constant|f
 _NAMED = re.compile(r"_n(\d+)(?=_|$)")
 
 
-def with_fused_nodes(kernels: Iterable[CompiledKernel], folder: Path) -> tuple[CompiledKernel, ...]:
+def with_fused_nodes(kernels: Iterable[Kernel], folder: Path) -> tuple[Kernel, ...]:
     """A kernel's call names one node, and its source all that were fused into it. Ours are named after theirs."""
     fused: dict[str, set[int]] = {}
     for file in (folder / _FOLDER).glob("*.mlir"):
@@ -25,7 +25,7 @@ def with_fused_nodes(kernels: Iterable[CompiledKernel], folder: Path) -> tuple[C
         names = [name.removeprefix("main$async_") for name in _EXPORT.findall(source)]
         fused |= dict.fromkeys(names, nodes_at("".join(_COMPUTING.findall(source))))
 
-    def nodes(kernel: CompiledKernel) -> tuple[int, ...]:
+    def nodes(kernel: Kernel) -> tuple[int, ...]:
         named = map(int, _NAMED.findall(kernel.name))
         return tuple(sorted({*kernel.nodes, *fused.get(kernel.name, ()), *named}))
 

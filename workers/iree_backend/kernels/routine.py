@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr, Symbol
-from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Kernel
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel
 from workers.iree_backend.kernels.writing.code import AS_WRITTEN, KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.views import Buffer
@@ -35,7 +35,7 @@ class Routine:
 
 
 def routine(
-    kernel: Kernel, operands: Sequence[Buffer], sizes: Sequence[Symbol], tied: Container[int] = ()
+    kernel: CpuKernel, operands: Sequence[Buffer], sizes: Sequence[Symbol], tied: Container[int] = ()
 ) -> Routine:
     """Its arguments are `operands`, `sizes`, the results at the `tied` places, and the kernel's other results."""
     counting, code = Block(index=INDEX), KernelCode()
@@ -63,7 +63,7 @@ def routine(
     )
 
 
-def _grid(block: Block, kernel: Kernel) -> list[Index]:
+def _grid(block: Block, kernel: CpuKernel) -> list[Index]:
     return [greater(block.size(Expr.of(count)), 0) for count in kernel.grid()]
 
 

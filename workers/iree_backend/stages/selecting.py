@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from passes.graph.edges import operands
 from passes.shapes import ShapeAnalysis, Symbol
-from workers.iree_backend.kernels.families.kernel import Kernel, Sealed
+from workers.iree_backend.kernels.families.kernel import CpuKernel, Sealed
 from workers.iree_backend.kernels.families.rows import RowKernel
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
 from workers.iree_backend.kernels.writing.terms import Term, load, walk
@@ -18,7 +18,7 @@ from workers.iree_backend.ways.kernels import KernelSite, KernelWay, Knowledge
 
 @dataclass(frozen=True)
 class Selected:
-    kernels: list[Kernel]
+    kernels: list[CpuKernel]
     handed_over: dict[ir.Value, View]
     """The values that a kernel makes, and that IREE's code or the caller reads."""
     kept: set[ir.Node]
@@ -49,7 +49,7 @@ def _described(site: KernelSite) -> list[View | Term]:
     return [results] if isinstance(results, View | Term) else list(results)
 
 
-def _needed(graph: ir.Graph, kernels: list[Kernel], computed: dict[ir.Value, View]) -> Selected:
+def _needed(graph: ir.Graph, kernels: list[CpuKernel], computed: dict[ir.Value, View]) -> Selected:
     seen: set[ir.Value | Buffer] = set()
     waiting: list[ir.Value | Buffer] = list(graph.outputs)
     kept = set()
@@ -76,11 +76,11 @@ def _needed(graph: ir.Graph, kernels: list[Kernel], computed: dict[ir.Value, Vie
     return Selected([kernel for kernel in kernels if kernel.results], handed_over, kept)
 
 
-def _reads(kernel: Kernel, result: Buffer) -> Iterator[ir.Value | Buffer]:
+def _reads(kernel: CpuKernel, result: Buffer) -> Iterator[ir.Value | Buffer]:
     yield from (view.buffer for term in (*kernel.operands(), kernel.results[result]) for view in term.views())
     yield from kernel.results if isinstance(kernel, Sealed) else ()
     yield from (symbol.source for symbol in symbols_of(kernel) if symbol.source)
 
 
-def symbols_of(kernel: Kernel) -> list[Symbol]:
+def symbols_of(kernel: CpuKernel) -> list[Symbol]:
     return list(dict.fromkeys(symbol for size in kernel.sizes() for symbol in size.symbols()))

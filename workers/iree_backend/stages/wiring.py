@@ -9,7 +9,7 @@ import onnx_ir as ir
 from passes.folding.editor import Editor, detach
 from passes.ops import opaque
 from passes.shapes import Expr, Symbol
-from workers.iree_backend.kernels.families.kernel import Kernel
+from workers.iree_backend.kernels.families.kernel import CpuKernel
 from workers.iree_backend.kernels.routine import Routine, executable, routine
 from workers.iree_backend.kernels.writing.views import Buffer, View, inverse
 from workers.iree_backend.stages.calling import KernelCall, PackedAtLoad
@@ -22,7 +22,7 @@ _SLACK = 4
 
 @dataclass(frozen=True)
 class _Wired:
-    kernel: Kernel
+    kernel: CpuKernel
     text: Routine
     node: ir.Node
     operands: int
@@ -121,7 +121,7 @@ def _length(result: Buffer) -> Expr:
 
 def _node(
     number: int,
-    kernel: Kernel,
+    kernel: CpuKernel,
     operands: Sequence[ir.Value],
     symbols: Sequence[Symbol],
     dims: Sequence[Sequence[Expr]],

@@ -5,7 +5,7 @@ import pytest
 from workers.iree_backend.kernels.cpus import CPUS, cpu_for
 from workers.iree_backend.kernels.reach import has_kernels
 from workers.iree_backend.link.piece.call_figures import PieceReader
-from workers.messages.results import CompiledKernel, Piece
+from workers.messages.results import Kernel, Piece
 
 BODY = """vm.rodata private @p__utf8_k <alignment = 1> "main$async_sum"
 vm.func private @p_record(%arg0: i64) -> !vm.ref<!hal.command_buffer> {
@@ -49,10 +49,8 @@ def test_sizes_follow_the_vm_s_arithmetic(size, expected):
 
 @pytest.mark.parametrize(("length", "expected"), [(7, 49), (None, None)])
 def test_workgroups_are_followed_into_the_function_that_records_them(length, expected):
-    counted = figures("vm.const.i64 0", length).counted(
-        [CompiledKernel(name="sum", workgroups=None, nodes=(3,))]
-    )
-    assert counted == (CompiledKernel(name="sum", workgroups=expected, nodes=(3,)),)
+    counted = figures("vm.const.i64 0", length).counted([Kernel(name="sum", workgroups=None, nodes=(3,))])
+    assert counted == (Kernel(name="sum", workgroups=expected, nodes=(3,)),)
 
 
 def test_the_quick_answer_on_kernels_is_that_of_their_table():

@@ -10,7 +10,7 @@ from passes.shapes import Expr
 from passes.symbolic.expr import ZERO
 from workers.iree_backend.kernels.cpus import FLOATS
 from workers.iree_backend.kernels.families.head import Direct, Head, Tiled
-from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel, Grid, ceil, loads, typical
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
@@ -36,7 +36,7 @@ class Filler:
 
 
 @dataclass(eq=False, kw_only=True)
-class Attention(Kernel):
+class Attention(CpuKernel):
     """All operands have the axes batch, head, row and column. A result's rows are batch, query and head.
 
     `scores` is what the softmax takes, as a term over `product`: it holds the scale, the masks and any bias.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from passes.shapes import Expr
 from passes.symbolic.expr import extremum
 from workers.iree_backend.kernels.families.codes import Codes
-from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel, Grid, ceil, loads, typical
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
@@ -23,7 +23,7 @@ _MOST_SHARES = 32
 
 
 @dataclass(eq=False, kw_only=True)
-class BlockedProduct(Kernel):
+class BlockedProduct(CpuKernel):
     """A workgroup stages its rows itself, a slab of their depth at a time, and multiplies them by its panels."""
 
     family = "product"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnx_ir import DataType
 
-from workers.iree_backend.kernels.families.kernel import Grid, Kernel, loads
+from workers.iree_backend.kernels.families.kernel import CpuKernel, Grid, loads
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.writing.code import KernelCode
@@ -201,7 +201,7 @@ class Codes:
 
 
 @dataclass(eq=False, kw_only=True)
-class CodePacking(Kernel):
+class CodePacking(CpuKernel):
     """Runs once, when the module loads. The operands have the axes column and block, or column and byte."""
 
     family = "layout"

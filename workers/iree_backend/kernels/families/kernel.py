@@ -26,7 +26,7 @@ Grid = tuple[Expr | int, ...]
 
 
 @dataclass(eq=False, kw_only=True)
-class Kernel:
+class CpuKernel:
     family: ClassVar[str]
 
     cpu: Cpu
@@ -107,14 +107,14 @@ class Kernel:
             evaluate.store(term, self.place(result))
 
 
-class Sealed(Kernel):
+class Sealed(CpuKernel):
     """It stores its results itself, so no later node joins it, and it makes all of them or none."""
 
     def fused(self, term: Term, shape: Sequence[Expr], axes: range) -> Term:
         raise UnfitError("the kernel has no place for further terms")
 
 
-class InRowBlocks(Kernel):
+class InRowBlocks(CpuKernel):
     """A workgroup takes a few whole rows."""
 
     @property

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workers.iree_backend.kernels.families.kernel import Grid, Kernel
+from workers.iree_backend.kernels.families.kernel import CpuKernel, Grid
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
@@ -72,7 +72,7 @@ class Panels:
 
 
 @dataclass(eq=False, kw_only=True)
-class Packing(Kernel):
+class Packing(CpuKernel):
     """`weights` and `zero_point` have the axes group, filter..., depth and column."""
 
     family = "layout"

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from passes.shapes import Expr
 from passes.symbolic.expr import ZERO, product
-from workers.iree_backend.kernels.families.kernel import STACK_BYTES, Grid, Kernel, ceil, loads, typical
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel, Grid, ceil, loads, typical
 from workers.iree_backend.kernels.families.packing import Panels
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE, LONGEST_SUM, Sweep
@@ -44,7 +44,7 @@ LEANINGS: dict[str, Callable[[Blocking], Blocking]] = {
 
 
 @dataclass(eq=False, kw_only=True)
-class Product(Kernel):
+class Product(CpuKernel):
     """`source` has the axes batch, one for each slide, and channel. `total` stands for the sums in the results."""
 
     family = "product"

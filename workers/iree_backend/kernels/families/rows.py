@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, ZERO, product
-from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, Grid, Kernel, ceil, typical
+from workers.iree_backend.kernels.families.kernel import WORKGROUP_ELEMENTS, CpuKernel, Grid, ceil, typical
 from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import REDUCTIONS, Term, walk
@@ -25,7 +25,7 @@ _NEUTRAL = {"sum": 0, "mean": 0, "top": -math.inf, "greatest": -math.inf, "least
 
 
 @dataclass(eq=False, kw_only=True)
-class RowKernel(Kernel):
+class RowKernel(CpuKernel):
     """It reduces each row, if `reduces`; or with a `run`, each column of so many rows in turn."""
 
     family = "rows"

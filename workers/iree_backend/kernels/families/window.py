@@ -8,7 +8,7 @@ from typing import Literal
 
 from passes.shapes import Expr
 from passes.symbolic.expr import product
-from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, typical
+from workers.iree_backend.kernels.families.kernel import CpuKernel, Grid, ceil, typical
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
@@ -27,7 +27,7 @@ Combining = Literal["sum", "mean", "greatest"]
 
 
 @dataclass(eq=False, kw_only=True)
-class Window(Kernel):
+class Window(CpuKernel):
     """`source` has the axes batch, one for each slide, and channel. `weights` has tap and channel."""
 
     family = "window"

@@ -15,7 +15,7 @@ from numpy.polynomial.polynomial import polyfromroots
 
 from passes.shapes import Expr
 from passes.symbolic.expr import product
-from workers.iree_backend.kernels.families.kernel import Grid, Kernel, ceil, loads, typical
+from workers.iree_backend.kernels.families.kernel import CpuKernel, Grid, ceil, loads, typical
 from workers.iree_backend.kernels.families.sliding import Slide, both
 from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
@@ -72,7 +72,7 @@ LARGE = _interpolating(0, 3 / 4, -3 / 4, 3 / 2, -3 / 2)
 
 
 @dataclass(eq=False, kw_only=True)
-class _Transform(Kernel):
+class _Transform(CpuKernel):
     """A workgroup takes one line of patches. `source` is the input, with the axes batch, height, width and channel."""
 
     family = "winograd"

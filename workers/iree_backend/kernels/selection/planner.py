@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.cpus import Cpu
-from workers.iree_backend.kernels.families.kernel import Kernel
+from workers.iree_backend.kernels.families.kernel import CpuKernel
 from workers.iree_backend.kernels.families.rows import RowKernel
 from workers.iree_backend.kernels.writing.terms import Term, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View, inverse
@@ -20,7 +20,7 @@ class KernelPlanner:
         self.cpu, self.narrows, self._choices = cpu, narrows, choices
         self.alternatives: dict[str, tuple[str, ...]] = {}
         """What tuning may choose, by signature."""
-        self.kernels: list[Kernel] = []
+        self.kernels: list[CpuKernel] = []
         self.node = ""
         """The name of the node that is being placed."""
         self._copies: dict[Hashable, View] = {}
@@ -33,7 +33,7 @@ class KernelPlanner:
         for kernel in self.kernels[first:]:
             kernel.signature = "" if isinstance(kernel, RowKernel) else signature
 
-    def add(self, kernel: Kernel, first: Term, shape: Sequence[Expr]) -> View:
+    def add(self, kernel: CpuKernel, first: Term, shape: Sequence[Expr]) -> View:
         """Returns its first result."""
         kernel.require_room(first)
         self.kernels.append(kernel)

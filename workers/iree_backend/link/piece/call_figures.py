@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from workers.iree_backend.link.piece import operations as ops
-from workers.messages.results import CompiledKernel, Piece
+from workers.messages.results import Kernel, Piece
 
 Shape = tuple[int | None, ...]
 _Value = int | str | Shape | None
@@ -60,7 +60,7 @@ class CallFigures:
     def allocated_bytes(self) -> int | None:
         return None if None in self.allocations else sum(filter(None, self.allocations))
 
-    def counted(self, kernels: Sequence[CompiledKernel]) -> tuple[CompiledKernel, ...]:
+    def counted(self, kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
         """A kernel that is dispatched with several counts of workgroups stands once for each."""
         by_name = {kernel.name: kernel for kernel in kernels}
         own = {(kernel.name, kernel.workgroups): kernel for kernel in kernels}

@@ -21,7 +21,7 @@ from workers.iree_backend.link.piece.packed_weights import share_packed_weights
 from workers.iree_backend.link.piece.successions import allow_successions
 from workers.iree_backend.mlir.contexts import new_context
 from workers.iree_backend.mlir.locations import nodes_at
-from workers.messages.results import CompiledKernel, Piece
+from workers.messages.results import Kernel, Piece
 
 _KEY_DATA_OPERAND = {"io_parameters.load": 9, "io_parameters.gather": 7}
 _DEVICE_QUERY, _CPU_DEVICES = '"hal.device.id"', '"local*"'
@@ -58,7 +58,7 @@ class ShardModule:
         ]
         return None if None in sizes else sum(filter(None, sizes))
 
-    def kernels(self) -> tuple[CompiledKernel, ...]:
+    def kernels(self) -> tuple[Kernel, ...]:
         found: dict[tuple[str, int | None], set[int]] = {}
         for callee, call in self._calls_of_main():
             if callee == ops.DISPATCH:
@@ -67,7 +67,7 @@ class ShardModule:
                 name = self._kernel_name(call.operands[2])
                 found.setdefault((name, workgroups), set()).update(nodes_at(str(call.location)))
         return tuple(
-            CompiledKernel(name=name, workgroups=count, nodes=tuple(sorted(nodes)))
+            Kernel(name=name, workgroups=count, nodes=tuple(sorted(nodes)))
             for (name, count), nodes in found.items()
         )
 
