@@ -33,6 +33,11 @@ def _recurrence_needs(view: NodeView, gate_count: int) -> Needs:
         yield from fits(view[place], shape)
     if view.has(4):
         yield from below(4, steps + 1, "length")
+    # Empty tensors go to onnxruntime, which ends the process on these.
+    if view.node.op_type != "RNN":
+        yield from at_most(1, batch, "the batch must not be empty")
+    if view.node.op_type == "GRU" and not view.has(4):
+        yield from at_most(1, steps, "the sequence must not be empty")
 
 
 def _recurrence_work(view: NodeView) -> Expr:

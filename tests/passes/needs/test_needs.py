@@ -37,6 +37,17 @@ def test_indices_need_a_range_and_a_table_that_is_not_empty():
 
 
 @pytest.mark.parametrize(
+    ("op", "gates", "taken"),
+    [("RNN", 1, [True, True, True]), ("LSTM", 4, [True, True, False]), ("GRU", 3, [True, False, False])],
+)
+def test_a_recurrence_refuses_the_empty_inputs_that_crash_onnxruntime(op, gates, taken):
+    inputs = f"float[steps, batch, 5] x, float[1, {3 * gates}, 5] w, float[1, {3 * gates}, 3] r"
+    needs = needs_of(*last_node(f"g ({inputs}) => (y) {{ y = {op}<hidden_size = 3>(x, w, r) }}"))
+    calls = [{"steps": steps, "batch": batch} for steps, batch in ((2, 2), (0, 2), (2, 0))]
+    assert [all((need.left - need.right).evaluate(call) == 0 for need in needs) for call in calls] == taken
+
+
+@pytest.mark.parametrize(
     ("text", "reason"),
     [
         ("g (float[3, 3] x) => (y) { y = Det(x) }", "does not compile the op Det"),
