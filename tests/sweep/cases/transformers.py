@@ -120,6 +120,7 @@ def _multi_head_attention():
     for new, keys, mask, past, attributes, extras in (
         *((5, 7, mask, None, {}, "open") for mask in (None, "ends", "bounds", "keys", "pairs")),
         (5, 5, "keys", 3, {"unidirectional": 1}, "open"),
+        (4, 6, None, None, {"unidirectional": 1}, "open"),
         (1, 1, None, 6, {"unidirectional": 1, "scale": 0.3}, "bias"),
         (5, 5, None, None, {"unidirectional": 1}, "bias"),
         (5, 7, "keys", None, {"mask_filter_value": -3.0}, "heads"),

@@ -51,9 +51,10 @@ def _attended(
         hidden = site.constant(site.attribute("mask_filter_value", -10000.0), FLOAT)
         added = op("Where", _is_unmasked(site, mask, q, k), 0, hidden)
     if site.attribute("unidirectional"):
-        last = op("Add", site.positions(q, 2), earlier)
-        # onnxruntime lets a lone query see every key.
-        last = op("Add", last, op("Where", op("Equal", site.size(q, 2), 1), site.size(k, 2), 0))
+        at = site.positions(q, 2)
+        # onnxruntime lets the last query see every key, also where the keys outnumber the queries.
+        is_last = op("Equal", op("Add", at, 1), site.size(q, 2))
+        last = op("Where", is_last, site.size(k, 2), op("Add", at, earlier))
         is_seen = op("LessOrEqual", site.counting(site.size(k, 2)), last)
         added = op("Where", is_seen, site.constant(0, FLOAT) if added is None else added, _LOWEST)
     if bias is not None:
