@@ -71,9 +71,24 @@ def _in_doubles_if_long(site: RewriteSite, terms: int | None, **attributes: obje
     return site.cast(site.op(site.node.op_type, *operands, **attributes), FLOAT)
 
 
+def _stretched(site: RewriteSite, value: ir.Value, other: ir.Value) -> ir.Value:
+    """IREE broadcasts two batch dims to the larger, which is wrong for 1 and 0."""
+    own, others = site.dims(value), site.dims(other)
+    grown = [at for at in range(-min(len(own), len(others)), -2) if own[at] == 1 and others[at] is None]
+    if not grown:
+        return value
+    sizes = (site.size(other if at in grown else value, at) for at in range(-len(own), 0))
+    return site.op("Expand", value, site.op("Concat", *sizes, axis=0))
+
+
 def _matmul(site: RewriteSite) -> Replacement:
     """IREE refuses a vector beside a batch of matrices."""
     op, ranks = site.op, (site.rank(site[0]), site.rank(site[1]))
+    if (operands := [_stretched(site, site[0], site[1]), _stretched(site, site[1], site[0])]) != [
+        site[0],
+        site[1],
+    ]:
+        return op("MatMul", *operands)
     if min(ranks) > 1 or max(ranks) < 3:
         return _in_doubles_if_long(site, site.dims(site[0])[-1])
     if ranks[0] == 1:
