@@ -33,10 +33,10 @@ def _recurrence_needs(view: NodeView, gate_count: int) -> Needs:
         yield from fits(view[place], shape)
     if view.has(4):
         yield from below(4, steps + 1, "length")
-    # Empty tensors go to onnxruntime, which ends the process on these.
-    if view.node.op_type != "RNN":
+    # Empty tensors go to onnxruntime, which on these ends the process, or gives old memory as the cell's state.
+    if view.op != "RNN":
         yield from at_most(1, batch, "the batch must not be empty")
-    if view.node.op_type == "GRU" and not view.has(4):
+    if (view.op == "GRU" or len(view.node.outputs) > 2) and not view.has(4):
         yield from at_most(1, steps, "the sequence must not be empty")
 
 

@@ -85,6 +85,8 @@ def _self_attention_needs(view: NodeView, mask: int = 3, past: int = 4, bias: in
 def _quantised_needs(view: NodeView) -> Needs:
     """Heads, masks and a cache that fit the queries."""
     yield from _self_attention_needs(view, mask=5, past=8, bias=9)
+    # Empty tensors go to onnxruntime, which ends the process on this.
+    yield from at_most(1, view[0][0], "the batch must not be empty")
     for of_input, of_weights in ((3, 4), (6, 7)):
         yield from single(view[of_input], f"input {of_input}")
         yield from stretches(view[of_weights], view[1][1:])
@@ -129,6 +131,7 @@ def _score_needs(view: NodeView, mask: int, bias: int, scores: Sequence[Expr]) -
         yield from equal(
             (ends - batch) * (ends - 2 * batch), 0, "the mask needs one or two ends for each row"
         )
+        yield from below(mask, total + 1, "length")
     else:
         yield from fits(view[mask], (batch, total) if len(view[mask]) == 2 else (batch, new, total))
     yield from stretches(view[bias][:2], (batch, heads))

@@ -41,6 +41,7 @@ def _stft_needs(view: NodeView) -> Needs:
     yield from single(view[3], "the length of a frame")
     for length in view.integers(3) or view[2]:
         yield from fits(view[2], [length])
+        yield from at_most(1, length, "a frame must not be empty")
         yield from at_most(length, view[0][1], "the signal is shorter than a frame")
 
 
