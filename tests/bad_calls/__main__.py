@@ -14,6 +14,8 @@ from tests.bad_calls.trial import try_example
 from tests.harness.building import Lab
 
 _FOLDED_AWAY = {"CastLike", "Constant"}
+_NEWER_THAN_ONNXRUNTIME = {"Expm1", "GeGLU", "Log1p", "SwiGLU"}
+"""With nothing to check them against, no code of theirs ships by default."""
 
 
 def main():
@@ -25,7 +27,7 @@ def main():
     arguments = parser.parse_args()
 
     compiled = {op for record in RECORDS.values() if record.is_compiled for op in record.names.split()}
-    ops = set(arguments.op.split(",")) if arguments.op else compiled - _FOLDED_AWAY
+    ops = set(arguments.op.split(",")) if arguments.op else compiled - _FOLDED_AWAY - _NEWER_THAN_ONNXRUNTIME
     counts, reached = Counter(), set()
     for example in examples(arguments.forms, arguments.seed, ops):
         with tempfile.TemporaryDirectory() as folder:

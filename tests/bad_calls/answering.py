@@ -39,7 +39,10 @@ def of_stock_runtime(folder, names, count, feeds):
     inputs = [f"--input=@in{number}.npy" for number in range(len(names))]
     outputs = [f"--output=@out{number}.npy" for number in range(count)]
     command = ["prlimit", f"--as={_BYTES}", RUN_MODULE, "--flagfile=run.flags", *inputs, *outputs]
-    ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_SECONDS)
+    try:
+        ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_SECONDS)
+    except subprocess.TimeoutExpired:
+        return Crash(f"no end after {_SECONDS} s")
     if ran.returncode:
         return Refusal(ran.stderr[:300]) if ran.returncode > 0 else Crash(f"signal {-ran.returncode}")
     return [np.load(folder / f"out{number}.npy") for number in range(count)]

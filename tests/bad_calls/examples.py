@@ -52,7 +52,7 @@ def examples(forms, seed, ops=None):
             firsts = (next(filter(_is_usable, alike), None) for alike in ranked)
             chosen = list(itertools.islice(filter(None, firsts), forms))
             yield from map(_opened, chosen)
-            yield from filter(None, map(_sized_by_data, chosen[:1]))
+            yield from filter(None, map(_sized_by_data, list(filter(_has_compress, chosen))[:1]))
 
 
 def _valid_calls():
@@ -143,6 +143,10 @@ def _opened(example):
         if _is_compiled(_declared(example, open_axes | {place}), example.feeds):
             open_axes.add(place)
     return Example(example.op, _declared(example, open_axes), example.feeds)
+
+
+def _has_compress(example):
+    return any(onnx.defs.has("Compress", each.version, each.domain) for each in example.model.opset_import)
 
 
 def _sized_by_data(example):
