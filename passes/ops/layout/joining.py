@@ -65,9 +65,6 @@ def _split_needs(view: NodeView) -> Needs:
     axis, parts = view.attribute("axis"), range(len(view.node.outputs))
     if view.integers(1) is not None:
         yield from equal(view[0][axis], total(view.result(part)[axis] for part in parts))
-    if count := view.attribute("num_outputs"):
-        length = view[0][axis]
-        yield from at_most(any_of([length]) * count, length, "the axis is too short for so many parts")
 
 
 def _draw_parts(view: NodeView, random: np.random.Generator, dims: Sequence[int], count: int) -> list[int]:

@@ -36,6 +36,12 @@ def test_indices_need_a_range_and_a_table_that_is_not_empty():
     assert holds == [True, True, False]
 
 
+def test_the_last_part_of_a_split_may_be_empty():
+    needs = needs_of(*last_node("g (float[n] x) => (a, b, c, d) { a, b, c, d = Split<num_outputs = 4>(x) }"))
+    refused = [n for n in range(9) if any((need.left - need.right).evaluate({"n": n}) for need in needs)]
+    assert refused == [1, 2, 5]
+
+
 @pytest.mark.parametrize(
     ("op", "gates", "taken"),
     [("RNN", 1, [True, True, True]), ("LSTM", 4, [True, True, False]), ("GRU", 3, [True, False, False])],
