@@ -61,7 +61,7 @@ def standing_request() -> list[Bundle]:
     for constraint in get_cluster_resource_state(internal_kv_get_gcs_client()).cluster_resource_constraints:
         for each in constraint.resource_requests:
             labels = {
-                rule.label_key: f"{'!' * (rule.operator == negation)}in({','.join(rule.label_values)})"
+                rule.label_key: f"{'!' * (rule.operator == negation)}in({','.join(sorted(rule.label_values))})"
                 for selector in each.request.label_selectors
                 for rule in selector.label_constraints
             }
