@@ -63,11 +63,13 @@ def _is_long(site: Site, terms: int | None) -> bool:
     return site.has_doubles and site.dtype(site[0]) == FLOAT and (terms or 0) > LONGEST_NARROW_SUM
 
 
-def _in_doubles_if_long(site: RewriteSite, terms: int | None, **attributes: object) -> Replacement:
-    """IREE adds all the terms into one float32, where they drift."""
+def _in_doubles_if_long(
+    site: RewriteSite, terms: int | None, *given: ir.Value, **attributes: object
+) -> Replacement:
+    """IREE adds all the terms into one float32, where they drift. `given` stand for the node's operands."""
     if not _is_long(site, terms):
         raise UnfitError("its sums need no float64, or the target has none")
-    operands = [site.cast(value, DOUBLE) for value in site.node.inputs if value is not None]
+    operands = [site.cast(value, DOUBLE) for value in given or site.node.inputs if value is not None]
     return site.cast(site.op(site.node.op_type, *operands, **attributes), FLOAT)
 
 
@@ -84,13 +86,12 @@ def _stretched(site: RewriteSite, value: ir.Value, other: ir.Value) -> ir.Value:
 def _matmul(site: RewriteSite) -> Replacement:
     """IREE refuses a vector beside a batch of matrices."""
     op, ranks = site.op, (site.rank(site[0]), site.rank(site[1]))
-    if (operands := [_stretched(site, site[0], site[1]), _stretched(site, site[1], site[0])]) != [
-        site[0],
-        site[1],
-    ]:
-        return op("MatMul", *operands)
     if min(ranks) > 1 or max(ranks) < 3:
-        return _in_doubles_if_long(site, site.dims(site[0])[-1])
+        left, right = _stretched(site, site[0], site[1]), _stretched(site, site[1], site[0])
+        terms = site.dims(site[0])[-1]
+        if (left, right) != (site[0], site[1]) and not _is_long(site, terms):
+            return op("MatMul", left, right)
+        return _in_doubles_if_long(site, terms, left, right)
     if ranks[0] == 1:
         return op("Squeeze", op("MatMul", op("Unsqueeze", site[0], [0]), site[1]), [ranks[1] - 2])
     return op("Squeeze", op("MatMul", site[0], op("Unsqueeze", site[1], [1])), [ranks[0] - 1])

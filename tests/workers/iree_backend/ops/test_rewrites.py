@@ -121,3 +121,12 @@ def test_an_op_as_others(nodes):
 def test_float16_is_rounded_only_at_the_end():
     nodes = "square = Mul(x, x)  flat = Flatten(square)  y = Sqrt(flat)"
     assert "Cast" in assert_exact(nodes, x=np.array([[3, 100]], np.float16))
+
+
+def test_a_long_product_whose_batch_is_stretched_still_sums_in_float64():
+    text = "g (float[1, 2, 40000] x, float[n, 40000, 2] w) => (y) { y = MatMul(x, w) }"
+    model = ir.serde.deserialize_model(parse(text, 21))
+    rewrite(model, ShapeAnalysis(model), has_doubles=True)
+    (product,) = (node for node in model.graph if node.op_type == "MatMul")
+    assert ShapeAnalysis(model).dtype(product.outputs[0]) == ir.DataType.DOUBLE
+    assert "Expand" in {node.op_type for node in model.graph}
