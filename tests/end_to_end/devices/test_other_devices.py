@@ -1,9 +1,7 @@
 """Code for other devices, run on stand-ins: aarch64 under qemu-user, and Vulkan on Mesa's software driver."""
 
-import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +10,12 @@ import pytest
 import farm
 from farm.model.source import Source
 from tests.harness.building import MINILM, command
+from tests.harness.emulation import arm_run_module
 from tests.harness.stock import assert_stock_agrees
-from workers.version import installed
 
 pytestmark = pytest.mark.slow
 
 RELEASE = Path(__file__).parents[3] / "jobs/release.yaml"
-ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +40,8 @@ def sentence():
 
 
 @pytest.fixture
-def arm_tool(tmp_path):
-    if not shutil.which("qemu-aarch64") or not ARM_LIBRARIES.exists():
-        pytest.skip("needs Debian's qemu-user, libc6-arm64-cross and libstdc++6-arm64-cross")
-    download = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "-d", tmp_path]
-    wanted = f"iree-base-runtime=={installed('iree-base-runtime')}"
-    subprocess.run([*download, "--platform=manylinux_2_28_aarch64", wanted], check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        tool = Path(wheel.extract("iree/_runtime_libs/iree-run-module", tmp_path))
-    tool.chmod(0o755)
-    return ["qemu-aarch64", "-cpu", "cortex-a53", "-L", ARM_LIBRARIES, tool]
+def arm_tool():
+    return arm_run_module("cortex-a53")
 
 
 @pytest.fixture
