@@ -68,6 +68,10 @@ def _sentence_encoder(model: Any) -> _Signature:
     )
 
 
+def _pair_scorer(model: Any) -> _Signature:
+    return _by_keyword(model, _text_encoder(model).inputs, {"logits": _BATCH_AXIS})
+
+
 def _language_model(model: Any) -> _Signature:
     return _by_keyword(model, _text_inputs(), {"logits": _TOKEN_AXES})
 
@@ -132,6 +136,11 @@ class _Source:
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = {
     "bert": _Source("google-bert/bert-base-uncased", "AutoModel", _text_encoder),
+    "minilm": _Source("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", _text_encoder),
+    "e5": _Source("intfloat/e5-small-v2", "AutoModel", _text_encoder),
+    "reranker": _Source(
+        "cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification", _pair_scorer
+    ),
     "mpnet": _Source("sentence-transformers/all-mpnet-base-v2", "AutoModel", _sentence_encoder),
     "gpt2": _Source("openai-community/gpt2", "AutoModelForCausalLM", _language_model),
     "smollm2": _Source(_SMOLLM2, "AutoModelForCausalLM", _language_model),
