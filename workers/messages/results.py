@@ -16,6 +16,7 @@ FailureKind = Literal[
     "timed_out",
     "out_of_memory",
     "interrupted",
+    "unsteady",
     "internal",
     "unchecked",
 ]
@@ -29,6 +30,7 @@ _KINDS: dict[FailureKind, tuple[Owner, str]] = {
     "timed_out": ("machine", "it timed out"),
     "out_of_memory": ("machine", "it ran out of memory"),
     "interrupted": ("machine", "it was interrupted"),
+    "unsteady": ("machine", "it failed on a GPU in one run of two"),
     "internal": ("farm", "it met a bug in compile-farm"),
     "unchecked": ("check", "its code could not be compared with onnxruntime"),
 }
@@ -187,7 +189,9 @@ class Verdict(Record):
     refused_at: int | None = None
     """The place in the shard of the node at which onnxruntime refused the last inputs."""
     cannot_run: bool = False
-    """It is unchecked because this worker's CPU cannot run the code."""
+    """It is unchecked because this worker's CPU or GPU cannot run the code."""
+    node: str | None = None
+    """The host on which the check ran."""
     handles_empty: bool = False
     """The code was also right with each dynamic dim at 0."""
     unseen: tuple[UnseenPath, ...] = ()

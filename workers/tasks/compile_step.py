@@ -107,5 +107,7 @@ def with_reproducer(request: Request, failure: Failure, mlir: str, *, has_report
         return failure
     # The data of a larger shard would never be used: it is split until single nodes fail.
     run = failure.reproducer if request.shard.nodes == 1 else {}
-    files = reproducer(request.shard.graph, mlir, _flags(request), run, has_report=has_report)
+    files = reproducer(
+        request.shard.graph, mlir, _flags(request), request.target.driver, run, has_report=has_report
+    )
     return failure.model_copy(update={"reproducer": files})

@@ -2,13 +2,14 @@
 
 import errno
 import functools
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from farm_runtime.bundle.calls import Call, Function
+from farm_runtime.bundle.target import Target
 from farm_runtime.engines.iree_module import LoneShard
-from farm_runtime.engines.machine import why_not_runnable
 from passes.runner import PassRunner
 from passes.shapes import ShapeError
 from passes.shards import Shard
@@ -17,6 +18,7 @@ from workers.check.drawing.trials import Trials
 from workers.check.reading.sizes import Sizes
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
+from workers.iree_backend.compile.gpu_fitness import why_gpu_is_unfit
 from workers.iree_backend.link.program.linker import link_text
 from workers.iree_backend.mlir.tools import serialise
 from workers.messages.requests import Request
@@ -24,6 +26,7 @@ from workers.messages.results import AtSize, Code, Compiled, Failure, Result, Se
 from workers.tasks.compile_step import CompileStep, with_reproducer
 from workers.tasks.core_usage import Meter
 from workers.tasks.kernel_timing import time_kernels
+from workers.tasks.probe_task import why_not_runnable_here
 from workers.tasks.size_figures import figures_at
 from workers.tasks.timing import time_rivals
 
@@ -71,21 +74,30 @@ class ShardTask:
         )
 
     def _check(self, code: Code) -> Verdict | Failure:
-        if unable := self._cannot_run():
-            return unable
+        if obstacle := why_not_runnable_here(self._request.target):
+            return _unable(obstacle)
         with self._runner.running("check"):
             verdict = self._checker(code).verdict(self._sandbox)
+            if verdict.failure and not self._request.target.is_cpu:
+                verdict = self._fault_of_gpu(code, verdict.failure) or verdict
         if verdict.failure is None:
-            return verdict
+            return verdict.model_copy(update={"node": socket.gethostname()})
         return with_reproducer(
             self._request, verdict.failure, code.mlir, has_report=bool(code.piece.complaints)
         )
 
-    def _cannot_run(self) -> Verdict | None:
-        obstacle = why_not_runnable(self._request.target)
-        return (
-            Verdict(unchecked=f"the worker cannot run it: {obstacle}", cannot_run=True) if obstacle else None
-        )
+    def _fault_of_gpu(self, code: Code, failure: Failure) -> Verdict | None:
+        """Other programs can fill a GPU or reset it. So code is blamed only if it fails twice on a sound one."""
+        if failure.kind == "out_of_memory":
+            return _unable(failure.describe())
+        if not failure.is_verdict:
+            return None
+        if obstacle := why_gpu_is_unfit(self._request.target, afresh=True):
+            return _unable(obstacle)
+        again = self._checker(code).verdict(self._sandbox).failure
+        if again and again.kind == failure.kind:
+            return None
+        return Verdict(failure=failure.model_copy(update={"kind": "unsteady"}))
 
     def _checker(self, code: Code) -> Checker:
         shard = self._request.shard
@@ -116,8 +128,8 @@ class ShardTask:
         return request.failed(result) if isinstance(result, Failure) else result
 
     def _check_at(self, code: Code, sizes: Sequence[Sizes]) -> list[Verdict]:
-        if unable := self._cannot_run():
-            return [unable] * len(sizes)
+        if obstacle := why_not_runnable_here(self._request.target):
+            return [_unable(obstacle)] * len(sizes)
         with self._runner.running("check_sizes"):
             return self._checker(code).verdicts_at(sizes, self._sandbox)
 
@@ -128,8 +140,8 @@ class ShardTask:
         return code if isinstance(code, Failure) else self._loader(probe, code)
 
     def _measure(self, rivals: Sequence[Code]) -> Result:
-        shard = self._request.shard
-        if why_not_runnable(self._request.target):
+        shard, target = self._request.shard, self._request.target
+        if why_not_runnable_here(target):
             return Result()
 
         def trials() -> Trials:
@@ -137,7 +149,7 @@ class ShardTask:
 
         def timed() -> Result:
             if self._request.by_kernel:
-                modules = [functools.partial(_module, shard, code) for code in rivals]
+                modules = [functools.partial(_module, shard, code, target) for code in rivals]
                 return Result(kernel_seconds=time_kernels(trials, modules, self._sandbox))
             loaders = [self._loader(shard, code) for code in rivals]
             return Result(latencies=time_rivals(trials, loaders, self._sandbox))
@@ -147,16 +159,24 @@ class ShardTask:
         return self._request.failed(result) if isinstance(result, Failure) else result
 
     def _loader(self, shard: Shard, code: Code) -> Loader:
-        module = functools.cache(lambda: _module(shard, code))  # A check may load several sets of weights.
-        return lambda weights: LoneShard(self._request.target.driver, module(), weights, self._threads)
+        target = self._request.target
+        module = functools.cache(
+            lambda: _module(shard, code, target)
+        )  # A check may load several sets of weights.
+        return lambda weights: LoneShard(target.driver, module(), weights, self._threads)
 
 
-def _module(shard: Shard, code: Code) -> bytes:
-    """Through the real linker, so that the check covers it too."""
+def _unable(obstacle: str) -> Verdict:
+    return Verdict(unchecked=f"the worker cannot run it: {obstacle}", cannot_run=True)
+
+
+def _module(shard: Shard, code: Code, target: Target) -> bytes:
+    """Through the real linker, so that the check covers it too. This CPU is known to fit, so it is not tested."""
     inputs = tuple(range(len(shard.inputs)))
     outputs = tuple(range(len(inputs), len(inputs) + len(shard.outputs)))
     call = Call(code.piece.prefix, tuple(range(len(shard.parameters))), inputs, outputs)
-    return serialise(link_text({call.piece: code.piece}, [Function("main", inputs, outputs, (call,))]))
+    main = Function("main", inputs, outputs, (call,))
+    return serialise(link_text({call.piece: code.piece}, [main], target=None if target.is_cpu else target))
 
 
 def _or_failure(step: Callable[[], T]) -> T | Failure:

@@ -44,7 +44,13 @@ def run_files(
 
 
 def reproducer(
-    graph: bytes, mlir: str, flags: Sequence[str], run: dict[str, bytes], *, has_report: bool = False
+    graph: bytes,
+    mlir: str,
+    flags: Sequence[str],
+    driver: str,
+    run: dict[str, bytes],
+    *,
+    has_report: bool = False,
 ) -> dict[str, bytes]:
     if has_report and _RUN_FLAGS in run:
         run = run | {_RUN_FLAGS: run[_RUN_FLAGS] + f"--expected_output={REPORT_LENGTH}xi64=0\n".encode()}
@@ -54,7 +60,7 @@ def reproducer(
     else:
         lines.append("iree-import-onnx shard.onnx -o shard.mlir")
     if _RUN_FLAGS in run:
-        lines.append(f"iree-run-module --device=local-task --flagfile={_RUN_FLAGS}")
+        lines.append(f"iree-run-module --device={driver} --flagfile={_RUN_FLAGS}")
     script = "\n".join([*lines, ""]).encode()
     files = {"shard.onnx": graph, "shard.mlir": mlir.encode(), "reproduce.sh": script}
     return files | subnormals.files(flags) | run
