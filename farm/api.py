@@ -93,20 +93,24 @@ def verify(
     model: StrPath | None = None,
     target: str | None = None,
     tolerance: float | None = None,
+    max_relative_error: float | str | None = None,
     min_cosine: float | None = None,
+    min_row_cosine: float | None = None,
     reference: StrPath | None = None,
     outputs: str | Sequence[str] = (),
 ) -> Verification:
     """Compares a bundle with onnxruntime on its source `model`, on the given inputs or on generated ones.
 
-    `tolerance` and `min_cosine` replace the usual rule. They judge the `outputs` against `reference`, if given.
+    The four accuracy gates replace the usual rule. They judge the `outputs` against `reference`, if given.
     """
     from farm.manifest import read_expect
     from farm.verifying.verify import verify_bundle
 
     asked = {
         "tolerance": tolerance,
+        "max_relative_error": max_relative_error,
         "min_cosine": min_cosine,
+        "min_row_cosine": min_row_cosine,
         "reference": None if reference is None else os.fspath(reference),
         "outputs": outputs or None,
     }

@@ -49,8 +49,15 @@ def verify(
         float | None,
         Option("--tolerance", metavar="T", help="Judge by numpy.allclose, with T as rtol and atol."),
     ] = None,
+    max_relative_error: Annotated[
+        str | None,
+        Option("--max-relative-error", metavar="E", help="Judge by each output's relative error, as in 2%."),
+    ] = None,
     min_cosine: Annotated[
         float | None, Option("--min-cosine", metavar="C", help="Judge by each output's cosine similarity.")
+    ] = None,
+    min_row_cosine: Annotated[
+        float | None, Option("--min-row-cosine", metavar="C", help="The same, for each item of the batch.")
     ] = None,
     reference: Annotated[
         str | None, Option("--reference", metavar="MODEL", help="Judge against this model, not the source.")
@@ -67,7 +74,9 @@ def verify(
         model=model,
         target=target,
         tolerance=tolerance,
+        max_relative_error=max_relative_error,
         min_cosine=min_cosine,
+        min_row_cosine=min_row_cosine,
         reference=reference,
         outputs=[name.strip() for flag in outputs or () for name in flag.split(",")],
     )
@@ -122,7 +131,8 @@ def _verdicts(result: "Verification") -> Iterator[str]:
             yield from (f"  misses {gate.gate}: it cannot be measured" for gate in each.gates)
             continue
         share = f"; {each.fallback_share:.0%} of the run time is in fallback" if each.fallback_share else ""
-        yield f"{each.variant}: {'agrees' if each.agreement.ok else 'MISMATCH'}: {each.agreement.detail}{share}"
+        passed = "passes its gates" if each.agreement.by_gates else "agrees with onnxruntime"
+        yield f"{each.variant}: {passed if each.agreement.ok else 'MISMATCH'}: {each.agreement.detail}{share}"
         yield from (f"  {gate}" for gate in each.gates)
         yield from (f"  not taken: {branch}" for branch in each.untaken_branches[:_MOST_BRANCHES])
         if (more := len(each.untaken_branches) - _MOST_BRANCHES) > 0:

@@ -121,8 +121,11 @@ def _caveats(variant: VariantReport) -> Iterator[str]:
     spending = [*variant.memory.analyses, *(spent for shard in shards for spent in shard.analyses)]
     if capped := Counter(spent.analysis for spent in spending if spent.capped):
         yield "    capped analyses: " + ", ".join(f"{name} ({count}x)" for name, count in capped.items())
-    if verified := variant.verified:
-        yield f"    {'agrees with' if verified.ok else 'differs from'} onnxruntime: {verified.detail}"
+    ruled = variant.verified if variant.verified and not variant.verified.by_gates else None
+    if ruled:
+        yield f"    {'agrees with' if ruled.ok else 'differs from'} onnxruntime: {ruled.detail}"
+    if variant.accuracy and (variant.accuracy.reference or not ruled):
+        yield f"    {variant.accuracy.detail}"
 
 
 def _measured(variant: VariantReport) -> Iterator[str]:

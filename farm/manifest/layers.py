@@ -14,7 +14,7 @@ from farm.manifest.job import Job, Pins
 from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
 from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
-from farm.manifest.sections import Expect, Settings
+from farm.manifest.sections import ACCURACY_GATES, Expect, Settings
 from farm.model.hub import HubFile
 from farm.targets import resolve_target
 from farm_runtime.bundle.target import Target
@@ -100,9 +100,11 @@ class JobMaker:
                 if key == "reference" and merged[key] is not None:
                     merged[key] = self._model(layer, merged[key], "expect", key)
         expect = Expect(**merged)
-        for key in () if {"tolerance", "min_cosine"} & merged.keys() else ("reference", "outputs"):
+        for key in () if merged.keys() & ACCURACY_GATES else ("reference", "outputs"):
             if merged.get(key):
-                self._problems.add(places[key], f'"{key}" needs "tolerance" or "min_cosine" to judge by')
+                self._problems.add(
+                    places[key], f'"{key}" needs a gate to judge by: {", ".join(ACCURACY_GATES)}'
+                )
         return expect
 
     def _model(self, layer: Layer, model: str, *keys: str) -> str:

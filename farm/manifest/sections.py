@@ -21,6 +21,7 @@ from workers.planning.protocol.given import PinValue
 
 FORMAT = 1
 DYNAMIC = "dynamic"
+ACCURACY_GATES = ("tolerance", "max_relative_error", "min_cosine", "min_row_cosine")
 _MAX_SIZE = 2**63 - 1
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DEVICE_FLAG = re.compile(
@@ -74,6 +75,13 @@ def _size_or_name(value: Any) -> int | str:
     return int(value)
 
 
+def _from_percent(value: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        if isinstance(value, str) and value.rstrip().endswith("%"):
+            return float(value.rstrip().removesuffix("%").strip() + "e-2")
+    return value
+
+
 def _with_lists(options: Any) -> Any:
     if not isinstance(options, Mapping):
         return options
@@ -107,6 +115,12 @@ Pinned = Annotated[
     PinValue | None,
     PlainValidator(_pin_value),
     WithJsonSchema({"anyOf": [{"type": "boolean"}, {"type": "number"}, {"enum": [DYNAMIC, None]}]}),
+]
+Share = Annotated[
+    float,
+    Field(ge=0),
+    BeforeValidator(_from_percent),
+    WithJsonSchema({"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": "%$"}]}),
 ]
 Dims = dict[str, OneOrMore[Size]]
 Pins = dict[str, OneOrMore[Pinned]]
@@ -148,7 +162,13 @@ class Expect(Section):
     tolerance: float | None = Field(
         default=None, ge=0, description="As both rtol and atol of numpy.allclose."
     )
+    max_relative_error: Share | None = Field(
+        default=None, description="The error's root mean square over the right output's, as 0.02 or 2%."
+    )
     min_cosine: float | None = Field(default=None, ge=-1, le=1, description="The least cosine similarity.")
+    min_row_cosine: float | None = Field(
+        default=None, ge=-1, le=1, description="The same, for each item of the batch."
+    )
     reference: str | None = Field(
         default=None, min_length=1, description="The model to compare with, if not the source."
     )
@@ -156,7 +176,7 @@ class Expect(Section):
 
     @property
     def accuracy_gates(self) -> list[str]:
-        return [name for name in ("tolerance", "min_cosine") if getattr(self, name) is not None]
+        return [name for name in ACCURACY_GATES if getattr(self, name) is not None]
 
     @property
     def latency_gates(self) -> list[str]:

@@ -89,6 +89,21 @@ class Agreement(Record):
     detail: str
     relative_error: float | None = None
     """In root mean square, of the float output that is furthest off."""
+    by_gates: bool = False
+    """`ok` says only that the accuracy gates passed, which took the place of the usual rule."""
+
+
+class Accuracy(Record):
+    """How far the whole variant is from onnxruntime, in the worst of the job's `outputs` and samples."""
+
+    reference: str | None
+    """The model that gave the right answers, if not the source."""
+    relative_error: float | None = None
+    """None if it could not be measured, or if some difference has no size, as a NaN has none."""
+    row_cosine: float | None = None
+    generated_inputs: bool = False
+    host: str
+    detail: str
 
 
 class Latency(Record):
@@ -142,6 +157,7 @@ class VariantReport(Record):
     graph: tuple[ClusterReport, ...]
     memory: Memory
     verified: Agreement | None = None
+    accuracy: Accuracy | None = None
     latency: Latency | None = None
     gates: tuple[Gate, ...] = ()
     members: str = ""

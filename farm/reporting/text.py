@@ -29,6 +29,11 @@ def duration(seconds: float) -> str:
     return "{} min {} s".format(*divmod(round(seconds), 60))
 
 
+def share(part: float) -> str:
+    """In percent, unless that would be mostly zeros."""
+    return f"{part * 100:.3g}%" if part >= 1e-4 else f"{part:.2g}"
+
+
 def beside(figure: float, limit: float, digits: int = 3) -> str:
     """With more digits if it takes more to show on which side of `limit` it lies."""
     whole = len(f"{figure:.0f}") if figure < 1e9 else 0

@@ -5,15 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workers.check.compare import (
-    TOLERANCES,
-    Array,
-    difference,
-    is_float,
-    largest_error,
-    relative_error,
-    replayable,
-)
+from workers.check.compare import TOLERANCES, Array, difference, replayable
 
 _LEAST_TOLERANCE = 1e-3
 """Rounding adds up over a whole model, so it gets more room than one shard."""
@@ -24,8 +16,6 @@ class Comparison:
 
     def __init__(self, expected: Mapping[str, Any], equally_right: Iterable[Mapping[str, Any]]) -> None:
         self._expected, self._equally_right = expected, replayable(equally_right)
-        self.largest_error = 0.0
-        self.relative_error = 0.0
         self.is_amplified = False
         """Something passed only because the equally right results stray as far."""
 
@@ -48,9 +38,6 @@ class Comparison:
     def _between_arrays(
         self, actual: Array, expected: Array, others: Callable[[], Iterable[Array]]
     ) -> str | None:
-        self.largest_error = max(self.largest_error, largest_error(actual, expected))
-        if is_float(expected):
-            self.relative_error = max(self.relative_error, relative_error(actual, expected))
         tolerance = TOLERANCES.get(expected.dtype.name)
         tolerance = tolerance and max(2 * tolerance, _LEAST_TOLERANCE)
         if difference(actual, expected, tolerance=tolerance) is None:

@@ -63,7 +63,7 @@ class Yardstick:
         self._input_types = {each.name: each.type.tensor_type.elem_type for each in skeleton.graph.input}
         self.is_random = seed_random_ops(skeleton, lambda: SEED)
         found = [signature_of(node) for node in all_nodes(skeleton)]
-        self._is_quantised = any(each.operands or each.result for each in found)
+        self.is_quantised = any(each.operands or each.result for each in found)
         self._has_bfloat16 = has_bfloat16(skeleton.graph)
         self._needs_inlining = (
             any(each.is_product for each in found) or self._has_bfloat16 or has_branches(skeleton)
@@ -92,7 +92,7 @@ class Yardstick:
 
     def saturating(self, feeds: Mapping[str, Any]) -> Results | None:
         """With onnxruntime's own 8-bit products, as a fallback step has them. None if the model has none."""
-        if not self._is_quantised:
+        if not self.is_quantised:
             return None
         model, folder = self._model(())
         types = _types(model)
@@ -113,7 +113,7 @@ class Yardstick:
         model = _inlined(model)
         types = _types(model)
         # The optimiser turns int8 weights into products that may saturate, which would excuse any error.
-        if not self._is_quantised or onnx.TensorProto.INT8 not in types.values():
+        if not self.is_quantised or onnx.TensorProto.INT8 not in types.values():
             with contextlib.suppress(OnnxRuntimeError):
                 optimised = Reference(model.SerializeToString(), optimise=True, data_folder=folder)
                 yield _named(optimised.output_names, optimised.run(feeds))
@@ -125,7 +125,7 @@ class Yardstick:
 
     def _exact(self, inner: Sequence[str]) -> _Session:
         model, folder = self._model(inner)
-        adapt(model.graph, _types(model) if self._is_quantised or self._has_bfloat16 else {})
+        adapt(model.graph, _types(model) if self.is_quantised or self._has_bfloat16 else {})
         branches = watch_branches(model)
         return _Session(Reference(model.SerializeToString(), data_folder=folder), branches)
 

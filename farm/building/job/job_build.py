@@ -17,6 +17,7 @@ from farm.building.job.gates import (
     require_gates,
     require_memory,
 )
+from farm.building.job.verification import judged, measure_job, require_agreement, wanted_for
 from farm.building.job.writer import link_variants, write_bundle
 from farm.building.variants.job_variants import (
     PlannedVariant,
@@ -26,7 +27,7 @@ from farm.building.variants.job_variants import (
 )
 from farm.compiling.context import BuildContext
 from farm.events import Notice
-from farm.manifest import Expect, Job
+from farm.manifest import Job
 from farm.model.skeleton import Skeleton, read_skeleton
 from farm.model.source import Source
 from farm.model.stamp import Stamp
@@ -142,27 +143,12 @@ class JobBuild:
         return digest
 
     async def _verify(self, bundle: Path, source: Source, *, always: bool) -> None:
-        """An accuracy that is expected against the source takes the place of the usual rule."""
-        expect, samples = self.job.expect, self.job.inputs
-        if (always or samples) and (expect.reference or not expect.accuracy_gates):
-            await self._compare(bundle, source, Expect())
-            for variant in self.variants:
-                if variant.verified and not variant.verified.ok:
-                    raise FarmError(f"variant {variant} differs from onnxruntime: {variant.verified.detail}")
-        if expect.accuracy_gates:
-            await self._compare(bundle, source, expect)
-
-    async def _compare(self, bundle: Path, source: Source, expect: Expect) -> None:
-        from farm.verifying.verify import verify_for_build
-
-        with self._on_driver("verify"):
-            if expect.reference:
-                source = await asyncio.to_thread(
-                    Source.find, expect.reference, trust_code=self.job.options.trust_code
-                )
-            results = await asyncio.to_thread(verify_for_build, bundle, source, self.job.inputs, expect)
-        for number, result in enumerate(results):
-            self._note(number, result.gates, **{} if expect.reference else {"verified": result.agreement})
+        job, numbers = self.job, range(len(self.variants))
+        if wanted := wanted_for(job, verify=always):
+            with self._on_driver("verify"):
+                found = await asyncio.to_thread(measure_job, job, bundle, source, wanted, numbers)
+            self.variants = tuple(judged(self.variants[n], found[n], job.expect) for n in numbers)
+            require_agreement(self.variants)
 
     async def _time(self, bundle: Path, source: Source) -> None:
         from farm.measuring.latency import Timer

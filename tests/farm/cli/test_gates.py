@@ -214,7 +214,7 @@ def test_a_reference_may_take_floats_of_another_width(cli, built):
         ("expect: {max_latency_ms: 5ms}", 'expect.max_latency_ms should be a valid number, not "5ms"'),
         ("expect: {tolerance: nan}", "should be a finite number"),
         ("expect: {min_cosine: 99}", "should be less than or equal to 1"),
-        ("expect: {reference: model.onnx}", '"reference" needs "tolerance" or "min_cosine"'),
+        ("expect: {reference: model.onnx}", '"reference" needs a gate to judge by: tolerance, max_rel'),
         ("expect: {tolerance: 1, reference: modl.onnx}", 'does not exist; did you mean "model.onnx"?'),
         ("max_fallback_nodes: 0", 'is a gate; put it under "expect"'),
     ],
