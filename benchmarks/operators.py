@@ -119,8 +119,8 @@ def _difference(case: Case, run: Callable[[dict[str, Any]], Sequence[Any]]) -> s
     """By the test's own tolerances, as ONNX's test runner applies them."""
     names = [value.name for value in case.model.graph.input]
     for inputs, outputs in case.data_sets:
-        results = run(dict(zip(names, _arrays(inputs), strict=False)))
-        for actual, expected in zip(results, _arrays(outputs), strict=True):
+        results = run(dict(zip(names, arrays_of(inputs), strict=False)))
+        for actual, expected in zip(results, arrays_of(outputs), strict=True):
             if actual.shape != expected.shape or actual.dtype != expected.dtype:
                 return f"{actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
             if expected.dtype.kind in "Oiub":
@@ -136,7 +136,7 @@ def _difference(case: Case, run: Callable[[dict[str, Any]], Sequence[Any]]) -> s
     return ""
 
 
-def _arrays(values: Iterable[Any]) -> list[Any]:
+def arrays_of(values: Iterable[Any]) -> list[Any]:
     arrays = (
         onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values
     )
