@@ -19,14 +19,16 @@ from farm.reporting.report import (
     unpack_members,
     why_failed,
 )
-from farm.reporting.text import counted, duration, listed_counts, listed_shapes, size
+from farm.reporting.text import counted, duration, listed_counts, listed_shapes, share, size
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
 Verdict = Literal["worse", "better", "note", "same"]
-Subject = Literal["job", "variant", "gate", "fallback", "check", "memory", "latency", "shards"]
+Subject = Literal["job", "variant", "gate", "fallback", "check", "accuracy", "memory", "latency", "shards"]
 _ORDER = get_args(Verdict)
 _UNCHANGED_KEY = "the key is the same, so the cache lacked it or an option asked for a compile"
+_ROUNDING = 1e-4
+"""Relative errors that differ by less differ only in how they were rounded."""
 _Finding = tuple[Verdict, str]
 
 
@@ -104,6 +106,7 @@ def _findings(
         "gate": _gates(*pair),
         "fallback": _fallback(*pair),
         "check": _checks(*pair),
+        "accuracy": _accuracy(*pair, threshold),
         "memory": _memory(*pair, threshold),
         "latency": _latency(*pair, threshold),
         "shards": _shards(*pair),
@@ -162,6 +165,13 @@ def _checks(old: VariantReport, new: VariantReport) -> Iterator[_Finding]:
             _by_sign(now - before),
             f"nodes in shards that are not fully checked went from {before:,} to {now:,}",
         )
+
+
+def _accuracy(old: VariantReport, new: VariantReport, threshold: float) -> Iterator[_Finding]:
+    """Only a note, since the samples or the reference may have changed too."""
+    before, now = (variant.accuracy.relative_error if variant.accuracy else None for variant in (old, new))
+    if before is not None and now is not None and abs(now - before) > max(threshold * before, _ROUNDING):
+        yield "note", f"the relative error went from {share(before)} to {share(now)}"
 
 
 def _memory(old: VariantReport, new: VariantReport, threshold: float) -> Iterator[_Finding]:

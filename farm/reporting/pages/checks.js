@@ -23,7 +23,7 @@ function checkBadges(shards) {
 
 function checkTile() {
   const [all, doubted] = [CHECKED_SHARDS.length, DOUBTED_SHARDS.length];
-  const content = tileContent("Shards checked", `${integer(all - doubted)} of ${integer(all)}`, doubted ? checkBadges(SHARDS) : "all agree with onnxruntime");
+  const content = tileContent("Shards checked", `${integer(all - doubted)} of ${integer(all)}`, doubted ? checkBadges(SHARDS) : "all passed the check");
   const kind = CHECKS[DOUBTED_SHARDS[0]?.check ?? "passed"].kind;
   return all && html(doubted ? "a" : "div", { class: `tile ${kind}`, id: "checked", href: "#unchecked" }, content);
 }

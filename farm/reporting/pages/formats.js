@@ -37,6 +37,7 @@ const INTEGER = new Intl.NumberFormat("en");
 const integer = (number) => INTEGER.format(number);
 const counted = (number, noun) => `${integer(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (share) => `${(100 * share || 0).toFixed((share > 0 && share < 0.0995) || (share > 0.99 && share < 0.9995) ? 1 : 0)}%`;
+const errorShare = (part) => (part >= 1e-4 ? `${+(100 * part).toPrecision(3)}%` : part ? part.toExponential(1) : "0");
 const short = (digest) => digest.slice(0, 12);
 
 function duration(seconds) {

@@ -40,7 +40,7 @@ function jobBadges(job) {
 const variantList = (job) => list("variants", job.variants, variantEntry, 8);
 
 function variantEntry(variant) {
-  const { verified, latency } = variant;
+  const { latency } = variant;
   const counts = `${counted(variant.nodes, "node")}, ${counted(variant.clusters, "compiled cluster")}, ${counted(variant.distinct_clusters, "shard")}`;
   return html(
     "div",
@@ -51,14 +51,28 @@ function variantEntry(variant) {
       named(variant.name),
       " ",
       checkBadges(variant.shards),
-      verified && [" ", badge(verified.ok ? "ok" : "failed", `${verified.ok ? "agrees with" : "differs from"} onnxruntime`)],
       latency && [" ", soft(`· ${duration(latency.seconds)} a call `), comparison(latency)],
       variant.gates.map(({ gate, passed }) => passed && [" ", badge("ok", `passes ${gate}`)]),
     ),
+    errorLines(variant).map((line) => line && html("p", { class: "accuracy" }, line)),
     clusterGraph(variant),
     gateList(variant.gates.filter((gate) => !gate.passed)),
     disclosure("more", counts, () => variantDetails(variant)),
   );
+}
+
+// The usual rule's verdict, and the error that the verdict does not tell.
+function errorLines({ verified, accuracy }) {
+  const ruled = verified?.by_gates ? null : verified;
+  const inputs = accuracy?.generated_inputs ? ", on generated inputs" : "";
+  const figure = (error, reference) => `relative error ${errorShare(error)} against ${reference?.split("/").at(-1) ?? "the source model"}${inputs}`;
+  // The first release's reports have no relative error.
+  const agreed = () =>
+    ruled.relative_error == null ? badge("ok", "verified") : [badge("ok", "agrees with onnxruntime"), " ", soft(figure(ruled.relative_error))];
+  return [
+    ruled && (ruled.ok ? agreed() : badge("failed", "differs from onnxruntime")),
+    accuracy && (accuracy.reference || !ruled) && named(accuracy.relative_error === null ? accuracy.detail : figure(accuracy.relative_error, accuracy.reference)),
+  ];
 }
 
 function variantDetails(variant) {
@@ -68,7 +82,8 @@ function variantDetails(variant) {
       ["CPU", variant.cpu],
       ["Shared code", variant.shared_dims?.length && `It also serves the other sizes of ${variant.shared_dims.join(" and ")}.`],
       ["Own code", variant.static_because],
-      ["Verified", variant.verified?.detail],
+      ["Verified", !variant.verified?.by_gates && variant.verified?.detail],
+      ["Accuracy", variant.accuracy && `${variant.accuracy.detail} (on ${variant.accuracy.host})`],
     ),
     variant.gates.length && part("Gates", gateList(variant.gates)),
     variant.latency && part("Latency", latencyFacts(variant.latency)),

@@ -26,6 +26,10 @@ def falling_back(*ops, name="n"):
     }
 
 
+def off_by(error):
+    return {"variant": {"accuracy": {"reference": None, "relative_error": error, "host": "h", "detail": ""}}}
+
+
 @pytest.fixture
 def write(cli, first_build):
     """Each keyword is laid over the first of its kind. The shard counts as cached."""
@@ -99,6 +103,10 @@ def case(old, new, verdict, subject="", said=""):
             "latency",
             "onnxruntime went from 200 ms to 300 ms",
         ),
+        case(off_by(0.02), off_by(0.031), "note", "accuracy", "from 2% to 3.1%"),
+        case(off_by(0.02), off_by(0.0205), None),
+        case(off_by(1e-7), off_by(9e-7), None),
+        case(off_by(None), off_by(0.02), None),
         case({}, {"shard": {"origin": "compiled"}}, "note", "shards", "the key is the same"),
         case({}, {"key": {"compiler": "9.9"}}, "note", "shards", "became 9.9)"),
         case(

@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import farm
 from farm.building.job.job_build import JobBuild
 from farm.compiling.context import BuildContext
 from farm.measuring import latency
+from farm.reporting.text import share
 from farm_runtime.engines.reference import Reference
-from tests.harness.building import OTHER_CPU
+from tests.harness.building import OTHER_CPU, parse
 from tests.harness.layers import layered_model, sample_input
 from tests.harness.local_workers import local_workers
 
@@ -56,7 +58,15 @@ def verdicts():
     [
         ((), {"max_fallback_nodes": 0, "allowed_fallback_ops": ""}),
         (ALL_FALL_BACK, {"max_fallback_nodes": 20, "allowed_fallback_ops": "softmax,M*,Add,Tanh"}),
-        ((), {"tolerance": 1e-5, "min_cosine": 0.99999}),
+        (
+            (),
+            {
+                "tolerance": 1e-5,
+                "max_relative_error": "0.01%",
+                "min_cosine": 0.99999,
+                "min_row_cosine": 0.99999,
+            },
+        ),
         ((), {"max_latency_ms": 1e6, "max_latency_ratio": 1e9}),
     ],
 )
@@ -182,6 +192,7 @@ def test_verify_gives_the_figures_that_numpy_does(build, cli, built):
     (ours,) = farm.load(built).run(None, {"x": sample_input()})
     (theirs,) = Reference("model.onnx").run({"x": sample_input()})
     cosine = (ours * theirs).sum() / np.linalg.norm(ours) / np.linalg.norm(theirs)
+    relative = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     verify = ("verify", built, "-i", "in.npz", "--reference", "model.onnx")
     said = cli(*verify, "--tolerance", 0, "--min-cosine", 1).out
     tolerance = float(re.search(f"tolerance of ({NUMBER})", said)[1])
@@ -190,6 +201,35 @@ def test_verify_gives_the_figures_that_numpy_does(build, cli, built):
         assert np.allclose(ours, theirs, tolerance * factor, tolerance * factor) == (status == 0)
         assert cli(*verify, "--tolerance", tolerance * factor).status == status
         assert cli(*verify, "--min-cosine", 1 - (1 - cosine) * factor).status == status
+        assert cli(*verify, "--min-row-cosine", 1 - (1 - cosine) * factor).status == status
+        assert cli(*verify, "--max-relative-error", relative * factor).status == status
+
+
+def test_a_lossy_build_shows_its_error_or_why_there_is_none(build):
+    ran = build("--set", "precision=bf16", "--target", "host", "--target", OTHER_CPU)
+    assert (ran.status, variant()["verified"], "agrees" in ran.out) == (0, None, False)
+    assert "against the source model, on generated inputs, the relative error is " in ran.out
+    assert "the error was not measured, because this machine cannot run the variant" in ran.out
+    assert variant()["accuracy"]["relative_error"] < 0.01
+
+
+def test_a_lossy_model_whose_inputs_cannot_be_generated_still_builds(build):
+    onnx.save(parse("g (float[batch,6] x, int64[2] to) => (float[?,?] y) { y = Reshape(x, to) }"), "to.onnx")
+    ran = build("--set", "precision=bf16", *ALL_FALL_BACK, source="to.onnx")
+    assert ran.status == 0, ran.err
+    assert "the error was not measured, because onnxruntime takes none of the generated inputs" in ran.out
+
+
+def test_a_quantised_file_agrees_only_with_itself(build, cli):
+    quantize_dynamic("model.onnx", "int8.onnx", weight_type=QuantType.QUInt8)
+    alone = build("--verify", *ALL_FALL_BACK, source="int8.onnx").out
+    assert re.search("agrees .* the source model, .* relative error is .* is itself quantised", alone)
+    beside = build("--verify", *ALL_FALL_BACK, source="int8.onnx", reference="model.onnx", min_cosine=0).out
+    error = variant()["accuracy"]["relative_error"]
+    assert error > 1e-5 > variant()["verified"]["relative_error"]
+    line = f"against model.onnx, on generated inputs, the relative error is {share(error)} "
+    said = cli("verify", "build/int8", "--reference", "model.onnx", "--min-cosine", 0).out
+    assert (line in beside, line in said, "agrees" in said) == (True, True, False)
 
 
 def test_a_reference_may_take_floats_of_another_width(cli, built):
@@ -213,6 +253,9 @@ def test_a_reference_may_take_floats_of_another_width(cli, built):
         ("expect: {max_latency: 5}", 'unknown key "max_latency"; did you mean "max_latency_ms"?'),
         ("expect: {max_latency_ms: 5ms}", 'expect.max_latency_ms should be a valid number, not "5ms"'),
         ("expect: {tolerance: nan}", "should be a finite number"),
+        ("expect: {max_relative_error: -2%}", "should be greater than or equal to 0"),
+        ("expect: {max_relative_error: nan}", "should be a finite number"),
+        ("expect: {max_relative_error: two%}", "should be a valid number"),
         ("expect: {min_cosine: 99}", "should be less than or equal to 1"),
         ("expect: {reference: model.onnx}", '"reference" needs a gate to judge by: tolerance, max_rel'),
         ("expect: {tolerance: 1, reference: modl.onnx}", 'does not exist; did you mean "model.onnx"?'),

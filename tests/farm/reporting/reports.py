@@ -8,7 +8,15 @@ import onnx
 import yaml
 
 import farm
-from farm.reporting.report import ClusterReport, CoreRecord, Fallback, LiveTensor, pack_members
+from farm.reporting.report import (
+    Accuracy,
+    Agreement,
+    ClusterReport,
+    CoreRecord,
+    Fallback,
+    LiveTensor,
+    pack_members,
+)
 from tests.harness.building import parse
 from tests.harness.layers import layered_model
 from tests.harness.local_workers import local_workers
@@ -74,9 +82,18 @@ def doubtful(report):
         "passed_on_host": (0.8, 0.15),
         "passed": (0.5, 0.1),
     }
+    far = Accuracy(reference="a/float.onnx", relative_error=0.25, generated_inputs=True, host="h", detail="")
+    near = Agreement(ok=True, largest_error=1, relative_error=2e-7, detail="")
+    errors = [
+        {"verified": near, "accuracy": far},
+        {"verified": changed(near, by_gates=True), "accuracy": changed(far, reference=None)},
+        {"accuracy": changed(far, relative_error=None, detail="not measured")},
+        {"verified": changed(near, relative_error=None)},
+    ]
     variants = [
         changed(
             plain,
+            **errors[number],
             dims={"batch": number},
             shards=tuple(changed(shard, check=check, key={"boundary": check}) for shard in plain.shards),
             latency=changed(

@@ -323,7 +323,7 @@ def test_a_vast_report_opens_small_and_all_of_it_can_be_reached(read):
 
 def test_whether_all_was_checked_stands_at_the_top(read):
     reader = read("cached")
-    assert reader.texts("#checked > *") == ["Shards checked", "1 of 1", "all agree with onnxruntime"]
+    assert reader.texts("#checked > *") == ["Shards checked", "1 of 1", "all passed the check"]
     assert reader.find("#unchecked, .striped").count() == 0
 
     reader, words = read("doubtful", "finger"), ["unchecked", "partly checked", "not run on target"]
@@ -342,6 +342,18 @@ def test_whether_all_was_checked_stands_at_the_top(read):
 
     assert not colours(".cluster") & colours(".badge.ok")
     assert not colours(".cluster.striped") & colours(".cluster.cached:not(.striped)")
+
+
+def test_nothing_agrees_without_its_relative_error(read):
+    reader = read("doubtful", "finger")
+    assert reader.texts(".accuracy") == [
+        "agrees with onnxruntime relative error 2.0e-7 against the source model, on generated inputs",
+        "relative error 25% against float.onnx, on generated inputs",
+        "relative error 25% against the source model, on generated inputs",
+        "not measured",
+        "verified",
+    ]
+    assert reader.flaws() == []
 
 
 def test_only_a_difference_beyond_the_noise_is_called_faster(read):
