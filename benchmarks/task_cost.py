@@ -16,7 +16,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.standing_ray import many_nodes
-from farm.dispatch.dispatcher import Dispatcher, Work
+from farm.dispatch.dispatcher import Dispatcher
+from farm.dispatch.work import Work
 
 _ECHO = """
 import msgpack

@@ -12,7 +12,7 @@ import msgpack
 from workers.messages.results import Result, SetupError
 from workers.version import versions
 
-TaskKind = Literal["shard", "plan", "link"]
+TaskKind = Literal["shard", "plan", "link", "probe"]
 
 
 def envelope(request: bytes, threads: int, share: float, step_seconds: float, kind: TaskKind) -> bytes:
@@ -75,6 +75,10 @@ def _run(kind: TaskKind, request: bytes, threads: int, share: float) -> Result:
         from workers.tasks.plan_task import run_plan
 
         return run_plan(request, cap)
+    if kind == "probe":
+        from workers.tasks.probe_task import run_probe
+
+        return run_probe(request)
     if kind == "link":
         from workers.tasks.link_task import run_link
 

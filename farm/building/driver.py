@@ -14,7 +14,7 @@ from pathlib import Path
 from farm.building.guarded_listener import GuardedListener
 from farm.building.job.job_build import JobBuild
 from farm.cache import Cache
-from farm.compiling.context import BuildContext
+from farm.compiling.driver_context import DriverContext
 from farm.compiling.spool import Spool
 from farm.dispatch.connection import Connection
 from farm.dispatch.dispatcher import Dispatcher
@@ -85,7 +85,7 @@ class Driver:
 
         cache = Cache(self.cache, read_only=self.cache_read_only or folder is None, warn=warn)
         dispatcher = Dispatcher(self.address, self.slots, listener, verbose=self.verbose, ahead=self.ahead)
-        context = BuildContext(cache, dispatcher, listener, compiling=folder is not None)
+        context = DriverContext(cache, dispatcher, listener, compiling=folder is not None)
         async with contextlib.AsyncExitStack() as workers:
             workers.push_async_callback(context.close)
             lull = _Lull(len(self.jobs), workers.aclose)
@@ -105,7 +105,7 @@ class Driver:
         )
 
     async def _run_jobs(
-        self, context: BuildContext, action: Action, folder: Path | None, lull: _Lull
+        self, context: DriverContext, action: Action, folder: Path | None, lull: _Lull
     ) -> dict[str, JobReport]:
         finished = Spool(JobReport)
         bad_setups: set[str] = set()

@@ -1,106 +1,93 @@
-"""What all the jobs of one build share."""
+"""What a job's steps use of the build around them. They run alike on the driver and on a worker."""
 
-import asyncio
-import contextlib
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from typing import Literal, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, TypeVar
 
-from farm.cache import Cache
+from farm.cache import Key
+from farm.compiling.in_flight import InFlight
 from farm.compiling.ledger import Ledger
 from farm.compiling.memo import Memo
-from farm.compiling.planner_thread import PlannerThread
-from farm.dispatch.dispatcher import Dispatcher
 from farm.events import Listener
-from farm.targets import resolve_target
+from farm.manifest import Job
+from farm.reporting.report import Step
 from farm_runtime.bundle.target import Target
+from workers.messages.results import Result
+
+if TYPE_CHECKING:
+    from workers.messages.requests import Request
 
 T = TypeVar("T")
 
-_LEAST_IN_FLIGHT = 4
-_KEPT_ERRANDS = 4
-_COPIES_AT_ONCE = 4
+Errand = Literal["plan", "link"]
+"""A step that needs no weights, so that a job which stays on the driver can still give it to a worker."""
+
+LEAST_IN_FLIGHT = 4
+PASS_OF_STEP = {
+    "read": "read_model",
+    "copy": "copy_weights",
+    "write": "write_bundle",
+    "link": "link",
+    "verify": "verify",
+    "bench": "bench",
+}
+"""Planning times its own passes."""
 
 
-class InFlight:
-    """Bounds how many things are in flight, and so the driver's memory. It widens with the farm."""
+class ShardWork(ABC):
+    """Has workers do what a job wants done to its shards."""
 
-    def __init__(self, width: Callable[[], int]) -> None:
-        self._width, self._inside = width, 0
-        self._door, self._left = asyncio.Lock(), asyncio.Event()
+    @abstractmethod
+    async def compile(self, job: Job, key: Key, request: "Request") -> Result:
+        """The code with this key, and its verdict if the request checks. `farm plan` gets only what is cached."""
 
-    async def enter(self) -> None:
-        async with self._door:
-            while self._inside >= self._width():
-                self._left.clear()
-                await self._left.wait()
-            self._inside += 1
+    @abstractmethod
+    async def run(self, job: Job, request: "Request") -> Result:
+        """Looks nothing up, and keeps nothing."""
 
-    def leave(self) -> None:
-        self._inside -= 1
-        self.look_again()
-
-    def look_again(self) -> None:
-        self._left.set()
-
-    @contextlib.asynccontextmanager
-    async def place(self) -> AsyncIterator[None]:
-        await self.enter()
-        try:
-            yield
-        finally:
-            self.leave()
+    async def errand(self, job: Job, target: Target, task: Errand, request: bytes) -> bytes | None:
+        """None if the workers could not do it. The job then does, and meets whatever error there is."""
+        return None
 
 
-class BuildContext:
-    def __init__(self, cache: Cache, dispatcher: Dispatcher, listener: Listener, *, compiling: bool) -> None:
-        self.cache, self.dispatcher, self.listener = cache, dispatcher, listener
+class BuildContext(ABC):
+    threads: int | None = None
+    """With which a bundle is run to verify it. None is one for each core."""
+
+    def __init__(self, memo: Memo, listener: Listener, *, compiling: bool) -> None:
+        self.memo, self.listener = memo, listener
         self.compiling = compiling
         """False for `farm plan`, which only looks in the cache."""
-        self.memo = Memo(cache, keeps=compiling)
         self.ledger = Ledger()
-        self.jobs = InFlight(self._open_jobs)
-        self.variants = InFlight(self._in_flight)
-        dispatcher.on_hunger += [self.jobs.look_again, self.variants.look_again]
-        # Graph passes hold the GIL, so a second thread would only make the first job late.
-        self._planner = PlannerThread()
-        # In the loop's own pool, a few long copies would hold up every look-up in the cache.
-        self._copiers = ThreadPoolExecutor(_COPIES_AT_ONCE, "copier")
+        self.variants = InFlight(self.most_in_flight)
         self._told: set[tuple[str, ...]] = set()
-        self._errands: Counter[str] = Counter()
 
-    @cached_property
+    @property
+    @abstractmethod
     def host(self) -> Target:
-        return resolve_target("host")
+        """The driver's CPU."""
+
+    @property
+    @abstractmethod
+    def shards(self) -> ShardWork: ...
+
+    @abstractmethod
+    async def can_run(self, target: Target) -> bool:
+        """Whether some node can run the target's code."""
+
+    @abstractmethod
+    async def step(self, step: Step, work: Callable[[], T]) -> T:
+        """Does, on a thread, what takes a job's time."""
+
+    def farms_out(self, errand: Errand) -> bool:
+        """Whether the next one goes to a worker."""
+        return False
+
+    def most_in_flight(self) -> int:
+        return LEAST_IN_FLIGHT
 
     def is_news(self, *subject: str) -> bool:
         """True only the first time."""
         is_first = subject not in self._told
         self._told.add(subject)
         return is_first
-
-    def farms_out(self, errand: Literal["plan", "link"]) -> bool:
-        """Whether the next one goes to a worker. A small build is quicker without, and none starts Ray."""
-        self._errands[errand] += 1
-        return self._errands[errand] > _KEPT_ERRANDS and self.compiling and self.dispatcher.is_up
-
-    async def on_graph(self, work: Callable[[], T]) -> T:
-        if self.compiling:  # A graph is opened only when its plan is not cached, so shards may follow.
-            self.dispatcher.prepare()
-        return await self._planner.run(work)
-
-    def copy(self, work: Callable[..., None], *arguments: object) -> Awaitable[None]:
-        return asyncio.get_running_loop().run_in_executor(self._copiers, work, *arguments)
-
-    async def close(self) -> None:
-        self._planner.close()
-        self._copiers.shutdown(wait=False)
-        await self.dispatcher.close()
-
-    def _open_jobs(self) -> int:
-        return max(_LEAST_IN_FLIGHT, min(self.dispatcher.jobs_wanted, self._in_flight()))
-
-    def _in_flight(self) -> int:
-        return max(_LEAST_IN_FLIGHT, 2 * self.dispatcher.slots)

@@ -1,6 +1,7 @@
 """Adds up what the workers and the driver did in one build."""
 
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -57,5 +58,6 @@ class Ledger:
         )
 
 
-def shard_id(digest: str, target_flags: tuple[str, ...]) -> str:
-    return f"{digest[:24]}{hash(target_flags):x}"
+def shard_id(code_key: Mapping[str, str]) -> str:
+    """Of a shard for one target, by any recipe."""
+    return f"{code_key['graph'][:24]}{zlib.crc32(code_key['target'].encode()):x}"

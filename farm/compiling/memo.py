@@ -8,20 +8,30 @@ and whether it may be kept:
 
 import asyncio
 import contextlib
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from farm.cache import Cache, Key
+from farm.cache import Key
+from farm.compiling.shelf import Shelf
 from farm_runtime.records import Record
 
 N = TypeVar("N", bound=Hashable)
 R = TypeVar("R", bound=Record)
 
-_REMEMBERED_KINDS = ("code", "verdict", "size", "tuning")
-"""What only a worker can make again."""
-_REMEMBERED_BYTES = 16 << 20
+_used: ContextVar[set[str]] = ContextVar("used")
+
+
+@contextlib.contextmanager
+def noting_use() -> Iterator[set[str]]:
+    """Fills with the digests of the keys that this task, and those that it starts, find or keep results under."""
+    used: set[str] = set()
+    token = _used.set(used)
+    try:
+        yield used
+    finally:
+        _used.reset(token)
 
 
 @dataclass
@@ -43,13 +53,9 @@ class Lookup(Generic[R]):
 
 
 class Memo:
-    def __init__(self, cache: Cache, *, keeps: bool) -> None:
+    def __init__(self, shelf: Shelf, *, keeps: bool) -> None:
         """`keeps` is false for `farm plan`, whose results lack what a build would compile."""
-        self._cache, self._keeps = cache, keeps
-        self._being_made: dict[Key, asyncio.Event] = {}
-        # Spares later jobs a compile when the cache is read-only or out of reach.
-        self._recent: OrderedDict[Key, bytes] = OrderedDict()
-        self._recent_bytes = 0
+        self._shelf, self._keeps = shelf, keeps
 
     async def one(self, lookup: Lookup[R], make: Callable[[], Awaitable[R]], *, afresh: bool = False) -> R:
         async def make_all(_: object) -> dict[Key, R]:
@@ -72,7 +78,7 @@ class Memo:
         async with contextlib.AsyncExitStack() as claims:
             # In one order for all callers, or two could wait for each other.
             for key in sorted({each.key for each in lookups.values() if waits}, key=lambda key: key.digest):
-                await claims.enter_async_context(self._claim(key))
+                await claims.enter_async_context(self._shelf.claim(key))
             found = {} if afresh else await self._find(lookups)
             if len(found) == len(lookups):
                 return found
@@ -82,22 +88,17 @@ class Memo:
         return {**found, **made}
 
     async def read(self, key: Key, record: type[R]) -> R | None:
-        packed = self._recent.get(key) or await asyncio.to_thread(self._cache.get, key)
-        with contextlib.suppress(
-            ValueError, TypeError
-        ):  # Sound bytes that are no such record are a miss too.
-            return record.unpack(packed) if packed else None
+        if packed := await self._shelf.read(key):
+            _used.get(set()).add(key.digest)
+            with contextlib.suppress(
+                ValueError, TypeError
+            ):  # Sound bytes that are no such record are a miss.
+                return record.unpack(packed)
         return None
 
     def write(self, key: Key, result: Record) -> Awaitable[None]:
-        """It is remembered at once, so there is no moment at which it is neither being made nor known."""
-        packed = result.pack()
-        if key.kind in _REMEMBERED_KINDS and key not in self._recent:
-            self._recent[key] = packed
-            self._recent_bytes += len(packed)
-        while self._recent_bytes > _REMEMBERED_BYTES:
-            self._recent_bytes -= len(self._recent.popitem(last=False)[1])
-        return asyncio.to_thread(self._cache.put, key, packed)
+        _used.get(set()).add(key.digest)
+        return self._shelf.write(key, result.pack())
 
     async def _find(self, lookups: Mapping[N, Lookup[R]]) -> dict[N, R]:
         results = await asyncio.gather(*(each.find(self) for each in lookups.values()))
@@ -105,19 +106,6 @@ class Memo:
         for (name, lookup), result in zip(lookups.items(), results, strict=True):
             if result is not None:
                 found[name] = result
-            elif packed := self._recent.get(lookup.key):  # It was made while the cache was being asked.
+            elif packed := self._shelf.recall(lookup.key):  # It was made while the cache was being asked.
                 found[name] = lookup.record.unpack(packed)
         return {name: each for name, each in found.items() if lookups[name].serves(each)}
-
-    @contextlib.asynccontextmanager
-    async def _claim(self, key: Key) -> AsyncIterator[None]:
-        """Waits for a job that is already making this result. If that keeps none, all who waited make their own."""
-        if first := self._being_made.get(key):
-            await first.wait()
-            yield
-            return
-        self._being_made[key] = asyncio.Event()
-        try:
-            yield
-        finally:
-            self._being_made.pop(key).set()

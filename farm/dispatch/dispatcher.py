@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from farm.dispatch.connection import Connection, address_of_own_ray
+from farm.dispatch.lines import Lines
+from farm.dispatch.work import Done, NodesGoneError, OutOfMemoryError, Work
 from farm.events import Listener, Notice, TaskEnded, TaskStarted
 from farm.scheduling import Node, Placement, Scheduler
 from farm_runtime.errors import FarmError
@@ -22,42 +24,8 @@ _MAX_THREADS = 8
 _CLEARLY_LONGER = 1.2
 _SECONDS_TO_FOLLOW_UP = 0.001
 _DEMAND_PRECISION = 0.1
-
-
-class OutOfMemoryError(FarmError):
-    """Ray ended the task's worker for lack of memory, each time that it ran."""
-
-
-@dataclass(frozen=True)
-class Work:
-    name: str
-    """Equal work has one name, and runs once however many jobs ask for it."""
-    label: str
-    request: bytes
-    cost: float
-    seconds: float
-    """After this long, its worker counts as lost."""
-    step_seconds: float = 0
-    """A worker that stands still for longer than this is ended, on its own host."""
-    alone: bool = False
-    """Nothing else may run on its host meanwhile, and it has all the memory there."""
-    kind: TaskKind = "shard"
-    is_urgent: bool = False
-    """Short, and other work waits for it. It goes ahead of all that is not urgent, on one thread."""
-
-
-@dataclass
-class Done:
-    result: Result
-    slot: str
-    share: float = 1
-    """Of its node's memory."""
-    _is_claimed: bool = False
-
-    def claim(self) -> bool:
-        """True for just one of the jobs that shared the work, so that it is counted once."""
-        is_first, self._is_claimed = not self._is_claimed, True
-        return is_first
+_IN_LINE = "in line"
+"""The turn of a task that waits for one node. It takes none of the scheduler's, which another node could use."""
 
 
 @dataclass(eq=False)
@@ -117,7 +85,10 @@ class Dispatcher:
         """These have their turn, and no node yet."""
         self._reserved: dict[Node, _Task] = {}
         """Each waits until it has its node to itself."""
+        self._lines: dict[Node, deque[_Task]] = {}
+        """These can run nowhere else."""
         self._runs: dict[int, _Run] = {}
+        self._questions: dict[int, asyncio.Future[Result]] = {}
         self._waiting: dict[int, None] = {}
         """The runs that Ray has not begun, though it has had time to."""
         self._refused: dict[str, str] = {}
@@ -126,6 +97,8 @@ class Dispatcher:
         self._demand = 0
         self._is_started = self._is_answered = self._will_assign = False
         self._fatal: str | None = None
+        self._has_changed = asyncio.Event()
+        self.lines = Lines(lambda **message: self.prepare().send(**message))
         self.on_hunger: list[Callable[[], None]] = []
         """Each is called when `jobs_wanted` may have risen."""
         self.slots_by_host: dict[str, int] = {}
@@ -139,6 +112,10 @@ class Dispatcher:
     def is_up(self) -> bool:
         """Ray has answered, and has a slot that can be used."""
         return bool(self._turns)
+
+    @property
+    def present(self) -> Mapping[str, Node]:
+        return self._placement.nodes
 
     @property
     def jobs_wanted(self) -> int:
@@ -191,6 +168,23 @@ class Dispatcher:
             self._listening.cancel()
             await self._connection.close()
 
+    async def nodes(self) -> list[Node]:
+        """Waits until there is one."""
+        self.start()
+        while not (self.is_up or self._fatal):
+            self._has_changed.clear()
+            await self._has_changed.wait()
+        if self._fatal:
+            raise FarmError(self._fatal)
+        return list(self.present.values())
+
+    def ask(self, node: Node, kind: TaskKind, request: bytes) -> asyncio.Future[Result]:
+        """A task so short that it takes no slot. If it is lost, its result is empty."""
+        self._questions[ticket := next(self._tickets)] = answer = asyncio.get_running_loop().create_future()
+        payload = envelope(request, 1, 1 / len(node.slots), 0, kind)
+        self.prepare().send(run=ticket, node=node.id, payload=payload, is_free=True)
+        return answer
+
     async def run(self, job: str, work: Work) -> Done:
         if self._fatal:
             raise FarmError(self._fatal)
@@ -204,17 +198,36 @@ class Dispatcher:
         if not work.is_urgent:
             self._with_shards.add(job)
         if not task.future.done():
-            self._scheduler.submit(job, work.name, work.cost, is_urgent=work.is_urgent)
-        if not self._will_assign:
-            # Soon, not now: the scheduler should see all the shards that are found together.
-            self._will_assign = True
-            loop.call_soon(self._assign)
+            self._submit(task, [job])
+        self._assign_soon()  # Not now: the scheduler should see all the shards that are found together.
         try:
             return await asyncio.shield(task.future)
         finally:
             # Only now, so that other jobs find the result here until this one is about to store it.
             if task.future.done() and self._tasks.get(work.name) is task:
                 self._forget(task)
+
+    def _submit(self, task: _Task, jobs: Iterable[str]) -> None:
+        work = task.work
+        if not work.nodes:
+            for job in jobs:
+                self._scheduler.submit(job, work.name, work.cost, is_urgent=work.is_urgent)
+        elif not task.turn:
+            if nodes := [self.present[id_] for id_ in sorted(work.nodes) if id_ in self.present]:
+                node = min(nodes, key=lambda each: len(self._lines.get(each, ())) - each.room)
+                self._lines.setdefault(node, deque()).append(task)
+                task.turn = _IN_LINE
+            else:
+                self._fail(task, NodesGoneError(f"{work.label}: its worker has left"))
+
+    def _end_turn(self, task: _Task) -> None:
+        if task.turn != _IN_LINE:
+            self._scheduler.finish(task.turn)
+
+    def _assign_soon(self) -> None:
+        if not self._will_assign:
+            self._will_assign = True
+            asyncio.get_running_loop().call_soon(self._assign)
 
     def _forget(self, task: _Task) -> None:
         del self._tasks[task.work.name]
@@ -244,6 +257,10 @@ class Dispatcher:
             self._waiting = {ticket: None for ticket in message["waiting"] if ticket in self._runs}
             self._update_nodes(message["nodes"])
             self._is_answered = True
+        elif "heard" in message:
+            self.lines.heard(message["heard"])
+        elif "cut" in message:
+            self.lines.cut(message["cut"], message["reason"])
         elif "stalled" in message:
             self._listener(Notice(f"waiting for {self._ray}: {message['stalled']}", is_warning=True))
         elif "done" in message:
@@ -280,6 +297,7 @@ class Dispatcher:
         if self._patience is not None:
             self._patience.cancel()
         if self.is_up:
+            self._has_changed.set()
             return
         if self._refused:
             self._fail_all(f"no worker can be used: {'; '.join(self._refused.values())}")
@@ -294,22 +312,28 @@ class Dispatcher:
         self._will_assign = False
         if self._fatal or self._connection is None or not self._is_answered:
             return
+        for node, line in list(self._lines.items()):
+            while line and self._placement.is_open(node):
+                self._place(line.popleft(), node)
+            if not line:
+                del self._lines[node]
         for assignment in self._scheduler.assign():
             task = self._tasks[assignment.task]
             task.turn = assignment.slot
             (self._due.appendleft if task.work.is_urgent else self._due.append)(task)
         # What waits on a busy node has had its turn the longest.
-        while self._waiting and (node := self._placement.with_room()):
-            task = self._recall(next(iter(self._waiting))).task
-            task.attempts -= 1
-            self._place(task, node)
-        while self._due and (node := self._placement.with_room()):
-            self._place(self._due.popleft(), node)
+        for ticket in [ticket for ticket in self._waiting if not self._runs[ticket].task.work.nodes]:
+            if free := self._placement.with_room():
+                task = self._recall(ticket).task
+                task.attempts -= 1
+                self._place(task, free)
+        while self._due and (free := self._placement.with_room()):
+            self._place(self._due.popleft(), free)
         # Unless it has a task in Ray's own queue, a build never gets a CPU from a program that always has one.
-        while self._due and not self._due[-1].work.alone and (node := self._placement.with_empty_line()):
-            self._launch(self._due.pop(), node)
-        if self._due and not self._runs and (node := self._placement.with_empty_line()):
-            self._launch(self._due.popleft(), node)
+        while self._due and not self._due[-1].work.alone and (full := self._placement.with_empty_line()):
+            self._launch(self._due.pop(), full)
+        if self._due and not self._runs and (full := self._placement.with_empty_line()):
+            self._launch(self._due.popleft(), full)
         if self._scheduler.backlog < self.slots:
             for call in self.on_hunger:
                 call()
@@ -328,7 +352,7 @@ class Dispatcher:
         if task.work.kind == "plan":
             for job in task.jobs:
                 node = self._planned_on[job] = self._placement.with_room(self._planned_on.get(job)) or node
-        if task.work.alone and (node := self._placement.quietest()).busy:
+        if task.work.alone and (node := node if task.work.nodes else self._placement.quietest()).busy:
             self._placement.reserve(node, True)
             self._reserved[node] = task
         else:
@@ -340,14 +364,25 @@ class Dispatcher:
         task.attempts += 1
         if work.alone:
             self._placement.reserve(node, True)
-        payload = envelope(
-            work.request, self._threads(node, work), _share(node, work), work.step_seconds, work.kind
-        )
-        self._connection.send(run=ticket, node=node.id, payload=payload)
         self._runs[ticket] = run = _Run(
             task, node, self._placement.occupy(node), self._deadline(ticket, work)
         )
+        if work.lent_until is None:
+            threads = self._threads(node, work)
+            payload = envelope(work.request, threads, _share(node, work), work.step_seconds, work.kind)
+            self._connection.send(run=ticket, node=node.id, payload=payload)
+        else:
+            task.future.set_result(Done(Result(), node, run.slot, _share(node, work)))
+            work.lent_until.add_done_callback(lambda _: self._take_back(ticket))
         self._listener(TaskStarted(next(iter(task.jobs), ""), run.slot, work.label))
+
+    def _take_back(self, ticket: int) -> None:
+        if ticket in self._runs:
+            task = self._stop(ticket).task
+            self._end_turn(task)
+            if self._tasks.get(task.work.name) is task:
+                self._forget(task)
+            self._assign_soon()
 
     def _threads(self, node: Node, work: Work) -> int:
         """One thread each is the least work in all. A shard that will end last may use what falls idle."""
@@ -381,6 +416,8 @@ class Dispatcher:
         unfit: str | None = None,
         for_memory: bool = False,
     ) -> None:
+        if ticket in self._questions:
+            self._questions.pop(ticket).set_result(result or Result())
         if ticket not in self._runs:  # A late answer from a worker that was given up.
             return
         if unfit:
@@ -394,8 +431,8 @@ class Dispatcher:
         if result is None:
             self._lose(run, lost, for_memory=for_memory)
             return
-        self._scheduler.finish(run.task.turn)
-        run.task.future.set_result(Done(result, run.slot, _share(run.node, run.task.work)))
+        self._end_turn(run.task)
+        run.task.future.set_result(Done(result, run.node, run.slot, _share(run.node, run.task.work)))
         if run.task.work.kind == "plan" and not self._will_assign:
             # Its next step follows at once, and is cheapest on the worker that still has the graph.
             self._will_assign = True
@@ -426,15 +463,16 @@ class Dispatcher:
     def _drop(self, node: Node, lost: str | None) -> None:
         """`lost` is None if its tasks were not to blame."""
         # The tasks that have only a turn give it up, since there are about to be fewer.
-        for task in (*self._due, *([self._reserved.pop(node)] if node in self._reserved else [])):
-            self._retry(task, lost)
+        again = [*self._due, *self._lines.pop(node, ()), *filter(None, [self._reserved.pop(node, None)])]
         self._due.clear()
         for ticket in [ticket for ticket, run in self._runs.items() if run.node is node]:
             is_blameless = lost is None or ticket in self._waiting
-            task = self._stop(ticket).task
-            task.attempts -= is_blameless
-            self._retry(task, lost)
+            again.append(self._stop(ticket).task)
+            again[-1].attempts -= is_blameless
         self._placement.remove(node)
+        self.lines.cut(node.id, lost or self._fatal or "its worker is refused")
+        for task in again:
+            self._retry(task, lost)
         held = {task.turn for task in (*self._reserved.values(), *(run.task for run in self._runs.values()))}
         spare = [turn for turn in self._turns if turn not in held][-len(node.slots) :]
         for turn in spare:
@@ -442,11 +480,12 @@ class Dispatcher:
             self._turns.remove(turn)
 
     def _retry(self, task: _Task, lost: str | None) -> None:
-        self._scheduler.finish(task.turn)
+        self._end_turn(task)
         task.turn = ""
+        if task.future.done():  # A slot that was lent.
+            return
         if task.jobs and task.attempts < MAX_ATTEMPTS:
-            for job in task.jobs:
-                self._scheduler.submit(job, task.work.name, task.work.cost, is_urgent=task.work.is_urgent)
+            self._submit(task, task.jobs)
         else:
             reason = f"{task.work.label} lost its worker {task.attempts} times; the last time: {lost}"
             self._fail(task, OutOfMemoryError(reason) if task.lacked_memory else FarmError(reason))
@@ -458,6 +497,9 @@ class Dispatcher:
 
     def _fail_all(self, reason: str) -> None:
         self._fatal = reason
+        self._has_changed.set()
+        while self._questions:
+            self._questions.popitem()[1].set_result(Result())
         for node in list(self._placement.nodes.values()):
             self._drop(node, lost=None)
         for task in [task for task in self._tasks.values() if not task.future.done()]:

@@ -80,7 +80,7 @@ class Relay:
         self._sending = threading.Lock()
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._running: dict[int, Any] = {}
-        self._task_on: dict[str, Any] = {}
+        self._task_on: dict[tuple[str, int], Any] = {}
         """By node. Ray takes a while to check a task's options."""
         self._reported: tuple[list[dict[str, Any]], list[int]] | None = None
         self._tenancy = Tenancy(is_client=address.startswith("ray://")) if address else None
@@ -170,7 +170,7 @@ class Relay:
     def _relay(self) -> NoReturn:
         import ray
 
-        self._task = ray.remote(num_cpus=1, max_retries=0)(_work)
+        self._task = ray.remote(max_retries=0)(_work)
         next_poll = 0.0
         while True:
             if time.monotonic() >= next_poll:
@@ -206,19 +206,20 @@ class Relay:
         if survey.stalled:
             self._send(stalled=survey.stalled)
 
-    def _submit(self, node: str, payload: bytes | None, mark: str | None) -> Any:
-        if node not in self._task_on:
+    def _submit(self, node: str, payload: bytes | None, mark: str | None, cpus: int = 1) -> Any:
+        if (node, cpus) not in self._task_on:
             from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
             placement = NodeAffinitySchedulingStrategy(node, soft=False)
-            self._task_on[node] = self._task.options(scheduling_strategy=placement)
-        return self._task_on[node].remote(payload, mark)
+            self._task_on[node, cpus] = self._task.options(num_cpus=cpus, scheduling_strategy=placement)
+        return self._task_on[node, cpus].remote(payload, mark)
 
     def _obey(self, message: dict[str, Any]) -> None:
         if "run" in message:
             ticket, node = message["run"], message["node"]
-            mark = self._tenancy.sent(ticket, node) if self._tenancy else None
-            self._running[ticket] = result = self._submit(node, message["payload"], mark)
+            cpus = 0 if message.get("is_free") else 1
+            mark = self._tenancy.sent(ticket, node) if self._tenancy and cpus else None
+            self._running[ticket] = result = self._submit(node, message["payload"], mark, cpus)
             result.future().add_done_callback(functools.partial(self._answer, ticket))
         elif "lost" in message:
             self._report_nodes()  # First, or the task might be sent straight back to a dead node.

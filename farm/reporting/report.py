@@ -12,6 +12,9 @@ from workers.messages.results import Attempt, Candidate, Kernel, Spent
 
 FORMAT = 1
 
+Step = Literal["read", "plan", "link", "copy", "write", "verify", "bench"]
+"""Of a job. Each runs on the driver or on a worker."""
+
 
 class ShardReport(Record):
     digest: str
@@ -218,7 +221,7 @@ class CoreRecord(Record):
     shard: str
     target: str
     recipe: str
-    task: Literal["plan", "compile", "check", "measure", "link"]
+    task: Literal["compile", "check", "measure", Step]
     host: str
     slot: str
     threads: int

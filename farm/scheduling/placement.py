@@ -52,6 +52,10 @@ class Placement:
         """A node where a task would start at once. Unless one is preferred, such nodes take turns."""
         return preferred if preferred in self._with_room else next(iter(self._with_room), None)
 
+    def is_open(self, node: Node) -> bool:
+        """Whether one of the two ways to choose could give this node."""
+        return node in self._with_room or node in self._with_empty_line
+
     def with_empty_line(self) -> Node | None:
         """A node that is full because of other programs, and where none of this build's tasks waits yet."""
         return next(iter(self._with_empty_line), None)

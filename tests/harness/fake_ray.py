@@ -58,7 +58,7 @@ class FakeRay:
         else:
             self.backlogs.append(message["backlog"])
 
-    async def _run(self, run, node, payload):
+    async def _run(self, run, node, payload, is_free=False):
         try:
             self.say(done=run, payload=await self._serve(payload, node))
         except LostError as lost:

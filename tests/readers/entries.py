@@ -11,6 +11,7 @@ from farm.cache import Cache
 from farm.cache.entry_format import FORMAT, MAX_PAYLOAD_BYTES, decode, encode, seal
 from farm.cache.store import entry_name
 from farm.compiling.memo import Memo
+from farm.compiling.shelf import CacheShelf
 from farm.model.reliance import Reliance
 from tests.readers.current import build_without_compiling
 from tests.readers.mutation import NUMBERS, changed_bytes, changed_tree
@@ -51,7 +52,7 @@ class Entries:
         for entry in [*self._current, *(each for each in self._stored() if each.key.kind != "plan")]:
             self._by_kind.setdefault(entry.key.kind, []).append(entry)
         self._loop = asyncio.new_event_loop()
-        self._memo = Memo(Cache(self._root, warn=_fail), keeps=False)
+        self._memo = Memo(CacheShelf(Cache(self._root, warn=_fail)), keeps=False)
         deflater = zlib.compressobj(1)
         block = deflater.compress(bytes(1 << 20)) + deflater.flush(zlib.Z_FULL_FLUSH)
         self._bomb = block + block[2:] * (4 * MAX_PAYLOAD_BYTES >> 20)

@@ -217,9 +217,8 @@ class _Staging:
             await asyncio.gather(self._copying, return_exceptions=True)
 
     async def _copy(self) -> WeightArchive:
-        with self._context.ledger.passes.timed("copy_weights"):
-            archive = await asyncio.to_thread(WeightArchive, self._skeleton.weights)
-            await self._context.copy(archive.copy_weights, self.folder / WEIGHTS, self._cancelled)
+        archive = await self._context.step("copy", lambda: WeightArchive(self._skeleton.weights))
+        await self._context.step("copy", lambda: archive.copy_weights(self.folder / WEIGHTS, self._cancelled))
         return archive
 
 

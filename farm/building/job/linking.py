@@ -1,11 +1,9 @@
 """Gets a variant's module: from the cache, or by a link on the driver or a worker."""
 
-import asyncio
 from collections.abc import Iterable
 
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
-from farm.compiling.errands import run_errand
 from farm.compiling.memo import Lookup
 from farm.manifest import Job
 from farm_runtime.bundle.program import Program
@@ -43,11 +41,10 @@ async def module_of(
 
 async def _link(context: BuildContext, job: Job, request: LinkRequest) -> bytes:
     if context.farms_out("link") and (
-        module := await run_errand(context, job, request.target, "link", request.pack())
+        module := await context.shards.errand(job, request.target, "link", request.pack())
     ):
         return module
     try:
-        with context.ledger.passes.timed("link"):
-            return await asyncio.to_thread(backend.link, request)
+        return await context.step("link", lambda: backend.link(request))
     except backend.LinkError as error:
         raise FarmError(f"cannot link: {error}") from None

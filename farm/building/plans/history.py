@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from farm.compiling.ladder import LadderResult
-from farm.compiling.tasks import RecipeResult, estimated_seconds
+from farm.compiling.runner import estimated_seconds
+from farm.compiling.tasks import RecipeResult
 from farm_runtime.bundle.sizes import symbols_of
 from passes.shapes import Facts
 from passes.shards import Shard

@@ -34,7 +34,7 @@ async def find_plan(
         is_cached = False
         async with context.variants.place():
             # Only now are onnx and the passes imported, and off the loop, which has Ray to attend to.
-            await context.on_graph(lambda: importlib.import_module("farm.building.plans.planning"))
+            await context.step("plan", lambda: importlib.import_module("farm.building.plans.planning"))
             from farm.building.plans.planning import plan_variant
             from farm.compiling.tasks import Tasks
 

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Mapping
 
 from farm.compiling.context import BuildContext
-from farm.compiling.errands import run_errand
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton
 from farm_runtime.bundle.target import Target
@@ -32,7 +31,7 @@ class DriverPlanner:
 
     async def step(self, outcomes: Mapping[str, Outcome]) -> WantedShards | Plan:
         self._outcomes |= outcomes
-        reached = await self._context.on_graph(self._steps.__next__)
+        reached = await self._context.step("plan", self._steps.__next__)
         assert not isinstance(reached, WantedContents)
         if isinstance(reached, Plan):
             self._context.ledger.passes.merge(self._runner.timer.seconds)
@@ -62,7 +61,7 @@ class WorkerPlanner:
         """None if only the driver can go on."""
         request = self._request
         request.outcomes.update(outcomes)
-        while packed := await run_errand(self._context, self._job, self._target, "plan", request.pack()):
+        while packed := await self._context.shards.errand(self._job, self._target, "plan", request.pack()):
             answer = PlanAnswer.unpack(packed)
             if answer.contents is None:
                 return answer.shards or answer.plan

@@ -41,7 +41,7 @@ async def plan_variant(
         raise PlanDeclined from failure
     if not job.options.fallback:
         raise failure
-    plan = await context.on_graph(lambda: plan_whole(skeleton, job.brief, dims, pins, failure))
+    plan = await context.step("plan", lambda: plan_whole(skeleton, job.brief, dims, pins, failure))
     name = describe_variant(target.name, dims, pins)
     context.listener(
         Notice(f"{job.name}: all of variant {name} runs on onnxruntime: {failure}", is_warning=True)
@@ -114,7 +114,7 @@ class _Planning:
         result = await ladder.settle(self.target)
         failure = result.tried.failure
         self._outcomes[shard.digest] = outcome_of(shard, result.tried)
-        was_compiled = shard_id(shard.digest, self.target.flags) in context.ledger.compiled
+        was_compiled = shard_id(result.tried.key.ingredients) in context.ledger.compiled
         ending = failure.kind if failure else "compiled" if was_compiled else "cached"
         context.listener(ShardEnded(self.tasks.job.name, shard.digest, shard.nodes, ending))
         return shard, result

@@ -88,7 +88,7 @@ def _report(ledger: Ledger, variant: PlannedVariant, explainer: MissExplainer) -
     """A plan is the same whoever made it. This adds what is particular to this build."""
     shards = []
     for shard in variant.report.shards:
-        identity = shard_id(shard.digest, variant.target.flags)
+        identity = shard_id(shard.key)
         if shard.origin == "cached":
             ledger.used.add(identity)
         if identity in ledger.compiled:

@@ -6,7 +6,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from farm.compiling import context
+from farm.compiling import driver_context as context
 from farm_runtime.errors import UsageError
 from tests.farm.model.test_weights_stay_out import FEEDS, fine_tune, gated
 from tests.harness.building import Lab, parse
@@ -37,7 +37,7 @@ def sent(monkeypatch):
         return ask(worker, payload)
 
     monkeypatch.setattr(_Worker, "ask", noted)
-    monkeypatch.setattr(context.BuildContext, "farms_out", lambda self, errand: self.compiling)
+    monkeypatch.setattr(context.DriverContext, "farms_out", lambda self, errand: self.compiling)
     return payloads
 
 
@@ -118,7 +118,7 @@ def test_the_driver_does_what_keeps_losing_its_worker(lab, sent, monkeypatch):
 
 def test_a_batch_goes_to_the_workers_after_its_first_few_variants(lab, monkeypatch):
     monkeypatch.setattr(context, "_KEPT_ERRANDS", 1)
-    monkeypatch.setattr(context, "_LEAST_IN_FLIGHT", 1)
+    monkeypatch.setattr(context, "LEAST_IN_FLIGHT", 1)
     text = "g (float[2] x, int64 k) => (float[2] y) { c = Cast<to = 1>(k) y = Pow(x, c) }"
     built = lab.build(text, pins={"k": [2, 3, 4]})
     errands = [record.task for record in built.report.core_usage.records if record.task == "link"]

@@ -11,7 +11,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import farm
 from farm.building.job.job_build import JobBuild
-from farm.compiling.context import BuildContext
+from farm.compiling.driver_context import DriverContext
 from farm.measuring import latency
 from farm.reporting.text import share
 from farm_runtime.engines.reference import Reference
@@ -161,7 +161,7 @@ def test_bench_records_latency_once_all_other_work_is_over(build, monkeypatch):
 
         monkeypatch.setattr(holder, method, noted)
 
-    noting(JobBuild, "_verify"), noting(JobBuild, "_time"), noting(BuildContext, "close")
+    noting(JobBuild, "_verify"), noting(JobBuild, "_time"), noting(DriverContext, "close")
     # More jobs wait than may be open at once. Only one is really timed, which keeps this short.
     jobs = [{"name": f"copy{n}"} for n in range(6)]
     real = latency.Timer.time

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from farm.cache import Cache
-from farm.compiling.context import BuildContext
+from farm.compiling.driver_context import DriverContext
 from farm.compiling.tasks import Tasks
 from farm.dispatch.dispatcher import Dispatcher
 from farm.events import Notice
@@ -43,7 +43,7 @@ class Scripted:
 
         async def build():
             dispatcher = Dispatcher(None, None, self.events.append)
-            context = BuildContext(
+            context = DriverContext(
                 Cache(self.cache, warn=pytest.fail), dispatcher, self.events.append, compiling=compiling
             )
             dispatcher.open_job("job")

@@ -6,6 +6,7 @@ import pytest
 
 from farm.cache import Cache, Key
 from farm.compiling.memo import Lookup, Memo
+from farm.compiling.shelf import CacheShelf
 from farm_runtime.records import Record
 
 
@@ -18,7 +19,7 @@ class Maker:
         self._folder, self.asked = folder, []
 
     def memo(self, *, keeps=True, read_only=False):
-        return Memo(Cache(self._folder, read_only=read_only, warn=pytest.fail), keeps=keeps)
+        return Memo(CacheShelf(Cache(self._folder, read_only=read_only, warn=pytest.fail)), keeps=keeps)
 
     async def words(self, memo, names, *, afresh=False, **rules):
         async def make(found):

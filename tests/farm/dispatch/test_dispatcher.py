@@ -7,9 +7,10 @@ import sys
 import msgpack
 import pytest
 
-from farm.compiling.context import BuildContext
+from farm.compiling.driver_context import DriverContext
 from farm.dispatch import dispatcher as module
-from farm.dispatch.dispatcher import MAX_ATTEMPTS, Dispatcher, OutOfMemoryError, Work
+from farm.dispatch.dispatcher import MAX_ATTEMPTS, Dispatcher
+from farm.dispatch.work import NodesGoneError, OutOfMemoryError, Work
 from farm.events import Notice, TaskEnded, TaskStarted
 from farm_runtime.errors import FarmError
 from tests.harness.fake_ray import FakeRay, LostError
@@ -288,7 +289,7 @@ async def test_jobs_open_as_nodes_join_and_as_the_backlog_shrinks(farm):
         return sum(each.done() for each in entering)
 
     await joined(farm)
-    context = BuildContext(None, farm.dispatcher, farm.events.append, compiling=True)
+    context = DriverContext(None, farm.dispatcher, farm.events.append, compiling=True)
     entering = [asyncio.create_task(context.jobs.enter()) for _ in range(20)]
     assert await opened() == 4
     farm.ray.set_nodes(a=1, b=5)
@@ -377,3 +378,43 @@ def test_a_task_costs_about_the_same_on_a_farm_of_any_size():
         return lines / jobs_at_once
 
     assert lines_for_each_task(16, 256) < 1.4 * lines_for_each_task(1, 16)
+
+
+@on_nodes(a=1, b=1)
+async def test_work_for_one_node_waits_for_it_and_holds_up_no_other(farm):
+    await joined(farm)
+    for name in ("one", "two"):
+        farm.ask(name, nodes=frozenset("b"))
+    farm.ask("anywhere"), farm.ask("later")
+    await farm.end("anywhere")
+    assert farm.started == [("one", "b"), ("anywhere", "a"), ("later", "a")]
+    farm.ask("last")
+    await farm.end("one")
+    assert farm.started[3:] == [("two", "b")]
+    for name in ("two", "later", "last"):
+        await farm.end(name)
+
+
+@on_nodes(a=1, b=1, c=1)
+async def test_work_for_some_nodes_follows_them_until_none_is_left(farm):
+    await joined(farm)
+    asked = farm.ask("one", nodes=frozenset("bc"))
+    for left in ({"a": 1, "c": 1}, {"a": 1}):
+        await quiet()
+        farm.ray.set_nodes(**left)
+    with pytest.raises(NodesGoneError):
+        await asked
+    assert farm.started == [("one", "b"), ("one", "c")]
+
+
+@on_nodes(a=1)
+async def test_a_lent_slot_runs_nothing_until_it_comes_back_even_from_a_borrower_that_gave_up(farm):
+    loans = [asyncio.get_running_loop().create_future() for _ in range(2)]
+    first = await farm.ask("first", lent_until=loans[0], is_urgent=True)
+    second = farm.ask("second", lent_until=loans[1], nodes=frozenset("a"))
+    farm.ask("shard")
+    await quiet()
+    assert first.slot == "a/0" and not farm.started and not second.done()
+    second.cancel(), loans[1].cancel(), loans[0].set_result(None)
+    await farm.end("shard")
+    assert farm.started == [("shard", "a")]

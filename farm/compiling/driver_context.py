@@ -1,0 +1,83 @@
+"""What all the jobs of one build share on the driver."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import TypeVar
+
+from farm.cache import Cache
+from farm.compiling.context import LEAST_IN_FLIGHT, PASS_OF_STEP, BuildContext, Errand, ShardWork
+from farm.compiling.in_flight import InFlight
+from farm.compiling.memo import Memo
+from farm.compiling.planner_thread import PlannerThread
+from farm.compiling.shelf import CacheShelf
+from farm.dispatch.abilities import Abilities
+from farm.dispatch.dispatcher import Dispatcher
+from farm.events import Listener
+from farm.reporting.report import Step
+from farm.targets import resolve_target
+from farm_runtime.bundle.target import Target
+
+T = TypeVar("T")
+
+_KEPT_ERRANDS = 4
+_WRITES_AT_ONCE = 4
+
+
+class NotCachedError(Exception):
+    """A job was left on the driver only for the case that its plans are cached."""
+
+
+class DriverContext(BuildContext):
+    def __init__(self, cache: Cache, dispatcher: Dispatcher, listener: Listener, *, compiling: bool) -> None:
+        self.cache, self.shelf, self.dispatcher = cache, CacheShelf(cache), dispatcher
+        super().__init__(Memo(self.shelf, keeps=compiling), listener, compiling=compiling)
+        self.abilities = Abilities(dispatcher)
+        self.jobs = InFlight(lambda: max(LEAST_IN_FLIGHT, min(dispatcher.jobs_wanted, self.most_in_flight())))
+        dispatcher.on_hunger += [self.jobs.look_again, self.variants.look_again]
+        self.may_plan = True
+        # Graph passes hold the GIL, so a second thread would only make the first job late.
+        self._planner = PlannerThread()
+        # In the loop's own pool, a few long copies would hold up every look-up in the cache.
+        self._writers = ThreadPoolExecutor(_WRITES_AT_ONCE, "writer")
+        self._errands: Counter[str] = Counter()
+
+    @cached_property
+    def host(self) -> Target:
+        return resolve_target("host")
+
+    @cached_property
+    def shards(self) -> ShardWork:
+        from farm.compiling.runner import Runner
+
+        return Runner(self.memo, self.dispatcher, self.abilities, self.ledger, self.listener, self.compiling)
+
+    async def can_run(self, target: Target) -> bool:
+        """`farm plan` joins no Ray, so it answers for this machine."""
+        return await (self.abilities.runs_somewhere if self.compiling else self.abilities.runs_here)(target)
+
+    async def step(self, step: Step, work: Callable[[], T]) -> T:
+        if step != "plan":
+            with self.ledger.passes.timed(PASS_OF_STEP[step]):
+                pool = self._writers if step in ("copy", "write") else None
+                return await asyncio.get_running_loop().run_in_executor(pool, work)
+        if not self.may_plan:
+            raise NotCachedError
+        if self.compiling:  # A graph is opened only when its plan is not cached, so shards may follow.
+            self.dispatcher.prepare()
+        return await self._planner.run(work)
+
+    def farms_out(self, errand: Errand) -> bool:
+        """A small build is quicker without, and none starts Ray."""
+        self._errands[errand] += 1
+        return self._errands[errand] > _KEPT_ERRANDS and self.compiling and self.dispatcher.is_up
+
+    def most_in_flight(self) -> int:
+        return max(LEAST_IN_FLIGHT, 2 * self.dispatcher.slots)
+
+    async def close(self) -> None:
+        self._planner.close()
+        self._writers.shutdown(wait=False)
+        await self.dispatcher.close()
