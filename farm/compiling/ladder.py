@@ -11,7 +11,6 @@ from farm.compiling.tasks import RecipeResult, Tasks
 from farm.compiling.tuning import Tuning
 from farm.targets import baseline_target
 from farm_runtime.bundle.target import Target
-from farm_runtime.engines.machine import why_not_runnable
 from passes.shards import Shard
 from workers import backend
 from workers.messages.requests import Recipe
@@ -38,7 +37,8 @@ class LadderResult:
     def is_check_at_fault(self) -> bool:
         """There is code, but the check could not judge it. It would do no better on code from other flags."""
         judged = self.stand_in or self.tried
-        return bool(self.tried.code and judged.code and judged.failure and not judged.failure.is_verdict)
+        failure = judged.failure if self.tried.code and judged.code else None
+        return bool(failure and not (failure.is_verdict or failure.may_be_the_gpus))
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,9 @@ class Ladder:
             if not expanded.tried.failure:
                 outcome = replace(expanded, attempts=(*outcome.attempts, *expanded.attempts))
             outcome = replace(outcome, is_repeatable=is_repeatable)
-        can_time = _runs_here(target) and not outcome.on_host and not outcome.tried.failure
-        if can_time and self.tasks.options.tuning in ("candidates", "tune"):
+        is_tunable = target.is_cpu and not outcome.on_host and not outcome.tried.failure
+        is_wanted = self.tasks.options.tuning in ("candidates", "tune")
+        if is_tunable and is_wanted and await self.context.can_run(target):
             return await self._tune(outcome, target)
         return outcome
 
@@ -97,15 +98,25 @@ class Ladder:
     async def _try(self, target: Target, recipe: Recipe) -> LadderResult:
         """One rung. Code that cannot be run is judged by a stand-in: the same rung, built for a CPU that can."""
         check = self.tasks.options.check
-        if check and not _runs_here(target):
+        if check and not await self._gets_a_verdict(target, recipe):
             own, stand_in = await asyncio.gather(
                 self._compile(target, recipe, check=False), self._stand_in(self.context.host, recipe)
             )
             return _vouched(own, stand_in)
         own = await self._compile(target, recipe, check=check)
         if own.tried.verdict and own.tried.verdict.cannot_run:
-            return _vouched(own, await self._stand_in(baseline_target(), recipe))
+            is_host = target.flags == self.context.host.flags
+            return _vouched(
+                own, await self._stand_in(baseline_target() if is_host else self.context.host, recipe)
+            )
         return own
+
+    async def _gets_a_verdict(self, target: Target, recipe: Recipe) -> bool:
+        """From a node of this build, or from one of an earlier build."""
+        if await self.context.can_run(target):
+            return True
+        key = keys.verdict_key(self.tasks.key(self.shard, target, recipe))
+        return await self.context.memo.read(key, Verdict) is not None
 
     async def _stand_in(self, cpu: Target, recipe: Recipe) -> LadderResult | None:
         """None if that CPU has no such rung."""
@@ -138,10 +149,6 @@ class Ladder:
             is_repeatable=untuned.is_repeatable and tuning.is_repeatable,
             verdict_keys=(keys.verdict_key(winner.key),) if winner.verdict else (),
         )
-
-
-def _runs_here(target: Target) -> bool:
-    return target.is_cpu and not why_not_runnable(target)
 
 
 def _vouched(own: LadderResult, stand_in: LadderResult | None) -> LadderResult:

@@ -32,6 +32,8 @@ class ShardReport(Record):
     check: Literal["passed", "passed_on_host", "unchecked", "partly_checked"]
     """`passed_on_host`: the same MLIR was right when built for a CPU; the target's own code has not run.
     `partly_checked` is only in reports of earlier releases: some path never reached a compared result."""
+    checked_on: str | None = None
+    """The host that ran the check, in this build or an earlier one."""
     unchecked_reason: str | None = None
     unseen_paths: tuple[str, ...] = ()
     precision: Literal["exact", "bf16"] = "exact"

@@ -1,4 +1,4 @@
-"""Other CPUs, under qemu-user."""
+"""Other CPUs, under qemu-user, and a GPU in software."""
 
 import atexit
 import functools
@@ -15,6 +15,16 @@ import pytest
 from workers.version import installed
 
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
+NO_GPU = {"VK_DRIVER_FILES": "/nonexistent", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
+"""The environment of a process that finds none, whatever this machine has."""
+
+
+def software_vulkan():
+    """The environment of a process whose one Vulkan device is Mesa's, which runs on the CPU."""
+    drivers = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
+    if not drivers:
+        pytest.skip("needs Debian's mesa-vulkan-drivers")
+    return {"VK_DRIVER_FILES": ":".join(map(str, drivers))}
 
 
 def as_x86(cpu):

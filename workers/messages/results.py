@@ -16,7 +16,6 @@ FailureKind = Literal[
     "timed_out",
     "out_of_memory",
     "interrupted",
-    "unsteady",
     "internal",
     "unchecked",
 ]
@@ -30,7 +29,6 @@ _KINDS: dict[FailureKind, tuple[Owner, str]] = {
     "timed_out": ("machine", "it timed out"),
     "out_of_memory": ("machine", "it ran out of memory"),
     "interrupted": ("machine", "it was interrupted"),
-    "unsteady": ("machine", "it failed on a GPU in one run of two"),
     "internal": ("farm", "it met a bug in compile-farm"),
     "unchecked": ("check", "its code could not be compared with onnxruntime"),
 }
@@ -56,6 +54,8 @@ class Failure(Record):
     """The node that the compiler's message points at, by its place in the shard."""
     reproducer: dict[str, bytes] = {}
     """Files, by name, that fail the same way without the farm."""
+    may_be_the_gpus: bool = False
+    """The code failed on a GPU, whose driver may be to blame."""
 
     @classmethod
     def of_exception(cls, error: Exception, *, in_lowering: bool = False) -> "Failure":
@@ -66,7 +66,7 @@ class Failure(Record):
 
     @property
     def owner(self) -> Owner:
-        return _KINDS[self.kind][0]
+        return "machine" if self.may_be_the_gpus else _KINDS[self.kind][0]
 
     @property
     def is_verdict(self) -> bool:
@@ -74,7 +74,8 @@ class Failure(Record):
         return self.owner == "compiler"
 
     def describe(self) -> str:
-        return f"{_KINDS[self.kind][1]}: {self.message}"
+        doubt = " on this GPU, perhaps through its driver's fault" if self.may_be_the_gpus else ""
+        return f"{_KINDS[self.kind][1]}{doubt}: {self.message}"
 
 
 class PackedWeight(Record):

@@ -79,25 +79,29 @@ class ShardTask:
         with self._runner.running("check"):
             verdict = self._checker(code).verdict(self._sandbox)
             if verdict.failure and not self._request.target.is_cpu:
-                verdict = self._fault_of_gpu(code, verdict.failure) or verdict
+                verdict = self._after_failure_on_gpu(code, verdict.failure)
         if verdict.failure is None:
             return verdict.model_copy(update={"node": socket.gethostname()})
         return with_reproducer(
             self._request, verdict.failure, code.mlir, has_report=bool(code.piece.complaints)
         )
 
-    def _fault_of_gpu(self, code: Code, failure: Failure) -> Verdict | None:
-        """Other programs can fill a GPU or reset it. So code is blamed only if it fails twice on a sound one."""
+    def _after_failure_on_gpu(self, code: Code, failure: Failure) -> Verdict:
+        """Other programs can fill a GPU or reset it, and Vulkan leaves limits and rounding to each driver.
+
+        So the compiler gets the blame only for a wrong answer that a sound CUDA or HIP device gives twice.
+        """
+        target = self._request.target
         if failure.kind == "out_of_memory":
             return _unable(failure.describe())
         if not failure.is_verdict:
-            return None
-        if obstacle := why_gpu_is_unfit(self._request.target, afresh=True):
+            return Verdict(failure=failure)
+        if obstacle := why_gpu_is_unfit(target, afresh=True):
             return _unable(obstacle)
-        again = self._checker(code).verdict(self._sandbox).failure
-        if again and again.kind == failure.kind:
-            return None
-        return Verdict(failure=failure.model_copy(update={"kind": "unsteady"}))
+        may_be_certain = failure.kind == "mismatch" and target.driver != "vulkan"
+        again = self._checker(code).verdict(self._sandbox).failure if may_be_certain else None
+        is_certain = again is not None and again.kind == failure.kind
+        return Verdict(failure=failure.model_copy(update={"may_be_the_gpus": not is_certain}))
 
     def _checker(self, code: Code) -> Checker:
         shard = self._request.shard

@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from farm.cache import Key
 from farm.compiling import keys
@@ -41,7 +41,9 @@ async def find_plan(
             return await plan_variant(Tasks(context, job), skeleton, dims, pins, target, accept)
 
     key = keys.plan_key(skeleton.digest, job, dims, target, context.host, pins)
-    plan = await context.memo.one(_PlanLookup(key, skeleton), make, afresh=job.options.dump_pass_ir)
+    plan = await context.memo.one(
+        _PlanLookup(key, skeleton, lambda: context.can_run(target)), make, afresh=job.options.dump_pass_ir
+    )
     if is_cached:
         shards = plan.compiled_shards()
         context.listener(ShardsFound(job.name, len(shards)))
@@ -56,15 +58,22 @@ class _PlanLookup(Lookup[Plan]):
     Which constants those are is known only once the model has been planned. So the skeleton's own key leads to an
     entry that lists them, and their values complete the key. If other values make a plan rest on more constants,
     the completed key leads to a further list.
+
+    A plan whose code a CPU stood in for has a key of its own, and serves only while no node can run the target.
     """
 
-    def __init__(self, key: Key, skeleton: Skeleton) -> None:
+    def __init__(self, key: Key, skeleton: Skeleton, can_run: Callable[[], Awaitable[bool]]) -> None:
         super().__init__(key, Plan, lambda plan: plan.may_be_cached)
         self._tensors, self._whole_key, self._covered = skeleton.weights, key, Reliance()
+        self._can_run = can_run
 
     async def find(self, memo: Memo) -> Plan | None:
         await self._follow_lists(memo)
         plan = await memo.read(self._whole_key, Plan)
+        if plan is None:
+            plan = await memo.read(self._stand_in_key, Plan)
+            if plan and await self._can_run():
+                return None
         return plan and await _with_codes(plan, memo)
 
     async def keep(self, memo: Memo, result: Plan) -> None:
@@ -75,7 +84,12 @@ class _PlanLookup(Lookup[Plan]):
         )
         if self._cover(reliance):
             await memo.write(list_key, reliance)
-        await memo.write(self._whole_key, result)
+        had_stand_in = any(each.is_verdict_of_host for each in result.histories.values())
+        await memo.write(self._stand_in_key if had_stand_in else self._whole_key, result)
+
+    @property
+    def _stand_in_key(self) -> Key:
+        return Key("plan", {**self._whole_key.ingredients, "checked": "on a stand-in"})
 
     async def _follow_lists(self, memo: Memo) -> None:
         while listed := await memo.read(keys.reliance_key(self._whole_key), Reliance):

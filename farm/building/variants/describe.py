@@ -89,6 +89,7 @@ def _shard(plan: Plan, digest: str, notes: StepNotes, uses: int, target: Target)
         attempts=history.attempts,
         candidates=history.candidates,
         check="unchecked" if unchecked else "passed_on_host" if on_host else "passed",
+        checked_on=verdict.node if verdict else None,
         unchecked_reason=unchecked,
         precision="bf16" if code and code.narrows else "exact",
         relative_error=verdict.narrowing_error if verdict else None,

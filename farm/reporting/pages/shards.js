@@ -43,6 +43,7 @@ function shardView(shard) {
         ["Origin", [badge(shard.origin, shard.origin), " ", soft(shard.recompiled_because)]],
         ["Compile", [duration(shard.compile_seconds), shard.origin === "cached" && soft(", in an earlier build")]],
         ["Check", [checkBadge(shard), " ", soft(whyNotPassed(shard))]],
+        ["Checked on", shard.checked_on],
         ["Precision", shard.precision === "bf16" && `bfloat16 products${error}`],
         ["Time", hasShares(variant) && `${time.join(", ")} of the profiled run`],
         ["Allocates", size(shard.allocated_bytes)],

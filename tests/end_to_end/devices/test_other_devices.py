@@ -10,7 +10,7 @@ import pytest
 import farm
 from farm.model.source import Source
 from tests.harness.building import MINILM, command
-from tests.harness.emulation import arm_run_module
+from tests.harness.emulation import arm_run_module, software_vulkan
 from tests.harness.stock import assert_stock_agrees
 
 pytestmark = pytest.mark.slow
@@ -46,10 +46,7 @@ def arm_tool():
 
 @pytest.fixture
 def mesa(monkeypatch):
-    drivers = list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
-    if not drivers:
-        pytest.skip("needs Debian's mesa-vulkan-drivers")
-    monkeypatch.setenv("VK_ICD_FILENAMES", str(drivers[0]))
+    monkeypatch.setenv("VK_DRIVER_FILES", software_vulkan()["VK_DRIVER_FILES"])
 
 
 def test_twelve_variants_are_hardly_larger_than_the_model(release, minilm):

@@ -3,7 +3,9 @@
 import pytest
 
 from farm.compiling.ladder import Ladder
+from farm.dispatch import abilities
 from farm.targets import baseline_target, resolve_target
+from farm_runtime.engines.machine import why_not_runnable
 from passes.shards import encapsulate
 from tests.farm.compiling.scripted import Scripted, analysed
 from tests.harness.building import OTHER_CPU
@@ -33,7 +35,21 @@ class Climber(Scripted):
 
 
 @pytest.fixture
-def ladder(tmp_path):
+def gpus(monkeypatch):
+    """The drivers that this machine seems to have."""
+    drivers = set()
+
+    def obstacle(target):
+        return (
+            why_not_runnable(target) if target.is_cpu else None if target.driver in drivers else "it has none"
+        )
+
+    monkeypatch.setattr(abilities, "why_not_runnable_here", obstacle)
+    return drivers
+
+
+@pytest.fixture
+def ladder(tmp_path, gpus):
     return Climber(tmp_path)
 
 
@@ -240,3 +256,34 @@ def test_only_kernels_vouch_for_kernels(ladder, monkeypatch, having, wrong, used
     with_kernels(monkeypatch, *having)
     outcome = ladder.settle(on(wrong, fails("mismatch")), OTHER_CPU)
     assert outcome.tried.has_passed and outcome.tried.recipe.name == ladder.asked()[-1] == used
+
+
+def test_a_gpu_s_verdict_needs_no_stand_in_even_where_there_is_no_gpu(ladder, gpus):
+    gpus.add("cuda")
+    first = ladder.settle(on(["default"], fails("mismatch")), "cuda-sm_80")
+    assert (first.tried.recipe.name, first.on_host, ladder.asked()) == ("cautious", False, [])
+    gpus.clear()
+    assert ladder.settle(target="cuda-sm_80") == first and not ladder.requests
+
+
+def test_code_that_a_stand_in_vouched_for_is_checked_once_there_is_a_gpu(ladder, gpus):
+    assert ladder.settle(target="cuda-sm_80").on_host
+    gpus.add("cuda")
+    assert not ladder.settle(target="cuda-sm_80").on_host
+    assert [(each.target.name, bool(each.code), each.check) for each in ladder.requests] == [
+        ("cuda-sm_80", True, True)
+    ]
+
+
+def test_a_failure_that_may_be_the_gpu_s_gets_other_flags_and_is_not_cached(ladder, gpus):
+    gpus.add("vulkan")
+    first = ladder.settle(on(["default"], fails("mismatch", may_be_the_gpus=True)), "vulkan")
+    assert (first.tried.recipe.name, first.is_repeatable, len(ladder.warnings)) == ("cautious", False, 1)
+    assert ladder.settle(target="vulkan").tried.recipe.name == "default"
+
+
+def test_a_gpu_that_is_lost_gets_a_stand_in_for_this_build_alone(ladder, gpus):
+    gpus.add("vulkan")
+    outcome = ladder.settle(on(RUNGS, CANNOT_RUN, "vulkan"), "vulkan")
+    assert (outcome.on_host, outcome.tried.has_passed, outcome.is_repeatable) == (True, True, False)
+    assert ladder.asked() == ["default"]
