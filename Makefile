@@ -24,10 +24,13 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 SEED ?= 0
 GRAPHS ?= 2000
+OPS ?= 60
+CUDA ?= cuda-sm_80
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
 .PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
 .PHONY: test-bad-calls test-ray test-earlier-ray bench-running bench-building bench-passes bench-scaling
+.PHONY: test-cuda test-cuda-build test-cuda-run test-vulkan
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -90,6 +93,22 @@ test-ray: $(RAY_VENVS)/2.61/.installed
 
 test-earlier-ray: $(RAY_VENVS)/2.60/.installed
 	$(WITHOUT_NETWORK) $(<D)/bin/pytest $(RAY_TESTS) tests/end_to_end/faults/test_processes.py
+
+test-cuda: test-cuda-build
+	$(MAKE) test-cuda-run
+
+test-cuda-build: $(VENV)/.installed
+	$(BIN)/python -m tests.gpu $(CUDA) build/cuda --ops $(OPS)
+
+# It needs only that folder, Python and a GPU.
+test-cuda-run:
+	$(PYTHON) build/cuda/run.py
+
+# The same two halves, on Mesa's software driver.
+test-vulkan: export VK_DRIVER_FILES ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*.json))
+test-vulkan: $(VENV)/.installed
+	$(BIN)/python -m tests.gpu vulkan build/vulkan --ops $(OPS)
+	$(WITHOUT_NETWORK) $(PYTHON) build/vulkan/run.py
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -m slow tests/test_install.py
