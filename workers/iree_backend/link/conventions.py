@@ -1,8 +1,11 @@
 """What the pieces and the program agree on: spellings in IREE's VM dialect, and the arena's slots."""
 
+from typing import NamedTuple
+
 from farm_runtime.bundle.calls import SESSION_MARK, SESSION_MODULE
 from workers.messages.results import Piece
 
+I32, I64, BYTES = "i32", "i64", "!vm.buffer"
 VIEW = "!vm.ref<!hal.buffer_view>"
 BUFFER = "!vm.ref<!hal.buffer>"
 FENCE = "!vm.ref<!hal.fence>"
@@ -11,10 +14,8 @@ ALLOCATOR = "!vm.ref<!hal.allocator>"
 COMMANDS = "!vm.ref<!hal.command_buffer>"
 EXECUTABLE = "!vm.ref<!hal.executable>"
 LIST = "!vm.list<?>"
-BINDING = f"tuple<i32, i32, {BUFFER}, i64, i64>"
-QUEUE = f"%device : {DEVICE}, %affinity : i64, %wait : {FENCE}, %signal : {FENCE}"
-"""The first arguments of each call to a device's queue."""
-QUEUE_TYPES = f"{DEVICE}, i64, {FENCE}, {FENCE}"
+ANYWHERE = -1
+"""The affinity of all of a device's queues."""
 SESSION_PRESENT = f"{SESSION_MODULE}.{SESSION_MARK}"
 """An optional import, which only a session supplies."""
 FUNCTION_ATTRIBUTES = "attributes {vm.unwind, vm.yield, inlining_policy = #util.inline.never}"
@@ -24,13 +25,32 @@ INVALID_ARGUMENT, OUT_OF_RANGE = 3, 11
 REPORT_LENGTH = 4
 """A piece's report holds the number of a test that failed, or 0; then the element, and the ends of its range."""
 
-SUCCESSOR = "farm.successor"
+AWAIT, SUCCESSOR = "farm.await", "farm.successor"
 FRESH = -1
 """In place of a slot of the arena: new memory, for a result that leaves the module."""
 
 
-def awaiting(fence: str) -> str:
-    return f"vm.call @farm.await({fence}) : ({FENCE}) -> ()"
+class Global(NamedTuple):
+    name: str
+    type: str
+
+    @property
+    def declaration(self) -> str:
+        return f"vm.global.{suffix(self.type)} private mutable @{self.name} : {self.type}"
+
+
+TURN = Global("farm.turn", FENCE)
+"""Signalled once all clusters before the current one have finished."""
+
+
+def suffix(kind: str) -> str:
+    """That of the operations which move values of this type."""
+    return "ref" if kind.startswith("!") else kind
+
+
+def states_of(prefix: str) -> Global:
+    """For each use of a piece, a list of its globals."""
+    return Global(f"{prefix}.states", LIST)
 
 
 def body_guard(body: int) -> str:

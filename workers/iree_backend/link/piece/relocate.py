@@ -14,6 +14,7 @@ import re
 from iree.compiler import ir as mlir
 
 from farm_runtime.bundle.parameters import KEY_LENGTH, parameter_index
+from workers.iree_backend.link.conventions import Global
 from workers.iree_backend.link.piece import operations as ops
 from workers.iree_backend.link.piece import wrappers
 from workers.iree_backend.link.piece.arena import move_into_arena
@@ -193,6 +194,6 @@ def _rename(symbols: dict[str, mlir.Operation], prefix: str) -> None:
                     op.attributes[attribute] = mlir.FlatSymbolRefAttr.get(f"{prefix}_{held.value}")
 
 
-def _as_variable(op: mlir.Operation) -> wrappers.VmGlobal:
+def _as_variable(op: mlir.Operation) -> Global:
     op.attributes["is_mutable"] = mlir.UnitAttr.get()
-    return wrappers.VmGlobal(_name(op), op.name.removeprefix("vm.global."), str(op.attributes["type"].value))
+    return Global(_name(op), str(op.attributes["type"].value))

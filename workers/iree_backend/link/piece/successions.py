@@ -8,8 +8,9 @@ import re
 from iree.compiler import ir as mlir
 
 from farm_runtime.bundle.calls import successions_of
-from workers.iree_backend.link.conventions import SUCCESSOR, succession_mark
+from workers.iree_backend.link.conventions import I32, SUCCESSOR, succession_mark
 from workers.iree_backend.link.piece import operations as ops
+from workers.iree_backend.link.writer import VmWriter
 
 _MARK = re.compile(succession_mark(r"(\d+)", r"(\d+)"))
 
@@ -26,14 +27,6 @@ def allow_successions(main: mlir.Operation, prefix: str) -> list[str]:
             call.result.replace_all_uses_with(taken.result)
             call.erase()
             pairs += found.groups()
-    return [_telling(successions_of(prefix), pairs)] if pairs else []
-
-
-def _telling(name: str, numbers: list[str]) -> str:
-    constants = "".join(f"\n  %n{place} = vm.const.i32 {number}" for place, number in enumerate(numbers))
-    types = ", ".join(["i32"] * len(numbers))
-    return f"""
-vm.func private @{name}() -> ({types}) {{{constants}
-  vm.return {", ".join(f"%n{place}" for place in range(len(numbers)))} : {types}
-}}
-vm.export @{name}"""
+    w = VmWriter()
+    w.give(*(w.typed(int(number), I32) for number in pairs))
+    return [w.function(successions_of(prefix), is_exported=True)] if pairs else []

@@ -11,22 +11,16 @@ from functools import cache
 from farm_runtime.bundle.target import Target
 from farm_runtime.cpus import cpuid
 from farm_runtime.cpus.features import without_harmless
-from workers.iree_backend.link.conventions import (
-    BINDING,
-    BUFFER,
-    COMMANDS,
-    DEVICE,
-    EXECUTABLE,
-    FUNCTION_ATTRIBUTES,
-)
+from workers.iree_backend.link.conventions import ANYWHERE, EXECUTABLE, I32, I64, Global
+from workers.iree_backend.link.program import routines, tensors
+from workers.iree_backend.link.writer import Register, VmWriter
 from workers.iree_backend.mlir.tools import compile_executable
 
 REQUIRE_CPU = "farm.require_cpu"
 """(). Fails, or returns having done nothing."""
 
-_QUERY_TYPE = f"({DEVICE}, !vm.buffer, !vm.buffer) -> (i32, i64)"
-
-_INCOMPATIBLE = 18
+_INCOMPATIBLE, _ANY_COMMANDS = 18, 3
+_LOADED = Global("farm.cpu.executable", EXECUTABLE)
 
 
 @dataclass(frozen=True)
@@ -76,92 +70,53 @@ def needed_features(target: Target | None) -> list[str]:
 
 def cpu_test(target: Target | None) -> str:
     """The text of REQUIRE_CPU."""
-    head = f"vm.func private @{REQUIRE_CPU}() {FUNCTION_ATTRIBUTES} {{"
-    if target is None or not (features := needed_features(target)):
-        return f"{head}\nvm.return\n}}"
-    reader, kernel = _READERS[target.architecture], _kernel(target.architecture)
-    texts = ["hal.executable.format", "hal.cpu", "read", reader.executable_format]
+    w = VmWriter()
+    if target is not None and (features := needed_features(target)):
+        _test(w, target.architecture, features)
+    return f"{_LOADED.declaration}\n{w.function(REQUIRE_CPU)}"
+
+
+def _test(w: VmWriter, architecture: str, features: Sequence[str]) -> None:
+    reader, kernel, device = _READERS[architecture], _kernel(architecture), w.device()
+
+    def stop_without(category: str, key: str) -> None:
+        is_known, has = w.run("hal.device.query.i64", device, _text(w, category), _text(w, key))
+        with w.when(is_known.equals(0) | has.equals(0)):
+            w.give()
+
+    def require(feature: str, holds: Register) -> None:
+        message = f"this CPU lacks {feature}, which the module was compiled to use"
+        w.require(holds, f"{message}; build it for a target that this CPU has", _INCOMPATIBLE)
+
+    # On another architecture the pieces say what is wrong. The runtime looks at the CPU once it has loaded code.
+    stop_without("hal.executable.format", reader.executable_format)
+    code = w.data("farm.cpu.code", f'<alignment = 16> dense<"0x{kernel.hex()}"> : vector<{len(kernel)}xi8>')
+    loaded = w.call("hal.executable.create", device, ANYWHERE, _text(w, reader.executable_format), code, None)
+    w.store(_LOADED, loaded)
     # On macOS the runtime denies SME whatever the CPU, and IREE emits it only beside SVE, which no Mac has.
-    asked = [name for name in features if reader.witness and ("sve" in features or "sme" not in name)]
-    read = [name for name in features if name in reader.marks]
-    texts += [reader.witness, *asked] if asked else []
-    lines = [
-        *(f'vm.rodata private @"farm.cpu.{text}" "{text}"' for text in texts),
-        f'vm.rodata private @farm.cpu.code <alignment = 16> dense<"0x{kernel.hex()}"> : vector<{len(kernel)}xi8>',
-        f"vm.global.ref private mutable @farm.cpu.executable : {EXECUTABLE}",
-        head,
-        *(f'%{_spelt(text)} = vm.const.ref.rodata @"farm.cpu.{text}" : !vm.buffer' for text in texts),
-        _loading(reader),
-        *([_query("hal.cpu", reader.witness, "^done", "^done")] if asked else []),
-        *(_query("hal.cpu", name, None, f"^lacks_{_spelt(name)}") for name in asked),
-        *([_reading()] if read else []),
-        *(_marked(name, place, mark) for name in read for place, mark in enumerate(reader.marks[name])),
-        "vm.br ^done\n^done:\nvm.return",
-        *(
-            f'^lacks_{_spelt(name)}:\nvm.fail %incompatible, "this CPU lacks {name}, which the module was compiled'
-            ' to use; build it for a target that this CPU has"'
-            for name in dict.fromkeys([*asked, *read])
-        ),
-        "}",
-    ]
-    return "\n".join(lines)
+    if asked := [name for name in features if reader.witness and ("sve" in features or "sme" not in name)]:
+        stop_without("hal.cpu", reader.witness)
+    for name in asked:
+        is_known, has = w.run("hal.device.query.i64", device, _text(w, "hal.cpu"), _text(w, name))
+        require(name, is_known.equals(0) | has.is_set())
+    if marks := [(name, *mark) for name in features for mark in reader.marks.get(name, ())]:
+        words = _words(w, loaded)
+        for name, word, mask in marks:
+            require(name, w.call("hal.buffer.load", words, 4 * word, 4) & mask)
 
 
-def _loading(reader: _Reader) -> str:
-    """On another architecture the pieces say what is wrong. The runtime looks at the CPU once it has loaded code."""
-    return f"""
-%zero = vm.const.i32 0
-%flags = vm.const.i64 0
-%anywhere = vm.const.i64 -1
-%incompatible = vm.const.i32 {_INCOMPATIBLE}
-%device = vm.call @hal.devices.get(%zero) : (i32) -> {DEVICE}
-{_query("hal.executable.format", reader.executable_format, "^done", "^done")}
-%code = vm.const.ref.rodata @farm.cpu.code : !vm.buffer
-%none = vm.const.ref.zero : !vm.buffer
-%executable = vm.call @hal.executable.create(%device, %anywhere, %{_spelt(reader.executable_format)}, %code, %none)
-  : ({DEVICE}, i64, !vm.buffer, !vm.buffer, !vm.buffer) -> {EXECUTABLE}
-vm.global.store.ref %executable, @farm.cpu.executable : {EXECUTABLE}"""
+def _words(w: VmWriter, executable: Register) -> Register:
+    words = w.call(routines.allocate, size := w.typed(4 * cpuid.WORD_COUNT, I64))
+    kernel = w.call("hal.executable.lookup.function", executable, _text(w, "read"))
+    binding = f"({w.typed(0, I32)}, {w.typed(0, I32)}, {words}, {w.typed(0, I64)}, {size})"
+    commands = tensors.record(w, _ANY_COMMANDS)
+    w.run("hal.command_buffer.dispatch", commands, executable, kernel, 1, 1, 1, 0, [], [binding])
+    w.run(tensors.submit, commands)
+    return words
 
 
-def _query(category: str, key: str, if_unknown: str | None, if_denied: str) -> str:
-    name = _spelt(key)
-    return f"""
-%known_{name}, %has_{name} = vm.call @hal.device.query.i64(%device, %{_spelt(category)}, %{name}) : {_QUERY_TYPE}
-vm.cond_br %known_{name}, ^known_{name}, {if_unknown or f"^past_{name}"}
-^known_{name}:
-%yes_{name} = vm.cmp.nz.i64 %has_{name} : i64
-vm.cond_br %yes_{name}, ^past_{name}, {if_denied}
-^past_{name}:"""
-
-
-def _reading() -> str:
-    return f"""
-%one = vm.const.i32 1
-%four = vm.const.i32 4
-%any_commands = vm.const.i32 3
-%size = vm.const.i64 {4 * cpuid.WORD_COUNT}
-%words = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
-%kernel = vm.call @hal.executable.lookup.function(%executable, %read) : ({EXECUTABLE}, !vm.buffer) -> i64
-%commands = vm.call @farm.record(%any_commands) : (i32) -> {COMMANDS}
-vm.call.variadic @hal.command_buffer.dispatch(%commands, %executable, %kernel, %one, %one, %one, %flags, [],
-  [(%zero, %zero, %words, %flags, %size)])
-  : ({COMMANDS}, {EXECUTABLE}, i64, i32, i32, i32, i64, i32 ..., {BINDING} ...)
-vm.call @farm.submit(%commands) : ({COMMANDS}) -> ()"""
-
-
-def _marked(feature: str, place: int, mark: cpuid.Mark) -> str:
-    name, (word, mask) = f"{_spelt(feature)}_{place}", mark
-    return f"""
-%at_{name} = vm.const.i64 {4 * word}
-%word_{name} = vm.call @hal.buffer.load(%words, %at_{name}, %four) : ({BUFFER}, i64, i32) -> i32
-%mask_{name} = vm.const.i32 {mask}
-%bits_{name} = vm.and.i32 %word_{name}, %mask_{name} : i32
-vm.cond_br %bits_{name}, ^marked_{name}, ^lacks_{_spelt(feature)}
-^marked_{name}:"""
-
-
-def _spelt(text: str) -> str:
-    return text.replace("-", "_").replace(".", "_")
+def _text(w: VmWriter, text: str) -> Register:
+    return w.data(f"farm.cpu.{text}", f'"{text}"')
 
 
 @cache

@@ -1,31 +1,20 @@
 """Joins relocated pieces into one VM module. The work is a few lines of glue for each use."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from farm_runtime.bundle.calls import ADOPT, LOAD, PACKED_KEYS, Call, Function, number_uses, room_for
 from farm_runtime.bundle.parameters import parameter_key
 from farm_runtime.bundle.segments import Compound
 from farm_runtime.bundle.target import Target
-from workers.iree_backend.link.conventions import (
-    BUFFER,
-    DEVICE,
-    FENCE,
-    FUNCTION_ATTRIBUTES,
-    LIST,
-    SESSION_PRESENT,
-    VIEW,
-    awaiting,
-)
-from workers.iree_backend.link.program import reports
+from workers.iree_backend.link.conventions import BUFFER, FENCE, I32, LIST, SESSION_PRESENT, VIEW, states_of
+from workers.iree_backend.link.imports import IMPORTS
+from workers.iree_backend.link.program import reports, routines, tensors
 from workers.iree_backend.link.program.control import compound_function
 from workers.iree_backend.link.program.cpu_check import REQUIRE_CPU, cpu_test
 from workers.iree_backend.link.program.gate import UNGUARDED, CallGate
-from workers.iree_backend.link.program.imports import IMPORTS
-from workers.iree_backend.link.program.routines import SUPPORT
 from workers.iree_backend.link.program.slots import assign_slots
-from workers.iree_backend.link.program.tensors import tensor_routines
-from workers.iree_backend.link.program.writer import VmWriter, views
+from workers.iree_backend.link.writer import Register, VmWriter
 from workers.messages.results import Piece
 
 Uses = Mapping[str, Mapping[tuple[int, ...], int]]
@@ -46,7 +35,9 @@ def link_text(
     """
     calls = [call for function in functions for call in function.calls]
     uses = number_uses(calls)
-    imports, parts = dict(IMPORTS), [SUPPORT, cpu_test(target), reports.ROUTINES]
+    imports = {name: f"vm.import private @{name}{signature}" for name, signature in IMPORTS.items()}
+    imports[SESSION_PRESENT] = f"vm.import private optional @{SESSION_PRESENT}()"
+    parts = [*routines.support(), cpu_test(target), *reports.fault_telling(), reports.require_elements.text()]
     cells: dict[str, int] = {}
     for prefix, example in {call.piece: call for call in calls}.items():
         piece = pieces[prefix]
@@ -63,8 +54,8 @@ def link_text(
         numbers = [uses[call.piece][call.parameters] for call in function.calls]
         parts.append(_exported(function, pieces, numbers, gate.never_empty if gate else ()))
     parts += [compound_function(each, gate.bodies if gate else ()) for each in compounds]
-    parts += [tensor_routines(is_cpu=target is None or target.is_cpu)]
-    parts += [_loading(uses, list(cells))]
+    parts += [each.text(is_cpu=target is None or target.is_cpu) for each in tensors.ROUTINES]
+    parts += [_keys(list(cells)), _load(uses), _adopt(uses), _initialiser(list(cells))]
     body = "\n".join([*(imports[name] for name in sorted(imports)), *parts])
     return f"module attributes {{vm.toplevel}} {{\nvm.module public @module {{\n{body}\n}}\n}}\n"
 
@@ -85,71 +76,46 @@ def _tables(piece: Piece, uses: Sequence[tuple[int, ...]], cells: dict[str, int]
     return tables
 
 
-def _loading(uses: Uses, packed_keys: Sequence[str]) -> str:
-    """The functions that `farm_runtime.bundle.calls` describes, and an initialiser for any other host."""
-    loads = "".join(
-        f"""
-  %n{index} = vm.const.i32 {len(known)}
-  %i{index} = vm.const.i32 {index}
-  %s{index} = vm.call @{prefix}.init(%n{index}) : (i32) -> {LIST}
-  vm.list.set.ref %states, %i{index}, %s{index} : ({LIST}, i32, {LIST})"""
-        for index, (prefix, known) in enumerate(uses.items())
-    )
-    adoptions = "".join(
-        f"""
-  %i{index} = vm.const.i32 {index}
-  %s{index} = vm.list.get.ref %states, %i{index} : ({LIST}, i32) -> {LIST}
-  vm.global.store.ref %s{index}, @{prefix}.states : {LIST}"""
-        for index, prefix in enumerate(uses)
-    )
-    return f"""
-vm.rodata private @farm.packed_keys "{" ".join(packed_keys)} "
-vm.func private @{PACKED_KEYS}() -> !vm.buffer {{
-  %keys = vm.const.ref.rodata @farm.packed_keys : !vm.buffer
-  vm.return %keys : !vm.buffer
-}}
-vm.func private @{LOAD}(%cells: {LIST}, %room: {BUFFER}) -> {LIST} {FUNCTION_ATTRIBUTES} {{
-  vm.global.store.ref %room, @farm.room : {BUFFER}
-  vm.global.store.ref %cells, @farm.cells : {LIST}
-  %count = vm.const.i32 {len(uses)}
-  %states = vm.list.alloc %count : (i32) -> {LIST}
-  vm.list.resize %states, %count : ({LIST}, i32){loads}
-  vm.return %states : {LIST}
-}}
-vm.func private @{ADOPT}(%states: {LIST}, %arena: {LIST}) {FUNCTION_ATTRIBUTES} {{
-  vm.global.store.ref %arena, @farm.arena : {LIST}{adoptions}
-  vm.return
-}}
-vm.func private @__init() {FUNCTION_ATTRIBUTES} {{
-  %zero = vm.const.i32 0
-  %one = vm.const.i32 1
-  %count = vm.const.i32 {len(packed_keys)}
-  %has_session = vm.import.resolved @{SESSION_PRESENT} : i32
-  vm.cond_br %has_session, ^done, ^alone
-^alone:
-  vm.call @{REQUIRE_CPU}() : () -> ()
-  %cells = vm.list.alloc %count : (i32) -> {LIST}
-  vm.list.resize %cells, %count : ({LIST}, i32)
-  vm.br ^next(%zero : i32)
-^next(%number: i32):
-  %more = vm.cmp.lt.i32.s %number, %count : i32
-  vm.cond_br %more, ^add, ^load
-^add:
-  %cell = vm.list.alloc %one : (i32) -> {LIST}
-  vm.list.set.ref %cells, %number, %cell : ({LIST}, i32, {LIST})
-  %following = vm.add.i32 %number, %one : i32
-  vm.br ^next(%following : i32)
-^load:
-  %size = vm.const.i64 {room_for(packed_keys)}
-  %room = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
-  %states = vm.call @{LOAD}(%cells, %room) : ({LIST}, {BUFFER}) -> {LIST}
-  %arena = vm.list.alloc %one : (i32) -> {LIST}
-  vm.call @{ADOPT}(%states, %arena) : ({LIST}, {LIST}) -> ()
-  vm.br ^done
-^done:
-  vm.return
-}}
-""" + "\n".join(f"vm.export @{name}" for name in (PACKED_KEYS, LOAD, ADOPT, "__init"))
+# The functions that `farm_runtime.bundle.calls` describes, and an initialiser for any other host.
+
+
+def _keys(packed_keys: Sequence[str]) -> str:
+    w = VmWriter()
+    w.give(w.data("farm.packed_keys", f'"{" ".join(packed_keys)} "'))
+    return w.function(PACKED_KEYS, is_exported=True)
+
+
+def _load(uses: Uses) -> str:
+    w = VmWriter()
+    cells, room = w.takes(LIST, BUFFER)
+    w.store(routines.ROOM, room)
+    w.store(routines.CELLS, cells)
+    states = w.new_list(len(uses))
+    for place, (prefix, known) in enumerate(uses.items()):
+        (states[place],) = w.invoke(f"{prefix}.init", [w.typed(len(known), I32)], [LIST])
+    w.give(states)
+    return w.function(LOAD, is_exported=True)
+
+
+def _adopt(uses: Uses) -> str:
+    w = VmWriter()
+    states, arena = w.takes(LIST, LIST)
+    w.store(routines.ARENA, arena)
+    for place, prefix in enumerate(uses):
+        w.store(states_of(prefix), states.get(place, LIST))
+    return w.function(ADOPT, is_exported=True)
+
+
+def _initialiser(packed_keys: Sequence[str]) -> str:
+    w = VmWriter()
+    with w.when(w.has_session().equals(0)):
+        w.invoke(REQUIRE_CPU, [])
+        cells = w.new_list(len(packed_keys))
+        with w.counting(len(packed_keys)) as number:
+            cells[number] = w.new_list(0)
+        (states,) = w.invoke(LOAD, [cells, w.call(routines.allocate, room_for(packed_keys))], [LIST])
+        w.invoke(ADOPT, [states, w.new_list(0)])
+    return w.function("__init", is_exported=True)
 
 
 def _lone_function(example: Call, pieces: Mapping[str, Piece]) -> str:
@@ -167,41 +133,34 @@ def _exported(
     Where a use is None, the function takes its number as its first argument.
     """
     w = VmWriter()
-    w.line("%flags = vm.const.i64 0")
-    device = w.call("hal.devices.get", [(w.i32(0), "i32")], DEVICE)
+    w.arguments = [*w.takes(*[I32] * (None in uses)), *w.views(function.inputs)]
+    device, signals = w.device(), list[Register]()
     made_by: dict[int, int] = {}
-    reporting = [index for index, call in enumerate(function.calls) if pieces[call.piece].complaints]
-    for index, (call, use, slots) in enumerate(
-        zip(function.calls, uses, assign_slots(function, pieces), strict=True)
-    ):
-        for view in views(call.inputs) if function.first + index in never_empty else ():
-            w.run("farm.require_elements", [view])
+    reported: dict[int, Register] = {}
+
+    def after(places: Iterable[int]) -> Register:
+        fences = [signals[place] for place in sorted(set(places)) if place >= 0]
+        return w.call("hal.fence.join", 0, fences) if fences else w.typed(None, FENCE)
+
+    slots = assign_slots(function, pieces)
+    for index, (call, use) in enumerate(zip(function.calls, uses, strict=True)):
+        for view in w.views(call.inputs) if function.first + index in never_empty else ():
+            w.run(reports.require_elements, view)
         # On a GPU, code that reads none of its inputs signals without waiting, so the last fence alone is not
         # enough. It is awaited too, so that one cluster's memory is free before the next one's is taken.
-        earlier = {*(made_by.get(value, -1) for value in call.inputs), index - 1}
-        w.verbatim(_joined(f"%wait{index}", earlier), reports.noting_step(w.i64(function.first + index)))
-        w.run("hal.fence.create", [(device, DEVICE), ("%flags", "i64")], [(f"%done{index}", FENCE)])
-        numbers = [("%use" if use is None else w.i32(use), "i32"), *((w.i32(slot), "i32") for slot in slots)]
-        w.run(
-            f"{call.piece}.call",
-            [*numbers, *views(call.inputs), (f"%wait{index}", FENCE), (f"%done{index}", FENCE)],
-            [*views(call.outputs), *[(f"%report{index}", VIEW)] * bool(pieces[call.piece].complaints)],
-        )
+        wait = after([*(made_by.get(value, -1) for value in call.inputs), index - 1])
+        w.store(reports.STEP, function.first + index)
+        signals.append(w.call("hal.fence.create", device, 0))
+        numbers = [w.typed(each, I32) for each in (w.arguments[0] if use is None else use, *slots[index])]
+        operands = [*numbers, *w.views(call.inputs), wait, signals[-1]]
+        if pieces[call.piece].complaints:
+            *_, reported[index] = w.invoke(f"{call.piece}.call", operands, [*w.views(call.outputs), VIEW])
+        else:
+            w.invoke(f"{call.piece}.call", operands, w.views(call.outputs))
         made_by |= dict.fromkeys(call.outputs, index)
-    last = {*(made_by.get(value, -1) for value in function.outputs), *reporting, len(function.calls) - 1}
-    w.verbatim(_joined("%all", last), awaiting("%all"))
-    for index in reporting:
-        w.verbatim(reports.noting_step(w.i64(function.first + index)))
-        w.run(f"{function.calls[index].piece}.read_report", [(f"%report{index}", VIEW)])
-    w.give(views(function.outputs))
-    arguments = [*[("%use", "i32")] * (None in uses), *views(function.inputs)]
-    return (
-        f"{w.function(function.name, arguments, [VIEW] * len(function.outputs))}\nvm.export @{function.name}"
-    )
-
-
-def _joined(name: str, calls: set[int]) -> str:
-    fences = ", ".join(f"%done{index}" for index in sorted(calls) if index >= 0)
-    if not fences:
-        return f"{name} = vm.const.ref.zero : {FENCE}"
-    return f"{name} = vm.call.variadic @hal.fence.join(%flags, [{fences}]) : (i64, {FENCE} ...) -> {FENCE}"
+    w.wait_for(after([*(made_by.get(value, -1) for value in function.outputs), *reported, len(signals) - 1]))
+    for index, report in reported.items():
+        w.store(reports.STEP, function.first + index)
+        w.invoke(f"{function.calls[index].piece}.read_report", [report])
+    w.give(*w.views(function.outputs))
+    return w.function(function.name, is_exported=True)

@@ -2,31 +2,33 @@
 
 from farm_runtime.bundle.calls import IN_PLACE, PACKED_ALIGNMENT
 from workers.iree_backend.link.conventions import (
-    ALLOCATOR,
+    ANYWHERE,
+    AWAIT,
     BUFFER,
-    DEVICE,
     FENCE,
+    FRESH,
     FUNCTION_ATTRIBUTES,
+    I32,
+    I64,
     LIST,
-    QUEUE,
-    QUEUE_TYPES,
-    SUCCESSOR,
+    TURN,
     VIEW,
+    Global,
 )
+from workers.iree_backend.link.imports import QUEUE
+from workers.iree_backend.link.writer import Register, VmWriter, routine
 from workers.iree_backend.mlir.dispatch import DEVICE_LOCAL, TRANSFER_AND_STORAGE
 
-SUPPORT = f"""
-// Buffers by slot. One call at a time uses an arena, and the variants of a session share it.
-vm.global.ref private mutable @farm.arena : {LIST}
-// Signalled once all clusters before the current one have finished.
-vm.global.ref private mutable @farm.turn : {FENCE}
-// For each packed weight, a list that is empty or holds its buffer.
-vm.global.ref private mutable @farm.cells : {LIST}
-// Where new packed weights go, and how much of it they have taken.
-vm.global.ref private mutable @farm.room : {BUFFER}
-vm.global.i64 private mutable @farm.room_taken : i64
+ARENA = Global("farm.arena", LIST)
+"""Buffers by slot. One call at a time uses an arena, and the variants of a session share it."""
+CELLS = Global("farm.cells", LIST)
+"""For each packed weight, a list that is empty or holds its buffer."""
+ROOM, _ROOM_TAKEN = Global("farm.room", BUFFER), Global("farm.room_taken", I64)
+"""Where new packed weights go, and how much of it they have taken."""
+_IS_IN_PLACE = Global("farm.is_in_place", I32)
 
-vm.func private @farm.await(%fence: {FENCE}) {FUNCTION_ATTRIBUTES} {{
+_AWAITING = f"""
+vm.func private @{AWAIT}(%fence: {FENCE}) {FUNCTION_ATTRIBUTES} {{
   %forever = vm.const.i32 -1
   %flags = vm.const.i64 0
   vm.call.variadic.yieldable @hal.fence.await(%forever, %flags, %fence)
@@ -38,123 +40,83 @@ vm.func private @farm.await(%fence: {FENCE}) {FUNCTION_ATTRIBUTES} {{
   vm.fail %status, "a cluster failed on the device"
 ^signalled:
   vm.return
-}}
+}}"""
 
-vm.func private @farm.in_turn(%wait: {FENCE}) -> {FENCE} {FUNCTION_ATTRIBUTES} {{
-  %flags = vm.const.i64 0
-  %turn = vm.global.load.ref @farm.turn : {FENCE}
-  %both = vm.call.variadic @hal.fence.join(%flags, [%wait, %turn]) : (i64, {FENCE} ...) -> {FENCE}
-  vm.return %both : {FENCE}
-}}
 
-vm.func private @farm.pass_on({QUEUE}) {FUNCTION_ATTRIBUTES} {{
-  %flags = vm.const.i64 0
-  vm.call @hal.device.queue.barrier(%device, %affinity, %wait, %signal, %flags) : ({QUEUE_TYPES}, i64) -> ()
-  vm.return
-}}
+def allocated(w: VmWriter, types: int, usage: int, size: Register) -> Register:
+    allocator = w.call("hal.device.allocator", w.device())
+    return w.call("hal.allocator.allocate", allocator, ANYWHERE, types, usage, size)
 
-vm.func private @farm.allocate(%size: i64) -> {BUFFER} {FUNCTION_ATTRIBUTES} {{
-  %types = vm.const.i32 {DEVICE_LOCAL}
-  %usage = vm.const.i32 {TRANSFER_AND_STORAGE}
-  %first = vm.const.i32 0
-  %anywhere = vm.const.i64 -1
-  %device = vm.call @hal.devices.get(%first) : (i32) -> {DEVICE}
-  %allocator = vm.call @hal.device.allocator(%device) : ({DEVICE}) -> {ALLOCATOR}
-  %buffer = vm.call @hal.allocator.allocate(%allocator, %anywhere, %types, %usage, %size)
-    : ({ALLOCATOR}, i64, i32, i32, i64) -> {BUFFER}
-  vm.return %buffer : {BUFFER}
-}}
 
-// A buffer of at least that size, and the fence after which it may be written.
-vm.func private @farm.take(%slot: i32, %wait: {FENCE}, %size: i64) -> ({BUFFER}, {FENCE}) {FUNCTION_ATTRIBUTES} {{
-  %zero = vm.const.i32 0
-  %one = vm.const.i32 1
-  %ready = vm.call @farm.in_turn(%wait) : ({FENCE}) -> {FENCE}
-  %is_fresh = vm.cmp.lt.i32.s %slot, %zero : i32
-  vm.cond_br %is_fresh, ^fresh, ^find
-^fresh:
-  %fresh = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
-  vm.return %fresh, %ready : {BUFFER}, {FENCE}
-^find:
-  %arena = vm.global.load.ref @farm.arena : {LIST}
-  %count = vm.list.size %arena : ({LIST}) -> i32
-  %is_listed = vm.cmp.lt.i32.s %slot, %count : i32
-  vm.cond_br %is_listed, ^listed, ^extend
-^extend:
-  %longer = vm.add.i32 %slot, %one : i32
-  vm.list.resize %arena, %longer : ({LIST}, i32)
-  vm.br ^listed
-^listed:
-  %held = vm.list.get.ref %arena, %slot : ({LIST}, i32) -> {BUFFER}
-  %is_held = vm.cmp.nz.ref %held : {BUFFER}
-  vm.cond_br %is_held, ^held, ^replace(%size : i64)
-^held:
-  %length = vm.call @hal.buffer.length(%held) : ({BUFFER}) -> i64
-  %is_short = vm.cmp.lt.i64.u %length, %size : i64
-  // With room to spare, or a sequence that grows by one token would outgrow it on every call.
-  %two = vm.const.i32 2
-  %spare = vm.shr.i64.u %size, %two : i64
-  %roomy = vm.add.i64 %size, %spare : i64
-  vm.cond_br %is_short, ^replace(%roomy : i64), ^reuse
-^reuse:
-  vm.return %held, %ready : {BUFFER}, {FENCE}
-^replace(%new_size: i64):
-  %new = vm.call @farm.allocate(%new_size) : (i64) -> {BUFFER}
-  vm.list.set.ref %arena, %slot, %new : ({LIST}, i32, {BUFFER})
-  vm.return %new, %ready : {BUFFER}, {FENCE}
-}}
+@routine(I64, gives=[BUFFER])
+def allocate(w: VmWriter, size: Register) -> None:
+    w.give(allocated(w, DEVICE_LOCAL, TRANSFER_AND_STORAGE, size))
 
-vm.global.i32 private mutable @farm.is_in_place : i32
-vm.func private @{IN_PLACE}() {{
-  %one = vm.const.i32 1
-  vm.global.store.i32 %one, @farm.is_in_place : i32
-  vm.return
-}}
-vm.export @{IN_PLACE}
 
-// The memory for a present cache.
-vm.func private @{SUCCESSOR}(%past: {VIEW}, %size: i64) -> {BUFFER} {FUNCTION_ATTRIBUTES} {{
-  %is_in_place = vm.global.load.i32 @farm.is_in_place : i32
-  vm.cond_br %is_in_place, ^in_place, ^fresh
-^fresh:
-  %fresh = vm.call @farm.allocate(%size) : (i64) -> {BUFFER}
-  vm.return %fresh : {BUFFER}
-^in_place:
-  %buffer = vm.call @hal.buffer_view.buffer(%past) : ({VIEW}) -> {BUFFER}
-  %length = vm.call @hal.buffer.length(%buffer) : ({BUFFER}) -> i64
-  %fits = vm.cmp.eq.i64 %length, %size : i64
-  vm.cond_br %fits, ^fits, ^full
-^fits:
-  vm.return %buffer : {BUFFER}
-^full:
-  %invalid_argument = vm.const.i32 3
-  vm.fail %invalid_argument, "the memory that is bound as the cache has no room for more tokens"
-}}
+@routine(FENCE, gives=[FENCE])
+def in_turn(w: VmWriter, wait: Register) -> None:
+    w.give(w.call("hal.fence.join", 0, [wait, w.load(TURN)]))
 
-// The cell's buffer, and 1 if it is new and so must be filled.
-vm.func private @farm.packed(%number: i32, {QUEUE}, %size: i64) -> ({BUFFER}, i32) {FUNCTION_ATTRIBUTES} {{
-  %zero = vm.const.i32 0
-  %one = vm.const.i32 1
-  vm.call @farm.pass_on(%device, %affinity, %wait, %signal) : ({QUEUE_TYPES}) -> ()
-  %cells = vm.global.load.ref @farm.cells : {LIST}
-  %cell = vm.list.get.ref %cells, %number : ({LIST}, i32) -> {LIST}
-  %is_filled = vm.list.size %cell : ({LIST}) -> i32
-  vm.cond_br %is_filled, ^filled, ^empty
-^filled:
-  %known = vm.list.get.ref %cell, %zero : ({LIST}, i32) -> {BUFFER}
-  vm.return %known, %zero : {BUFFER}, i32
-^empty:
-  %room = vm.global.load.ref @farm.room : {BUFFER}
-  %start = vm.global.load.i64 @farm.room_taken : i64
-  %new = vm.call @hal.buffer.subspan(%room, %start, %size) : ({BUFFER}, i64, i64) -> {BUFFER}
-  %slack = vm.const.i64 {PACKED_ALIGNMENT - 1}
-  %mask = vm.const.i64 {-PACKED_ALIGNMENT}
-  %end = vm.add.i64 %start, %size : i64
-  %beyond = vm.add.i64 %end, %slack : i64
-  %taken = vm.and.i64 %beyond, %mask : i64
-  vm.global.store.i64 %taken, @farm.room_taken : i64
-  vm.list.resize %cell, %one : ({LIST}, i32)
-  vm.list.set.ref %cell, %zero, %new : ({LIST}, i32, {BUFFER})
-  vm.return %new, %one : {BUFFER}, i32
-}}
-"""
+
+@routine(*QUEUE.values())
+def pass_on(w: VmWriter, *queue: Register) -> None:
+    w.run("hal.device.queue.barrier", *queue, 0)
+
+
+@routine(I32, FENCE, I64, gives=[BUFFER, FENCE])
+def take(w: VmWriter, slot: Register, wait: Register, size: Register) -> None:
+    """A buffer of at least that size, and the fence after which it may be written."""
+    ready, arena = w.call(in_turn, wait), w.load(ARENA)
+
+    def replace(length: Register) -> None:
+        arena[slot] = new = w.call(allocate, length)
+        w.give(new, ready)
+
+    with w.when(slot.equals(FRESH)):
+        w.give(w.call(allocate, size), ready)
+    with w.when(arena.size() < slot + 1):
+        arena.resize(slot + 1)
+    with w.when((held := arena.get(slot, BUFFER)).is_set()):
+        with w.when(w.call("hal.buffer.length", held).is_within(size)):
+            # With room to spare, or a sequence that grows by one token would outgrow it on every call.
+            replace(size + (size >> 2))
+        w.give(held, ready)
+    replace(size)
+
+
+@routine(VIEW, I64, gives=[BUFFER])
+def successor(w: VmWriter, past: Register, size: Register) -> None:
+    """The memory for a present cache."""
+    with w.when(w.load(_IS_IN_PLACE)):
+        buffer = w.call("hal.buffer_view.buffer", past)
+        fits = w.call("hal.buffer.length", buffer).equals(size)
+        w.require(fits, "the memory that is bound as the cache has no room for more tokens")
+        w.give(buffer)
+    w.give(w.call(allocate, size))
+
+
+@routine(I32, *QUEUE.values(), I64, gives=[BUFFER, I32])
+def packed(w: VmWriter, number: Register, *others: Register) -> None:
+    """The cell's buffer, and 1 if it is new and so must be filled."""
+    *queue, size = others
+    w.run(pass_on, *queue)
+    cell = w.load(CELLS).get(number, LIST)
+    with w.when(cell.size()):
+        w.give(cell.get(0, BUFFER), w.typed(0, I32))
+    start = w.load(_ROOM_TAKEN)
+    new = w.call("hal.buffer.subspan", w.load(ROOM), start, size)
+    w.store(_ROOM_TAKEN, (start + size + (PACKED_ALIGNMENT - 1)) & -PACKED_ALIGNMENT)
+    cell.resize(1)
+    cell[0] = new
+    w.give(new, w.typed(1, I32))
+
+
+def support() -> list[str]:
+    w = VmWriter()
+    w.store(_IS_IN_PLACE, 1)
+    return [
+        *(each.declaration for each in (ARENA, TURN, CELLS, ROOM, _ROOM_TAKEN, _IS_IN_PLACE)),
+        *(each.text() for each in (allocate, in_turn, pass_on, take, successor, packed)),
+        _AWAITING,
+        w.function(IN_PLACE, is_exported=True),
+    ]
