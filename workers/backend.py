@@ -7,6 +7,7 @@ That saves such a build about half a second.
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.segments import block_of, functions_of
 from farm_runtime.bundle.target import Target
@@ -86,12 +87,17 @@ def has_kernels(target: Target) -> bool:
 
 
 def ladder(
-    target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...], narrows: bool = False
+    target: Target,
+    ops: Collection[str],
+    *,
+    data_tiling: bool,
+    extra: tuple[str, ...],
+    precision: Precision = "exact",
 ) -> list["Recipe"]:
-    """The recipes for a shard with these ops, from fast to gentle. If it `narrows`, the first has bfloat16 products."""
+    """The recipes for a shard with these ops, from fast to gentle. Only the first may be of a lossy `precision`."""
     from workers.iree_backend.compile import recipes
 
-    return recipes.ladder(target, ops, data_tiling=data_tiling, extra=extra, narrows=narrows)
+    return recipes.ladder(target, ops, data_tiling=data_tiling, extra=extra, precision=precision)
 
 
 def candidates(

@@ -10,6 +10,7 @@ from farm.compiling.context import BuildContext
 from farm.compiling.tasks import RecipeResult, Tasks
 from farm.compiling.tuning import Tuning
 from farm.targets import baseline_target
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.bundle.target import Target
 from passes.shards import Shard
 from workers import backend
@@ -63,10 +64,14 @@ class Ladder:
             return await self._tune(outcome, target)
         return outcome
 
-    def _rungs(self, target: Target, *, expand: bool, narrows: bool) -> list[Recipe]:
+    def _rungs(self, target: Target, *, expand: bool, precision: Precision) -> list[Recipe]:
         options = self.tasks.options
         rungs = backend.ladder(
-            target, self.ops, data_tiling=options.data_tiling, extra=options.compiler_flags, narrows=narrows
+            target,
+            self.ops,
+            data_tiling=options.data_tiling,
+            extra=options.compiler_flags,
+            precision=precision,
         )
         if expand:
             return [
@@ -78,8 +83,10 @@ class Ladder:
         """A rung with the farm's own kernels has a lowering of its own. Its failure says nothing of the rest."""
         attempts: list[Attempt] = []
         is_repeatable, is_second_best, retries = True, False, self.tasks.options.max_retries
-        narrows = self.tasks.options.precision == "bf16" and backend.has_bfloats(target)
-        for recipe in self._rungs(target, expand=expand, narrows=narrows):
+        precision = self.tasks.options.precision
+        if precision == "bf16" and not backend.has_bfloats(target):
+            precision = "exact"
+        for recipe in self._rungs(target, expand=expand, precision=precision):
             outcome = replace(await self._try(target, recipe), is_second_best=is_second_best)
             is_repeatable &= outcome.is_repeatable
             failure = outcome.tried.failure
@@ -120,7 +127,7 @@ class Ladder:
 
     async def _stand_in(self, cpu: Target, recipe: Recipe) -> LadderResult | None:
         """None if that CPU has no such rung."""
-        rungs = self._rungs(cpu, expand=recipe.expand, narrows=recipe.precision == "bf16")
+        rungs = self._rungs(cpu, expand=recipe.expand, precision=recipe.precision)
         twin = next(
             (rung for rung in rungs if (rung.name, rung.kernels) == (recipe.name, recipe.kernels)), None
         )

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from farm.model.storage import Extent, Held, Stored, Varints
@@ -19,13 +19,14 @@ _SMALLEST_WORTH_SHARING = 1 << 16
 
 
 class WeightArchive:
-    def __init__(self, tensors: Sequence[Stored]) -> None:
+    def __init__(self, tensors: Sequence[Stored], *, ahead: bool = True) -> None:
+        """Weights are copied `ahead` of the plan, unless it may yet narrow them."""
         self._layout = ArchiveLayout()
         self._tensors = _first_equal(tensors)
         # Those in memory get a place only if a program reads them. Most are shapes.
-        copied = dict.fromkeys(tensor for tensor in self._tensors if not isinstance(tensor, Held))
+        copied = dict.fromkeys(tensor for tensor in self._tensors if ahead and not isinstance(tensor, Held))
         self._offsets: dict[Stored, int] = {tensor: self._layout.reserve(tensor.length) for tensor in copied}
-        self._rest: list[tuple[int, bytes]] = []
+        self._rest: list[tuple[int, Iterable[bytes]]] = []
         self.length = 0
 
     def copy_weights(self, path: Path, cancelled: threading.Event) -> None:
@@ -45,26 +46,64 @@ class WeightArchive:
 
     def lay_out(self, constants: Sequence[Constant]) -> tuple[Parameter, ...]:
         """Makes `constants` the archive's parameters, in that order."""
-        places = []
+        places: list[tuple[int, int]] = []
+        known: dict[Hashable, tuple[int, int]] = {
+            each: (at, each.length) for each, at in self._offsets.items()
+        }
         for constant in constants:
             tensor = Held(constant.data) if constant.weight is None else self._tensors[constant.weight]
-            if isinstance(tensor, Held):
-                places.append((self._layout.reserve(tensor.length), tensor.length))
-                self._rest.append((places[-1][0], tensor.content))
-            else:
-                places.append((self._offsets[tensor], tensor.length))
-        self._rest += self._layout.index(places)
-        self.length = max(offset + len(part) for offset, part in self._rest)
+            key = (tensor, constant.shape, constant.narrowed_axis) if constant.narrowed_axis else tensor
+            if key not in known:
+                length, chunks = _as_stored(tensor, constant)
+                known[key] = self._layout.reserve(length), length
+                self._rest.append((known[key][0], chunks))
+            places.append(known[key])
+        index = self._layout.index(places)
+        self._rest += [(offset, [part]) for offset, part in index]
+        self.length = max(offset + len(part) for offset, part in index)
         return tuple(
-            Parameter(offset=offset, length=length, dtype=constant.dtype, shape=constant.shape)
+            Parameter(
+                offset=offset,
+                length=length,
+                dtype=constant.dtype,
+                shape=constant.shape,
+                narrowed_axis=constant.narrowed_axis,
+            )
             for constant, (offset, length) in zip(constants, places, strict=True)
         )
 
     def write_rest(self, path: Path) -> None:
         with path.open("r+b") as archive:
-            for offset, part in self._rest:
+            for offset, chunks in self._rest:
                 archive.seek(offset)
-                archive.write(part)
+                archive.writelines(chunks)
+
+
+def _as_stored(tensor: Stored, constant: Constant) -> tuple[int, Iterator[bytes]]:
+    """Its length in the archive, and its bytes, which are made as they are asked for."""
+    if (axis := constant.narrowed_axis) is None:
+        return tensor.length, tensor.chunks()
+    from farm_runtime.bundle.narrowing import Matrix, narrowed, narrowed_length
+    from farm_runtime.bundle.protos import raw_array
+
+    shape = constant.shape[-2:]
+
+    def rows(count: int) -> Iterator[Matrix]:
+        for slab in _regrouped(tensor.chunks(), count * tensor.length // shape[0]):
+            yield raw_array(slab, constant.dtype, (-1, shape[1]))
+
+    return narrowed_length(shape, axis), narrowed(rows, shape, axis)
+
+
+def _regrouped(chunks: Iterable[bytes], length: int) -> Iterator[bytes]:
+    held = bytearray()
+    for chunk in chunks:
+        held += chunk
+        while len(held) >= length:
+            yield bytes(memoryview(held)[:length])
+            del held[:length]
+    if held:
+        yield bytes(held)
 
 
 def _runs(offsets: Mapping[Stored, int]) -> dict[Path, list[tuple[int, Extent]]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from farm_runtime.bundle.format import describe_variant
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.records import Record
 from workers.messages.results import Attempt, Candidate, Kernel, Spent
 
@@ -36,10 +37,10 @@ class ShardReport(Record):
     """The host that ran the check, in this build or an earlier one."""
     unchecked_reason: str | None = None
     unseen_paths: tuple[str, ...] = ()
-    precision: Literal["exact", "bf16"] = "exact"
-    """`bf16` if any of its products takes bfloat16 operands."""
+    precision: Precision = "exact"
+    """What some of its products round their operands to."""
     relative_error: float | None = None
-    """With `bf16`: how far its results were from onnxruntime's in the check, in root mean square."""
+    """Unless it is exact: how far its results were from onnxruntime's in the check, in root mean square."""
     compile_seconds: float
     """Measured when it was compiled, in this build or an earlier one. For a pending shard, an estimate."""
     peak_bytes: int | None = None
@@ -294,8 +295,8 @@ class ClusterMap(Record):
     """The ingredients of each shard's key."""
     kernels: dict[str, tuple[Kernel, ...]] = {}
     """Of each shard."""
-    precision: Literal["exact", "bf16"] = "exact"
-    """`bf16` if any shard's is."""
+    precision: Precision = "exact"
+    """The coarsest of its shards'."""
 
 
 class ClusterMaps(Record):

@@ -15,6 +15,7 @@ from farm.verifying.usual_rule import Feeds, apply_usual_rule
 from farm.verifying.yardstick import SEED, Answer, Yardstick
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.engines.reference import OnnxRuntimeError
 from farm_runtime.errors import FarmError
 from farm_runtime.serving.choice import no_fit, why_not_here
@@ -82,7 +83,12 @@ def _fitting_samples(variants: Sequence[Variant], samples: Sequence[Sample]) -> 
 
 
 def _measure(
-    executor: Executor, yardstick: Yardstick, given: Sequence[Feeds], ruled_as: str | None, *, is_source: bool
+    executor: Executor,
+    yardstick: Yardstick,
+    given: Sequence[Feeds],
+    ruled_as: Precision | None,
+    *,
+    is_source: bool,
 ) -> ModelErrors:
     """`ruled_as` is the variant's precision if the usual rule applies, whose first difference ends the pass."""
     program = executor.variant.program

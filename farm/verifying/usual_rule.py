@@ -7,6 +7,7 @@ from typing import Any
 from farm.verifying.comparison import Comparison
 from farm.verifying.figures import Ruling
 from farm.verifying.yardstick import Results, Yardstick
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.engines.reference import OnnxRuntimeError
 from farm_runtime.serving.executor import Executor
 
@@ -18,13 +19,18 @@ _SATURATED = "; its int8 products fall back to onnxruntime, whose sums saturate 
 
 
 def apply_usual_rule(
-    executor: Executor, yardstick: Yardstick, precision: str, feeds: Feeds, actual: Results, expected: Results
+    executor: Executor,
+    yardstick: Yardstick,
+    precision: Precision,
+    feeds: Feeds,
+    actual: Results,
+    expected: Results,
 ) -> Ruling:
     if actual.keys() != expected.keys():
         return Ruling(
             difference=f"its outputs are {', '.join(actual)}, and the model's {', '.join(expected)}"
         )
-    equally_right = partial(yardstick.rounded_otherwise, narrows=precision == "bf16")
+    equally_right = partial(yardstick.rounded_otherwise, precision=precision)
     comparison = Comparison(expected, equally_right(feeds))
     if not (found := _difference(comparison, actual)):
         allowance = _AMPLIFIED if precision == "exact" else _NARROWED.format(precision)

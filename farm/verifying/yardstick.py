@@ -14,6 +14,7 @@ from farm.model.source import Source
 from farm.verifying.branches import TAKEN, has_branches, watch_branches
 from farm.verifying.source_model import read_model
 from farm_runtime.bundle.nodes import all_nodes
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from farm_runtime.serving.randomness import seed_random_ops
 from passes.graph.inlining import inline_functions
@@ -102,12 +103,12 @@ class Yardstick:
         return _named(reference.output_names, reference.run(feeds))
 
     def rounded_otherwise(
-        self, feeds: Mapping[str, Any], inner: Sequence[str] = (), *, narrows: bool = False
+        self, feeds: Mapping[str, Any], inner: Sequence[str] = (), *, precision: Precision = "exact"
     ) -> Iterator[Results]:
         """Results that are as right as `run`'s: with optimisations on, and with the last bits rounded otherwise.
 
         The first alone is too little. It often rounds just as `run` does, even in a model where one last bit
-        moves a quantisation step and, through it, every output. If it `narrows`, products take bfloat16 operands.
+        moves a quantisation step and, through it, every output. Products round as `precision` has them.
         """
         model, folder = self._model(inner)
         model = _inlined(model)
@@ -119,7 +120,7 @@ class Yardstick:
                 yield _named(optimised.output_names, optimised.run(feeds))
                 del optimised
         with contextlib.suppress(OnnxRuntimeError):
-            noisy = Rerounded(model, types, narrows=narrows, data_folder=folder)
+            noisy = Rerounded(model, types, precision=precision, data_folder=folder)
             for lean in noisy.leans[: 1 if self.is_random else None]:
                 yield _named(noisy.output_names, noisy.run(feeds, lean))
 

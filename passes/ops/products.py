@@ -156,14 +156,14 @@ def matrix_product(
 WEIGHT_AND_BIAS = {1: Kind.SUMMED, 2: Kind.BIAS}
 
 RECORDS = (
-    matrix_product("MatMul", _matmul_shape, _matmul_needs, values=WEIGHT_AND_BIAS, factors=2),
-    matrix_product("Gemm", _gemm_shape, gemm_needs, values=WEIGHT_AND_BIAS, factors=2),
+    matrix_product("MatMul", _matmul_shape, _matmul_needs, T.PROJECTS, values=WEIGHT_AND_BIAS, factors=2),
+    matrix_product("Gemm", _gemm_shape, gemm_needs, T.PROJECTS, values=WEIGHT_AND_BIAS, factors=2),
     matrix_product("Einsum", _einsum_shape, _einsum_needs, factors=2),
     matrix_product(
         "FusedMatMul",
         _fused_shape,
         _fused_needs,
-        T.TAKES_FLOAT32,
+        T.PROJECTS | T.TAKES_FLOAT32,
         domain=MICROSOFT,
         attributes=takes("alpha", "transA", "transB", transBatchA=[0], transBatchB=[0]),
         factors=2,

@@ -18,17 +18,18 @@ from workers.check.reference.oracle import element_types
 from workers.check.schedule import ForcedSchedule, Schedule
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
-from workers.messages.results import Failure, UnseenPath, Verdict
+from workers.messages.results import Failure, Narrowing, UnseenPath, Verdict
 
 __all__ = ["Builder", "Checker", "Loader"]
 
 Builder = Callable[[Shard], Loader | Failure]
+_EXACT = Narrowing()
 
 
 class Checker:
     """`load` loads the code with the given weights. `build` compiles another shard with the same flags.
 
-    `narrows` says that some of the code's products take bfloat16 operands.
+    `narrowing` is the code's. What `build` makes is exact.
     """
 
     def __init__(
@@ -40,9 +41,9 @@ class Checker:
         threads: int,
         build: Builder | None = None,
         *,
-        narrows: bool = False,
+        narrowing: Narrowing = _EXACT,
     ) -> None:
-        self._narrows = narrows
+        self._narrowing = narrowing
         self._shard, self._model, self._shapes = shard, model, shapes
         self._load, self._threads, self._build = load, threads, build
 
@@ -50,8 +51,9 @@ class Checker:
         graph = self._model.graph
         paths = find_paths(graph, self._shapes, graph.inputs[len(self._shard.inputs) :])
         verdict, unseen = self._examined(
-            lambda: Schedule(self._shard, self._model, self._shapes, paths, self._threads),
+            lambda: self._schedule(paths),
             self._load,
+            self._narrowing,
             paths,
             sandbox,
         )
@@ -68,12 +70,7 @@ class Checker:
     def verdicts_at(self, sizes: Sequence[Sizes], sandbox: Sandbox) -> list[Verdict]:
         """For code that has had its `verdict`. One child process, and one set of weights, serve all the sizes."""
         progress = np.frombuffer(mmap.mmap(-1, 16), np.int64)
-        examination = Examination(
-            lambda: Schedule(self._shard, self._model, self._shapes, (), self._threads, sizes),
-            self._load,
-            progress,
-            narrows=self._narrows,
-        )
+        examination = Examination(lambda: self._schedule((), sizes), self._load, progress, self._narrowing)
         ended = sandbox.call(
             lambda: msgpack.packb([examination.verdict_at(each).pack() for each in sizes]), _is_refusal
         )
@@ -88,6 +85,10 @@ class Checker:
             return [Verdict(unchecked=f"no reference result: {message}")]
         return [Verdict(failure=Failure(kind="run_failed", message=message))]
 
+    def _schedule(self, paths: Sequence[Path], wanted: Sequence[Sizes] = ()) -> Schedule:
+        narrowed = [node for each in self._narrowing.witnesses for node in each.nodes]
+        return Schedule(self._shard, self._model, self._shapes, paths, self._threads, wanted, narrowed)
+
     def _forced(
         self, paths: list[Path], build: Builder, sandbox: Sandbox
     ) -> tuple[Failure | None, list[Path]]:
@@ -99,6 +100,7 @@ class Checker:
         verdict, unseen = self._examined(
             lambda: ForcedSchedule(probe, *open_shard(probe.shard), paths, self._threads),
             load,
+            _EXACT,
             paths,
             sandbox,
         )
@@ -109,12 +111,17 @@ class Checker:
         return None, unseen
 
     def _examined(
-        self, schedule: Callable[[], Schedule], load: Loader, paths: Sequence[Path], sandbox: Sandbox
+        self,
+        schedule: Callable[[], Schedule],
+        load: Loader,
+        narrowing: Narrowing,
+        paths: Sequence[Path],
+        sandbox: Sandbox,
     ) -> tuple[Verdict, list[Path]]:
         """Runs the trials in a child process. Also returns the paths that they did not show."""
         # Shared with the child, so that a crash can be laid at the right door, and at the right trial.
         shared = np.frombuffer(mmap.mmap(-1, 8 * (2 + len(paths))), np.int64)
-        examination = Examination(schedule, load, progress=shared[:2], narrows=self._narrows)
+        examination = Examination(schedule, load, shared[:2], narrowing)
 
         def examine() -> bytes:
             def note(unseen: Sequence[Path]) -> None:

@@ -21,6 +21,15 @@ _MASK_MAGNITUDE = 1e30
 
 
 @dataclass(frozen=True)
+class Compared:
+    name: str
+    place: int
+    """Among onnxruntime's results."""
+    actual: Array
+    expected: Array
+
+
+@dataclass(frozen=True)
 class _Distance:
     outliers: int
     """How many elements are out of tolerance."""

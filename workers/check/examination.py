@@ -5,23 +5,26 @@ import enum
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx
 
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.engines.iree_module import LoneShard
 from farm_runtime.engines.reference import OnnxRuntimeError
-from workers.check.compare import Array, difference, is_float, relative_error, replayable
+from workers.check.compare import Array, Compared, difference, is_float, relative_error, replayable
 from workers.check.drawing.trials import Trial
 from workers.check.drawing.values import Style
 from workers.check.reading.paths import Path
 from workers.check.reading.sizes import Sizes
 from workers.check.reference.editing import all_nodes
 from workers.check.reference.exact_products import may_round_input
+from workers.check.reference.following import Follower
 from workers.check.reference.rounding import Rerounded
 from workers.check.schedule import Schedule
 from workers.iree_backend.compile.reproducer import run_files
-from workers.messages.results import Failure, FailureKind, Verdict
+from workers.messages.results import Failure, FailureKind, Narrowing, Verdict
 
 Loader = Callable[[Sequence[Array]], LoneShard]
 
@@ -42,13 +45,14 @@ class CheckStage(enum.IntEnum):
 class Examination:
     """`progress` holds the stage and the number of trials begun, where they outlive a crash.
 
-    If the code `narrows`, its products take bfloat16 operands, and it may stray as far as that explains.
+    Code with bfloat16 products may stray as far as that explains. Code with int8 products gets no allowance.
     """
 
     def __init__(
-        self, schedule: Callable[[], Schedule], load: Loader, progress: Array, *, narrows: bool
+        self, schedule: Callable[[], Schedule], load: Loader, progress: Array, narrowing: Narrowing
     ) -> None:
-        self._narrows = narrows
+        self._narrowing = narrowing
+        self._allowed: Precision = "exact" if narrowing.witnesses else narrowing.precision
         self._error: float | None = None
         self._new_schedule, self._load, self._progress = schedule, load, progress
         self._loaded: tuple[Sequence[Array], LoneShard] | None = None
@@ -88,14 +92,20 @@ class Examination:
         return self._new_schedule()
 
     @functools.cached_property
+    def _follower(self) -> Follower:
+        source = self._schedule.source
+        return Follower(source.graph, source.types, self._narrowing, self._schedule.threads)
+
+    @functools.cached_property
     def _rounds_inputs(self) -> bool:
         return any(map(may_round_input, all_nodes(onnx.load_from_string(self._schedule.shard.graph).graph)))
 
     def _failure(self, trial: Trial) -> Failure | None:
-        before = self.stage
+        before, witnesses = self.stage, self._narrowing.witnesses
+        types = [*(array.dtype for array in trial.expected), *(np.dtype(each.dtype) for each in witnesses)]
         self._progress[:] = max(before, CheckStage.IN_CODE), self._progress[1] + 1
         try:
-            actual = self._code(trial.weights).run(trial.inputs, [array.dtype for array in trial.expected])
+            actual = self._code(trial.weights).run(trial.inputs, types)
         except (RuntimeError, ValueError, IndexError) as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise MemoryError(str(error)) from error
@@ -103,24 +113,29 @@ class Examination:
                 raise
             return _failed("run_failed", trial, f": {str(error)[:500]}")
         self._progress[0] = before
-        noisy = replayable(self._rounded_otherwise(trial))
-        for index, got in enumerate(actual):
-            if found := self._difference(trial, index, got, noisy):
-                return _failed("mismatch", trial, f", output {index} has {found}")
-            if self._narrows and trial.style is Style.ORDINARY and is_float(got):
-                self._error = max(self._error or 0.0, relative_error(got, trial.expected[index]))
+        if witnesses:
+            feeds, compared = self._follower.compared(trial.inputs, trial.weights, actual)
+        else:
+            feeds = self._schedule.source.feeds(trial.inputs, trial.weights)
+            compared = [Compared(f"output {n}", n, got, trial.expected[n]) for n, got in enumerate(actual)]
+        noisy = replayable(self._rounded_otherwise(trial, feeds))
+        for each in compared:
+            if found := self._difference(trial, each, noisy):
+                return _failed("mismatch", trial, f", {each.name} has {found}")
+        for got, expected in zip(actual, trial.expected, strict=False):
+            if self._narrowing.precision != "exact" and trial.style is Style.ORDINARY and is_float(got):
+                self._error = max(self._error or 0.0, relative_error(got, expected))
         return None
 
     def _difference(
-        self, trial: Trial, index: int, got: Array, noisy: Callable[[], Iterable[list[Array]]]
+        self, trial: Trial, each: Compared, noisy: Callable[[], Iterable[list[Array]]]
     ) -> str | None:
-        expected = trial.expected[index]
         return difference(
-            got,
-            expected,
-            tolerance=self._schedule.tolerance(expected),
-            equally_right=lambda: (run[index] for run in noisy()),
-            on_the_whole=(self._narrows or self._rounds_inputs) and is_float(expected),
+            each.actual,
+            each.expected,
+            tolerance=self._schedule.tolerance(each.expected),
+            equally_right=lambda: (run[each.place] for run in noisy()),
+            on_the_whole=(self._allowed != "exact" or self._rounds_inputs) and is_float(each.expected),
             # ONNX leaves open what most ops make of a NaN, so only its first maker is held to it,
             # and not if an overflow in onnxruntime made it.
             nan_is_defined=self._schedule.shard.nodes == 1 and trial.style is not Style.LARGE,
@@ -132,20 +147,22 @@ class Examination:
             self._loaded = weights, self._load(weights)
         return self._loaded[1]
 
-    def _rounded_otherwise(self, trial: Trial) -> Iterator[list[Array]]:
+    def _rounded_otherwise(self, trial: Trial, feeds: Mapping[str, Array]) -> Iterator[list[Array]]:
         schedule, is_exact = self._schedule, trial.style is Style.EXACT
         with contextlib.suppress(
             OnnxRuntimeError
         ):  # With no measure of the noise, the plain tolerance stands.
             if is_exact not in self._rerounded:
                 self._rerounded[is_exact] = Rerounded(
-                    onnx.load_from_string(schedule.source.graph),
+                    self._follower.model
+                    if self._narrowing.witnesses
+                    else onnx.load_from_string(schedule.source.graph),
                     schedule.source.types,
                     steady=schedule.source.steady if is_exact else (),
-                    narrows=self._narrows,
+                    precision=self._allowed,
                     threads=schedule.threads,
                 )
-            model, feeds = self._rerounded[is_exact], schedule.source.feeds(trial.inputs, trial.weights)
+            model = self._rerounded[is_exact]
             yield from (model.run(feeds, lean) for lean in model.leans)
 
 

@@ -31,9 +31,10 @@ class Schedule:
         paths: Sequence[Path],
         threads: int,
         wanted: Sequence[Sizes] = (),
+        uncut: Sequence[str] = (),
     ) -> None:
         self.shard, self._model, self.threads = shard, model, threads
-        self.source = Trials(shard, model, shapes, threads, wanted)
+        self.source = Trials(shard, model, shapes, threads, wanted, uncut)
         self.coverage = Coverage(self.source.graph, paths, self.source.types, threads)
         self.unchecked: str | None = None
         """After the last trial: why they do not amount to a check."""

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from farm_runtime.bundle.target import Target
 from passes.folding import fold_shapes
-from passes.ops import opaque
+from passes.ops import Trait, opaque, record_of
 from passes.opsets.expansion import expand_functions
 from passes.runner import PassRunner
 from passes.shapes import annotate
@@ -20,6 +20,7 @@ from workers.inference import analyse_from_inputs
 from workers.iree_backend.guards.placing import GUARD, ShardGuards
 from workers.iree_backend.stages.generating import generate
 from workers.iree_backend.stages.importing import import_shard
+from workers.iree_backend.stages.narrowing import with_narrowed_weights
 from workers.iree_backend.stages.placing_kernels import PlacedKernels, place_kernels
 from workers.iree_backend.stages.rewriting import rewrite
 from workers.iree_backend.ways.generated import NodeCode
@@ -59,14 +60,19 @@ def lower(shard: Shard, model: ir.Model, runner: PassRunner, recipe: Recipe, tar
             expand_functions(model, analysis(), list(model.graph))
             fold_shapes(model)
     if recipe.kernels:
+        projecting = {node.name or "" for node in model.graph if record_of(node).has(Trait.PROJECTS)}
         with runner.running("standardise", model):
             rewrite(model, analysis(), Composite)
         with runner.running("place_kernels", model):
-            kernels = place_kernels(shard, model, recipe, target)
+            kernels = place_kernels(shard, model, recipe, target, projecting)
+            shard = with_narrowed_weights(shard, model.graph, kernels.narrowing)
+            analysis = partial(analyse_from_inputs, shard, model)
     with runner.running("rewrite_for_iree", model):
         rewrite(model, analysis(), has_doubles=target.is_cpu)
     with runner.running("annotate_shapes", model):
         complaints = guards.finish()
+        for place, witness in enumerate(kernels.witnesses, len(shard.outputs)):
+            model.graph.outputs.insert(place, witness)
         annotate(model, shapes := analysis())
     with runner.running("write_formulas"):
         working = {node.op_type for node in model.graph if node.name != GUARD} - _HANDING_OVER

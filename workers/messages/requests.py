@@ -1,8 +1,8 @@
 """What a worker is asked to do."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.bundle.target import Target
 from farm_runtime.records import Record
 from passes.analyses import Allowances
@@ -25,8 +25,8 @@ class Recipe(Record):
     """First replace each op that has a standard function body with that body."""
     kernels: bool = False
     """Lower what the farm has its own kernels for to those, and not to IREE's."""
-    precision: Literal["exact", "bf16"] = "exact"
-    """With `bf16`, those kernels round the operands of float products to bfloat16."""
+    precision: Precision = "exact"
+    """What those kernels round the operands of float products to."""
     choices: dict[str, str] = {}
     """For some of those kernels, by signature, the name of the tiles and algorithm to use. Tuning finds them."""
 

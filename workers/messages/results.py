@@ -5,6 +5,9 @@ import traceback
 from pathlib import PurePath
 from typing import Literal, NamedTuple
 
+from pydantic import Field
+
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
@@ -115,6 +118,8 @@ class Piece(Record):
     """
     complaints: tuple[Complaint, ...] = ()
     """If there are any, it has one result more than its shard: the report of its tests."""
+    witnesses: int = 0
+    """How many results it has for the check alone. They follow the shard's own, and come before the report."""
 
 
 class Spent(Record):
@@ -146,6 +151,24 @@ class Kernel(Record):
     """The places in the shard of the nodes that it computes."""
 
 
+class Witness(Record):
+    """A result of int8 code that only the check reads: the integers that it rounded the input of products to."""
+
+    nodes: tuple[str, ...]
+    """The products, by their names in the shard."""
+    depth: int
+    dtype: str
+
+
+class Narrowing(Record):
+    """How a shard's code departs from the arithmetic of its graph."""
+
+    precision: Precision = "exact"
+    weights: dict[int, int] = {}
+    """The parameters that it takes in 8 bits, by their places, each with the axis of its depth."""
+    witnesses: tuple[Witness, ...] = ()
+
+
 class Code(Record):
     piece: Piece
     inferred: Inferred
@@ -156,10 +179,13 @@ class Code(Record):
     """What the compiler was given, for the reproducer of a later check."""
     seconds: float
     """What making it took, and so what each reuse saves."""
-    narrows: bool = False
-    """Some product takes its operands as bfloat16."""
+    narrowing: Narrowing = Field(default_factory=Narrowing)
     tunable: dict[str, tuple[str, ...]] = {}
     """By signature, the kernels that tuning can choose for, and the names of their other choices."""
+
+    @property
+    def precision(self) -> Precision:
+        return self.narrowing.precision
 
 
 class Compiled(Record):

@@ -5,7 +5,7 @@ by number. Sizes that depend on the inputs are printed expressions.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, GetCoreSchemaHandler, GetPydanticSchema
 from pydantic_core import CoreSchema
@@ -24,6 +24,8 @@ class Constant(Record):
     shape: tuple[int, ...]
     weight: int | None = None
     data: bytes = b""
+    narrowed_axis: Literal[-2, -1] | None = None
+    """The bundle stores it in 8 bits, for a product whose depth is this axis."""
 
 
 class PlacedNode(NamedTuple):

@@ -45,13 +45,14 @@ class CompileStep:
         if isinstance(built, Failure):
             return with_reproducer(request, self._after_control(compiler, built), mlir)
         _proven.add(self._setup)
+        further = {"complaints": lowered.complaints, "witnesses": len(lowered.kernels.witnesses)}
         return Code(
-            piece=built.piece.model_copy(update={"complaints": lowered.complaints}),
+            piece=built.piece.model_copy(update=further),
             allocated_bytes=built.allocated_bytes,
             kernels=built.kernels,
             inferred=inferred,
             mlir=mlir,
-            narrows=lowered.kernels.narrows,
+            narrowing=lowered.kernels.narrowing,
             tunable=lowered.kernels.tunable,
             seconds=time.perf_counter() - start,
         )

@@ -11,12 +11,14 @@ from pathlib import Path
 
 import msgpack
 
+from farm_runtime.bundle.narrowing import narrowed_arrays
 from farm_runtime.engines.cores import default_threads
 from farm_runtime.errors import FarmError
 from workers.check.drawing.trials import Trials
 from workers.check.drawing.values import Style
 from workers.host.isolation import Sandbox
 from workers.iree_backend.compile.reproducer import parameter_archive
+from workers.messages.results import Narrowing
 from workers.profiling.attribution import shares_of_time
 from workers.profiling.recording import Dispatch, Recorder
 
@@ -30,22 +32,27 @@ _SECONDS_A_TURN = 0.15
 
 
 def time_kernels(
-    trials: Callable[[], Trials], modules: Sequence[Callable[[], bytes]], sandbox: Sandbox
+    trials: Callable[[], Trials],
+    modules: Sequence[Callable[[], bytes]],
+    narrowing: Narrowing,
+    sandbox: Sandbox,
 ) -> tuple[KernelSeconds | None, ...]:
     """None for a build that could not be run."""
     with tempfile.TemporaryDirectory(prefix="farm-") as folder:
-        ended = sandbox.call(functools.partial(_take_turns, trials, modules, Path(folder)))
+        ended = sandbox.call(functools.partial(_take_turns, trials, modules, narrowing, Path(folder)))
     if ended.trouble == "internal":
         raise RuntimeError(ended.output)
     return (None,) * len(modules) if ended.trouble else tuple(msgpack.unpackb(ended.value))
 
 
-def _take_turns(trials: Callable[[], Trials], modules: Sequence[Callable[[], bytes]], folder: Path) -> bytes:
+def _take_turns(
+    trials: Callable[[], Trials], modules: Sequence[Callable[[], bytes]], narrowing: Narrowing, folder: Path
+) -> bytes:
     """A disturbance only ever adds time, so each kernel is given the median of its best turn."""
     source = trials()
     weights = source.weights(Style.ORDINARY)
     inputs = source.typical(weights).inputs
-    (folder / "weights.irpa").write_bytes(parameter_archive(weights))
+    (folder / "weights.irpa").write_bytes(parameter_archive(narrowed_arrays(weights, narrowing.weights)))
     recorders = []
     for number, module in enumerate(modules):
         (path := folder / f"{number}.vmfb").write_bytes(module())

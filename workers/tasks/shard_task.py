@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from farm_runtime.bundle.calls import Call, Function
+from farm_runtime.bundle.narrowing import narrowed_arrays
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines.iree_module import LoneShard
 from passes.runner import PassRunner
@@ -107,7 +108,7 @@ class ShardTask:
         shard = self._request.shard
         load = self._loader(shard, code)
         return Checker(
-            shard, *open_shard(shard), load, self._threads, self._build_probe, narrows=code.narrows
+            shard, *open_shard(shard), load, self._threads, self._build_probe, narrowing=code.narrowing
         )
 
     def _at_sizes(self, code: Code) -> Result:
@@ -139,7 +140,8 @@ class ShardTask:
 
     def _build_probe(self, probe: Shard) -> Loader | Failure:
         """Compiles a changed copy of the shard for the check. Nothing of it is kept."""
-        request = self._request.model_copy(update={"shard": probe})
+        recipe = self._request.recipe.model_copy(update={"precision": "exact"})
+        request = self._request.model_copy(update={"shard": probe, "recipe": recipe})
         code = CompileStep(request, self._sandbox, PassRunner(), self._threads).run()
         return code if isinstance(code, Failure) else self._loader(probe, code)
 
@@ -154,7 +156,9 @@ class ShardTask:
         def timed() -> Result:
             if self._request.by_kernel:
                 modules = [functools.partial(_module, shard, code, target) for code in rivals]
-                return Result(kernel_seconds=time_kernels(trials, modules, self._sandbox))
+                return Result(
+                    kernel_seconds=time_kernels(trials, modules, rivals[0].narrowing, self._sandbox)
+                )
             loaders = [self._loader(shard, code) for code in rivals]
             return Result(latencies=time_rivals(trials, loaders, self._sandbox))
 
@@ -163,11 +167,12 @@ class ShardTask:
         return self._request.failed(result) if isinstance(result, Failure) else result
 
     def _loader(self, shard: Shard, code: Code) -> Loader:
-        target = self._request.target
-        module = functools.cache(
-            lambda: _module(shard, code, target)
-        )  # A check may load several sets of weights.
-        return lambda weights: LoneShard(target.driver, module(), weights, self._threads)
+        target, axes = self._request.target, code.narrowing.weights
+        # A check may load several sets of weights.
+        module = functools.cache(lambda: _module(shard, code, target))
+        return lambda weights: LoneShard(
+            target.driver, module(), narrowed_arrays(weights, axes), self._threads
+        )
 
 
 def _unable(obstacle: str) -> Verdict:
@@ -177,10 +182,11 @@ def _unable(obstacle: str) -> Verdict:
 def _module(shard: Shard, code: Code, target: Target) -> bytes:
     """Through the real linker, so that the check covers it too. This CPU is known to fit, so it is not tested."""
     inputs = tuple(range(len(shard.inputs)))
-    outputs = tuple(range(len(inputs), len(inputs) + len(shard.outputs)))
+    outputs = tuple(range(len(inputs), len(inputs) + len(shard.outputs) + code.piece.witnesses))
+    piece = code.piece.model_copy(update={"witnesses": 0})  # Here they are results like any other.
     call = Call(code.piece.prefix, tuple(range(len(shard.parameters))), inputs, outputs)
     main = Function("main", inputs, outputs, (call,))
-    return serialise(link_text({call.piece: code.piece}, [main], target=None if target.is_cpu else target))
+    return serialise(link_text({call.piece: piece}, [main], target=None if target.is_cpu else target))
 
 
 def _or_failure(step: Callable[[], T]) -> T | Failure:

@@ -14,6 +14,7 @@ from farm.reporting.report import (
     VariantReport,
     pack_members,
 )
+from farm_runtime.bundle.precision import PRECISIONS
 from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.bundle.target import Target
 from workers.planning.plan import Peak, PlacedNode, Plan, StepNotes
@@ -64,7 +65,7 @@ def cluster_map(plan: Plan, report: VariantReport) -> ClusterMap:
         groups=tuple(group for number, step in enumerate(plan.steps()) for group in _groups(number, *step)),
         keys={shard.digest: shard.key for shard in report.shards},
         kernels={shard.digest: shard.kernels for shard in report.shards},
-        precision="bf16" if any(shard.precision == "bf16" for shard in report.shards) else "exact",
+        precision=max((shard.precision for shard in report.shards), key=PRECISIONS.index, default="exact"),
     )
 
 
@@ -91,7 +92,7 @@ def _shard(plan: Plan, digest: str, notes: StepNotes, uses: int, target: Target)
         check="unchecked" if unchecked else "passed_on_host" if on_host else "passed",
         checked_on=verdict.node if verdict else None,
         unchecked_reason=unchecked,
-        precision="bf16" if code and code.narrows else "exact",
+        precision=code.precision if code else "exact",
         relative_error=verdict.narrowing_error if verdict else None,
         compile_seconds=code.seconds if code else history.estimated_seconds,
         peak_bytes=code.inferred.peak_bytes if code else None,

@@ -152,7 +152,7 @@ RECORDS = (
         "Attention",
         _self_attention_shape,
         _self_attention_needs,
-        T.ATTENDS | T.AMPLIFIES | T.TAKES_FLOAT32,
+        T.PROJECTS | T.ATTENDS | T.AMPLIFIES | T.TAKES_FLOAT32,
         domain=MICROSOFT,
         attributes=_PROJECTING | takes("qkv_hidden_sizes", rotary_embedding_dim=[0]),
         values={**mask_at(3), **WEIGHT_AND_BIAS},

@@ -19,6 +19,8 @@ class Trait(Flag):
     """Its result is a mean or an extreme, and so near a number if all of its operand is."""
     CONTRACTION = auto()
     """It sums products: a product of matrices, or a convolution."""
+    PROJECTS = auto()
+    """It multiplies the rows of its first operand by its second, which `precision=int8` may narrow."""
     ATTENDS = auto()
     """It holds a score for each query and key."""
     CACHES = auto()

@@ -39,6 +39,8 @@ class Parameter(Record):
     dtype: int
     """ONNX's number for the element type. A tensor of strings is stored as its TensorProto."""
     shape: tuple[int, ...]
+    narrowed_axis: Literal[-2, -1] | None = None
+    """If it is stored in 8 bits, as narrowing.py says: the axis of its depth. The type is still the model's."""
 
 
 class Variant(Record):

@@ -7,8 +7,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from farm_runtime.bundle.files import BundleFiles
+from farm_runtime.bundle.narrowing import restored
 from farm_runtime.bundle.protos import STRING, Message
 from farm_runtime.bundle.step import ProgramStep
+from farm_runtime.engines.device import raw_bytes
 from farm_runtime.engines.weights import Weights
 from farm_runtime.errors import FarmError, InputError, needing_extra
 from farm_runtime.forks import ProcessLocal, holding_off_forks
@@ -105,6 +107,11 @@ class FallbackRunner:
         tensor = onnx.TensorProto(data_type=parameter.dtype, dims=parameter.shape)
         if parameter.dtype == STRING:
             tensor = onnx.TensorProto.FromString(self._files.parameter_bytes(number))
+        elif parameter.narrowed_axis:
+            wide = restored(self._files.parameter_bytes(number), parameter.shape, parameter.narrowed_axis)
+            lent[name] = lend(
+                tensor, raw_bytes(wide.astype(onnx.helper.tensor_dtype_to_np_dtype(parameter.dtype)))
+            )
         elif parameter.length <= _MOST_INLINE_BYTES:
             tensor.raw_data = self._files.parameter_bytes(number)
         else:

@@ -8,6 +8,7 @@ from workers.check.checker import Checker
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.messages.requests import Limits
+from workers.messages.results import Narrowing
 
 LAYER = """g (float[16,64] x, float[64,64] w, float[64,32] v) => (float[16,32] y, float[16,64] apart) {
     h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, v)  apart = Tanh(x) }"""
@@ -25,11 +26,11 @@ def narrowed(factor=1.0):
     return fault
 
 
-def verdict(compiler, model=LAYER, narrows=True):
+def verdict(compiler, model=LAYER, precision="bf16"):
     shard = shard_of(model)
-    return Checker(shard, *open_shard(shard), compiler.build(shard), 1, narrows=narrows).verdict(
-        Sandbox(Limits())
-    )
+    return Checker(
+        shard, *open_shard(shard), compiler.build(shard), 1, narrowing=Narrowing(precision=precision)
+    ).verdict(Sandbox(Limits()))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_narrowed_products_pass_only_if_they_were_asked_for(model, only):
     passed = verdict(compiler, model)
     assert outcome(passed) == "passed"
     assert 1e-4 < passed.narrowing_error < 3e-2
-    assert outcome(verdict(compiler, model, narrows=False)) == "mismatch"
+    assert outcome(verdict(compiler, model, precision="exact")) == "mismatch"
 
 
 def test_a_product_that_is_one_percent_off_fails():

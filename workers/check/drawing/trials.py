@@ -77,9 +77,15 @@ class _Operand:
 
 class Trials:
     def __init__(
-        self, shard: Shard, model: ir.Model, shapes: ShapeAnalysis, threads: int, wanted: Sequence[Sizes] = ()
+        self,
+        shard: Shard,
+        model: ir.Model,
+        shapes: ShapeAnalysis,
+        threads: int,
+        wanted: Sequence[Sizes] = (),
+        uncut: Sequence[str] = (),
     ) -> None:
-        """`wanted` are the sizes that `at` will be asked for."""
+        """`wanted` are the sizes that `at` will be asked for. `graph` keeps the nodes named in `uncut` as they are."""
         self._shard, self._model, self._shapes, self._threads = shard, model, shapes, threads
         roles, narrow = input_roles(model.graph, shapes), narrow_values(model.graph, shapes)
         facts = (*shard.inputs, *shard.parameters)
@@ -98,7 +104,7 @@ class Trials:
         self._expect(is_guess=False)
         largest = max((least, *wanted), key=lambda sizes: self._cost(sizes).memory)
         self.types = element_types(model, shapes)
-        self.graph = in_blocks(shard.graph, model, shapes, len(shard.inputs), largest, self.types)
+        self.graph = in_blocks(shard.graph, model, shapes, len(shard.inputs), largest, self.types, uncut)
         """What onnxruntime runs for the shard."""
         self._oracle = Oracle(self.graph, model, shapes, self.types, threads)
         self._styles = list(_USUAL_STYLES) if shard.inputs else [Style.ORDINARY]

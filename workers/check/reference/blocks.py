@@ -4,7 +4,7 @@ The farm's kernel does not hold them either. For 32,768 tokens they would take 4
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -30,11 +30,13 @@ def in_blocks(
     inputs: int,
     sizes: Sizes,
     types: dict[str, ir.DataType],
+    uncut: Collection[str] = (),
 ) -> bytes:
     """`graph`, with a Loop for each node that makes a small tensor from large ones, row by row.
 
     `model` is `graph`, parsed, and its first `inputs` are no weights. What is large is judged at these sizes.
     The values that it adds join `types`, so that they are rounded and widened like the others.
+    The nodes named in `uncut` stay as they are.
     """
     known = defaultdict(lambda: 1, sizes)
 
@@ -47,6 +49,7 @@ def in_blocks(
     if max(held.values(), default=0) <= limit:
         return graph
     cut = {node: places for node in model.graph if (places := _cut_operands(node, shapes)) is not None}
+    cut = {node: places for node, places in cut.items() if node.name not in uncut}
     large = {node.outputs[0] for node in cut if size(node.outputs[0]) > limit}
     bodies = {node: _behind(node, cut, large) for node in cut if node.outputs[0] not in large}
     bodies = {last: body for last, body in bodies.items() if max(map(held.__getitem__, body)) > limit}

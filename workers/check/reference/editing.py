@@ -76,6 +76,12 @@ class Nodes(list[onnx.NodeProto]):
     def integers(self, *numbers: int) -> str:
         return self.op("Constant", value=helper.make_tensor("", TensorProto.INT64, [len(numbers)], numbers))
 
+    def along(self, reduction: str, source: str, axis: int, opset: int) -> str:
+        """The axis stays, as a dim of 1."""
+        if opset >= (13 if reduction == "ReduceSum" else 18):
+            return self.op(reduction, source, self.integers(axis))
+        return self.op(reduction, source, axes=[axis])
+
     def noise_like(self, source: str, opset: int, seed: int) -> str:
         """Floats spread evenly between -1 and 1, and others in each run."""
         if opset < _WITHOUT_RANDOM_OPS:

@@ -7,12 +7,14 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from farm_runtime.bundle.narrowing import STEPS
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.engines.reference import Reference
 from passes.ops import Trait, record_of, signature_of
 from passes.ops.record.signatures import operand_at
 from workers.check.compare import Array
 from workers.check.reference.adapting import adapt
-from workers.check.reference.editing import Nodes, all_nodes, replace_nodes, standard_opset
+from workers.check.reference.editing import Nodes, all_nodes, bodies, replace_nodes, standard_opset
 from workers.check.reference.exact_products import may_round_input
 
 _EPSILON: dict[int, float] = {
@@ -33,13 +35,15 @@ Random noise would seldom flip the same value, but between them a lean up and a 
 """
 _FURTHER_LEANS = (2, -2, 3, -3, 4, -4, 1.5, -1.5)
 _SHIFT_PER_LEAN = 0.037
+_TOP_OF_A_ROW = 4
+"""The largest element of a rotated row, over their root mean square."""
 
 
 class Rerounded:
     """A model whose results are as right as the original's. Each run differs.
 
     `types` names the values to disturb, with their element types. Those in `steady` are left alone.
-    If it `narrows`, the operands of products are rounded to bfloat16. A MatMulNBits whose `accuracy_level`
+    The operands of products are rounded as `precision` has them. A MatMulNBits whose `accuracy_level`
     allows it gets its input rounded to 8 bits.
     """
 
@@ -49,7 +53,7 @@ class Rerounded:
         types: Mapping[str, int],
         *,
         steady: Collection[str] = (),
-        narrows: bool = False,
+        precision: Precision = "exact",
         threads: int = 0,
         data_folder: str | None = None,
     ) -> None:
@@ -58,9 +62,12 @@ class Rerounded:
         if all(each.domain for each in noisy.opset_import):  # It holds only onnxruntime's own ops.
             noisy.opset_import.add(domain="", version=21)
         quantises = any(_quantises(node) and node.output[0] not in steady for node in all_nodes(model.graph))
-        self.leans = (*_LEANS, *(_FURTHER_LEANS if quantises or narrows else ()))
+        self.leans = (*_LEANS, *(_FURTHER_LEANS if quantises or precision != "exact" else ()))
         """One for each run. How far coarse rounding strays is a matter of chance, so it gets more runs."""
-        self._narrows = narrows
+        self._precision, self._weights = (
+            precision,
+            _constant_values(noisy.graph) if precision == "int8" else (),
+        )
         self._types, self._opset, self._seeds = dict(types), standard_opset(noisy), itertools.count()
         replace_nodes(
             noisy.graph, lambda node: [node] if next(iter(node.output), "") in steady else self._noisy(node)
@@ -76,10 +83,18 @@ class Rerounded:
     def _noisy(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         types, record, stem = self._types, record_of(node), "".join(node.output)
         before, after = Nodes(f"{stem}.before"), Nodes(f"{stem}.after")
+        if (
+            record.has(Trait.PROJECTS)
+            and node.input[1] in self._weights
+            and node.input[0] not in self._weights
+        ):
+            flips, kind = {each.name: each.i for each in node.attribute}, types.get(node.input[1], 0)
+            for operand, axis in enumerate((-1 - flips.get("transA", 0), -2 + flips.get("transB", 0))):
+                node.input[operand] = self._as_if_int8(before, node.input[operand], axis, kind)
         rounds_within = record.has(Trait.QUANTISES | Trait.AMPLIFIES) or bool(node.domain)
         if rounds_within and node.input and types.get(node.input[0]) in _EPSILON:
             node.input[0] = self._disturbed(before, node.input[0], types[node.input[0]], 4)
-        factors = node.input[: record.factors * self._narrows]
+        factors = node.input[: record.factors * (self._precision == "bf16")]
         for kind in {types.get(name, 0) for name in factors} & {TensorProto.FLOAT, TensorProto.FLOAT16}:
             node.input[: len(factors)] = [_as_bfloat16(before, name, kind) for name in factors]
         if may_round_input(node):
@@ -105,6 +120,16 @@ class Rerounded:
                 )
         return [*before, node, *after]
 
+    def _as_if_int8(self, nodes: Nodes, source: str, axis: int, element_type: int) -> str:
+        """After the rotation, the error of rounding is noise, evenly spread along the `axis` that is summed."""
+        if element_type not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+            return source
+        value = nodes.op("Cast", source, to=TensorProto.FLOAT)
+        size = nodes.op("Sqrt", nodes.along("ReduceMean", nodes.op("Mul", value, value), axis, self._opset))
+        half_step = nodes.op("Mul", size, nodes.scalar(TensorProto.FLOAT, _TOP_OF_A_ROW / STEPS / 2))
+        noise = nodes.op("Mul", nodes.noise_like(value, self._opset, next(self._seeds)), half_step)
+        return nodes.op("Cast", nodes.op("Add", value, noise), to=element_type)
+
     def _disturbed(
         self, nodes: Nodes, source: str, element_type: int, ulps: int, into: str | None = None
     ) -> str:
@@ -119,6 +144,15 @@ class Rerounded:
             noise = nodes.op("Cast", noise, to=element_type)
         share = nodes.op("Mul", noise, nodes.scalar(element_type, _EPSILON[element_type] * ulps))
         return nodes.op("Mul", source, nodes.op("Add", share, nodes.scalar(element_type, 1.0)), into=into)
+
+
+def _constant_values(graph: onnx.GraphProto) -> set[str]:
+    """The names of those that no input leads to, in bodies too."""
+    graphs = (graph, *(body for node in all_nodes(graph) for body in bodies(node)))
+    found = {"", *(tensor.name for each in graphs for tensor in each.initializer)}
+    for node in all_nodes(graph):
+        found.update(node.output if found.issuperset(node.input) and not bodies(node) else ())
+    return found
 
 
 def _quantises(node: onnx.NodeProto) -> bool:
@@ -147,12 +181,7 @@ def _as_int8_blocks(nodes: Nodes, product: onnx.NodeProto, opset: int) -> str:
     source = product.input[0]
     rows = nodes.op("Reshape", nodes.op("Cast", source, to=TensorProto.FLOAT), integers(-1, width))
     blocks = nodes.op("Reshape", nodes.op("Pad", rows, integers(0, 0, 0, padding)), integers(-1, block))
-    lengths = nodes.op("Abs", blocks)
-    largest = (
-        nodes.op("ReduceMax", lengths, integers(1))
-        if opset >= 18
-        else nodes.op("ReduceMax", lengths, axes=[1])
-    )
+    largest = nodes.along("ReduceMax", nodes.op("Abs", blocks), 1, opset)
     shift = nodes.op(
         "Sub", nodes.op("Cast", _LEAN, to=TensorProto.FLOAT), nodes.scalar(TensorProto.FLOAT, 1.0)
     )

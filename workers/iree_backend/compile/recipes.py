@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from farm_runtime.bundle.precision import Precision
 from farm_runtime.bundle.target import Target
 from passes.ops import RECORDS
 from passes.ops.record.op import PRODUCT_COST
@@ -42,11 +43,10 @@ def ladder(
     *,
     data_tiling: bool,
     extra: tuple[str, ...],
-    narrows: bool = False,
+    precision: Precision = "exact",
 ) -> list[Recipe]:
     """For a shard with these ops. Each rung is tried if the one before fails.
 
-    If it `narrows`, the first has bfloat16 products.
     Rungs of one name do the same on every target, so one of them can be checked in the place of another.
     """
     base = _base(target)
@@ -56,7 +56,7 @@ def ladder(
     recipes = [Recipe(name=name, flags=(*flags, *extra)) for name, flags in rungs.items()]
     if data_tiling and cpu_for(target.architecture, target.features) and not _HEAVY.isdisjoint(ops):
         recipes.insert(0, recipes[0].model_copy(update={"name": KERNELS, "kernels": True}))
-    return _with_narrowing(recipes) if narrows else recipes
+    return recipes if precision == "exact" else _with_narrowing(recipes, precision)
 
 
 def candidates(
@@ -74,13 +74,13 @@ def has_bfloats(target: Target) -> bool:
     return cpu is not None and cpu.bfloats is not None
 
 
-def _with_narrowing(rungs: Sequence[Recipe]) -> list[Recipe]:
+def _with_narrowing(rungs: Sequence[Recipe], precision: Precision) -> list[Recipe]:
     """Only the farm's own kernels can narrow. If that fails the check, the exact ones come next.
 
     A CPU without bfloat16 gets the same numbers by plain operations, so it can stand in for one that has it.
     """
     narrowing = (
-        rung.model_copy(update={"name": f"{rung.name}-bf16", "precision": "bf16"})
+        rung.model_copy(update={"name": f"{rung.name}-{precision}", "precision": precision})
         for rung in rungs
         if rung.kernels
     )

@@ -9,7 +9,7 @@ from passes.shapes import Expr
 from workers.iree_backend.kernels.routine import EXECUTABLE
 from workers.iree_backend.link.conventions import succession_mark
 from workers.iree_backend.mlir.block import Block
-from workers.iree_backend.mlir.dispatch import dispatch, own_buffer, sized
+from workers.iree_backend.mlir.dispatch import dispatch, own_buffer, queued_buffer, sized
 from workers.iree_backend.mlir.elements import INDEX, bytes_of
 from workers.iree_backend.mlir.listing import Listing
 from workers.iree_backend.mlir.loops import measured
@@ -26,6 +26,8 @@ class KernelCall(CodeWay):
     """The node's further inputs only tell sizes, each by one of its `size_axes`."""
     successions: Mapping[int, tuple[int, int]]
     """Results with a buffer of their own, each with the shard's input whose memory it may take, and its output."""
+    witnesses: tuple[int, ...]
+    """Results that only the check reads. They stay out of the memory of the shard's outputs, which a caller may get."""
 
     def apply(self, site: CodeSite) -> NodeCode:
         block = Block("k", index=INDEX)
@@ -51,9 +53,11 @@ class KernelCall(CodeWay):
             str(block.number(dims[axis])) for axis, static in enumerate(site.dims(output)) if static is None
         ]
         kind = sized(site.type_of(output), dynamic)
-        if number not in self.successions:
+        if number not in (*self.successions, *self.witnesses):
             return "", kind
         length = block.number(math.prod(dims, start=bytes_of(site.dtype(output))))
+        if number in self.witnesses:
+            return queued_buffer(block, str(length), kind), kind
         return own_buffer(block, str(length), kind, succession_mark(*self.successions[number])), kind
 
 

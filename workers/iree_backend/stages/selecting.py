@@ -9,7 +9,7 @@ from passes.graph.edges import operands
 from passes.shapes import ShapeAnalysis, Symbol
 from workers.iree_backend.kernels.families.kernel import CpuKernel, Sealed
 from workers.iree_backend.kernels.families.rows import RowKernel
-from workers.iree_backend.kernels.selection.planner import KernelPlanner
+from workers.iree_backend.kernels.selection.planner import KernelPlanner, NarrowedProduct
 from workers.iree_backend.kernels.writing.terms import Term, load, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 from workers.iree_backend.ops import entry_of
@@ -22,6 +22,7 @@ class Selected:
     handed_over: dict[ir.Value, View]
     """The values that a kernel makes, and that IREE's code or the caller reads."""
     kept: set[ir.Node]
+    narrowed: list[NarrowedProduct]
 
 
 def select(graph: ir.Graph, inputs: int, shapes: ShapeAnalysis, planner: KernelPlanner) -> Selected:
@@ -40,7 +41,7 @@ def select(graph: ir.Graph, inputs: int, shapes: ShapeAnalysis, planner: KernelP
         for value, result in zip(node.outputs, results, strict=False):
             known.terms[value] = load(result) if isinstance(result, View) else result
             computed |= {value: result} if isinstance(result, View) else {}
-    return _needed(graph, planner.kernels, computed)
+    return _needed(graph, planner, computed)
 
 
 def _described(site: KernelSite) -> list[View | Term]:
@@ -49,7 +50,8 @@ def _described(site: KernelSite) -> list[View | Term]:
     return [results] if isinstance(results, View | Term) else list(results)
 
 
-def _needed(graph: ir.Graph, kernels: list[CpuKernel], computed: dict[ir.Value, View]) -> Selected:
+def _needed(graph: ir.Graph, planner: KernelPlanner, computed: dict[ir.Value, View]) -> Selected:
+    kernels = planner.kernels
     seen: set[ir.Value | Buffer] = set()
     waiting: list[ir.Value | Buffer] = list(graph.outputs)
     kept = set()
@@ -73,7 +75,8 @@ def _needed(graph: ir.Graph, kernels: list[CpuKernel], computed: dict[ir.Value, 
         if isinstance(kernel, RowKernel):
             kernel.lengthen_rows()
     handed_over = {value: view for value, view in computed.items() if value in seen}
-    return Selected([kernel for kernel in kernels if kernel.results], handed_over, kept)
+    narrowed = [each for each in planner.narrowed if each.codes in seen]
+    return Selected([kernel for kernel in kernels if kernel.results], handed_over, kept, narrowed)
 
 
 def _reads(kernel: CpuKernel, result: Buffer) -> Iterator[ir.Value | Buffer]:

@@ -28,10 +28,11 @@ class _Wired:
     operands: int
     weights: tuple[int, ...] | None
     successions: dict[int, tuple[int, int]]
+    witnesses: tuple[int, ...]
 
 
-def wire(model: ir.Model, inputs: int, selected: Selected) -> str:
-    """Returns the kernels' executable. The graph's inputs past the first `inputs` are weights."""
+def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir.Value]]:
+    """Returns the kernels' executable, and the witnesses. The graph's inputs past the first `inputs` are weights."""
     graph, names = model.graph, Editor(model).names
     weights = {value: number for number, value in enumerate(graph.inputs[inputs:])}
     given = {
@@ -49,7 +50,7 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> str:
     values = {
         result: ir.Value(name=names.take("kernel")) for each in selected.kernels for result in each.results
     }
-    wired = []
+    wired, witnesses = [], dict.fromkeys(each.rows for each in selected.narrowed)
     for number, kernel in enumerate(selected.kernels):
         reads, symbols = list(dict.fromkeys(view.buffer for view in kernel.views())), symbols_of(kernel)
         operands = [buffer.source or values[buffer] for buffer in reads]
@@ -63,11 +64,9 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> str:
             for result, past in kernel.successions().items()
             if result in returned and past.source in given
         }
-        wired.append(
-            _Wired(
-                kernel, routine(kernel, reads, symbols, successions), node, len(operands), packed, successions
-            )
-        )
+        shown = tuple(place for place, result in enumerate(kernel.results) if result in witnesses)
+        text = routine(kernel, reads, symbols, {*successions, *shown})
+        wired.append(_Wired(kernel, text, node, len(operands), packed, successions, shown))
     for value, view in selected.handed_over.items():
         _hand_over(graph, value, values[view.buffer], _order(view))
     for node in unneeded:
@@ -75,7 +74,7 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> str:
         graph.remove(node)
     graph.sort()
     model.opset_imports[opaque.DOMAIN] = 1
-    return _named(wired)
+    return _named(wired), [values[rows] for rows in witnesses]
 
 
 def _named(wired: Sequence[_Wired]) -> str:
@@ -97,7 +96,7 @@ def _named(wired: Sequence[_Wired]) -> str:
             [each.kernel.family, *own, f"k{digest[:8]}"] if each.weights is None else ["pack", digest[:24]]
         )
         routines[name] = each.text
-        call = KernelCall(name, each.operands, each.successions)
+        call = KernelCall(name, each.operands, each.successions, each.witnesses)
         give_entry(
             each.node, Entry(call if each.weights is None else PackedAtLoad(name, number, each.weights))
         )

@@ -14,25 +14,28 @@ class Numbering:
         self.values: dict[ir.Value, int] = {}
         self.constants: list[Constant] = []
         self.shards: dict[str, bytes] = {}
-        self._parameters: dict[ir.Value, int] = {}
+        self._parameters: dict[tuple[ir.Value, int | None], int] = {}
 
     def number(self, value: ir.Value) -> int:
         return self.values.setdefault(value, len(self.values))
 
-    def parameter(self, value: ir.Value) -> int:
-        if value not in self._parameters:
-            self._parameters[value] = len(self.constants)
-            self.constants.append(_constant(value))
-        return self._parameters[value]
+    def parameter(self, value: ir.Value, narrowed_axis: int | None = None) -> int:
+        if (value, narrowed_axis) not in self._parameters:
+            self._parameters[value, narrowed_axis] = len(self.constants)
+            self.constants.append(_constant(value).model_copy(update={"narrowed_axis": narrowed_axis}))
+        return self._parameters[value, narrowed_axis]
 
     def step(self, placed: PlacedStep) -> ProgramStep:
         use, part = placed.use, placed.part
+        narrowed = placed.code.narrowing.weights if placed.code else {}
         self.shards[use.shard.digest] = use.shard.graph
         return ProgramStep(
             shard=use.shard.digest,
             piece=placed.code.piece.prefix if placed.code else "" if part else None,
             inputs=tuple(map(self.number, use.inputs)),
-            parameters=tuple(map(self.parameter, use.parameters)),
+            parameters=tuple(
+                self.parameter(value, narrowed.get(n)) for n, value in enumerate(use.parameters)
+            ),
             outputs=tuple(map(self.number, use.outputs)),
             handles_empty=part is None or part.outcome.handles_empty,
         )

@@ -85,7 +85,7 @@ def test_on_aarch64_with_products_of_bytes(tmp_path):
 def test_on_aarch64_with_products_of_bfloat16(tmp_path):
     how = {"target": "neoverse-v1", "precision": "bf16", "tolerance": TOLERANCES["bfloat16"]}
     code = assert_agree(cases_of(FAMILIES["convolution"], 6, 6), tmp_path, arm_run_module("max"), **how)
-    assert code.lowered.kernels.narrows
+    assert code.lowered.kernels.narrowing.precision == "bf16"
 
 
 @pytest.mark.slow

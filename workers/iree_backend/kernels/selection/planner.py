@@ -1,8 +1,10 @@
 """Keeps a shard's kernels, and places each new term: at the end of its operands' kernel, or in one of its own."""
 
 import contextlib
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
+from farm_runtime.bundle.precision import Precision
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.cpus import Cpu
@@ -12,18 +14,33 @@ from workers.iree_backend.kernels.writing.terms import Term, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View, inverse
 
 
+@dataclass(frozen=True)
+class NarrowedProduct:
+    node: str
+    rows: Buffer
+    """The integers that its input is rounded to."""
+    depth: int
+    weights: Buffer
+    codes: Buffer
+    """The same parameter, as the bytes that the bundle stores in its place."""
+    axis: int
+
+
 class KernelPlanner:
     """A term joins only the last kernel that it depends on, so the kernels can always run in the order of making."""
 
-    def __init__(self, cpu: Cpu, choices: Mapping[str, str], *, narrows: bool) -> None:
-        """`choices` are tuning's, by signature. If it `narrows`, float products may take bfloat16 operands."""
-        self.cpu, self.narrows, self._choices = cpu, narrows, choices
+    def __init__(
+        self, cpu: Cpu, choices: Mapping[str, str], precision: Precision, projecting: Collection[str]
+    ) -> None:
+        """`choices` are tuning's, by signature. With `int8`, only the nodes named in `projecting` may be narrowed."""
+        self.cpu, self.precision, self.projecting, self._choices = cpu, precision, projecting, choices
+        self.narrowed: list[NarrowedProduct] = []
         self.alternatives: dict[str, tuple[str, ...]] = {}
         """What tuning may choose, by signature."""
         self.kernels: list[CpuKernel] = []
         self.node = ""
         """The name of the node that is being placed."""
-        self._copies: dict[Hashable, View] = {}
+        self._made: dict[Hashable, tuple[View, ...]] = {}
 
     @contextlib.contextmanager
     def tunable(self, signature: str, alternatives: Sequence[str]) -> Iterator[str]:
@@ -88,11 +105,19 @@ class KernelPlanner:
         view = term.view
         if view and not own and (view.is_dense_along(-1) or (strided and view.stride(-1) is not None)):
             return view
+        return self.once("copy", term, shape, lambda: (self.compute(term, shape, order=range(len(shape))),))[
+            0
+        ]
+
+    def once(
+        self, what: str, term: Term, shape: Sequence[Expr], make: Callable[[], tuple[View, ...]]
+    ) -> tuple[View, ...]:
+        """What `make` makes of `term`, which all readers of an equal term share."""
         numbers = {each: number for number, each in enumerate(walk([term]))}
         key = tuple((t.op, t.dtype, t.view, t.number, tuple(map(numbers.get, t.operands))) for t in numbers)
-        if (key, *shape) not in self._copies:
-            self._copies[key, *shape] = self.compute(term, shape, order=range(len(shape)))
-        return self._copies[key, *shape]
+        if (what, key, *shape) not in self._made:
+            self._made[what, key, *shape] = make()
+        return self._made[what, key, *shape]
 
     def _result(self, level: int, term: Term, length: Expr) -> Buffer:
         kernel = self.kernels[level]

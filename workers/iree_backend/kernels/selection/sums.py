@@ -8,6 +8,7 @@ from workers.iree_backend.kernels.cpus import FLOATS, HALF_WEIGHTS
 from workers.iree_backend.kernels.families.window import Combining, Window
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.multiplying import Factors, multiplied
+from workers.iree_backend.kernels.selection.narrowing import narrowed_product
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
 from workers.iree_backend.kernels.selection.quantisation import BYTES, Quantised
 from workers.iree_backend.kernels.writing.terms import Term, load
@@ -21,7 +22,10 @@ _MOST_BYTE_PRODUCTS_IN_A_FLOAT = (1 << 24) // 255**2
 def sums_of_floats(planner: KernelPlanner, shape: Geometry, x: Term, weights: Term) -> Term:
     """Both operands have the node's own axes."""
     x, weights = shape.source(x), shape.weights(weights)
-    return _dequantised_product(planner, shape, x, weights) or _product_of_floats(planner, shape, x, weights)
+    in_integers = _dequantised_product(planner, shape, x, weights) or narrowed_product(
+        planner, shape, x, weights
+    )
+    return in_integers or _product_of_floats(planner, shape, x, weights)
 
 
 def _product_of_floats(planner: KernelPlanner, shape: Geometry, x: Term, weights: Term) -> Term:
@@ -32,7 +36,7 @@ def _product_of_floats(planner: KernelPlanner, shape: Geometry, x: Term, weights
         weights.op == "cast" and weights.operands[0].dtype == HALF_WEIGHTS.weights,
     )
     # With an odd depth, the last word would reach into the next row, where a NaN may lie.
-    if narrow and planner.narrows and shape.depth % narrow.group == 0:
+    if narrow and planner.precision == "bf16" and shape.depth % narrow.group == 0:
         operands = Factors(narrow, x.cast(narrow.activations), weights.cast(narrow.weights))
     else:
         operands = Factors(HALF_WEIGHTS, x, weights.operands[0]) if is_half else Factors(FLOATS, x, weights)

@@ -153,10 +153,10 @@ def _exported(
         signals.append(w.call("hal.fence.create", device, 0))
         numbers = [w.typed(each, I32) for each in (w.arguments[0] if use is None else use, *slots[index])]
         operands = [*numbers, *w.views(call.inputs), wait, signals[-1]]
-        if pieces[call.piece].complaints:
-            *_, reported[index] = w.invoke(f"{call.piece}.call", operands, [*w.views(call.outputs), VIEW])
-        else:
-            w.invoke(f"{call.piece}.call", operands, w.views(call.outputs))
+        piece = pieces[call.piece]
+        further = [VIEW] * (piece.witnesses + bool(piece.complaints))
+        results = w.invoke(f"{call.piece}.call", operands, [*w.views(call.outputs), *further])
+        reported |= {index: results[-1]} if piece.complaints else {}
         made_by |= dict.fromkeys(call.outputs, index)
     w.wait_for(after([*(made_by.get(value, -1) for value in function.outputs), *reported, len(signals) - 1]))
     for index, report in reported.items():

@@ -1,0 +1,128 @@
+"""Does the arithmetic of `precision=int8` plainly, and follows the code's own roundings.
+
+Right code may round a near-tie the other way, and two products later that one flip has changed every rounding.
+Allowing for that would hide an error of a percent. So the code shows its integers. Each must be a right rounding
+of what onnxruntime has at that point, and onnxruntime then goes on from them. All that is left between the two is
+the rounding of float32.
+"""
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from farm_runtime.bundle.narrowing import STEPS, factors_of, narrowed_array, restored, runs_of
+from farm_runtime.engines.reference import Reference
+from workers.check.compare import Array, Compared
+from workers.check.reference.adapting import adapt
+from workers.check.reference.editing import Nodes, replace_nodes, standard_opset
+from workers.messages.results import Narrowing
+
+
+class Follower:
+    def __init__(self, graph: bytes, types: Mapping[str, int], narrowing: Narrowing, threads: int) -> None:
+        self._narrowing = narrowing
+        self._nodes = {node: place for place, each in enumerate(narrowing.witnesses) for node in each.nodes}
+        self._weights: tuple[Sequence[Array], list[Array]] | None = None
+        self.model = self._following(onnx.load_from_string(graph))
+        """It also takes the witnesses. For each of their nodes it also gives the rotated rows, and their scales."""
+        adapted = copy.deepcopy(self.model)
+        adapt(adapted.graph, types)
+        self._reference = Reference(adapted.SerializeToString(), threads=threads)
+
+    def compared(
+        self, inputs: Sequence[Array], weights: Sequence[Array], results: Sequence[Array]
+    ) -> tuple[dict[str, Array], list[Compared]]:
+        """The feeds of `model` for a run of the code that gave these `results`, and what must agree."""
+        witnesses = self._narrowing.witnesses
+        count = len(results) - len(witnesses)
+        integers = [
+            _centred(array, each.depth) for each, array in zip(witnesses, results[count:], strict=True)
+        ]
+        given = (*inputs, *self._restored(weights), *integers)
+        feeds = {value.name: array for value, array in zip(self.model.graph.input, given, strict=True)}
+        expected, compared = self._reference.run(feeds), []
+        for place, (node, witness) in zip(itertools.count(count, 2), self._nodes.items()):
+            rows, scales, own = expected[place], expected[place + 1], integers[witness]
+            with np.errstate(
+                all="ignore"
+            ):  # The nearest rows that would have been rounded to these integers.
+                nearest = np.clip(rows, (own - 0.5) * scales, (own + 0.5) * scales)
+            compared.append(Compared(f"the rounded input of {node}", place, nearest, rows))
+        return feeds, [
+            *compared,
+            *(Compared(f"output {n}", n, results[n], expected[n]) for n in range(count)),
+        ]
+
+    def _restored(self, weights: Sequence[Array]) -> list[Array]:
+        if self._weights is None or self._weights[0] is not weights:
+            self._weights = weights, list(weights)
+            for place, axis in self._narrowing.weights.items():
+                wide = restored(narrowed_array(weights[place], axis), weights[place].shape, axis)
+                self._weights[1][place] = wide.astype(weights[place].dtype, copy=False)
+        return self._weights[1]
+
+    def _following(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        if not standard_opset(model):  # It holds only onnxruntime's own ops.
+            model.opset_import.add(domain="", version=21)
+        graph, depths = model.graph, [each.depth for each in self._narrowing.witnesses]
+        for place in range(len(depths)):
+            graph.input.append(helper.make_tensor_value_info(f"witness{place}", TensorProto.FLOAT, None))
+        for node, what in itertools.product(self._nodes, ("rows", "scales")):
+            graph.output.add(name=f"{node}.{what}")
+        for block in {block for depth in depths for *_, block in runs_of(depth)}:
+            graph.initializer.append(numpy_helper.from_array(_rotation(block), f"rotation{block}"))
+
+        def followed(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+            if (place := self._nodes.get(node.name)) is None:
+                return [node]
+            return _followed(node, f"witness{place}", depths[place], standard_opset(model))
+
+        replace_nodes(graph, followed)
+        return model
+
+
+def _centred(witness: Array, depth: int) -> Array:
+    """Its buffer has a few elements to spare, and unsigned bytes count from their middle."""
+    rows = witness[: len(witness) // depth * depth].reshape(-1, depth)
+    return np.asarray(rows - np.float32(128 * (rows.dtype == np.uint8)))
+
+
+def _rotation(block: int) -> Array:
+    hadamard = np.ones((1, 1), np.float32)
+    while len(hadamard) < block:
+        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
+    return np.asarray(factors_of(block)[:, None] * hadamard)
+
+
+def _followed(node: onnx.NodeProto, integers: str, depth: int, opset: int) -> list[onnx.NodeProto]:
+    """The node stays, with its input as the integers leave it."""
+    nodes = Nodes(f"{node.name}.followed")
+    is_flipped = any(each.name == "transA" and each.i for each in node.attribute)
+
+    def upright(source: str) -> str:
+        return nodes.op("Einsum", source, equation="...ij->...ji") if is_flipped else source
+
+    def turned(source: str, *, back: bool, into: str | None = None) -> str:
+        parts = []
+        for start, end, block in runs_of(depth):
+            run = nodes.op("Slice", source, *map(nodes.integers, (start, end, 1)))
+            blocks = nodes.op("Reshape", run, nodes.integers(-1, block))
+            mixed = nodes.op("Gemm", blocks, f"rotation{block}", transB=int(back))
+            parts.append(nodes.op("Reshape", mixed, nodes.integers(-1, end - start)))
+        return nodes.op("Concat", *parts, axis=1, into=into)
+
+    x = upright(nodes.op("Cast", node.input[0], to=TensorProto.FLOAT))
+    rows = turned(nodes.op("Reshape", x, nodes.integers(-1, depth)), back=False, into=f"{node.name}.rows")
+    tops = nodes.along("ReduceMax", nodes.op("Abs", rows), 1, opset)
+    # NaN for a row that is not finite, which onnxruntime's maximum may overlook.
+    flaws = nodes.along("ReduceSum", nodes.op("Sub", rows, rows), 1, opset)
+    steps = nodes.scalar(TensorProto.FLOAT, STEPS)
+    scales = nodes.op("Div", nodes.op("Add", tops, flaws), steps, into=f"{node.name}.scales")
+    rounded = turned(nodes.op("Mul", integers, scales), back=True)
+    shaped = upright(nodes.op("Reshape", rounded, nodes.op("Shape", x), allowzero=1))
+    node.input[0] = nodes.op("CastLike", shaped, node.input[0])
+    return [*nodes, node]

@@ -1,0 +1,74 @@
+"""The product of floats and a matrix of weights, in integers: `precision=int8`."""
+
+from dataclasses import replace
+
+from onnx_ir import DataType
+
+from farm_runtime.bundle.narrowing import STEPS, narrowed_length, scales_at
+from passes.shapes import Expr
+from passes.symbolic.expr import ONE
+from workers.iree_backend.kernels.families.rotation import Rotation, zero_point_of
+from workers.iree_backend.kernels.selection.geometry import Geometry
+from workers.iree_backend.kernels.selection.multiplying import Factors, multiplied
+from workers.iree_backend.kernels.selection.planner import KernelPlanner, NarrowedProduct
+from workers.iree_backend.kernels.writing.terms import Term, load, number
+from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.mlir.elements import FLOAT
+
+_DEPTHS = range(16, (1 << 31) // STEPS**2)
+"""A shorter row gains nothing, and a longer one's sum could overflow."""
+_LEAST_COLUMNS = 8
+"""Rounding a row costs as much as multiplying it by fewer."""
+
+
+def narrowed_product(planner: KernelPlanner, shape: Geometry, x: Term, weights: Term) -> Term | None:
+    """None unless the weights are a parameter's own, or some of its columns: the bundle must be able to narrow it."""
+    stored = weights.operands[0] if weights.op == "cast" else weights
+    is_worthwhile = shape.depth in _DEPTHS and shape.columns >= _LEAST_COLUMNS
+    if not (
+        planner.precision == "int8" and planner.node in planner.projecting and is_worthwhile and stored.view
+    ):
+        return None
+    if stored.dtype not in (FLOAT, DataType.FLOAT16) or not (place := _place_in_matrix(stored.view, shape)):
+        return None
+    (dims, axis, first_column), dot, (rows, columns) = place, planner.cpu.integers, shape.result_shape
+    length, given = narrowed_length(dims, axis), stored.view.buffer
+    codes = replace(given, dtype=DataType.INT8, length=Expr.of(length))
+    floats = View.whole(replace(given, dtype=FLOAT, length=Expr.of(length // 4)), [Expr.of(length // 4)])
+    # A copy, so that nothing holds on to the parameter once the module is loaded.
+    own = load(floats.sliced(0, Expr.of(scales_at(dims) // 4 + first_column), columns))
+    column_scales = planner.in_memory(own, [columns], own=True).broadcast((rows, columns))
+
+    def rotation() -> tuple[View, ...]:
+        kernel = Rotation(cpu=planner.cpu, rows=rows, columns=Expr.of(shape.depth), source=x)
+        integers = planner.add(kernel, Term("total", dot.activations), shape.source_shape)
+        return integers, planner.further(Term("total", FLOAT), (rows, ONE))
+
+    integers, row_scales = planner.once("rotation", x, shape.source_shape, rotation)
+    zeros = (number(zero_point_of(dot.activations), dot.activations), number(0, dot.weights))
+    factors = Factors(
+        dot,
+        load(integers),
+        load(replace(stored.view, buffer=codes)).cast(dot.weights),
+        zeros if dot.group == 4 else None,
+    )
+    total = multiplied(planner, shape, factors)
+    planner.narrowed.append(NarrowedProduct(planner.node, integers.buffer, shape.depth, given, codes, axis))
+    scales = load(shape.result(row_scales.broadcast((rows, columns)))) * load(shape.result(column_scales))
+    return total.cast(FLOAT) * scales
+
+
+def _place_in_matrix(view: View, shape: Geometry) -> tuple[list[int], int, int] | None:
+    """The parameter's two dims, the axis of them that is the depth, and the first column that the view has."""
+    source, offset = view.buffer.source, view.offset.constant
+    if source is None or not source.is_graph_input() or source.shape is None or offset is None:
+        return None
+    dims = list(source.shape.numpy())[-2:]
+    if len(dims) < 2 or Expr.of(dims[0] * dims[1]) != view.buffer.length:
+        return None
+    strides, pitch = (view.stride(1), view.stride(2)), Expr.of(dims[1])
+    if strides == (pitch, ONE) and shape.depth == dims[0]:
+        return dims, -2, offset
+    if strides == (ONE, pitch) and shape.depth == dims[1] and offset % dims[1] == 0:
+        return dims, -1, offset // dims[1]
+    return None
