@@ -5,7 +5,7 @@ Steps and tensors are numbered by first appearance, so no result depends on a na
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,17 +54,11 @@ class StepGraph:
 
 def _inverted(rows: list[tuple[int, ...]], count: int) -> list[tuple[int, ...]]:
     """For each number below `count`, the rows that hold it, in order."""
-    lengths = [0] * count
-    for number in chain.from_iterable(rows):
-        lengths[number] += 1
-    bounds = [0, *accumulate(lengths)]
-    next_free = bounds.copy()
-    holders = [0] * bounds[-1]
+    holders: list[list[int]] = [[] for _ in range(count)]
     for index, row in enumerate(rows):
         for number in row:
-            holders[next_free[number]] = index
-            next_free[number] += 1
-    return [tuple(holders[start:end]) for start, end in pairwise(bounds)]
+            holders[number].append(index)
+    return list(map(tuple, holders))
 
 
 def _writers(steps: Sequence[Step]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from passes.folding.editor import Editor, detach
+from passes.folding.editor import Editor, detach, discard
 from passes.graph.control import is_control
 from passes.graph.edges import bodies, canonical_order, nested_nodes
 from passes.shapes import ShapeAnalysis
@@ -49,5 +49,4 @@ def _inline(node: ir.Node, branch: ir.Graph, editor: Editor) -> None:
         copy = editor.add(node, "Identity", [result])
         copy.name, copy.type, copy.shape = output.name, output.type, output.shape
         output.replace_all_uses_with(copy, replace_graph_outputs=True)
-    detach(node)
-    graph.remove(node)
+    discard(node)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from passes.graph.names import NamePool
 
@@ -17,8 +16,12 @@ class Editor:
         self.names, self.node_names = NamePool.of_values(model.graph), NamePool.of_nodes(model.graph)
         self._integers: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
 
-    def add(self, before: ir.Node, op: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Value:
-        """Puts a new node just ahead of `before`."""
+    def add(self, before: ir.Node, op: str, operands: Sequence[Any], **attributes: Any) -> ir.Value:
+        """Puts a new node just ahead of `before`. An operand may be NumPy's, or Python's integers, as int64."""
+        inputs = [
+            each if each is None or isinstance(each, ir.Value) else self.constant(before, each)
+            for each in operands
+        ]
         output = ir.Value(name=self.names.take(f"folded_{op}"))
         settings = ir.convenience.convert_attributes(attributes) if attributes else ()
         name = self.node_names.take(f"folded_{op}")
@@ -35,8 +38,9 @@ class Editor:
         self.main.initializers[name] = value
         return value
 
-    def constant(self, before: ir.Node, array: NDArray[Any]) -> ir.Value:
+    def constant(self, before: ir.Node, numbers: Any) -> ir.Value:
         """An initializer, or within a body a Constant node, so that the body captures nothing new."""
+        array = np.asarray(numbers, getattr(numbers, "dtype", np.int64))
         if before.graph is not self.main:
             return self.add(before, "Constant", [], value=ir.Tensor(array))
         key = (array.dtype.char, array.shape, array.tobytes())
@@ -48,11 +52,14 @@ class Editor:
                 self._integers[key] = value
         return value
 
-    def integers(self, before: ir.Node, numbers: Sequence[int]) -> ir.Value:
-        return self.constant(before, np.array(numbers, np.int64))
-
 
 def detach(node: ir.Node) -> None:
     """Makes a node that is about to be removed no longer a user of anything."""
     for index in range(len(node.inputs)):
         node.replace_input_with(index, None)
+
+
+def discard(node: ir.Node) -> None:
+    assert node.graph is not None
+    detach(node)
+    node.graph.remove(node)

@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import groupby
 
 import onnx_ir as ir
 
 from passes.folding.editor import Editor
 from passes.graph.edges import operands
+from passes.graph.search import sources_first
 from passes.shapes import Expr, ShapeAnalysis, Symbol
 from passes.symbolic.atoms import Atom, Term
 from passes.symbolic.expr import extremum, product
@@ -47,7 +49,7 @@ def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> No
         analysis.limits.setdefault((gap, 0), node)  # The -1 would take sizes that the old target refused.
     current = node.inputs[1]
     if current.producer() is not None or analysis.info(current).integers() != tuple(map(Expr.of, target)):
-        node.replace_input_with(1, editor.integers(node, target))
+        node.replace_input_with(1, editor.constant(node, target))
     node.attributes.pop("allowzero", None)
     if literal_zero:
         node.attributes.add(ir.AttrInt64("allowzero", 1))
@@ -55,16 +57,14 @@ def settle_reshape(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> No
 
 def follows_from_data(operand: ir.Value, analysis: ShapeAnalysis) -> bool:
     """Whether the elements of an input decide it. A call may then give a bad one, which its node must refuse."""
-    waiting, seen = [operand], {operand}
-    while waiting:
-        if analysis.info(value := waiting.pop()).integers() is not None:
-            continue
-        if value.is_graph_input():
-            return True
-        sources = set(operands(maker)) - seen if (maker := value.producer()) else set()
-        waiting += sources
-        seen |= sources
-    return False
+
+    def is_open(value: ir.Value) -> bool:
+        return analysis.info(value).integers() is None
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        return operands(maker) if is_open(value) and (maker := value.producer()) else []
+
+    return any(each.is_graph_input() and is_open(each) for each in sources_first([operand], sources))
 
 
 def spell_out_stretches(node: ir.Node, analysis: ShapeAnalysis, editor: Editor) -> None:
@@ -153,17 +153,9 @@ class _ExprBuilder:
 
     def tensor(self, elements: Sequence[Expr], like: Info) -> ir.Value:
         parts: list[ir.Value] = []
-        numbers: list[int] = []
-        for element in elements:
-            if element.constant is not None:
-                numbers.append(element.constant)
-                continue
-            if numbers:
-                parts.append(self._numbers(*numbers))
-                numbers = []
-            parts.append(self._expr(element))
-        if numbers:
-            parts.append(self._numbers(*numbers))
+        for are_numbers, grouped in groupby(elements, lambda element: element.constant is not None):
+            run = list(grouped)
+            parts += [self._numbers(*(e.constant or 0 for e in run))] if are_numbers else map(self._expr, run)
         value = parts[0] if len(parts) == 1 else self._op("Concat", *parts, axis=0)
         shape = like.static_shape() or ()
         if not shape:
@@ -186,7 +178,7 @@ class _ExprBuilder:
         return self._editor.add(self._node, op, inputs, **attributes)
 
     def _numbers(self, *numbers: int) -> ir.Value:
-        return self._editor.integers(self._node, numbers)
+        return self._editor.constant(self._node, numbers)
 
     def _expr(self, expr: Expr) -> ir.Value:
         if expr not in self._built:

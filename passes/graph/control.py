@@ -93,6 +93,12 @@ def handed_on(result: ir.Value) -> ir.Value:
     return result if source is None or constant_of(source) is not None else source
 
 
+def before_copies(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) and node.op_type == "Identity" and (source := node.inputs[0]):
+        value = source
+    return value
+
+
 def is_invariant(carried: CarriedValue) -> bool:
     return handed_on(carried.following) is carried.current
 

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from passes.graph.control import before_copies
 from passes.ops.record.needs import Needs, at_most, equal, single
 from passes.ops.record.op import Op
 from passes.ops.record.roles import Kind
@@ -72,9 +73,7 @@ def _trip_count(view: NodeView, body: ir.Graph) -> Expr | None:
     limit = view.input(0).integers() if view.has(0) else None
     if not limit or (view.has(1) and not known_condition(view.input(1))):
         return None
-    condition = body.outputs[0]
-    while (node := condition.producer()) is not None and node.op_type == "Identity" and node.inputs[0]:
-        condition = node.inputs[0]
+    condition = before_copies(body.outputs[0])
     if condition is body.inputs[1] or known_condition(view.inferrer.info(condition)):
         return view.extremum("max", [limit[0], 0])
     return None

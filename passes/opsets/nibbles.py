@@ -36,9 +36,10 @@ def open_nibbles(model: ir.Model, as_bytes: AsBytes) -> None:
             if value and at > bool(node.domain)
         )
     ]
-    editor = Editor(model) if readers else None
+    if not readers:
+        return
+    editor = Editor(model)
     for node in readers:
-        assert editor is not None
         opening = _Opening(node, editor, as_bytes)
         if node.domain:
             opening.gather()
@@ -100,19 +101,11 @@ class _Opening:
 
     def gather(self) -> None:
         """The op also takes bytes, if it picks rows whose blocks lie along their last dim."""
-        node, number, rank, scales = (
-            self._node,
-            self._node.attributes.get_int,
-            len(self._shape),
-            _tensor(self._node, 2),
-        )
+        node, number = self._node, self._node.attributes.get_int
+        rank, scales = len(self._shape), _tensor(node, 2)
         assert scales is not None
-        if (
-            rank < 2
-            or self._shape[-1] % 2
-            or number("gather_axis", 0) % rank
-            or (number("quantize_axis", 1) + 1) % rank
-        ):
+        has_even_rows = rank > 1 and not self._shape[-1] % 2
+        if not has_even_rows or number("gather_axis", 0) % rank or (number("quantize_axis", 1) + 1) % rank:
             return
         zeros = (
             None if self._has_middle_zero(3) else self._packed(self._zero_points(3, 2), scales.shape.numpy())
@@ -151,12 +144,5 @@ class _Opening:
 
     def _op(self, op: str, *operands: Any, **attributes: Any) -> ir.Value:
         """A number is a uint8, and a list is of int64."""
-        values = [
-            each
-            if isinstance(each, ir.Value)
-            else self._editor.constant(
-                self._node, np.array(each, np.int64 if isinstance(each, list) else np.uint8)
-            )
-            for each in operands
-        ]
-        return self._editor.add(self._node, op, values, **attributes)
+        typed = [np.uint8(each) if isinstance(each, int) else each for each in operands]
+        return self._editor.add(self._node, op, typed, **attributes)

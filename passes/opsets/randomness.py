@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passes.folding.editor import Editor, detach
+from passes.folding.editor import Editor, discard
 from passes.graph.edges import bodies, constant_of
 
 SEED = "farm.seed"
@@ -39,9 +39,7 @@ def spell_out_randomness(model: ir.Model, default_seed: int = 0) -> None:
             if old.name:
                 new.name, new.type, new.shape = old.name, old.type, old.shape
                 old.replace_all_uses_with(new, replace_graph_outputs=True)
-        assert node.graph is not None
-        detach(node)
-        node.graph.remove(node)
+        discard(node)
 
 
 def is_seed(value: ir.Value) -> bool:
@@ -83,15 +81,8 @@ class _Draw:
 
     def op(self, op: str, *operands: Any, **attributes: Any) -> ir.Value:
         """A Python float is a float32, and an integer or a list an int64."""
-        values = [
-            each
-            if isinstance(each, ir.Value)
-            else self._editor.constant(
-                self.node, np.array(each, np.float32 if type(each) is float else np.int64)
-            )
-            for each in operands
-        ]
-        return self._editor.add(self.node, op, values, **attributes)
+        typed = [np.float32(each) if type(each) is float else each for each in operands]
+        return self._editor.add(self.node, op, typed, **attributes)
 
     def along(self, op: str, value: ir.Value, axis: int, **attributes: int) -> ir.Value:
         if self._editor.opset >= 13:

@@ -96,7 +96,7 @@ def _now_inputs(*names: str) -> Callable[[_Edit], None]:
     def move(edit: _Edit) -> None:
         for position, name in enumerate(names, 1):
             if (attribute := edit.node.attributes.pop(name, None)) is not None:
-                edit.set_input(position, edit.editor.integers(edit.node, np.ravel(attribute.value).tolist()))
+                edit.set_input(position, edit.editor.constant(edit.node, np.ravel(attribute.value).tolist()))
 
     return move
 

@@ -2,10 +2,11 @@
 
 import enum
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
+from passes.graph.search import sources_first
 from passes.ops import Trait, ops_with, record_named
 from passes.shards.outline import FUNCTION_DOMAIN, Outline, OutlineBody, OutlineNode, Slot
 from passes.shards.positions import LONGEST_SHAPE, is_quantised, may_decide
@@ -23,14 +24,8 @@ class ConstantRole(enum.Enum):
 
 def roles_of(outline: Outline, shape_outputs: Iterable[str]) -> list[ConstantRole]:
     """One role for each slot. `shape_outputs` are the outputs whose values the boundary facts state."""
-    steps = list(_flattened(outline, outline.steps, set()))
-    slots = {f"c{i}": slot for i, slot in enumerate(outline.slots)}
-    sources: dict[str, list[OutlineNode]] = {}
-    for step in steps:
-        for name in step.results:
-            sources.setdefault(name, []).append(step)
-    deciding = _deciding(steps, sources, slots, shape_outputs)
-    scales, places = _scales(steps, sources), _places(steps, sources, slots)
+    flow = _Flow(outline)
+    deciding, scales, places = flow.deciding(shape_outputs), flow.scales(), flow.places()
 
     def role(name: str, slot: Slot) -> ConstantRole:
         if name in deciding and may_decide(slot.dtype, slot.dims):
@@ -42,93 +37,81 @@ def roles_of(outline: Outline, shape_outputs: Iterable[str]) -> list[ConstantRol
             return ConstantRole.SCALAR
         return ConstantRole.WEIGHT if slot.dims or slot.is_scale or name in scales else ConstantRole.SCALAR
 
-    return [role(name, slot) for name, slot in slots.items()]
+    return [role(name, slot) for name, slot in flow.slots.items()]
 
 
-def _deciding(
-    steps: list[OutlineNode],
-    sources: dict[str, list[OutlineNode]],
-    slots: dict[str, Slot],
-    seeds: Iterable[str],
-) -> set[str]:
-    indices = {name for name, slot in slots.items() if _is_index(slot)}
-    found: set[str] = set()
-    data_free = _data_free(steps, slots)
-    measures: set[str] = set()
-    for step in steps:
-        record, others = record_named(step.op), set(step.operands) - indices
-        if record.has(Trait.MEASURES) or (
-            record.has(Trait.SHAPE_ARITHMETIC) and others and others <= measures
-        ):
-            measures.update(step.results)
-            found.update(indices.intersection(step.operands))
+class _Flow:
+    """Follows an outline's values, by name, back to its slots."""
 
-    pending = [*seeds]
-    for step in steps:
-        pending += [step.operands[i] for i in record_named(step.op).deciding if i < len(step.operands)]
-    seen = set(pending)
-    found.update(pending)
-    while pending:
-        name = pending.pop()
-        for step in sources.get(name, ()):
-            if step.op not in _ARITHMETIC:
-                continue
+    def __init__(self, outline: Outline) -> None:
+        self.slots = {f"c{i}": slot for i, slot in enumerate(outline.slots)}
+        self._steps = list(_flattened(outline, outline.steps, set()))
+        self._makers: dict[str, list[OutlineNode]] = {}
+        self._data_free = {"", *self.slots}
+        for step in self._steps:
+            for name in step.results:
+                self._makers.setdefault(name, []).append(step)
+            is_closed = step.op in _ARITHMETIC and self._data_free.issuperset(step.operands)
+            if is_closed or record_named(step.op).has(Trait.MEASURES) or step.op == "Constant":
+                self._data_free.update(step.results)
+
+    def deciding(self, seeds: Iterable[str]) -> set[str]:
+        indices = {name for name, slot in self.slots.items() if _is_index(slot)}
+        roots = [
+            *seeds,
+            *(name for step in self._steps for name in _at(step, record_named(step.op).deciding)),
+        ]
+        found, measures = set(roots), set[str]()
+        for step in self._steps:
+            record, others = record_named(step.op), set(step.operands) - indices
+            if record.has(Trait.MEASURES) or (
+                record.has(Trait.SHAPE_ARITHMETIC) and others and others <= measures
+            ):
+                measures.update(step.results)
+                found.update(indices.intersection(step.operands))
+        for name in sources_first(roots, lambda name: self._operands(name, _ARITHMETIC)):
             # Where data flows in, as into a predicted length, the floats beside it are weights.
-            is_closed = name in data_free or step.op == "Identity"
-            found.update(operand for operand in step.operands if is_closed or operand in indices)
-            pending += [operand for operand in step.operands if operand not in seen]
-            seen.update(step.operands)
-    return found
+            found.update(
+                each
+                for each in self._operands(name, _ARITHMETIC)
+                if name in self._data_free or each in indices
+            )
+            found.update(self._operands(name, ["Identity"]))
+        return found
+
+    def places(self) -> set[str]:
+        """Single integers that are combined with sizes into an index, as exporters spell the -1 of `x[..., -1] = y`.
+
+        They are scalars but for their rank. With other values in their place, the check would run another computation.
+        """
+        computing = _ARITHMETIC - {"Identity"}
+
+        def parts(name: str) -> list[str]:
+            return self._operands(name, computing) if name in self._data_free else []
+
+        roots = (name for step in self._steps for name in _at(step, record_named(step.op).steering))
+        found = {part for name in sources_first(roots, parts) for part in parts(name)}
+        integers = (name for name, slot in self.slots.items() if slot.dtype == ir.DataType.INT64)
+        return {name for name in integers if name in found and math.prod(self.slots[name].dims) == 1}
+
+    def scales(self) -> set[str]:
+        """The scales and zero points of quantised ops, and the constants that they are computed from."""
+        quantised = [step.operands for step in self._steps if is_quantised(step.op) and step.operands]
+        roots = (name for operands in quantised for name in operands[1:])
+        behind = sources_first(roots, lambda name: self._operands(name, _KEEPS_A_SCALE))
+        return {*(operands[0] for operands in quantised), *behind}
+
+    def _operands(self, name: str, ops: Collection[str]) -> list[str]:
+        """Of the steps that make this value with one of these ops."""
+        return [each for step in self._makers.get(name, ()) if step.op in ops for each in step.operands]
 
 
-def _data_free(steps: list[OutlineNode], slots: dict[str, Slot]) -> set[str]:
-    found = {"", *slots}
-    for step in steps:
-        is_closed = step.op in _ARITHMETIC and found.issuperset(step.operands)
-        if is_closed or record_named(step.op).has(Trait.MEASURES) or step.op == "Constant":
-            found.update(step.results)
-    return found
-
-
-def _places(
-    steps: list[OutlineNode], sources: dict[str, list[OutlineNode]], slots: dict[str, Slot]
-) -> set[str]:
-    """Single integers that are combined with sizes into an index, as exporters spell the -1 of `x[..., -1] = y`.
-
-    They are scalars but for their rank. With other values in their place, the check would run another computation.
-    """
-    data_free, found = _data_free(steps, slots), set[str]()
-    pending = [
-        step.operands[i] for step in steps for i in record_named(step.op).steering if i < len(step.operands)
-    ]
-    while pending:
-        name = pending.pop()
-        for step in sources.get(name, ()) if name in data_free else ():
-            if step.op in _ARITHMETIC and step.op != "Identity":
-                pending += [operand for operand in step.operands if operand not in found]
-                found.update(step.operands)
-    return {
-        n
-        for n in found & slots.keys()
-        if slots[n].dtype == ir.DataType.INT64 and math.prod(slots[n].dims) == 1
-    }
+def _at(step: OutlineNode, places: Iterable[int]) -> list[str]:
+    return [step.operands[place] for place in places if place < len(step.operands)]
 
 
 def _is_index(slot: Slot) -> bool:
     return slot.dtype in _INDEX_TYPES and len(slot.dims) <= 1 and math.prod(slot.dims) <= LONGEST_SHAPE
-
-
-def _scales(steps: list[OutlineNode], sources: dict[str, list[OutlineNode]]) -> set[str]:
-    """The scales and zero points of quantised ops, and the constants that they are computed from."""
-    found = {step.operands[0] for step in steps if is_quantised(step.op) and step.operands}
-    pending = [name for step in steps if is_quantised(step.op) for name in step.operands[1:]]
-    seen = set(pending)
-    while pending:
-        for step in sources.get(pending.pop(), ()):
-            if step.op in _KEEPS_A_SCALE:
-                pending += [operand for operand in step.operands if operand not in seen]
-                seen.update(step.operands)
-    return found | seen
 
 
 def _flattened(outline: Outline, steps: tuple[OutlineNode, ...], called: set[str]) -> Iterator[OutlineNode]:

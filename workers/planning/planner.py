@@ -13,11 +13,11 @@ import onnx_ir as ir
 from passes.graph.control import is_control
 from passes.opsets.expansion import has_function_body
 from passes.shards import Use
-from workers.planning.cutting.bisect import Bisection, SettledCluster
+from workers.planning.cutting.bisect import Bisection
 from workers.planning.cutting.cut import Cut, cut
-from workers.planning.cutting.placed import Entered, Inside, Outside
+from workers.planning.cutting.placed import Inside, Outside
 from workers.planning.loading.load import Loading
-from workers.planning.merging.merge import merge, require_runnable
+from workers.planning.merging.merge import Part, merge, require_runnable
 from workers.planning.plan import Plan
 from workers.planning.preparing.constant_folding import fold_constants
 from workers.planning.preparing.prepare import VariantGraph, prepare
@@ -34,7 +34,6 @@ from workers.planning.protocol.messages import (
 
 T = TypeVar("T")
 Wanted = WantedShards | WantedContents
-_Result = SettledCluster | Outside | Entered
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Planner:
             results = yield from self._settle(graph, cut(graph, order.clustering, runner))
             if not self._reshape_around_failures(graph, results):
                 break
-        parts = [self._placed(part) if isinstance(part, SettledCluster) else part for part in results]
+        parts = [self._placed(part) if isinstance(part, Inside) else part for part in results]
         with self.outline.gathering():
             plan = merge(graph, parts, order.allowances, runner)
         if order.loads_fallback:
@@ -70,7 +69,7 @@ class Planner:
             }
         )
 
-    def _settle(self, graph: VariantGraph, cuts: Sequence[Cut]) -> Generator[Wanted, None, list[_Result]]:
+    def _settle(self, graph: VariantGraph, cuts: Sequence[Cut]) -> Generator[Wanted, None, list[Part]]:
         def encapsulate(groups: Sequence[Sequence[ir.Node]]) -> list[Use]:
             with self.runner.running("encapsulate"), self.outline.gathering():
                 return graph.encapsulate(groups)
@@ -83,9 +82,9 @@ class Planner:
         settled = iter(bisection.settled())
         return [part for each in cuts for part in (next(settled) if isinstance(each, tuple) else [each])]
 
-    def _reshape_around_failures(self, graph: VariantGraph, results: Sequence[_Result]) -> bool:
+    def _reshape_around_failures(self, graph: VariantGraph, results: Sequence[Part]) -> bool:
         """Returns whether the graph must be cut again."""
-        clusters = (part for part in results if isinstance(part, SettledCluster))
+        clusters = (part for part in results if isinstance(part, Inside))
         failed = {part.use.nodes[0]: why for part in clusters if (why := part.outcome.failure)}
         to_enter = {
             node: f"it failed as a whole: {failure.describe()}"
@@ -95,10 +94,10 @@ class Planner:
         graph.to_enter |= to_enter
         return fold_constants(graph, failed, self.runner) or bool(to_enter)
 
-    def _placed(self, part: SettledCluster) -> Inside | Outside:
+    def _placed(self, part: Inside) -> Inside | Outside:
         use, failure = part.use, part.outcome.failure
         if failure is None:
-            return Inside(use, part.outcome, part.split_because.describe() if part.split_because else "")
+            return part
         node = use.nodes[0]
         if not (failure.reproducer and node.op_type.isalnum()):
             return Outside(node, failure.describe())

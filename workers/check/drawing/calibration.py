@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
-from passes.graph.edges import operands
+from passes.graph.edges import operands, post_order
 from passes.ops import Trait, record_of, signature_of
 from passes.ops.record.roles import Kind
 from passes.ops.record.signatures import Places, operand_at
@@ -77,12 +77,8 @@ class Calibration:
         threads: int,
     ) -> None:
         """`model` is `graph`, parsed. With `dyadic`, scales are powers of two and zero points are even."""
-        self._proto, self._types, self._dyadic, self._threads = (
-            onnx.load_from_string(graph),
-            types,
-            dyadic,
-            threads,
-        )
+        self._proto = onnx.load_from_string(graph)
+        self._types, self._dyadic, self._threads = types, dyadic, threads
         self._waiting = dict(zip(model.graph, self._proto.graph.node, strict=True))
         self._values = dict(feeds)
         self._unsettled = set(parameters)
@@ -100,7 +96,7 @@ class Calibration:
         return self._values
 
     def _fit(self, node: ir.Node, places: Places) -> None:
-        self._run(self._ancestors(node))
+        self._run(post_order(operands(node), set(self._waiting)))
         scale, zero = _name_at(node, places.scale), _name_at(node, places.zero_point)
         dtype = self._types.get(node.outputs[0].name or "")
         if scale not in self._unsettled or dtype is None or not dtype.is_integer():
@@ -160,15 +156,6 @@ class Calibration:
         scale = np.maximum(scale, 2.0**-14 if dtype == np.float16 else 2.0**-100)
         self._values[name] = np.asarray(power_of_two(scale) if self._dyadic else scale, dtype)
         self._unsettled.remove(name)
-
-    def _ancestors(self, node: ir.Node) -> list[ir.Node]:
-        found, pending = set(), [node]
-        while pending:
-            for value in operands(pending.pop()):
-                if (producer := value.producer()) in self._waiting and producer not in found:
-                    found.add(producer)
-                    pending.append(producer)
-        return [each for each in self._waiting if each in found]
 
     def _run(self, nodes: Sequence[ir.Node]) -> None:
         if nodes:

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from passes.graph.control import before_copies
 from passes.graph.edges import constant_of
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generated import Iree
@@ -10,22 +11,14 @@ from workers.iree_backend.ways.site import Site
 
 def _has_a_condition(site: Site) -> str | None:
     body = site.node.attributes["body"].as_graph()
-    first, again = site.optional(1), _before_copies(body.outputs[0])
+    first, again = site.optional(1), before_copies(body.outputs[0])
     if (first is None or _is_true(first)) and (again is body.inputs[1] or _is_true(again)):
         return None
     return "IREE ignores the condition of a Loop, and always runs it to its count"
 
 
-def _before_copies(value: ir.Value) -> ir.Value:
-    while (
-        (node := value.producer()) is not None and node.op_type == "Identity" and node.inputs[0] is not None
-    ):
-        value = node.inputs[0]
-    return value
-
-
 def _is_true(value: ir.Value) -> bool:
-    known = constant_of(_before_copies(value))
+    known = constant_of(before_copies(value))
     return known is not None and bool(known.numpy().all())
 
 

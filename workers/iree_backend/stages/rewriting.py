@@ -5,7 +5,7 @@ import contextlib
 import onnx_ir as ir
 
 from passes.folding import fold_shapes
-from passes.folding.editor import Editor, detach
+from passes.folding.editor import Editor, discard
 from passes.ops import op_name
 from passes.opsets.expansion import expand_functions
 from passes.opsets.upgrade import OLDEST_OPSET
@@ -61,9 +61,7 @@ def _apply(kind: type[Rewrite], model: ir.Model, shapes: ShapeAnalysis, *, has_d
         ):
             if new is not None:
                 _replace(old, new, site)
-        assert node.graph is not None
-        detach(node)
-        node.graph.remove(node)
+        discard(node)
         waiting += [made for made in reversed(site.made) if op_name(made) != op_name(node)]
 
 

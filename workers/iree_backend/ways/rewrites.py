@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from passes.folding.editor import Editor, detach
+from passes.folding.editor import Editor, discard
 from passes.folding.operands import rebuild_operands
 from passes.opsets.expansion import has_function_body
 from passes.shapes import ShapeAnalysis
@@ -84,25 +84,18 @@ class RewriteSite(Site):
         info = self.shapes.info(result)
         if info.integers() is None or (known := info.array()) is None:
             return result
-        needless = self.made.pop()
-        detach(needless)
-        assert needless.graph is not None
-        needless.graph.remove(needless)
+        discard(self.made.pop())
         return self.constant(known)
 
     def op_with_outputs(
         self, count: int, op: str, *operands: Operand, **attributes: Any
     ) -> Sequence[ir.Value]:
         tensors = [operand for operand in operands if isinstance(operand, ir.Value)]
-
-        def as_value(operand: Operand) -> ir.Value | None:
-            if operand is None or isinstance(operand, ir.Value):
-                return operand
-            if isinstance(operand, int | float):
-                return self.constant(operand, self.dtype(tensors[-1]))
-            return self.constant(operand)
-
-        result = self._editor.add(self.node, op, list(map(as_value, operands)), **attributes)
+        typed = [
+            np.array(each, self.dtype(tensors[-1]).numpy()) if isinstance(each, int | float) else each
+            for each in operands
+        ]
+        result = self._editor.add(self.node, op, typed, **attributes)
         producer = result.producer()
         assert producer is not None
         producer.name = self.node.name  # So that a diagnostic still points at the shard's own node.

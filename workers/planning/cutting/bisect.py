@@ -9,20 +9,12 @@ import onnx_ir as ir
 
 from passes.shards import Use
 from workers.messages.results import Failure
+from workers.planning.cutting.placed import Inside
 from workers.planning.protocol.messages import Outcome
 
 _WORTH_QUARTERING = 32
 
 Encapsulate = Callable[[Sequence[Sequence[ir.Node]]], list[Use]]
-
-
-@dataclass(frozen=True)
-class SettledCluster:
-    """A cluster, or a part of one, with its code or its failure."""
-
-    use: Use
-    outcome: Outcome
-    split_because: Failure | None = None
 
 
 @dataclass
@@ -60,7 +52,7 @@ class Bisection:
         self._open = still_open
         return list({pieces[0].use.shard.digest: pieces[0].use for pieces in still_open}.values())
 
-    def settled(self) -> list[list[SettledCluster]]:
+    def settled(self) -> list[list[Inside]]:
         """For each group, the parts that it became, in an order in which they can run."""
         return [self._leaves(whole) for whole in self._wholes]
 
@@ -71,10 +63,10 @@ class Bisection:
             piece.parts = [_Split(next(uses), failure) for _ in spans]
         return _alike([part for piece in pieces for part in piece.parts])
 
-    def _leaves(self, piece: _Split) -> list[SettledCluster]:
+    def _leaves(self, piece: _Split) -> list[Inside]:
         if piece.parts:
             return [leaf for part in piece.parts for leaf in self._leaves(part)]
-        return [SettledCluster(piece.use, self._outcomes[piece.use.shard.digest], piece.split_because)]
+        return [Inside(piece.use, self._outcomes[piece.use.shard.digest], piece.split_because)]
 
 
 def _alike(pieces: Sequence[_Split]) -> list[list[_Split]]:

@@ -7,17 +7,17 @@ import onnx_ir as ir
 
 from passes.clustering.regions import Region
 from passes.shards import Use
-from workers.messages.results import Code
+from workers.messages.results import Code, Failure
 from workers.planning.protocol.messages import Outcome
 
 
 @dataclass(frozen=True)
 class Inside:
-    """A cluster, or a part of one, that is compiled."""
+    """A cluster, or a part of one, with its code. Until the plan is merged, it may have a failure instead."""
 
     use: Use
     outcome: Outcome
-    split_because: str = ""
+    split_because: Failure | None = None
 
 
 @dataclass(frozen=True)

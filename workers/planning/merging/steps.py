@@ -19,7 +19,7 @@ def placed_nodes(placed: PlacedStep, shapes: ShapeAnalysis, where: str) -> tuple
     """`where` tells of the body that holds them."""
     if placed.part:
         cause = placed.part.split_because
-        split = f"; cut from a larger cluster, because {cause}" if cause else ""
+        split = f"; cut from a larger cluster, because {cause.describe()}" if cause else ""
         return tuple(
             PlacedNode(
                 name=label(node), op=node.op_type, why=node.metadata_props.get(marks.WHY, "") + split + where
