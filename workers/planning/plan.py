@@ -56,6 +56,7 @@ class StepNotes(Record):
     dims_that_may_be_zero: tuple[str, ...] = ()
     symbols: dict[str, str] = {}
     """For each symbol of its shard, the variant's name for that size."""
+    convolves: bool = False
 
 
 class StepTensors(Record):

@@ -28,7 +28,6 @@ from workers.planning.plan import FirstCut, Plan
 
 _FEW_SHARDS = 8
 _MOST_TIMES_THE_SHARDS = 2
-_CONVOLUTIONS = ("Conv", "ConvInteger", "ConvTranspose", "FusedConv", "QLinearConv")
 
 
 @dataclass(frozen=True)
@@ -147,6 +146,6 @@ def _why_unfit(plan: Plan, cut: FirstCut) -> str | None:
         history, shard = plan.histories[digest], f"shard {digest[:12]}"
         if history.is_second_best:
             return f"{shard} needed the slower recipe {history.recipe}"
-        if not history.uses_kernels and any(node.op in _CONVOLUTIONS for node in notes.nodes):
+        if notes.convolves and not history.uses_kernels:
             return f"none of the farm's kernels fits the convolutions of {shard}"
     return None

@@ -21,6 +21,8 @@ class Trait(Flag):
     """It sums products: a product of matrices, or a convolution."""
     PROJECTS = auto()
     """It multiplies the rows of its first operand by its second, which `precision=int8` may narrow."""
+    CONVOLVES = auto()
+    """Its products are those of a window that slides."""
     ATTENDS = auto()
     """It holds a score for each query and key."""
     CACHES = auto()
@@ -91,6 +93,7 @@ NO_TRAITS = Trait(0)
 IMPLIED = {
     T.COMPARES: T.BROADCASTS | T.SMALL_RESULT,
     T.BROADCASTS: T.ELEMENTWISE,
+    T.CONVOLVES: T.CONTRACTION,
     T.ATTENDS: T.CACHES,
     T.LAYOUT: T.PICKS,
     T.PICKS: T.CHOOSES | T.PASSES_FLOAT16 | T.WIDE_INTEGERS,

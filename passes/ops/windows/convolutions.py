@@ -122,7 +122,7 @@ def convolution(
     def terms(view: NodeView) -> int:
         return math.prod(dim.constant or 1 for dim in view[weights][1:])
 
-    return Op(names, shape, needs, T.CONTRACTION, cost=PRODUCT_COST, work=work, terms=terms, **rest)
+    return Op(names, shape, needs, T.CONVOLVES, cost=PRODUCT_COST, work=work, terms=terms, **rest)
 
 
 RECORDS = (
@@ -131,7 +131,7 @@ RECORDS = (
         "ConvTranspose",
         _transposed_shape,
         _transposed_needs,
-        T.CONTRACTION,
+        T.CONVOLVES,
         values=WEIGHT_AND_BIAS,
         cost=PRODUCT_COST,
         work=lambda view: product(view[0]) * product(view[1][1:]),

@@ -12,9 +12,7 @@ from workers.messages.requests import Recipe
 CAUTIOUS, KERNELS = "cautious", "kernels"
 
 _HEAVY = {op.rpartition("::")[2] for op, record in RECORDS.items() if record.cost >= PRODUCT_COST}
-"""A shard with none of these has too little to gain from kernels of our own."""
-
-_DATA_TILED = {"Conv", "Einsum", "Gemm", "MatMul", "MatMulInteger"}
+"""A shard with none of these has too little to gain from kernels of our own, or from other flags."""
 
 _ALWAYS = (
     # By default IREE computes doubles as floats, without a word.
@@ -63,7 +61,7 @@ def candidates(
     target: Target, ops: Collection[str], *, data_tiling: bool, extra: tuple[str, ...]
 ) -> list[Recipe]:
     """The flags worth timing on a shard whose products are IREE's own, since none of the farm's kernels fits them."""
-    if not (target.is_cpu and data_tiling) or _DATA_TILED.isdisjoint(ops):
+    if not (target.is_cpu and data_tiling) or _HEAVY.isdisjoint(ops):
         return []
     settings = {"default": (), "large-tiles": (*_DATA_TILING, *_LARGE_TILES, *_IM2COL)}
     return [Recipe(name=name, flags=(*_base(target), *flags, *extra)) for name, flags in settings.items()]

@@ -10,6 +10,7 @@ from farm_runtime.bundle.program import Guards, Port, Program, ProgramValue
 from farm_runtime.bundle.step import ProgramStep
 from passes.needs.agreements import are_over
 from passes.needs.origins import table_lengths
+from passes.ops import Trait, record_of
 from passes.opsets.randomness import is_seed
 from passes.shapes import Expr, Unknown
 from passes.shards import Use
@@ -158,6 +159,7 @@ class Wiring:
             directly_after=directly,
             dims_that_may_be_zero=tuple(map(self._assuming.written, foreseen)),
             symbols=self._shard_symbols(placed.use) if placed.part else {},
+            convolves=any(record_of(node).has(Trait.CONVOLVES) for node in placed.use.nodes),
         )
 
     def _may_be_zero(self, placed: PlacedStep) -> dict[Expr, bool]:
