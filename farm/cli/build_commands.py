@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from farm.api import DEFAULT_OUTPUT
 from farm.cli.flags import CacheFlag, Dims, Gates, Jobs, Json, Pins, Settings, Source, Targets
-from farm.cli.streams import show, show_json, silence_libraries
+from farm.cli.streams import show, show_result, silence_libraries
 from farm_runtime.errors import UsageError
 
 if TYPE_CHECKING:
@@ -68,10 +68,7 @@ def build(
                 ahead=ahead,
             )
             report = driver.build(output.absolute(), verify=verify, bench=bench)
-    if as_json:
-        show_json(report.model_dump_json(indent=1))
-    elif not quiet:
-        show(build_summary(report, output, _tuned(jobs)))
+    show_result(report, as_json, () if quiet else build_summary(report, output, _tuned(jobs)))
     raise Exit(0 if report.ok else 1)
 
 
@@ -96,10 +93,7 @@ def plan(
     jobs = _jobs(source, dim, pin, target, settings, expect, job)
     with progress(quiet=True) as listener:
         report = Driver(jobs, listener, cache=cache).plan()
-    if as_json:
-        show_json(report.model_dump_json(indent=1))
-    else:
-        show(plan_summary(report, _tuned(jobs)))
+    show_result(report, as_json, plan_summary(report, _tuned(jobs)))
     raise Exit(0 if report.ok else 1)
 
 
@@ -121,10 +115,7 @@ def diff(
     if not threshold >= 0:
         raise UsageError("--threshold should be a number")
     found = diff_reports(read_report(old.expanduser()), read_report(new.expanduser()), threshold / 100)
-    if as_json:
-        show_json(found.model_dump_json(indent=1))
-    else:
-        show(markdown_diff(found) if markdown else plain_diff(found))
+    show_result(found, as_json, markdown_diff(found) if markdown else plain_diff(found))
     raise Exit(1 if found.is_worse else 0)
 
 

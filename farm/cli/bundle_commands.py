@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from farm import api
-from farm.cli.flags import Bundle, Json, OneTarget
-from farm.cli.streams import show, show_json, tell
+from farm.cli.flags import Bundle, Json, MovedModel, OneTarget
+from farm.cli.streams import show, show_result, tell
 
 if TYPE_CHECKING:
     from farm.verifying.verify import Verification
@@ -41,9 +41,7 @@ def verify(
         list[Path] | None,
         Option("--input", "-i", metavar="IN.npz", help="Sample inputs; without any, generated ones."),
     ] = None,
-    model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="The source model, if it has moved.")
-    ] = None,
+    model: MovedModel = None,
     target: OneTarget = None,
     tolerance: Annotated[
         float | None,
@@ -80,10 +78,7 @@ def verify(
         reference=reference,
         outputs=[name.strip() for flag in outputs or () for name in flag.split(",")],
     )
-    if as_json:
-        show_json(result.model_dump_json(indent=1))
-    else:
-        show(_verdicts(result))
+    show_result(result, as_json, _verdicts(result))
     raise Exit(0 if result.ok else 1)
 
 

@@ -33,6 +33,9 @@ CacheFlag = Annotated[
     str | None,
     Option("--cache", metavar="DIR|URL", help="By default $FARM_CACHE, or else ~/.cache/compile-farm."),
 ]
+MovedModel = Annotated[
+    str | None, Option("--model", metavar="MODEL", help="The source model, if it has moved.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from farm.cli.flags import Bundle, Json, OneSizeDims, OneTarget, single_sizes
-from farm.cli.streams import show, show_json
+from farm.cli.flags import Bundle, Json, MovedModel, OneSizeDims, OneTarget, single_sizes
+from farm.cli.streams import show_result
 from farm.reporting.text import counted, duration, listed_shapes, size
 
 if TYPE_CHECKING:
@@ -28,9 +28,7 @@ def bench(
     dim: OneSizeDims = None,
     target: OneTarget = None,
     threads: Threads = None,
-    model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="The source model, if it has moved.")
-    ] = None,
+    model: MovedModel = None,
     seconds: Annotated[
         float, Option("--seconds", metavar="S", min=0, help="How long to time each side, for each variant.")
     ] = 3.0,
@@ -48,10 +46,7 @@ def bench(
         threads=threads,
         seconds=seconds,
     )
-    if as_json:
-        show_json(result.model_dump_json(indent=1))
-    else:
-        show(line for variant in result.variants for line in _compared(variant))
+    show_result(result, as_json, (line for variant in result.variants for line in _compared(variant)))
 
 
 def profile(
@@ -75,10 +70,11 @@ def profile(
         threads=threads,
         calls=calls,
     )
-    if as_json:
-        show_json(result.model_dump_json(indent=1))
-    else:
-        show(line for variant in result.variants for line in _profiled(variant, result.threads, top))
+    show_result(
+        result,
+        as_json,
+        (line for variant in result.variants for line in _profiled(variant, result.threads, top)),
+    )
 
 
 def _compared(result: "VariantBench") -> Iterator[str]:

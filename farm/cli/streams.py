@@ -7,7 +7,10 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BEYOND_ASCII = re.compile("[^\x00-\x7e]+")
@@ -25,6 +28,13 @@ def show(lines: Iterable[str]) -> None:
 def show_json(text: str) -> None:
     """In ASCII, with JSON's own escapes, so that it reads back the same in any locale."""
     _write(sys.stdout, _BEYOND_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text) + "\n")
+
+
+def show_result(result: "BaseModel", as_json: bool, lines: Iterable[str]) -> None:
+    if as_json:
+        show_json(result.model_dump_json(indent=1))
+    else:
+        show(lines)
 
 
 def tell(message: str) -> None:

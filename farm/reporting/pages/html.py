@@ -2,10 +2,8 @@
 
 import base64
 import hashlib
-import io
 from pathlib import Path
 
-_FOLDER = str(Path(__file__).parent)
 _FOUNDATIONS = ("formats", "elements", "report", "panel")
 _PARTS = ("checks", "tasks", "timeline", "graph", "clusters", "shards", "fallbacks", "latency", "jobs")
 
@@ -22,7 +20,4 @@ def report_page(report_json: bytes) -> bytes:
 
 
 def _read(name: str) -> bytes:
-    with io.FileIO(
-        f"{_FOLDER}/{name}"
-    ) as file:  # Half the time of `Path.read_bytes`, and every build pays it.
-        return file.readall()
+    return Path(__file__).with_name(name).read_bytes()
