@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from farm.building.away.placing import Placing
 from farm.building.guarded_listener import GuardedListener
 from farm.building.job.job_build import JobBuild
 from farm.cache import Cache
@@ -30,7 +31,8 @@ from workers.version import __version__
 
 _OBJECTS_PER_COLLECTION = 200_000
 
-Action = Callable[[JobBuild], Awaitable[None]]
+Action = Callable[[JobBuild, Placing], Awaitable[None]]
+_Work = Callable[[JobBuild], Awaitable[None]]
 
 
 class _Lull:
@@ -69,13 +71,15 @@ class Driver:
     def build(self, folder: Path, *, verify: bool, bench: bool = False) -> Report:
         with OutputFolder(folder) as output:
             report = _wait_for(
-                self._run(lambda job: job.build(output, verify=verify, bench=bench), output.path)
+                self._run(
+                    lambda job, placing: job.build(output, placing, verify=verify, bench=bench), output.path
+                )
             )
             publish_report(output, report)
         return report
 
     def plan(self) -> Report:
-        return _wait_for(self._run(JobBuild.plan, None))
+        return _wait_for(self._run(lambda job, _: job.plan(), None))
 
     async def _run(self, action: Action, folder: Path | None) -> Report:
         start, loop, listener = time.time(), asyncio.get_running_loop(), GuardedListener(self.listener)
@@ -86,11 +90,15 @@ class Driver:
         cache = Cache(self.cache, read_only=self.cache_read_only or folder is None, warn=warn)
         dispatcher = Dispatcher(self.address, self.slots, listener, verbose=self.verbose, ahead=self.ahead)
         context = DriverContext(cache, dispatcher, listener, compiling=folder is not None)
+        placing = Placing(context, len(self.jobs))
         async with contextlib.AsyncExitStack() as workers:
             workers.push_async_callback(context.close)
             lull = _Lull(len(self.jobs), workers.aclose)
-            reports = await listener.during(self._run_jobs(context, action, folder, lull))
+            reports = await listener.during(
+                self._run_jobs(context, lambda job: action(job, placing), folder, lull)
+            )
         ledger, jobs = context.ledger, tuple(reports[job.name] for job in self.jobs)
+        workers_usage = credited(ledger.core_usage(dispatcher.slots_by_host), jobs)
         return Report(
             version=__version__,
             start=start,
@@ -100,12 +108,13 @@ class Driver:
             links=ledger.links,
             pass_times=ledger.passes.seconds,
             compiler_times=ledger.compiler_passes.seconds,
-            core_usage=credited(ledger.core_usage(dispatcher.slots_by_host), jobs),
+            core_usage=workers_usage,
+            driver=placing.driver_usage(workers_usage),
             jobs=jobs,
         )
 
     async def _run_jobs(
-        self, context: DriverContext, action: Action, folder: Path | None, lull: _Lull
+        self, context: DriverContext, action: _Work, folder: Path | None, lull: _Lull
     ) -> dict[str, JobReport]:
         finished = Spool(JobReport)
         bad_setups: set[str] = set()
@@ -133,7 +142,7 @@ class Driver:
         return {report.name: report for report in finished.drain()}
 
     async def _run_job(
-        self, build: JobBuild, action: Action, folder: Path | None, bad_setups: set[str]
+        self, build: JobBuild, action: _Work, folder: Path | None, bad_setups: set[str]
     ) -> JobReport:
         """Bad usage fails only its job, unless that is the only job, or every job's set-up is bad."""
         context, job, start, failure = build.context, build.job, time.time(), None
@@ -148,18 +157,19 @@ class Driver:
                 raise error from None
             failure = self._describe(error, folder)
         context.listener(JobEnded(job.name, failure))
+        context.ledger.ended_jobs += 1
         return JobReport(
             name=job.name,
             status="failed" if failure else "ok",
             model=job.model,
             error=failure,
             bundle=None if failure or folder is None else job.name,
-            unchanged=build.unchanged,
+            unchanged=build.made.is_unchanged,
             narrowed_mode=build.narrowed_mode,
             start=start,
             end=time.time(),
             variants=build.variants,
-            driver_tasks=build.driver_tasks,
+            driver_tasks=build.made.driver_tasks,
         )
 
     def _describe(self, error: BaseException, folder: Path | None) -> str:

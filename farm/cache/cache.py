@@ -33,18 +33,21 @@ class Cache:
         self._has_warned = False
 
     def get(self, key: Key) -> bytes | None:
-        entry = self._entry(key)
+        return self.at_digest(key.digest)
+
+    def at_digest(self, digest: str) -> bytes | None:
+        entry = self._entry(digest)
         if not isinstance(entry, CacheEntry):
             return None
         if not self.read_only:
-            self._store.touch(entry_name(key.digest))
+            self._store.touch(entry_name(digest))
         return entry.payload
 
     def put(self, key: Key, payload: bytes) -> None:
         """Leaves a sound entry as it is, and replaces a damaged one."""
         if len(payload) >= MAX_PAYLOAD_BYTES:
             return
-        is_wanted = self._can_write and self._entry(key) in (None, Unusable.DAMAGED)
+        is_wanted = self._can_write and self._entry(key.digest) in (None, Unusable.DAMAGED)
         if not (is_wanted and self._can_write):  # The read may have found the store out of reach.
             return
         try:
@@ -88,11 +91,11 @@ class Cache:
         with self._failing_loudly():
             return upkeep.verify(self._store, repair)
 
-    def _entry(self, key: Key) -> CacheEntry | Unusable | None:
+    def _entry(self, digest: str) -> CacheEntry | Unusable | None:
         if not self._can_read:
             return None
         try:
-            stored = self._store.read(entry_name(key.digest))
+            stored = self._store.read(entry_name(digest))
         except PermissionError as error:
             # May hold for this entry alone: S3 gives it for an absent one to those who may not list.
             self._warn_once(f"cannot read from {self._failure(error)}; that counts as a miss")
@@ -100,7 +103,7 @@ class Cache:
         except OSError as error:
             self._stop_using(error)
             return None
-        return None if stored is None else decode(stored, key.digest)
+        return None if stored is None else decode(stored, digest)
 
     def _stop_using(self, error: OSError) -> None:
         self._can_read = self._can_write = False

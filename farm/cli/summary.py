@@ -40,6 +40,8 @@ def build_summary(report: Report, folder: Path, tuned: Collection[str] = ()) -> 
         + f"{counted(report.compiles, 'shard')} compiled, {report.cache_hits:,} from the cache,"
         + f" in {duration(report.end - report.start)}"
     )
+    if report.driver.was_limit:
+        yield _driver_as_limit(report)
     if slowest := Counter(report.pass_times).most_common(_SLOWEST):
         yield "slowest passes: " + ", ".join(f"{name} {duration(seconds)}" for name, seconds in slowest)
     yield f"report: {folder / PAGE}"
@@ -76,6 +78,23 @@ def clean_summary(folders: Iterable["Cleaned"], *, dry_run: bool) -> Iterator[st
             yield f"{verb} {each.folder} ({size(each.bytes)})"
     if is_clean:
         yield "nothing to remove"
+
+
+def _driver_as_limit(report: Report) -> str:
+    driver = report.driver
+    if driver.private_jobs:
+        advice = (
+            f"it did {counted(driver.private_jobs, 'job')} itself, to keep their weights on this machine."
+            " With the option share_weights=true, workers do whole jobs"
+        )
+    elif driver.relayed_bytes:
+        advice = (
+            f"{size(driver.relayed_bytes)} went through it. Workers reach models and an output by themselves"
+            " in a shared folder or an object store"
+        )
+    else:
+        advice = "split the manifest among several builds"
+    return f"the driver was the limit, with {duration(driver.cpu_seconds)} of CPU time: {advice}"
 
 
 def _failed(job: JobReport) -> str:

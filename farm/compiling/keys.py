@@ -3,10 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pydantic_core import to_jsonable_python
+
 from farm.cache import Key
-from farm.manifest import Job
+from farm.manifest import Expect, Job
 from farm.manifest.options import Options
 from farm_runtime.bundle.target import Target
 from workers import backend
@@ -22,6 +25,7 @@ PLANNER = Sources(
     without=("farm.cli", "farm.dispatch", "farm.reporting.pages", "farm.scheduling", "farm.verifying"),
 )
 """What decides a plan, beyond what decides its code and its verdicts."""
+_MEASURER = Sources(("farm.verifying", "farm_runtime.serving"))
 
 
 def code_key(
@@ -90,6 +94,20 @@ def plan_key(
         "planner": f"{__version__} {PLANNER.digest}",
     }
     return Key("plan", ingredients | toolchain(job.options, target) | _lowering() | _checker())
+
+
+def job_digest(job: Job, host: Target) -> str:
+    """Of all that a job's bundle depends on, besides its model's files."""
+    plans = [plan_key("", job, {}, target, host).digest for target in job.targets]
+    bare = replace(
+        job, options=Options(), inputs=(), expect=Expect(), in_memory=None, place="", places_of_dims={}
+    )
+    return digest(_text([plans, to_jsonable_python(bare)]))
+
+
+def measurer() -> dict[str, str]:
+    """What decides the errors that are measured of a bundle."""
+    return {"measurer": _MEASURER.digest} | _checker()
 
 
 def reliance_key(plan: Key) -> Key:

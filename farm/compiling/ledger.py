@@ -18,7 +18,9 @@ class Ledger:
         """Each shard, for one target, that the compiler was run on."""
         self.used: set[str] = set()
         """Each shard, for one target, whose code is in a bundle."""
-        self.links = 0
+        self.links = self.ended_jobs = 0
+        self.relayed_bytes = 0
+        """Of the models, samples and bundles that went between the driver and workers."""
         self._records = Spool(CoreRecord)
 
     @property

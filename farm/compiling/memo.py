@@ -20,13 +20,13 @@ from farm_runtime.records import Record
 N = TypeVar("N", bound=Hashable)
 R = TypeVar("R", bound=Record)
 
-_used: ContextVar[set[str]] = ContextVar("used")
+_used: ContextVar[list[str]] = ContextVar("used")
 
 
 @contextlib.contextmanager
-def noting_use() -> Iterator[set[str]]:
-    """Fills with the digests of the keys that this task, and those that it starts, find or keep results under."""
-    used: set[str] = set()
+def noting_use() -> Iterator[list[str]]:
+    """Fills with the digests of the keys that this task, and those that it starts, get results for."""
+    used: list[str] = []
     token = _used.set(used)
     try:
         yield used
@@ -83,13 +83,15 @@ class Memo:
             if len(found) == len(lookups):
                 return found
             made = await make(found)
-            kept = (name for name in made if self._keeps and lookups[name].may_keep(made[name]))
+            kept = [name for name in made if self._keeps and lookups[name].may_keep(made[name])]
+            # What is not kept is noted too, so that the next build finds it missing, and tries again.
+            _used.get([]).extend(lookups[name].key.digest for name in made if waits and name not in kept)
             await asyncio.gather(*(lookups[name].keep(self, made[name]) for name in kept))
         return {**found, **made}
 
     async def read(self, key: Key, record: type[R]) -> R | None:
         if packed := await self._shelf.read(key):
-            _used.get(set()).add(key.digest)
+            _used.get([]).append(key.digest)
             with contextlib.suppress(
                 ValueError, TypeError
             ):  # Sound bytes that are no such record are a miss.
@@ -97,7 +99,7 @@ class Memo:
         return None
 
     def write(self, key: Key, result: Record) -> Awaitable[None]:
-        _used.get(set()).add(key.digest)
+        _used.get([]).append(key.digest)
         return self._shelf.write(key, result.pack())
 
     async def _find(self, lookups: Mapping[N, Lookup[R]]) -> dict[N, R]:

@@ -36,6 +36,7 @@ class CacheShelf(Shelf):
         # Spares later jobs a compile when the cache is read-only or out of reach.
         self._recent: OrderedDict[Key, bytes] = OrderedDict()
         self._recent_bytes = 0
+        self._held: set[str] = set()
 
     async def read(self, key: Key) -> bytes | None:
         return self.recall(key) or await asyncio.to_thread(self._cache.get, key)
@@ -51,6 +52,12 @@ class CacheShelf(Shelf):
 
     def recall(self, key: Key) -> bytes | None:
         return self._recent.get(key)
+
+    def holds(self, digest: str) -> bool:
+        """Whether the cache has a sound entry for a key with this digest. It counts as a use."""
+        if digest not in self._held and self._cache.at_digest(digest) is not None:
+            self._held.add(digest)
+        return digest in self._held
 
     def is_claimed(self, key: Key) -> bool:
         return key in self._being_made

@@ -95,7 +95,7 @@ class Dispatcher:
         self._patience: asyncio.TimerHandle | None = None
         self._tickets, self._turn_numbers = itertools.count(), itertools.count()
         self._demand = 0
-        self._is_started = self._is_answered = self._will_assign = False
+        self.is_started = self._is_answered = self._will_assign = False
         self._fatal: str | None = None
         self._has_changed = asyncio.Event()
         self.lines = Lines(lambda **message: self.prepare().send(**message))
@@ -152,9 +152,9 @@ class Dispatcher:
         return self._connection
 
     def start(self) -> None:
-        if self._is_started:
+        if self.is_started:
             return
-        self._is_started, connection = True, self.prepare()
+        self.is_started, connection = True, self.prepare()
         self._listener(Notice(f"joining Ray at {self._address}" if self._address else "starting a local Ray"))
         if self.is_private:
             connection.start_private_ray()

@@ -4,9 +4,10 @@ As a process of its own, it starts Ray while the driver plans, leaves the enviro
 any Ray of the calling program as they were, and cleans up even after the driver is killed with -9.
 
     from the driver    {start: true}    {run: id, node, payload}    {cancel: id}    {backlog: cores}
+                       {tell: node, parts: [[line, bytes]]}
     to the driver      {nodes: [{id, host, cores, taken}], waiting: [id], join: {address, environment}}
                        {done: id, payload}    {lost: id, reason, for_memory}    {unfit: id, reason}
-                       {stalled: reason}    {fatal: reason}
+                       {heard: [[line, bytes]]}    {cut: node, reason}    {stalled: reason}    {fatal: reason}
 
 A cluster is joined at once. A private Ray is only made ready, until `start` comes.
 """
@@ -37,6 +38,7 @@ from farm.dispatch.census import Survey
 from farm.dispatch.lean_ray import make_lean
 from farm.dispatch.ray_internals import require_known_release
 from farm.dispatch.ray_settings import QUIET, make_private
+from farm.dispatch.switchboard import Switchboard
 from farm.dispatch.tenancy import Tenancy
 from farm_runtime.engines.cores import usable_cores
 from farm_runtime.errors import FarmError
@@ -88,6 +90,7 @@ class Relay:
         self._services: dict[str, int] = {}
         """The pids of the processes that a private Ray cannot do without."""
         self._backlog = 0
+        self._switchboard = Switchboard(lambda call: self._inbox.put({"call": call}), self._send, self._cut)
 
     def serve(self) -> NoReturn:
         adopt_orphans()
@@ -178,8 +181,10 @@ class Relay:
                 if self._tenancy:
                     self._tenancy.request(self._backlog)
                 next_poll = time.monotonic() + _POLL_SECONDS
+            self._switchboard.listen()
             with contextlib.suppress(queue.Empty):
-                self._obey(self._inbox.get(timeout=max(next_poll - time.monotonic(), 0)))
+                due = min(next_poll, self._switchboard.due)
+                self._obey(self._inbox.get(timeout=max(due - time.monotonic(), 0)))
 
     def _report_nodes(self) -> None:
         import ray
@@ -224,10 +229,18 @@ class Relay:
         elif "lost" in message:
             self._report_nodes()  # First, or the task might be sent straight back to a dead node.
             self._send(**message)
+        elif "tell" in message:
+            self._switchboard.tell(message["tell"], message["parts"])
+        elif "call" in message:
+            message["call"]()
         elif "cancel" in message:
             self._cancel(message["cancel"])
         elif "backlog" in message:
             self._backlog = message["backlog"]
+
+    def _cut(self, node: str, error: BaseException) -> None:
+        self._report_nodes()
+        self._send(cut=node, reason=_summary(error))
 
     def _cancel(self, task: int) -> None:
         import ray

@@ -93,6 +93,9 @@ class Options(BaseModel):
         None,
         "Memory for one compile or one check of a shard, child processes included. Unset, its slot's share.",
     )
+    share_weights: Annotated[bool, Effect.BUILD] = _option(
+        False, "Workers on other machines may see this job's weights and samples, and so do the whole job."
+    )
     trust_code: Annotated[bool, Effect.BUILD] = _option(
         False, "A model from the Hub may run code of its own, as a `.pt2` file can."
     )

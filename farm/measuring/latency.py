@@ -1,6 +1,7 @@
 """Times the variants of a bundle that is being built, for its report and its gates."""
 
 import contextlib
+import socket
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property
@@ -61,6 +62,7 @@ class Timer:
             onnxruntime_spread_seconds=theirs[1],
             threads=self._threads,
             cpu=resolve_target("host").cpu,
+            host=socket.gethostname(),
             input_shapes=workload.shapes,
             cluster_seconds=self._by_cluster(workload),
         )

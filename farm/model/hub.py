@@ -34,31 +34,48 @@ class HubFile:
         kind, revision = (found["type"] or "models").removesuffix("s"), found["revision"]
         return cls(kind, found["repository"], revision and unquote(revision), found["file"])
 
-    def download(self) -> tuple[Path, "HubFile"]:
-        """Its path, and the same file at the commit that the revision stood for just now."""
-        import huggingface_hub as hub
-        from huggingface_hub import constants
+    def at_commit(self) -> "HubFile":
+        """The same file at the commit that the revision stands for just now."""
+        head = self._head()
+        return replace(self, revision=head) if head else self.download()[1]
 
-        place: dict[str, Any] = {"repo_type": self.repository_type, "revision": self.revision}
-        may_move = not (constants.HF_HUB_OFFLINE or _COMMIT.fullmatch(self.revision or ""))
-        try:
-            # A download that gets no answer would take whatever its cache last knew by this name.
-            url = hub.hf_hub_url(self.repository, self.file, **place)
-            head = hub.get_hf_file_metadata(url).commit_hash if may_move else None
-            if may_move and not _COMMIT.fullmatch(head or ""):
-                raise ConnectionError(f"the answer from {url} names no commit")
-        except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-            advice = "to build a copy from the Hub's cache, name its commit or set HF_HUB_OFFLINE=1"
-            raise UsageError(f"{self}: cannot download it: {_cause(error)}; {advice}") from error
+    def download(self) -> tuple[Path, "HubFile"]:
+        """Its path, and what `at_commit` gives."""
+        import huggingface_hub as hub
+
+        head = (
+            self._head()
+        )  # A download that gets no answer would take whatever its cache last knew by this name.
         try:
             # By the revision's name, so that the cache learns it for later use offline.
-            path = Path(hub.hf_hub_download(self.repository, self.file, **place))
+            path = Path(hub.hf_hub_download(self.repository, self.file, **self._place))
         except Exception as error:
             raise UsageError(f"{self}: cannot download it: {_cause(error)}") from error
         commit = path.parents[self.file.count("/")].name  # The cache keeps it at snapshots/COMMIT/FILE.
         if head not in (None, commit):
             return replace(self, revision=head).download()
         return path, replace(self, revision=commit)
+
+    @property
+    def _place(self) -> dict[str, Any]:
+        return {"repo_type": self.repository_type, "revision": self.revision}
+
+    def _head(self) -> str | None:
+        """None if the Hub may not be asked."""
+        if _COMMIT.fullmatch(self.revision or ""):
+            return self.revision
+        import huggingface_hub as hub
+
+        if hub.constants.HF_HUB_OFFLINE:
+            return None
+        try:
+            url = hub.hf_hub_url(self.repository, self.file, **self._place)
+            if not _COMMIT.fullmatch(head := hub.get_hf_file_metadata(url).commit_hash or ""):
+                raise ConnectionError(f"the answer from {url} names no commit")
+        except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+            advice = "to build a copy from the Hub's cache, name its commit or set HF_HUB_OFFLINE=1"
+            raise UsageError(f"{self}: cannot download it: {_cause(error)}; {advice}") from error
+        return head
 
     def __str__(self) -> str:
         kind = "" if self.repository_type == "model" else f"{self.repository_type}s/"

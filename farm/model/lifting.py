@@ -53,7 +53,7 @@ class Lifter:
         self.main_fields: list[bytes] = []
         """The main graph's name, description, inputs and outputs, and each weight of any graph as a bare name."""
         self.stamps: dict[Path, Stamp] = {}
-        self._data_files: dict[str, Path] = {}
+        self.data_files: dict[str, Path] = {}
         self._short_constants: dict[bytes, Lifted | bytes] = {}
         self.is_settled, self.holds_tensors = True, False
         self._nodes = self._depth = self._kept_bytes = 0
@@ -80,11 +80,11 @@ class Lifter:
         return self.stamps[path]
 
     def _external(self, location: str, offset: int, length: int) -> Extent:
-        if location not in self._data_files:
-            self._data_files[location] = self._source.data_file(location)
-        if offset + length > self._open(self._data_files[location]).size:
+        if location not in self.data_files:
+            self.data_files[location] = self._source.data_file(location)
+        if offset + length > self._open(self.data_files[location]).size:
             raise UsageError(f'{self._source.name}: its external data "{location}" is cut short')
-        return Extent(self._data_files[location], offset, length)
+        return Extent(self.data_files[location], offset, length)
 
     def _rewritten(self, start: int, end: int, rewriters: _Rewriters) -> bytes:
         parts = []

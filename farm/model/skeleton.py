@@ -11,6 +11,7 @@ from functools import cached_property
 
 from farm.model.lifting import Lifter
 from farm.model.other_formats import not_a_model
+from farm.model.provenance import Provenance
 from farm.model.source import Source
 from farm.model.stamp import Stamp
 from farm.model.storage import Stored, content_of
@@ -29,10 +30,8 @@ class Skeleton:
     """The model with no functions, and of its graph only the name, description, ports and weights' names."""
     weights: tuple[Stored, ...]
     """Every tensor that was taken out of the graph, whether or not it proves to be a weight."""
-    stamps: tuple[Stamp, ...]
-    """Of every file, taken before it was read."""
-    is_settled: bool
-    """Whether any later change to those files will show in their stamps."""
+    provenance: Provenance
+    """Its stamps were taken before the files were read."""
     may_hold_weights: bool
     """In the graph itself, as a tree model's attributes do. Then no worker may get it."""
 
@@ -69,7 +68,7 @@ class Skeleton:
 
 def read_skeleton(source: Source, *, for_build: bool = False) -> Skeleton:
     """Only a build relies on the stamps, and so pays for those that show every change."""
-    lifter = Lifter(source, Stamp.of_model if for_build else Stamp.of)
+    lifter = Lifter(source, source.stamp if for_build else Stamp.of)
     try:
         graph = lifter.read()
     except WireError as error:
@@ -84,10 +83,16 @@ def read_skeleton(source: Source, *, for_build: bool = False) -> Skeleton:
         graph=graph,
         header=b"".join([*beside, bytes_field(7, b"".join(lifter.main_fields))]),
         weights=tuple(lifter.weights),
-        stamps=tuple(lifter.stamps.values()),
-        is_settled=lifter.is_settled,
+        provenance=_provenance(source, lifter),
         may_hold_weights=lifter.holds_tensors or _has_learnt_lists(graph),
     )
+
+
+def _provenance(source: Source, lifter: Lifter) -> Provenance:
+    if source.on_hub:
+        return Provenance(name=source.lasting_name)
+    files = {place: lifter.stamps[path] for place, path in ({"": source.path} | lifter.data_files).items()}
+    return Provenance(name=source.lasting_name, files=files, is_settled=lifter.is_settled)
 
 
 def _has_learnt_lists(graph: bytes) -> bool:

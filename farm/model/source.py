@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from farm.model.access import EVERYONE, Readers
 from farm.model.hub import HUB, HubFile, cache_holding
+from farm.model.stamp import Stamp
 from farm_runtime.errors import UsageError
 
 if TYPE_CHECKING:
@@ -57,6 +58,18 @@ class Source:
 
         return exported_program(name, source.path) if zipfile.is_zipfile(source.path) else source
 
+    @staticmethod
+    def is_fetched(name: str) -> bool:
+        """Whether it is an ONNX file that any machine may download."""
+        return HubFile.parse(name) is not None and not name.lower().endswith(".pt2")
+
+    @staticmethod
+    def lasting_name_of(name: str) -> str:
+        """Of a model that `is_fetched`, without fetching it."""
+        file = HubFile.parse(name)
+        assert file is not None
+        return str(file.at_commit())
+
     @classmethod
     def temporary(cls, model: "Unsaved") -> "Source":
         """Its file lasts until `discard`, or else as long as the result."""
@@ -84,6 +97,10 @@ class Source:
     def lasting_name(self) -> str:
         """Still names this version after its branch has moved on."""
         return str(self.path if self.is_made else self.on_hub or self.name)
+
+    def stamp(self, path: Path) -> Stamp:
+        """Of one of its files, for a build."""
+        return Stamp.of_model(path)
 
     def data_file(self, location: str) -> Path:
         """A file of external data, which must be in the model's folder."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from farm.model.access import Readers
 from farm.model.stamp import Stamp
-from farm.output.ownership import REPORT_FILES, bundle_files, is_receipt
+from farm.output.ownership import REPORT_FILES, bundle_files, content_of, is_note
 from farm.output.renaming import private_name, remove_own, write_over_own
 from farm.output.staging import BUNDLE, Stage, must_stay, require_replaceable
 from farm_runtime.bundle.format import WEIGHTS
@@ -23,6 +23,8 @@ from farm_runtime.records import Record
 
 KEPT_MODELS = "models"
 """The subject of the note that is a folder of models: see kept_models.py."""
+FINDINGS = "findings"
+"""The subject of the note that has what was measured of the bundle."""
 
 _OWN = ".farm"
 _LOCK = "lock"
@@ -122,7 +124,7 @@ class OutputFolder:
                 files=tuple(Stamp.of(self.path / job / name) for name in names),
                 narrowed_mode=mode,
             )
-            write_over_own(self.note(job, "receipt"), receipt.pack(), is_receipt)
+            self.write_note(job, "receipt", receipt.pack())
         return receipt
 
     def remove_bundle(self, job: str) -> None:
@@ -134,7 +136,8 @@ class OutputFolder:
                 place.rmdir()
 
     def forget(self, job: str) -> None:
-        remove_own(self.note(job, "receipt"), is_receipt)
+        for subject in ("receipt", FINDINGS):
+            remove_own(self.note(job, subject), is_note)
 
     def noted_jobs(self) -> set[str]:
         """All that builds have left a note for."""
@@ -148,15 +151,26 @@ class OutputFolder:
                 return stamp.model_copy(update={"changed": Stamp.of(Path(stamp.path)).changed})
         return stamp
 
-    def current_receipt(self, job: str, sources: tuple[Stamp, ...]) -> Receipt | None:
-        """None unless the job's bundle and its source files are just as the last build left them."""
+    def has_bundle(self, job: str) -> bool:
+        return (self.path / job).exists()
+
+    def receipt(self, job: str) -> Receipt | None:
+        """None unless the job's bundle is just as the last build left it."""
         with contextlib.suppress(OSError, ValueError):
-            receipt = Receipt.unpack(self.note(job, "receipt").read_bytes())
+            receipt = Receipt.unpack(self.read_note(job, "receipt"))
             # The receipt may have come with a copy of the folder that it tells of.
-            files = tuple(Stamp.of(self.path / job / Path(stamp.path).name) for stamp in receipt.files)
-            if (receipt.sources, receipt.files) == (sources, files):
+            if receipt.files == tuple(
+                Stamp.of(self.path / job / Path(each.path).name) for each in receipt.files
+            ):
                 return receipt
         return None
+
+    def read_note(self, job: str, subject: str) -> bytes:
+        """Empty if there is none."""
+        return content_of(self.note(job, subject)) or b""
+
+    def write_note(self, job: str, subject: str, content: bytes) -> None:
+        write_over_own(self.note(job, subject), content, is_note)
 
     def note(self, job: str, subject: str) -> Path:
         """A file in which builds remember something about the job."""

@@ -38,7 +38,7 @@ REPORT_FILES = {
     PAGE: starts_like(rb'<!doctype html>.*<script type="application/json" id="report">' + _REPORT),
     TRACE: starts_like(rb'\{"displayTimeUnit": "ms", "traceEvents": \[\{[^}]*"args": \{"name": "driver"\}'),
 }
-is_receipt = starts_like(rb"[\x80-\x8f]\xa6format.\xa8contents")
+is_note = starts_like(rb"[\x80-\x8f]\xa6format.(\xa8contents|\xa7receipt)")
 _is_cluster_map = starts_like(rb'\{\s*"format":\s*\d+,\s*"variants":\s*\[\s*\{\s*"variant":')
 
 

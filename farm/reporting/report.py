@@ -113,7 +113,7 @@ class Accuracy(Record):
 
 
 class Latency(Record):
-    """Of one call, timed on the driver's machine. Each time is a median, and each spread its interquartile range."""
+    """Of one call. Each time is a median, and each spread its interquartile range."""
 
     seconds: float
     spread_seconds: float
@@ -121,6 +121,7 @@ class Latency(Record):
     onnxruntime_spread_seconds: float | None = None
     threads: int
     cpu: str
+    host: str = ""
     input_shapes: dict[str, tuple[int, ...]]
     cluster_seconds: tuple[float, ...] = ()
     """In the order of the variant's `graph`."""
@@ -256,6 +257,16 @@ class CoreUsage(Record):
     records: tuple[CoreRecord, ...]
 
 
+class DriverUsage(Record):
+    cpu_seconds: float = 0
+    private_jobs: int = 0
+    """Those that it made itself, because they lack `share_weights`."""
+    relayed_bytes: int = 0
+    """Of the models, samples and bundles that workers could reach only through it."""
+    was_limit: bool = False
+    """It had more to do than each slot of the Ray cluster, so more machines would not have helped."""
+
+
 class Report(Record):
     format: int = FORMAT
     version: str
@@ -269,6 +280,7 @@ class Report(Record):
     compiler_times: dict[str, float]
     """The `iree_compile` pass, divided among IREE's own."""
     core_usage: CoreUsage
+    driver: DriverUsage = DriverUsage.model_construct()
     jobs: tuple[JobReport, ...]
 
     @property

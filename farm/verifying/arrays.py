@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from farm_runtime.bundle.program import Program
@@ -53,6 +54,19 @@ def read_arrays(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} is not an .npz file of plain arrays, as numpy.savez writes: {error}"
         ) from None
+
+
+def packed_arrays(arrays: Mapping[str, Any]) -> bytes:
+    """Raises TypeError unless all are arrays of numpy's own numbers or text."""
+    if not all(isinstance(each, np.ndarray) and each.dtype.kind in "biufcSU" for each in arrays.values()):
+        raise TypeError("not plain arrays")
+    packed: bytes = msgpack.packb({name: (a.shape, a.dtype.str, a.tobytes()) for name, a in arrays.items()})
+    return packed
+
+
+def unpacked_arrays(packed: bytes) -> dict[str, Any]:
+    arrays = msgpack.unpackb(packed).items()
+    return {name: np.ndarray(shape, dtype, bytearray(data)) for name, (shape, dtype, data) in arrays}
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -21,6 +21,7 @@ from farm_runtime.errors import FarmError
 from farm_runtime.serving.choice import no_fit, why_not_here
 from farm_runtime.serving.executor import Executor
 from farm_runtime.serving.feeds import why_unfit
+from farm_runtime.serving.resources import Resources
 
 
 def measure_variants(
@@ -30,6 +31,7 @@ def measure_variants(
     samples: Sequence[Sample],
     wanted: Wanted,
     numbers: Sequence[int],
+    threads: int | None = None,
 ) -> list[Measurement]:
     """One for each of `numbers`, which are places among the bundle's variants.
 
@@ -44,14 +46,14 @@ def measure_variants(
     def against(model: Source, *, is_source: bool) -> dict[int, ModelErrors]:
         ports = variants[0].program.inputs
         names = [port.name for port in ports if port.default is None]
-        yardstick = Yardstick(model, names, takes_seed=any(port.is_seed for port in ports))
+        yardstick = Yardstick(model, names, takes_seed=any(port.is_seed for port in ports), threads=threads)
         is_ruled, found = is_source and wanted.usual_rule, {}
         precisions = {each.variant: each.precision for each in read_cluster_maps(bundle)} if is_ruled else {}
         for number in runnable:
             variant = variants[number]
             ruled_as = precisions.get(str(variant), "exact") if is_ruled else None
             try:
-                executor = Executor(files, variant, seed=SEED)
+                executor = Executor(files, variant, resources=Resources(files, threads, SEED))
                 found[number] = _measure(executor, yardstick, given, ruled_as, is_source=is_source)
             except FarmError as error:
                 if is_ruled:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import onnx
@@ -56,9 +57,17 @@ class _Session:
 class Yardstick:
     """Results are by name. `inner` names further values to show; those that the model lacks are left out."""
 
-    def __init__(self, source: Source, input_names: Sequence[str], *, takes_seed: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        input_names: Sequence[str],
+        *,
+        takes_seed: bool = False,
+        threads: int | None = None,
+    ) -> None:
         """If the bundle `takes_seed`, the model's random ops are made to draw the noise that the bundle's do."""
         self._source, self._input_names, self._takes_seed = source, input_names, takes_seed
+        self._load = partial(Reference, threads=threads or 0)
         self._loaded: _Session | None = None
         skeleton = parse(read_skeleton(source))
         self._input_types = {each.name: each.type.tensor_type.elem_type for each in skeleton.graph.input}
@@ -99,7 +108,7 @@ class Yardstick:
         types = _types(model)
         if not any(may_saturate(node, types) for node in all_nodes(model)):
             return None
-        reference = Reference(model.SerializeToString(), data_folder=folder)
+        reference = self._load(model.SerializeToString(), data_folder=folder)
         return _named(reference.output_names, reference.run(feeds))
 
     def rounded_otherwise(
@@ -116,7 +125,7 @@ class Yardstick:
         # The optimiser turns int8 weights into products that may saturate, which would excuse any error.
         if not self.is_quantised or onnx.TensorProto.INT8 not in types.values():
             with contextlib.suppress(OnnxRuntimeError):
-                optimised = Reference(model.SerializeToString(), optimise=True, data_folder=folder)
+                optimised = self._load(model.SerializeToString(), optimise=True, data_folder=folder)
                 yield _named(optimised.output_names, optimised.run(feeds))
                 del optimised
         with contextlib.suppress(OnnxRuntimeError):
@@ -128,7 +137,7 @@ class Yardstick:
         model, folder = self._model(inner)
         adapt(model.graph, _types(model) if self.is_quantised or self._has_bfloat16 else {})
         branches = watch_branches(model)
-        return _Session(Reference(model.SerializeToString(), data_folder=folder), branches)
+        return _Session(self._load(model.SerializeToString(), data_folder=folder), branches)
 
     def _model(self, inner: Sequence[str]) -> tuple[onnx.ModelProto, str | None]:
         """With the folder of its external data. Its ends lose their sizes, which a manifest may override."""

@@ -12,7 +12,9 @@ class LostError(Exception):
 class FakeRay:
     """Speaks the relay's protocol. `serve(payload, node)` is awaited for each task, and gives its answer."""
 
-    def __init__(self, serve, **cores_by_node):
+    def __init__(self, serve, tell=None, **cores_by_node):
+        """`tell(self, node, parts)` takes what the driver says to the jobs on a node."""
+        self._tell = tell or (lambda ray, node, _: ray.say(cut=node, reason="this worker runs no jobs"))
         self._serve, self.nodes = serve, cores_by_node or {"here": 1}
         self._running, self._outbox = {}, None
         self.cancelled, self.backlogs, self.closed = [], [], False
@@ -52,6 +54,8 @@ class FakeRay:
     def send(self, **message):
         if "run" in message:
             self._running[message["run"]] = asyncio.create_task(self._run(**message))
+        elif "tell" in message:
+            self._tell(self, message["tell"], message["parts"])
         elif "cancel" in message:
             self.cancelled.append(message["cancel"])
             self._running[message["cancel"]].cancel()

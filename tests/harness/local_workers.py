@@ -6,13 +6,17 @@ They are not forks of the test's process, because the threads of IREE and onnxru
 import asyncio
 import atexit
 import contextlib
+import functools
+import itertools
 import socket
 import subprocess
 import sys
+import threading
 from collections import defaultdict
 
 import msgpack
 
+from farm.dispatch.workshop import Workshop
 from tests.harness.fake_ray import FakeRay, LostError
 
 _PROGRAM = """
@@ -47,6 +51,33 @@ class _Worker:
         self._process.wait()
 
 
+class _Jobs:
+    """A real workshop. Each build numbers its lines from 0, so here they get other numbers."""
+
+    def __init__(self, prelude):
+        program = (
+            f"{prelude}\nimport runpy\nrunpy.run_module('farm.building.away.process', run_name='__main__')"
+        )
+        self._workshop = Workshop((sys.executable, "-P", "-c", program))
+        self._calls, self._lines, self._hearers = itertools.count(), {}, {}
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def tell(self, ray, parts):
+        loop = asyncio.get_running_loop()
+        for line, data in parts:
+            ours = self._lines.setdefault((loop, line), len(self._lines))
+            self._hearers[ours] = loop, lambda data, line=line: ray.say(heard=[(line, data)])
+            self._workshop.exchange(next(self._calls), msgpack.packb([(ours, data)]), False)
+
+    def _listen(self):
+        while True:
+            for line, data in msgpack.unpackb(self._workshop.exchange(next(self._calls), b"\x90", True)):
+                loop, hear = self._hearers[line]
+                with contextlib.suppress(RuntimeError):  # That build is over.
+                    loop.call_soon_threadsafe(hear, data)
+
+
+_jobs = functools.cache(_Jobs)
 _idle = defaultdict(list)
 
 
@@ -57,10 +88,10 @@ def _end_idle_workers(sparing=()):
             worker.end()
 
 
-def local_workers(slots=1, *, prelude=""):
+def local_workers(slots=1, *, prelude="", job_prelude="", hosts=None):
     """Within this block, `farm.build` in this process uses them.
 
-    `prelude` is Python that each worker runs first, to plant a fault or a probe.
+    `prelude` is Python that each worker runs first, to plant a fault or a probe. `job_prelude` is the same for jobs.
     """
 
     async def serve(payload, _node):
@@ -75,4 +106,5 @@ def local_workers(slots=1, *, prelude=""):
 
     if prelude:
         _end_idle_workers(sparing=("", prelude))
-    return FakeRay(serve, **{socket.gethostname(): slots}).in_place()
+    nodes = dict.fromkeys(hosts or [socket.gethostname()], slots)
+    return FakeRay(serve, lambda ray, _, parts: _jobs(job_prelude).tell(ray, parts), **nodes).in_place()

@@ -39,9 +39,9 @@ def guarded_group() -> Iterator[Callable[[], None]]:
 
 
 @contextlib.contextmanager
-def guarded_folder() -> Iterator[str]:
+def guarded_folder(prefix: str = "farm-") -> Iterator[str]:
     """A temporary folder that is removed even if this process dies within the block, or while it removes it."""
-    folder = tempfile.TemporaryDirectory(prefix="farm-")
+    folder = tempfile.TemporaryDirectory(prefix=prefix)
     # The second try is for files that a command wrote just before it was killed.
     with _guard('read -r _ || rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }', folder.name), folder:
         yield folder.name

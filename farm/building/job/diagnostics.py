@@ -1,7 +1,7 @@
 """Writes the files that a build leaves for people to debug with: reproducers and IR dumps."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from farm.building.variants.job_variants import PlannedVariant
 from farm.manifest import Job
@@ -9,26 +9,24 @@ from farm.output.debug_files import dumps_of, reproducers_of
 from farm.output.folder import OutputFolder
 
 
-def write_diagnostics(output: OutputFolder, job: Job, variants: Sequence[PlannedVariant]) -> list[str]:
+def write_diagnostics(
+    output: OutputFolder, job: Job, reproducers: Mapping[str, bytes], dumps: Mapping[str, bytes]
+) -> list[str]:
     """Returns the warnings to give."""
-    kept = reproducers_of(output, job.name).replace(_reproducers(variants))
+    kept = reproducers_of(output, job.name).replace(_with_safe_names(reproducers))
     if job.options.dump_pass_ir:
-        kept += dumps_of(output, job.name, job.options.dump_ir_dir).replace(_dumps(variants))
+        kept += dumps_of(output, job.name, job.options.dump_ir_dir).replace(_with_safe_names(dumps))
     if not kept:
         return []
     more = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
     return [f"did not write {kept[0]}{more}: a file that is not as a build left it is in the way"]
 
 
-def _reproducers(variants: Sequence[PlannedVariant]) -> dict[str, bytes]:
-    return {
-        "/".join(map(_file_name, name.split("/"))): content
-        for each in variants
-        for name, content in each.plan.reproducers.items()
-    }
+def reproducers_in(variants: Sequence[PlannedVariant]) -> dict[str, bytes]:
+    return {name: content for each in variants for name, content in each.plan.reproducers.items()}
 
 
-def _dumps(variants: Sequence[PlannedVariant]) -> dict[str, bytes]:
+def dumps_in(variants: Sequence[PlannedVariant]) -> dict[str, bytes]:
     return {
         "/".join(
             map(_file_name, (f"{number}-{variant.target.name}", maker, f"{turn:02}-{name}"))
@@ -37,6 +35,10 @@ def _dumps(variants: Sequence[PlannedVariant]) -> dict[str, bytes]:
         for maker, dumps in variant.plan.dumps.items()
         for turn, (name, text) in enumerate(dumps)
     }
+
+
+def _with_safe_names(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {"/".join(map(_file_name, name.split("/"))): content for name, content in files.items()}
 
 
 def _file_name(text: str) -> str:

@@ -71,7 +71,14 @@ def latency_gates(latency: Latency | None, obstacle: str, expect: Expect) -> Ite
     yield Gate(gate="max_latency_ratio", passed=ratio <= most, detail=detail)
 
 
-def require_compiled(variant: VariantReport, options: Options) -> None:
+def require_fit(variants: Sequence[VariantReport], options: Options) -> None:
+    """By the options, which need no bundle to be judged."""
+    for variant in variants:
+        _require_compiled(variant, options)
+        _require_memory(variant, options)
+
+
+def _require_compiled(variant: VariantReport, options: Options) -> None:
     if options.fallback or not variant.fallbacks:
         return
     causes_first = sorted(variant.fallbacks, key=lambda each: not each.is_cause)
@@ -82,7 +89,7 @@ def require_compiled(variant: VariantReport, options: Options) -> None:
     raise FarmError("\n".join([head, *lines, *(["  ..."] if len(variant.fallbacks) > _LISTED else [])]))
 
 
-def require_memory(variant: VariantReport, options: Options) -> None:
+def _require_memory(variant: VariantReport, options: Options) -> None:
     limit, memory = options.memory_limit, variant.memory
     if limit is None:
         return

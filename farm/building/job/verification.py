@@ -1,10 +1,10 @@
 """What a build measures of a job's bundle, and what the figures mean for the job."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
+from farm.building.job.gates import fallback_gates, latency_gates, require_fit, require_gates
+from farm.building.job.order import Made
 from farm.manifest import Expect, Job
-from farm.model.source import Source
 from farm.reporting.report import VariantReport
 from farm.verifying.figures import Measurement, Wanted
 from farm.verifying.judge import judge
@@ -20,17 +20,35 @@ def wanted_for(job: Job, *, verify: bool) -> Wanted | None:
     return None
 
 
-def measure_job(
-    job: Job, bundle: Path, source: Source, wanted: Wanted, numbers: Sequence[int]
-) -> list[Measurement]:
-    from farm.verifying.measure import measure_variants
+def judged_variants(job: Job, made: Made) -> tuple[VariantReport, ...]:
+    """With the gates that there are figures for."""
+    variants, findings = [], made.findings
+    for number, variant in enumerate(made.variants):
+        variant = variant.model_copy(update={"gates": tuple(fallback_gates(variant, job.expect))})
+        if number in findings.errors:
+            variant = _judged(variant, findings.errors[number], job.expect)
+        if number in findings.timings:
+            latency, obstacle = findings.timings[number]
+            gates = (*variant.gates, *latency_gates(latency, obstacle, job.expect))
+            variant = variant.model_copy(update={"latency": latency, "gates": gates})
+        variants.append(variant)
+    return tuple(variants)
 
-    name = job.expect.reference
-    reference = Source.find(name, trust_code=job.options.trust_code) if name else None
-    return measure_variants(bundle, source, reference, job.inputs, wanted, numbers)
+
+def timing_warnings(job: Job, made: Made) -> Iterator[str]:
+    for number, (latency, obstacle) in made.findings.timings.items():
+        if obstacle and not job.expect.latency_gates:
+            what = "has no time of onnxruntime" if latency else "was not timed"
+            yield f"{job.name}: variant {made.variants[number]} {what}, because {obstacle}"
 
 
-def judged(variant: VariantReport, measurement: Measurement, expect: Expect) -> VariantReport:
+def require_passing(job: Job, variants: Sequence[VariantReport]) -> None:
+    require_fit(variants, job.options)
+    require_agreement(variants)
+    require_gates(variants)
+
+
+def _judged(variant: VariantReport, measurement: Measurement, expect: Expect) -> VariantReport:
     found = judge(measurement, expect)
     verified = found.agreement if measurement.source else None
     noted = {"verified": verified, "accuracy": found.accuracy, "gates": variant.gates + found.gates}

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,6 @@ from farm.building.variants.describe import cluster_map, variant_report
 from farm.building.variants.families import NeedsStatic, VariantFamily, families_of
 from farm.compiling.context import BuildContext
 from farm.compiling.ledger import Ledger, shard_id
-from farm.events import Listener, Notice
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton
 from farm.reporting.explain import MissExplainer
@@ -52,8 +51,7 @@ async def plan_variants(context: BuildContext, job: Job, skeleton: Skeleton) -> 
         else:
             made = await find_plan(context, job, skeleton, dims, family.pins, target)
             note = {"static_because": shared and shared.why}
-        report = variant_report(made, dims, target).model_copy(update=note)
-        warn_if_mostly_fallback(job, report, context.listener)
+        report = variant_report(made, dims, target).model_copy(update=note | {"cpu": target.cpu})
         return PlannedVariant(target, dict(dims), made, report)
 
     async def plan(number: int, target: Target, family: VariantFamily) -> None:
@@ -77,29 +75,38 @@ async def _shared_plans(
     return await Sharing(context, job, skeleton, target, family).plans()
 
 
-def report_variants(
-    context: BuildContext, planned: Sequence[PlannedVariant], earlier_bundle: Path | None
+def as_of_this_build(
+    ledger: Ledger,
+    variants: Sequence[VariantReport],
+    clusters: Sequence[ClusterMap],
+    earlier_bundle: Path | None,
 ) -> tuple[VariantReport, ...]:
-    explainer = MissExplainer(earlier_bundle)
-    return tuple(_report(context.ledger, each, explainer) for each in planned)
+    """A plan is the same whoever made it. This adds which shards were compiled, and why.
+
+    `clusters` has the map of each variant, or is empty if there is no earlier bundle to compare with.
+    """
+    explainer, reports = MissExplainer(earlier_bundle if clusters else None), []
+    for number, variant in enumerate(variants):
+        shards, own = [], clusters[number] if clusters else ClusterMap(groups=(), keys={})
+        for shard in variant.shards:
+            if shard.origin == "cached":
+                ledger.used.add(shard_id(shard.key))
+            if shard_id(shard.key) in ledger.compiled:
+                why = explainer.why(str(variant), own, shard.digest)
+                shard = shard.model_copy(update={"origin": "compiled", "recompiled_because": why})
+            shards.append(shard)
+        reports.append(variant.model_copy(update={"shards": tuple(shards)}))
+    return tuple(reports)
 
 
-def _report(ledger: Ledger, variant: PlannedVariant, explainer: MissExplainer) -> VariantReport:
-    """A plan is the same whoever made it. This adds what is particular to this build."""
-    shards = []
-    for shard in variant.report.shards:
-        identity = shard_id(shard.key)
-        if shard.origin == "cached":
-            ledger.used.add(identity)
-        if identity in ledger.compiled:
-            why = explainer.why(str(variant.report), variant.clusters, shard.digest)
-            shard = shard.model_copy(update={"origin": "compiled", "recompiled_because": why})
-        shards.append(shard)
-    own = {"target": variant.target.name, "cpu": variant.target.cpu, "shards": tuple(shards)}
-    return variant.report.model_copy(update=own)
+def warnings_of(job: Job, planned: Sequence[PlannedVariant], *, is_built: bool) -> Iterator[str]:
+    for each in planned:
+        yield from _if_mostly_fallback(job, each.report)
+        if is_built:
+            yield from _if_not_narrowed(job, each)
 
 
-def warn_if_mostly_fallback(job: Job, variant: VariantReport, listener: Listener) -> None:
+def _if_mostly_fallback(job: Job, variant: VariantReport) -> Iterator[str]:
     if not job.options.fallback or 2 * variant.fallback_nodes <= variant.nodes:
         return
     causes = [each for each in variant.fallbacks if each.is_cause]
@@ -108,19 +115,16 @@ def warn_if_mostly_fallback(job: Job, variant: VariantReport, listener: Listener
     ops = [op for op, _ in Counter(each.op for each in causes).most_common()]
     reason = next(each.reason for each in causes if each.op == ops[0]).partition("\n")[0]
     others = f", and of {', '.join(ops[1:_LISTED])}{', ...' * (len(ops) > _LISTED)}" if ops[1:] else ""
-    message = (
+    yield (
         f"{job.name}: in variant {variant}, {variant.fallback_nodes:,} of {variant.nodes:,} nodes run on"
         f" onnxruntime, because of {ops[0]} ({reason}){others}"
     )
-    listener(Notice(message, is_warning=True))
 
 
-def warn_if_not_narrowed(job: Job, variant: PlannedVariant, listener: Listener) -> None:
+def _if_not_narrowed(job: Job, variant: PlannedVariant) -> Iterator[str]:
     shards, target = variant.report.shards, variant.target
     if job.options.precision == "bf16" and all(shard.precision == "exact" for shard in shards):
         why = (
             "no product was compiled with it" if backend.has_bfloats(target) else "its target lacks bfloat16"
         )
-        name = str(variant.report)
-        message = f"{job.name}: precision=bf16 changes nothing in variant {name}, because {why}"
-        listener(Notice(message, is_warning=True))
+        yield f"{job.name}: precision=bf16 changes nothing in variant {variant.report}, because {why}"

@@ -45,7 +45,7 @@ function latencyFacts(latency) {
   return facts(
     ["Bundle", [withSpread(latency.seconds, latency.spread_seconds), " ", comparison(latency)]],
     ["onnxruntime", latency.onnxruntime_seconds && withSpread(latency.onnxruntime_seconds, latency.onnxruntime_spread_seconds)],
-    ["Timed on", `${latency.cpu}, ${counted(latency.threads, "thread")}`],
+    ["Timed on", `${latency.host ? `${latency.host}: ` : ""}${latency.cpu}, ${counted(latency.threads, "thread")}`],
     ["Inputs", shapes.join(", ")],
   );
 }

@@ -1,11 +1,16 @@
 // What the workers did: the longest tasks, and all that is known of one.
 
 const TASK_KINDS = {
+  read: "Fetches a job's model, and finds where its weights lie.",
   plan: "Cuts a variant into clusters.",
   compile: "Compiles a shard, and checks its code against onnxruntime.",
   check: "Checks a shard's code against onnxruntime.",
   measure: "Times a shard's candidates, for tuning.",
   link: "Joins a variant's compiled shards into one module.",
+  copy: "Copies a model's weights into its bundle.",
+  write: "Writes the rest of a bundle, and sends it to the output.",
+  verify: "Measures a bundle's errors against onnxruntime.",
+  bench: "Times a bundle, alone on its machine.",
 };
 
 const DRIVER_TASK_NAMES = { verify: "Verifying", bench: "Benchmark" };

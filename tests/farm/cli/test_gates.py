@@ -10,7 +10,7 @@ import pytest
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import farm
-from farm.building.job.job_build import JobBuild
+from farm.building.job.making import Making
 from farm.compiling.driver_context import DriverContext
 from farm.measuring import latency
 from farm.reporting.text import share
@@ -156,12 +156,13 @@ def test_bench_records_latency_once_all_other_work_is_over(build, monkeypatch):
 
         async def noted(self, *arguments, **keywords):
             happened.append(method)
-            await original(self, *arguments, **keywords)
+            result = await original(self, *arguments, **keywords)
             happened.append(f"end of {method}")
+            return result
 
         monkeypatch.setattr(holder, method, noted)
 
-    noting(JobBuild, "_verify"), noting(JobBuild, "_time"), noting(DriverContext, "close")
+    noting(Making, "_write"), noting(Making, "_time"), noting(DriverContext, "close")
     # More jobs wait than may be open at once. Only one is really timed, which keeps this short.
     jobs = [{"name": f"copy{n}"} for n in range(6)]
     real = latency.Timer.time

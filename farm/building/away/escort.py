@@ -1,0 +1,261 @@
+"""Stays on the driver while a job runs on a worker, and answers its calls."""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from farm import events
+from farm.building.away.commission import (
+    CHUNK_BYTES,
+    Commission,
+    LentModel,
+    Outcome,
+    Slot,
+    Trouble,
+    UnfitWorkerError,
+)
+from farm.building.job.desk import DriverDesk
+from farm.building.job.order import JobOrder
+from farm.cache import Key
+from farm.compiling import keys
+from farm.compiling.driver_context import DriverContext
+from farm.compiling.ledger import shard_id
+from farm.compiling.memo import noting_use
+from farm.dispatch.work import Work
+from farm.model.access import Readers
+from farm.model.source import Source
+from farm.model.stamp import Stamp
+from farm.output.staging import BUNDLE
+from farm.reporting.report import CoreRecord
+from farm.scheduling import Node
+from farm_runtime.bundle.target import Target
+from workers.messages.requests import Request
+
+_PlainKey = tuple[str, Mapping[str, str]]
+
+
+class JobLostError(Exception):
+    """Its process or its node is gone."""
+
+
+class Escort:
+    """Each method that starts with `on_` answers the calls with that verb."""
+
+    def __init__(self, context: DriverContext, desk: DriverDesk, order: JobOrder) -> None:
+        self._context, self._desk, self._order, self._job = context, desk, order, order.job
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[Outcome] = self._loop.create_future()
+        self._loan: asyncio.Future[None] = self._loop.create_future()
+        self._unpacker, self._has_spoken = msgpack.Unpacker(max_buffer_size=0), False
+        self._answering: set[asyncio.Task[None]] = set()
+        self._writes: list[asyncio.Future[None]] = []
+        self._claims: dict[Key, contextlib.AsyncExitStack] = {}
+        self._lent: set[str] = set()
+        self._is_settled = True
+        self.node: Node | None = None
+
+    async def run(self, nodes: frozenset[str], *, wants_all: bool) -> Outcome:
+        """On one of `nodes`, or on any if there are none."""
+        context, job, lines = self._context, self._job, self._context.dispatcher.lines
+        files = await asyncio.to_thread(self._files)
+        line = None
+        try:
+            slot = await self._borrow("read", nodes, alone=wants_all)
+            commission = Commission(
+                order=replace(self._order, job=replace(job, inputs=(), in_memory=None)),
+                host=context.host,
+                digest=keys.job_digest(job, context.host) + keys.digest(repr(keys.measurer())),
+                slot=slot,
+                wants_all=wants_all,
+                **files,
+            )
+            with noting_use() as entries:
+                self._variables = contextvars.copy_context()
+            assert self.node is not None
+            self._line = line = lines.open(self.node.id, self._hear, self._cut)
+            lines.say(line, msgpack.packb(commission.pack()))
+            outcome = await self._ended
+        finally:
+            if line is not None:
+                lines.close(line, has_ended=self._ended.done() and not self._ended.cancelled())
+            await self._let_go()
+        made = outcome.made
+        made.entries += entries
+        if made.model and not self._is_settled:
+            made.model = made.model.model_copy(update={"is_settled": False})
+        context.ledger.links += outcome.links
+        return outcome
+
+    async def on_end(self, outcome: bytes) -> None:
+        self._ended.set_result(Outcome.unpack(outcome))
+
+    async def on_event(self, kind: str, fields: list[Any]) -> None:
+        self._context.listener(getattr(events, kind)(*fields))
+
+    async def on_record(self, record: bytes) -> None:
+        self._context.ledger.add(CoreRecord.unpack(record), {}, self._job.options.record_core)
+
+    async def on_borrow(self, step: str, alone: bool) -> bytes:
+        assert self.node is not None
+        return (await self._borrow(step, frozenset([self.node.id]), alone=alone)).pack()
+
+    async def on_give_back(self) -> None:
+        self._loan.cancel()
+
+    async def on_can_run(self, target: bytes) -> bool:
+        return await self._context.can_run(Target.unpack(target))
+
+    async def on_compile(self, key: _PlainKey, request: bytes) -> tuple[bytes, bool]:
+        result = await self._context.shards.compile(self._job, Key(*key), Request.unpack(request))
+        return result.pack(), shard_id(key[1]) in self._context.ledger.compiled
+
+    async def on_run(self, request: bytes) -> bytes:
+        return (await self._context.shards.run(self._job, Request.unpack(request))).pack()
+
+    async def on_read(self, key: _PlainKey) -> bytes | None:
+        return await self._context.shelf.read(Key(*key))
+
+    async def on_write(self, key: _PlainKey, packed: bytes) -> None:
+        self._writes.append(asyncio.ensure_future(self._context.shelf.write(Key(*key), packed)))
+
+    async def on_claim(self, plain: _PlainKey) -> bool:
+        if self._context.shelf.is_claimed(key := Key(*plain)):
+            return False
+        self._claims[key] = contextlib.AsyncExitStack()
+        await self._claims[key].enter_async_context(self._context.shelf.claim(key))
+        return True
+
+    async def on_outwait(self, key: _PlainKey) -> None:
+        async with self._context.shelf.claim(Key(*key)):
+            pass
+
+    async def on_release(self, key: _PlainKey) -> None:
+        await asyncio.shield(asyncio.gather(*self._writes))
+        if claim := self._claims.pop(Key(*key), None):
+            await claim.aclose()
+
+    async def on_lend(self, is_reference: bool) -> bytes:
+        return (await asyncio.to_thread(self._lend_model, is_reference)).pack()
+
+    async def on_lend_data(self, is_reference: bool, location: str) -> bytes:
+        return (
+            await asyncio.to_thread(lambda: self._lend(self._model(is_reference).data_file(location)))
+        ).pack()
+
+    async def on_get(self, path: str, offset: int) -> bytes:
+        def read() -> bytes:
+            with Path(path).open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), CHUNK_BYTES, offset)
+
+        if path not in self._lent:
+            raise UnfitWorkerError(f"it asked for {path}, which is not the job's")
+        self._context.ledger.relayed_bytes += len(chunk := await asyncio.to_thread(read))
+        return chunk
+
+    async def on_stage(self, readers: tuple[int, int]) -> str:
+        return str(await self._desk.stage(Readers(*readers)))
+
+    async def on_put(self, name: str, chunk: bytes) -> None:
+        def append(folder: Path) -> None:
+            with (folder / name).open("ab") as file:
+                file.write(chunk)
+
+        if not (self._desk.staged and BUNDLE.has_name(name)):
+            raise UnfitWorkerError(f"it sent {name}, which is no file of a bundle")
+        self._context.ledger.relayed_bytes += len(chunk)
+        await asyncio.to_thread(append, self._desk.staged.folder)
+
+    def _files(self) -> dict[str, Any]:
+        """On the driver's own machine, downloads go to the user's cache of them."""
+        may_fetch = not self._context.dispatcher.is_private
+        is_fetched = may_fetch and Source.is_fetched(self._job.model)
+        samples = tuple(map(self._lend_sample, self._job.inputs))
+        return {
+            "samples": samples,
+            "model": None if is_fetched else self._lend_model(False),
+            "may_fetch": may_fetch,
+        }
+
+    def _lend_sample(self, sample: Path | Mapping[str, object]) -> Stamp | bytes:
+        if isinstance(sample, Path):
+            return self._lend(sample)
+        from farm.verifying.arrays import packed_arrays
+
+        return packed_arrays(sample)
+
+    def _model(self, is_reference: bool) -> Source:
+        source = self._desk.reference if is_reference else self._desk.source
+        assert source is not None
+        return source
+
+    def _lend_model(self, is_reference: bool) -> LentModel:
+        source = self._model(is_reference)
+        return LentModel(
+            name=source.name,
+            lasting_name=source.lasting_name,
+            is_on_hub=source.on_hub is not None,
+            readers=source.readers,
+            file=self._lend(source.path),
+        )
+
+    def _lend(self, path: Path) -> Stamp:
+        stamp = Stamp.of_model(path)
+        self._is_settled &= stamp.settle()  # By this machine's clock, which set the file's times.
+        self._lent.add(stamp.path)
+        return stamp
+
+    async def _borrow(self, step: str, nodes: frozenset[str], *, alone: bool) -> Slot:
+        self._loan.cancel()
+        self._loan = self._loop.create_future()
+        label = f"{step} {self._job.name}"
+        work = Work(uuid.uuid4().hex, label, alone=alone, is_urgent=True, nodes=nodes, lent_until=self._loan)
+        done = await self._context.dispatcher.run(self._job.name, work)
+        self.node = done.node
+        return Slot(name=done.slot, share=done.share)
+
+    def _hear(self, data: bytes) -> None:
+        self._has_spoken = True
+        self._unpacker.feed(data)
+        for ticket, verb, *arguments in self._unpacker:
+            # They start in this order, so what needs no wait is done in order.
+            task = self._loop.create_task(
+                self._answer(ticket, verb, arguments), context=self._variables.copy()
+            )
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+
+    async def _answer(self, ticket: int | None, verb: str, arguments: list[Any]) -> None:
+        trouble = value = None
+        try:
+            value = await getattr(self, f"on_{verb}")(*arguments)
+        except Exception as error:
+            trouble = Trouble.of(error)
+            if ticket is None and not self._ended.done():
+                self._ended.set_exception(error)
+        if ticket is not None:
+            self._context.dispatcher.lines.say(
+                self._line, msgpack.packb([ticket, trouble and trouble.pack(), value])
+            )
+
+    def _cut(self, reason: str) -> None:
+        def end() -> None:
+            if not self._ended.done():
+                self._ended.set_exception(JobLostError(reason, self._has_spoken))
+
+        self._loop.call_soon(end)  # After the calls that came just before.
+
+    async def _let_go(self) -> None:
+        self._loan.cancel()
+        for task in self._answering:
+            task.cancel()
+        await asyncio.gather(*self._answering, *self._writes, return_exceptions=True)
+        for claim in self._claims.values():
+            await claim.aclose()

@@ -1,0 +1,162 @@
+"""The build, as a job on a worker sees it. The job holds a slot while it works, and none while it waits for others."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from typing import Any, TypeVar
+
+from farm.building.away.caller import Caller
+from farm.building.away.commission import Commission, Slot
+from farm.cache import Key
+from farm.compiling.context import PASS_OF_STEP, BuildContext, ShardWork
+from farm.compiling.ledger import shard_id
+from farm.compiling.memo import Memo
+from farm.compiling.shelf import Shelf
+from farm.events import Event, Notice
+from farm.manifest import Job
+from farm.reporting.report import CoreRecord, Step
+from farm_runtime.bundle.target import Target
+from workers.host.memory import default_cap
+from workers.messages.requests import Request
+from workers.messages.results import Result
+
+T = TypeVar("T")
+
+
+class WorkerContext(BuildContext, ShardWork, Shelf):
+    threads = 1
+
+    def __init__(self, caller: Caller, commission: Commission) -> None:
+        super().__init__(Memo(self, keeps=True), self._tell_event, compiling=True)
+        self._caller, self._commission = caller, commission
+        self._slot: Slot | None = commission.slot
+        self._is_alone = commission.wants_all
+        self.memory_cap = default_cap(commission.slot.share)
+        self._thread, self._turn = ThreadPoolExecutor(1), asyncio.Lock()
+        self._steps = self._waits = 0
+        self._open: tuple[Step, float] | None = ("read", time.time())
+        """The step that has no core record yet, and its start."""
+        self._recorded_cpu = 0.0
+
+    @property
+    def host(self) -> Target:
+        return self._commission.host
+
+    @property
+    def shards(self) -> ShardWork:
+        return self
+
+    async def can_run(self, target: Target) -> bool:
+        return target.flags == self.host.flags or bool(await self._caller.ask("can_run", target.pack()))
+
+    async def step(self, step: Step, work: Callable[[], T]) -> T:
+        self._steps += 1
+        try:
+            async with self._turn:
+                await self._begin(step)
+                timed = (
+                    self.ledger.passes.timed(PASS_OF_STEP[step])
+                    if step != "plan"
+                    else contextlib.nullcontext()
+                )
+                with timed:
+                    return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        finally:
+            self._steps -= 1
+            self._rest_soon()
+
+    async def compile(self, job: Job, key: Key, request: Request) -> Result:
+        packed, was_compiled = await self._wait("compile", _plain(key), request.pack())
+        if was_compiled:
+            self.ledger.compiled.add(shard_id(key.ingredients))
+        return Result.unpack(packed)
+
+    async def run(self, job: Job, request: Request) -> Result:
+        return Result.unpack(await self._wait("run", request.pack()))
+
+    async def read(self, key: Key) -> bytes | None:
+        packed: bytes | None = await self._caller.ask("read", _plain(key))
+        return packed
+
+    def write(self, key: Key, packed: bytes) -> Awaitable[None]:
+        self._caller.tell("write", _plain(key), packed)
+        return asyncio.sleep(0)
+
+    @contextlib.asynccontextmanager
+    async def claim(self, key: Key) -> AsyncIterator[None]:
+        is_ours = True
+        try:
+            if not (is_ours := await self._caller.ask("claim", _plain(key))):
+                await self._wait("outwait", _plain(key))
+            yield
+        finally:
+            if is_ours:
+                self._caller.tell("release", _plain(key))
+                self._caller.hurry()
+
+    def close_record(self) -> None:
+        """Steps of one kind that follow each other share a record. What the job did between steps counts too."""
+        if self._open is None or self._slot is None:
+            return
+        usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+        cpu = sum(usage.ru_utime + usage.ru_stime for usage in usages)
+        record = CoreRecord(
+            job=self._commission.order.job.name,
+            shard="",
+            target=", ".join(target.name for target in self._commission.order.job.targets),
+            recipe="",
+            task=self._open[0],
+            host=socket.gethostname(),
+            slot=self._slot.name,
+            threads=1,
+            start=self._open[1],
+            end=time.time(),
+            cpu_seconds=cpu - self._recorded_cpu,
+            peak_memory_bytes=1024 * max(usage.ru_maxrss for usage in usages),
+            pass_times=self.ledger.passes.seconds,
+        )
+        self._caller.tell("record", record.pack())
+        self._open, self._recorded_cpu, self.ledger.passes.seconds = None, cpu, {}
+
+    async def _begin(self, step: Step) -> None:
+        if self._open and self._open[0] != step:
+            self.close_record()
+        if step == "bench" and not self._is_alone:
+            self._slot, self._is_alone = None, True
+        if self._slot is None:
+            self._slot = Slot.unpack(await self._caller.ask("borrow", step, self._is_alone))
+            self.memory_cap = default_cap(self._slot.share)
+        self._open = self._open or (step, time.time())
+
+    async def _wait(self, verb: str, *arguments: object) -> Any:
+        """For a call that other jobs or workers must answer."""
+        self._waits += 1
+        self._rest_soon()
+        try:
+            return await self._caller.ask(verb, *arguments)
+        finally:
+            self._waits -= 1
+
+    def _rest_soon(self) -> None:
+        def rest() -> None:
+            if self._slot and self._waits and not self._steps:
+                self.close_record()
+                self._slot = None
+                self._caller.tell("give_back")
+                self._caller.hurry()
+
+        asyncio.get_running_loop().call_soon(rest)
+
+    def _tell_event(self, event: Event) -> None:
+        self._caller.tell("event", type(event).__name__, astuple(event))
+        if isinstance(event, Notice):
+            self._caller.hurry()
+
+
+def _plain(key: Key) -> tuple[str, dict[str, str]]:
+    return key.kind, dict(key.ingredients)
