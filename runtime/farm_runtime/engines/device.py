@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,8 @@ _INLINE = "local-sync"
 _MOST_WORKERS = 64
 _SPIN_MICROSECONDS = 20
 """A decoder's kernels for one token are about that short, and a worker that slept would miss much of the next."""
+_NO_REPLAYS = {"vulkan_cached_bda_replay_instances": (0, 16)}
+"""From its second run on, a replayed command buffer can write to the buffers of an earlier call."""
 _ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
 _HOST_VISIBLE = int(runtime.MemoryType.HOST_VISIBLE)
@@ -57,9 +60,7 @@ class Device:
         if has_pool:
             self.hal = _pool(threads, is_pinned=not is_plain and threads == physical_cores())
         else:
-            self.hal = runtime._binding.create_hal_driver(
-                _INLINE if self.is_cpu else driver
-            ).create_default_device()
+            self.hal = _created(_INLINE if self.is_cpu else driver, _NO_REPLAYS if driver == "vulkan" else {})
         self.wants_patience = has_pool and _can_be_patient()
         self._allocator = self.hal.allocator
 
@@ -194,15 +195,19 @@ def _element_type(dtype: np.dtype[Any]) -> runtime.HalElementType:
 
 
 def _pool(threads: int, *, is_pinned: bool) -> runtime.HalDevice:
-    """A driver reads its topology from the process's flags, so they are put back for other users of IREE."""
     flags = {
         "task_topology_group_count": (0 if is_pinned else threads, 0),
         "task_topology_nodes": ("all", "current"),
         "task_worker_spin_us": (_SPIN_MICROSECONDS, 0),
     }
+    return _created(CPU, flags)
+
+
+def _created(driver: str, flags: Mapping[str, tuple[object, object]]) -> runtime.HalDevice:
+    """Each flag has our value and its default. They are the process's, so they are put back for other users of IREE."""
     runtime.flags.parse_flags(*(f"--{name}={ours}" for name, (ours, _) in flags.items()))
     try:
-        return runtime._binding.create_hal_driver(CPU).create_default_device()
+        return runtime._binding.create_hal_driver(driver).create_default_device()
     finally:
         runtime.flags.parse_flags(*(f"--{name}={default}" for name, (_, default) in flags.items()))
 
