@@ -32,6 +32,7 @@ def build(
     targets: str | Sequence[str] = (),
     options: Mapping[str, object] | None = None,
     expect: Mapping[str, object] | None = None,
+    padding: str | None = None,
     jobs: str | Sequence[str] = (),
     name: str | None = None,
     inputs: Sample | Sequence[Sample] = (),
@@ -52,7 +53,7 @@ def build(
     """
     from farm.building.driver import Driver
 
-    batch = _jobs(source, dims, pins, targets, options, expect, jobs, name)
+    batch = _jobs(source, dims, pins, targets, options, expect, padding, jobs, name)
     samples = tuple(each if isinstance(each, Mapping) else _path(each) for each in _samples(inputs))
     driver = Driver(
         [replace(job, inputs=samples or job.inputs) for job in batch],
@@ -74,6 +75,7 @@ def plan(
     targets: str | Sequence[str] = (),
     options: Mapping[str, object] | None = None,
     expect: Mapping[str, object] | None = None,
+    padding: str | None = None,
     jobs: str | Sequence[str] = (),
     name: str | None = None,
     cache: StrPath | None = None,
@@ -82,7 +84,7 @@ def plan(
     """What `build` would do. It compiles nothing and writes nothing; shards still to compile are "pending"."""
     from farm.building.driver import Driver
 
-    batch = _jobs(source, dims, pins, targets, options, expect, jobs, name)
+    batch = _jobs(source, dims, pins, targets, options, expect, padding, jobs, name)
     return Driver(batch, listener or _ignore, cache=None if cache is None else os.fspath(cache)).plan()
 
 
@@ -142,6 +144,7 @@ def _jobs(
     targets: str | Sequence[str],
     options: Mapping[str, object] | None,
     expect: Mapping[str, object] | None,
+    padding: str | None,
     only: str | Sequence[str],
     name: str | None,
 ) -> tuple[Job, ...]:
@@ -155,6 +158,7 @@ def _jobs(
         targets=targets,
         options=options or {},
         expect=expect or {},
+        padding=padding,
         only=only,
         name=name,
     ).jobs

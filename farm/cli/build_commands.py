@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from farm.api import DEFAULT_OUTPUT
-from farm.cli.flags import CacheFlag, Dims, Gates, Jobs, Json, Pins, Settings, Source, Targets
+from farm.cli.flags import CacheFlag, Dims, Gates, Jobs, Json, Padding, Pins, Settings, Source, Targets
 from farm.cli.streams import show, show_result, silence_libraries
 from farm_runtime.errors import UsageError
 
@@ -23,6 +23,7 @@ def build(
     target: Targets = None,
     settings: Settings = None,
     expect: Gates = None,
+    padding: Padding = None,
     job: Jobs = None,
     output: Annotated[
         Path, Option("--output", "-o", metavar="DIR", help="Where the bundles and the report go.")
@@ -55,7 +56,7 @@ def build(
         from farm.cli.progress import progress
         from farm.cli.summary import build_summary
 
-        jobs, output = _jobs(source, dim, pin, target, settings, expect, job), output.expanduser()
+        jobs, output = _jobs(source, dim, pin, target, settings, expect, padding, job), output.expanduser()
         with progress(quiet=quiet, live=not verbose) as listener:
             driver = Driver(
                 jobs,
@@ -79,6 +80,7 @@ def plan(
     target: Targets = None,
     settings: Settings = None,
     expect: Gates = None,
+    padding: Padding = None,
     job: Jobs = None,
     output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help=_IGNORED)] = None,
     cache: CacheFlag = None,
@@ -90,7 +92,7 @@ def plan(
     from farm.cli.progress import progress
     from farm.cli.summary import plan_summary
 
-    jobs = _jobs(source, dim, pin, target, settings, expect, job)
+    jobs = _jobs(source, dim, pin, target, settings, expect, padding, job)
     with progress(quiet=True) as listener:
         report = Driver(jobs, listener, cache=cache).plan()
     show_result(report, as_json, plan_summary(report, _tuned(jobs)))
@@ -143,6 +145,7 @@ def _jobs(
     targets: list[str] | None,
     settings: list[str] | None,
     gates: list[str] | None,
+    padding: str | None,
     only: list[str] | None,
 ) -> tuple["Job", ...]:
     from farm.manifest import parse_dim_flags, parse_expect_flags, parse_pin_flags, parse_set_flags, read_jobs
@@ -156,6 +159,7 @@ def _jobs(
         targets=targets or (),
         options=options,
         expect=expect,
+        padding=padding,
         only=only or (),
     ).jobs
 

@@ -28,6 +28,9 @@ Gates = Annotated[
     list[str] | None,
     Option("--expect", metavar="KEY=VALUE", help="Set a gate, such as max_fallback_nodes=0."),
 ]
+Padding = Annotated[
+    str | None, Option("--padding", metavar="INPUT", help="Skip the positions where this mask is 0.")
+]
 Jobs = Annotated[list[str] | None, Option("--job", metavar="NAME", help="Take only these jobs; globs work.")]
 CacheFlag = Annotated[
     str | None,

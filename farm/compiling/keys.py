@@ -89,6 +89,7 @@ def plan_key(
         "model": skeleton_digest,
         "dims": _text([dict(dims), dict(job.input_shapes)]),
         "pins": _text(dict(pins)),
+        "padding": _text(job.padding),
         "target": _text([target.flags, host.flags]),
         "options": _text(job.options.affecting_plan()),
         "planner": f"{__version__} {PLANNER.digest}",

@@ -37,6 +37,8 @@ class Job:
     """Sample inputs, as .npz files or as arrays by name."""
     pins: tuple[Pins, ...] = ({},)
     """One for each of `bindings`."""
+    padding: str | None = None
+    """The input whose zeros mark padding."""
     expect: Expect = field(default_factory=Expect)
     """Its `reference` is given as `model` is."""
     in_memory: "Unsaved | None" = field(default=None, repr=False)

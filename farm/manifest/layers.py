@@ -61,6 +61,7 @@ class JobMaker:
         targets = self.targets(topmost(layers, "targets"))
         shapes = {key: tuple(dims) for layer in layers for key, dims in layer.settings.shapes.items()}
         bindings = self._bindings(name, place, layers, len(targets))
+        padding = topmost(layers, "padding").settings.padding
         return Job(
             name=name,
             model=self._model(holder, holder.settings.model, "model"),
@@ -70,6 +71,7 @@ class JobMaker:
             targets=targets,
             options=_options(layers),
             inputs=self._inputs(topmost(layers, "inputs")),
+            padding=None if padding.lower() in ("", "none") else padding,
             expect=self.expect(layers),
             place=str(place),
             places_of_dims=_places_of_dims(layers),

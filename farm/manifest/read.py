@@ -36,11 +36,12 @@ def read_jobs(
     targets: Sequence[str] = (),
     options: Mapping[str, object] = {},
     expect: Mapping[str, object] = {},
+    padding: str | None = None,
     only: Sequence[str] = (),
     name: str | None = None,
 ) -> Batch:
-    """`source` is a manifest, or one model whose job gets `name`. `dims`, `pins`, `targets`, `options` and
-    `expect` override every job's.
+    """`source` is a manifest, or one model whose job gets `name`. `dims`, `pins`, `targets`, `options`,
+    `expect` and `padding` override every job's.
 
     `only` chooses jobs by name or glob pattern. Raises one UsageError, with a line for each problem.
     """
@@ -61,7 +62,7 @@ def read_jobs(
     _check_names(drafts, problems)
 
     maker = JobMaker(custom_targets, problems)
-    flags = _flag_layers(dims, pins, targets, options, expect, problems)
+    flags = _flag_layers(dims, pins, targets, options, expect, padding, problems)
     for layer in (layer for draft in drafts for layer in draft.layers):
         if "targets" in layer.settings.model_fields_set:
             maker.targets(layer)  # A mistyped one is refused even where another overrides it.
@@ -104,12 +105,19 @@ def read_expect(expect: Mapping[str, object]) -> Expect:
 
 
 def _flag_layers(
-    dims: object, pins: object, targets: Sequence[str], options: object, expect: object, problems: Problems
+    dims: object,
+    pins: object,
+    targets: Sequence[str],
+    options: object,
+    expect: object,
+    padding: object,
+    problems: Problems,
 ) -> list[Layer]:
     """The pins and the dims come last, since they override a job's `variants` too."""
     places = [
         Located({"options": options}, "--set"),
         Located({"expect": expect}, "--expect"),
+        Located({"padding": padding}, "--padding"),
         Located({"targets": targets or None}, "--target"),
         Located({"pins": pins}, "--pin"),
         Located({"dims": dims}, "--dim"),

@@ -203,6 +203,9 @@ class Settings(Section):
     )
     options: LenientOptions | None = None
     inputs: Names = Field(default=[], description="Sample inputs, as .npz files.")
+    padding: Annotated[str, AfterValidator(str.strip)] = Field(
+        default="none", description="The input whose zeros mark padding, which then costs no time."
+    )
     expect: Expect | None = None
 
 

@@ -44,9 +44,10 @@ def measure_variants(
     runnable = [number for number in numbers if not obstacles[number]]
 
     def against(model: Source, *, is_source: bool) -> dict[int, ModelErrors]:
-        ports = variants[0].program.inputs
+        ports, padding = variants[0].program.inputs, variants[0].program.padding
         names = [port.name for port in ports if port.default is None]
-        yardstick = Yardstick(model, names, takes_seed=any(port.is_seed for port in ports), threads=threads)
+        takes_seed = any(port.is_seed for port in ports)
+        yardstick = Yardstick(model, names, takes_seed=takes_seed, padding=padding, threads=threads)
         is_ruled, found = is_source and wanted.usual_rule, {}
         precisions = {each.variant: each.precision for each in read_cluster_maps(bundle)} if is_ruled else {}
         for number in runnable:

@@ -13,8 +13,10 @@ import onnx_ir as ir
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.verifying.branches import TAKEN, has_branches, watch_branches
+from farm.verifying.padding import zeroed
 from farm.verifying.source_model import read_model
 from farm_runtime.bundle.nodes import all_nodes
+from farm_runtime.bundle.padding import Padding
 from farm_runtime.bundle.precision import Precision
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from farm_runtime.serving.randomness import seed_random_ops
@@ -63,11 +65,13 @@ class Yardstick:
         input_names: Sequence[str],
         *,
         takes_seed: bool = False,
+        padding: Padding | None = None,
         threads: int | None = None,
     ) -> None:
         """If the bundle `takes_seed`, the model's random ops are made to draw the noise that the bundle's do."""
         self._source, self._input_names, self._takes_seed = source, input_names, takes_seed
         self._load = partial(Reference, threads=threads or 0)
+        self._padding = padding
         self._loaded: _Session | None = None
         skeleton = parse(read_skeleton(source))
         self._input_types = {each.name: each.type.tensor_type.elem_type for each in skeleton.graph.input}
@@ -86,7 +90,7 @@ class Yardstick:
             session = self._exact(inner)
         else:
             session = self._loaded = self._loaded or self._exact(())
-        results = _named(session.reference.output_names, session.reference.run(feeds))
+        results = self._named(session.reference.output_names, session.reference.run(feeds), feeds)
         branches: dict[str, bool] = {}
         for name, mark in zip(session.branches, results.pop(TAKEN, ()), strict=True):
             branches[name] = branches.get(name, True) and bool(mark)  # Nodes may share a name.
@@ -109,7 +113,7 @@ class Yardstick:
         if not any(may_saturate(node, types) for node in all_nodes(model)):
             return None
         reference = self._load(model.SerializeToString(), data_folder=folder)
-        return _named(reference.output_names, reference.run(feeds))
+        return self._named(reference.output_names, reference.run(feeds), feeds)
 
     def rounded_otherwise(
         self, feeds: Mapping[str, Any], inner: Sequence[str] = (), *, precision: Precision = "exact"
@@ -126,12 +130,17 @@ class Yardstick:
         if not self.is_quantised or onnx.TensorProto.INT8 not in types.values():
             with contextlib.suppress(OnnxRuntimeError):
                 optimised = self._load(model.SerializeToString(), optimise=True, data_folder=folder)
-                yield _named(optimised.output_names, optimised.run(feeds))
+                yield self._named(optimised.output_names, optimised.run(feeds), feeds)
                 del optimised
         with contextlib.suppress(OnnxRuntimeError):
             noisy = Rerounded(model, types, precision=precision, data_folder=folder)
             for lean in noisy.leans[: 1 if self.is_random else None]:
-                yield _named(noisy.output_names, noisy.run(feeds, lean))
+                yield self._named(noisy.output_names, noisy.run(feeds, lean), feeds)
+
+    def _named(self, names: Sequence[str], results: Sequence[Any], feeds: Mapping[str, Any]) -> Results:
+        """With zeros at padded positions, as the bundle has, no figure counts those."""
+        named = dict(zip(names, results, strict=True))
+        return zeroed(self._padding, named, feeds) if self._padding else named
 
     def _exact(self, inner: Sequence[str]) -> _Session:
         model, folder = self._model(inner)
@@ -153,10 +162,6 @@ class Yardstick:
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(inner) if name in hidden)
         seed_random_ops(model, lambda: SEED)
         return _inlined(model) if self._needs_inlining else model, folder
-
-
-def _named(names: Sequence[str], results: Sequence[Any]) -> Results:
-    return dict(zip(names, results, strict=True))
 
 
 def _with_the_farms_noise(proto: onnx.ModelProto) -> onnx.ModelProto:

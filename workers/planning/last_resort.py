@@ -36,6 +36,8 @@ def plan_whole(
     """Raises `failure` if onnxruntime refuses the model too."""
     from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 
+    if job.padding:
+        raise PlanningError(f"without padding, onnxruntime may still run the model: {failure}")
     model = parse(outline)
     graph = model.graph
     nodes = tuple(

@@ -110,7 +110,10 @@ class Making:
 
     def _verify(self, bundle: Path, wanted: Wanted, numbers: Sequence[int]) -> None:
         from farm.verifying.measure import measure_variants
+        from farm.verifying.padding import require_ignored_padding
 
+        if self._job.padding:
+            require_ignored_padding(bundle, self._job.inputs, self._context.threads)
         source, reference, findings = self._desk.source, self._desk.reference, self._made.findings
         provenance = reference and read_skeleton(reference, for_build=True).provenance
         found = measure_variants(

@@ -15,7 +15,7 @@ def wanted_for(job: Job, *, verify: bool) -> Wanted | None:
     """None if nothing is to be measured. Gates against the source take the place of the usual rule."""
     expect = job.expect
     usual_rule = bool((verify or job.inputs) and (expect.reference or not expect.accuracy_gates))
-    if usual_rule or expect.accuracy_gates or job.options.precision != "exact":
+    if usual_rule or expect.accuracy_gates or job.padding or job.options.precision != "exact":
         return Wanted(usual_rule=usual_rule)
     return None
 

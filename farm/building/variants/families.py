@@ -11,11 +11,17 @@ class VariantFamily:
     members: Mapping[int, Mapping[str, int]]
     """The dims of each, by its place among the job's bindings."""
     pins: Pins
+    is_padded: bool = False
+    """Then a session cuts each call to its real tokens, so every size varies."""
 
     @property
     def varying(self) -> tuple[str, ...]:
         first, *others = self.members.values()
-        return tuple(name for name, size in first.items() if any(dims[name] != size for dims in others))
+        return tuple(
+            name
+            for name, size in first.items()
+            if (self.is_padded and size) or any(dims[name] != size for dims in others)
+        )
 
     @property
     def common(self) -> dict[str, int]:
@@ -38,6 +44,8 @@ def families_of(job: Job) -> list[VariantFamily]:
         pinned = frozenset((name, repr(value)) for name, value in pins.items())  # -0.0 is not 0.0.
         alike.setdefault((bound, pinned), []).append(place)
     return [
-        VariantFamily({place: job.bindings[place] for place in places}, job.pins[places[0]])
+        VariantFamily(
+            {place: job.bindings[place] for place in places}, job.pins[places[0]], bool(job.padding)
+        )
         for places in alike.values()
     ]

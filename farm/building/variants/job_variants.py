@@ -102,6 +102,7 @@ def as_of_this_build(
 def warnings_of(job: Job, planned: Sequence[PlannedVariant], *, is_built: bool) -> Iterator[str]:
     for each in planned:
         yield from _if_mostly_fallback(job, each.report)
+        yield from _if_padding_stays(job, each)
         if is_built:
             yield from _if_not_narrowed(job, each)
 
@@ -128,3 +129,10 @@ def _if_not_narrowed(job: Job, variant: PlannedVariant) -> Iterator[str]:
             "no product was compiled with it" if backend.has_bfloats(target) else "its target lacks bfloat16"
         )
         yield f"{job.name}: precision=bf16 changes nothing in variant {variant.report}, because {why}"
+
+
+def _if_padding_stays(job: Job, variant: PlannedVariant) -> Iterator[str]:
+    padding, report, is_cpu = variant.plan.program.padding, variant.report, variant.target.is_cpu
+    if padding and not (is_cpu and padding.trims):
+        why = (report.static_because or "its length is fixed") if is_cpu else "it is for a GPU"
+        yield f"{job.name}: padding saves no time in variant {report}, because {why}"

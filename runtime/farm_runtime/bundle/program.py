@@ -5,6 +5,7 @@ from typing import Self
 
 from farm_runtime.bundle.control import Branch, Order, within
 from farm_runtime.bundle.earlier_guards import EarlierGuards
+from farm_runtime.bundle.padding import Padding
 from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.records import Record
 
@@ -72,6 +73,7 @@ class Program(Record):
     """All of it is the one function `main`, so the stock runtime can run it."""
     order: Order | None = None
     """The steps outside any body, and the controls between them. None if there is no control."""
+    padding: Padding | None = None
 
     def in_order(self) -> Order:
         return tuple(range(len(self.steps))) if self.order is None else self.order

@@ -1,7 +1,8 @@
 """Runs one variant: its compiled segments on IREE, and its fallback steps on onnxruntime."""
 
+import contextlib
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -11,13 +12,15 @@ from farm_runtime.bundle.calls import number_uses
 from farm_runtime.bundle.control import Barred
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
+from farm_runtime.bundle.padding import Padding
 from farm_runtime.bundle.protos import as_dtype
 from farm_runtime.bundle.segments import Compound, Part, ProgramBlock, Segment, block_of
 from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.engines.device import Device, DeviceTensor, view_behind
 from farm_runtime.engines.iree_module import View
-from farm_runtime.errors import FarmError
+from farm_runtime.errors import FarmError, InputError
 from farm_runtime.forks import cached_property
+from farm_runtime.serving.groups import groups_of, run_groups
 from farm_runtime.serving.guards import Admitted, Guard
 from farm_runtime.serving.in_place import Caches, bound_in_place, successions
 from farm_runtime.serving.lane import Lane
@@ -79,6 +82,9 @@ class Executor:
         self._names = {port.value: port.name for port in self._program.inputs}
         self._seed = next((port.name for port in self._program.inputs if port.is_seed), None)
         self._outputs = [port.value for port in self._program.outputs]
+        # On a GPU, one more call costs more than the padding does.
+        self._padding = self._program.padding if variant.target.is_cpu else None
+        self._admitted_groups: dict[Hashable, Admitted] = {}
 
     def load(self) -> None:
         """Does now what the first call would have to."""
@@ -108,6 +114,45 @@ class Executor:
         """
         _go_on(options)
         feeds = self._seeded(feeds)
+        if self._padding and not in_place:
+            admitted = admitted or self.admit(feeds)
+            with contextlib.suppress(InputError):  # The plain call may take them, or says why not.
+                if results := self._run_unpadded(self._padding, feeds, places, options):
+                    return results
+        return self._run_plain(feeds, admitted, places, options, stay=stay, in_place=in_place)
+
+    def _run_unpadded(
+        self,
+        padding: Padding,
+        feeds: Mapping[str, Any],
+        places: Sequence[int] | None,
+        options: RunOptions | None,
+    ) -> list[Any] | None:
+        if not (groups := groups_of(padding, feeds)):
+            return None
+        ports = self._program.outputs
+        names = [ports[place].name for place in places or range(len(ports))]
+
+        def run(part: Mapping[str, Any]) -> list[Any]:
+            shapes = tuple((name, getattr(given, "shape", None)) for name, given in part.items())
+            if (admitted := self._admitted_groups.get(shapes)) is None:
+                if len(self._admitted_groups) >= _SHORTCUTS_KEPT:
+                    self._admitted_groups.clear()
+                admitted = self._admitted_groups[shapes] = self.admit(part)
+            return self._run_plain(part, admitted, places, options, stay=False, in_place=False)
+
+        return run_groups(padding, feeds, groups, names, run, self._resources.threads())
+
+    def _run_plain(
+        self,
+        feeds: Mapping[str, Any],
+        admitted: Admitted | None,
+        places: Sequence[int] | None,
+        options: RunOptions | None,
+        *,
+        stay: bool,
+        in_place: bool,
+    ) -> list[Any]:
         lanes = self._resources.lanes()
         lane = lanes.take()
         if (

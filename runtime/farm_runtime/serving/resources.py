@@ -16,6 +16,7 @@ from farm_runtime.serving.lane import Lanes
 
 @dataclass
 class _Loaded:
+    threads: int
     modules: dict[str | None, LoadedModule] = field(default_factory=dict)
     lanes: Lanes = field(default_factory=Lanes)
 
@@ -24,14 +25,17 @@ class Resources:
     """A forked child loads the code again, on threads of its own, and goes on using its parent's packed weights."""
 
     def __init__(self, files: BundleFiles, threads: int | None = None, seed: int | None = None) -> None:
-        self.files, self._threads, self.seed = files, threads, seed
+        self.files, self.seed = files, seed
         self._weights = ProcessLocal(lambda: Weights.mapped(files.weights_path))
-        self.fallback = FallbackRunner(files, self._weights.get, lambda: _count(threads), seed)
+        self.fallback = FallbackRunner(files, self._weights.get, self.threads, seed)
         self._packed: Packed = {}
-        self._loaded = ProcessLocal(_Loaded)
+        self._loaded = ProcessLocal(lambda: _Loaded(_count(threads)))
 
     def lanes(self) -> Lanes:
         return self._loaded.get().lanes
+
+    def threads(self) -> int:
+        return self._loaded.get().threads
 
     def module(self, variant: Variant) -> LoadedModule:
         loaded = self._loaded.get()
@@ -44,7 +48,7 @@ class Resources:
     def _load(self, variant: Variant) -> LoadedModule:
         code = self.files.module(variant)
         try:
-            device = open_device(variant.target.driver, _count(self._threads))
+            device = open_device(variant.target.driver, self.threads())
             return LoadedModule(device, code, self._weights.get(), self._packed)
         except (RuntimeError, ValueError, IndexError) as error:
             raise FarmError(
@@ -57,5 +61,5 @@ def first_line(error: Exception) -> str:
 
 
 def _count(threads: int | None) -> int:
-    """Asked when code is loaded, since a forked child may have other cores than its parent."""
+    """Asked in each process, since a forked child may have other cores than its parent."""
     return min(threads, len(allowed_cpus())) if threads else default_threads()

@@ -92,6 +92,7 @@ class Wiring:
             ),
             is_whole=ends_fit and controls_fit and all(step.is_compiled for step in steps),
             order=order,
+            padding=self._prepared.padding,
         )
 
     def _input_symbols(self) -> dict[str, tuple[int, int]]:

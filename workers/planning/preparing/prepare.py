@@ -7,6 +7,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from farm_runtime.bundle.padding import Padding
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.folding import fold_shapes
 from passes.graph.edges import GraphError
@@ -20,6 +21,7 @@ from passes.shards import Use, encapsulate
 from passes.symbolic.bounds import LARGEST_DIM
 from workers.planning.loading.constants import Reads
 from workers.planning.loading.load import Loading, load_graph
+from workers.planning.preparing.padding import once_bound, zero_padding
 from workers.planning.preparing.pins import pin_inputs
 from workers.planning.protocol.failures import InvalidModelError
 from workers.planning.protocol.given import JobBrief, ModelOutline
@@ -33,6 +35,7 @@ class VariantGraph:
     shapes: ShapeAnalysis
     reads: Reads
     branch_inputs: BranchInputs = field(default_factory=BranchInputs)
+    padding: Padding | None = None
     to_enter: dict[ir.Node, str] = field(default_factory=dict)
     """Controls that could not be compiled whole, each with the reason."""
 
@@ -53,8 +56,14 @@ def prepare(
     loading: Loading, job: JobBrief, dims: Mapping[str, int], pins: Mapping[str, float]
 ) -> VariantGraph:
     outline, model, constants, runner = loading.outline, loading.model, loading.constants, loading.runner
+    padding = None
+    if job.padding:
+        with runner.running("zero_padding", model):
+            _reshape_inputs(model.graph, job)
+            padding = zero_padding(model, job)
     with runner.running("bind_dims", model):
         bind_inputs(model, job, dims)
+        padding = padding and once_bound(padding, model.graph)
         if pins:
             pin_inputs(model, job, pins)
             constants.reveal(model)  # What a pinned value is compared with now decides a branch.
@@ -65,7 +74,7 @@ def prepare(
             shapes = fold_shapes(model)
             if widen_float16(model, shapes):  # Before the cuts, so that none of them rounds a value.
                 shapes = fold_shapes(model)
-            return VariantGraph(model, shapes, constants.reads, branch_inputs)
+            return VariantGraph(model, shapes, constants.reads, branch_inputs, padding)
         except GraphError as error:
             raise InvalidModelError(f"{outline.name}: not a valid model: {error}") from None
         except ShapeError as error:

@@ -45,6 +45,7 @@ class JobBrief(Record):
 
     name: str
     input_shapes: dict[str, tuple[int | str, ...]] = {}
+    padding: str | None = None
     place: str = ""
     places_of_dims: dict[str, str] = {}
 

@@ -46,7 +46,9 @@ class Binding:
         for guard in program.guards.sizes:
             self._require(guard)
         outputs, notes = tuple(map(self._output, program.outputs)), tuple(map(self._notes, plan.notes))
-        guards = program.guards.model_copy(update={"nonzero": nonzero_dims(program.steps, notes)})
+        # A session runs the groups of a padded batch at other sizes than these.
+        nonzero = program.guards.nonzero if program.padding else nonzero_dims(program.steps, notes)
+        guards = program.guards.model_copy(update={"nonzero": nonzero})
         program = program.model_copy(update={"inputs": inputs, "outputs": outputs, "guards": guards})
         return plan.model_copy(update={"program": program, "notes": notes, "peak": self._peak(plan.peak)})
 
