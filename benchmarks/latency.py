@@ -122,6 +122,11 @@ def _onnxruntime(model: Path, feeds: Feeds) -> Runner:
 
 
 def _openvino(model: Path, feeds: Feeds) -> Runner:
+    request = openvino_request(model, feeds)
+    return lambda: request.infer(feeds)
+
+
+def openvino_request(model: Path, feeds: Feeds) -> Any:
     """For these very shapes, which is its best case. By default it computes in bfloat16 where the CPU can."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # It then sends nothing.
     openvino = importlib.import_module("openvino")
@@ -129,8 +134,7 @@ def _openvino(model: Path, feeds: Feeds) -> Runner:
     core = openvino.Core()
     graph = core.read_model(model)
     graph.reshape({name: list(array.shape) for name, array in feeds.items()})
-    request = core.compile_model(graph, "CPU").create_infer_request()
-    return lambda: request.infer(feeds)
+    return core.compile_model(graph, "CPU").create_infer_request()
 
 
 PEERS = {"onnxruntime": _onnxruntime, "OpenVINO": _openvino}

@@ -1,4 +1,4 @@
-"""Quantises an image model with onnxruntime's own tool."""
+"""Quantises a model with onnxruntime's own tools."""
 
 from pathlib import Path
 from typing import Any
@@ -34,3 +34,13 @@ def quantise(
         weight_type=quantization.QuantType.QInt8,
     )
     return path
+
+
+def quantise_dynamically(source: Path, path: Path) -> None:
+    """Convolutions stay in float32, which onnxruntime runs faster than its ConvInteger."""
+    from farm_runtime.engines import reference  # noqa: F401  (It switches onnxruntime's telemetry off.)
+    from onnxruntime import quantization  # isort: skip
+
+    model = onnx.load(source)
+    model.graph.ClearField("value_info")  # The tool transposes weights, and trips over their stored shapes.
+    quantization.quantize_dynamic(model, path, op_types_to_quantize=["MatMul", "Gather"], per_channel=True)
