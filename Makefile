@@ -18,6 +18,8 @@ GRAPHS_OF_MODELS := hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx \
 	$(foreach name,bert gpt2 smollm2,$(MODELS)/$(name)-torchscript.onnx $(MODELS)/$(name)-dynamo.onnx) \
 	$(MODELS)/resnet50-dynamo.onnx hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx \
 	hf://onnx-community/Kokoro-82M-v1.0-ONNX/onnx/model.onnx
+SAMPLED := minilm e5 bert mpnet reranker vit
+PRETRAINED := $(SAMPLED:%=$(MODELS)/%-dynamo.onnx)
 COSTS := build/costs
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -29,7 +31,7 @@ CUDA ?= cuda-sm_80
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
 .PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
-.PHONY: test-bad-calls test-ray test-earlier-ray bench-running bench-building bench-passes bench-scaling
+.PHONY: test-bad-calls test-ray test-earlier-ray bench-running bench-precision bench-building bench-passes bench-scaling
 .PHONY: test-cuda test-cuda-build test-cuda-run test-vulkan
 
 demo: $(VENV)/.installed
@@ -119,7 +121,7 @@ test-perfetto: $(VENV)/.installed
 
 # One after another, even under -j: each needs the machine to itself.
 bench:
-	$(MAKE) --jobs 1 --keep-going bench-running bench-building bench-passes bench-scaling
+	$(MAKE) --jobs 1 --keep-going bench-running bench-precision bench-building bench-passes bench-scaling
 
 bench-running: $(VENV)/.installed models $(DECODERS)
 	$(BIN)/pip install --quiet --no-deps openvino onnxruntime-genai  # Without OpenVINO's telemetry package.
@@ -134,6 +136,10 @@ bench-running: $(VENV)/.installed models $(DECODERS)
 		$(BIN)/farm build --quiet $$export/model.onnx -o build/generation \
 			&& $(BIN)/python -m benchmarks.generation $$export build/generation/model || exit; \
 	done
+
+bench-precision: $(VENV)/.installed $(PRETRAINED) $(MODELS)/samples/.written
+	$(BIN)/pip install --quiet --no-deps openvino
+	$(BIN)/python -m benchmarks.precision --models $(MODELS)
 
 bench-building: $(VENV)/.installed models
 	$(BIN)/python -m benchmarks cold changes batch lengths footprint --models $(MODELS) --chart docs/reference/depth.svg
@@ -178,8 +184,14 @@ $(MODELS)/smollm2-int4-3l/model.onnx: | $(EXPORT_VENV)/.installed
 $(MODELS)/whisper-tiny/decoder_model_merged.onnx: | $(OPTIMUM_VENV)/.installed
 	$(OPTIMUM) --model openai/whisper-tiny --task automatic-speech-recognition-with-past $(@D)
 
-$(MODELS)/mpnet-dynamo.onnx: | $(EXPORT_VENV)/.installed
-	$(EXPORT_VENV)/bin/python -m benchmarks.export_models -o $(MODELS) mpnet
+$(PRETRAINED): $(MODELS)/%-dynamo.onnx: | $(EXPORT_VENV)/.installed
+	$(EXPORT_VENV)/bin/python -m benchmarks.export_models -o $(MODELS) $*
+
+$(MODELS)/samples/.written: benchmarks/samples.py | $(EXPORT_VENV)/.installed
+	$(EXPORT_VENV)/bin/pip install --quiet pillow
+	$(EXPORT_VENV)/bin/pip install --quiet --no-deps --upgrade --target build/corpora gensim==4.4.0 scikit-image==0.26.0
+	$(EXPORT_VENV)/bin/python -m benchmarks.samples --corpora build/corpora -o $(@D) $(SAMPLED)
+	touch $@
 
 $(MODELS)/flan-t5-small/decoder_model_merged.onnx: | $(OPTIMUM_VENV)/.installed
 	$(OPTIMUM) --model google/flan-t5-small --task text2text-generation-with-past $(@D)
