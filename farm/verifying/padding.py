@@ -73,7 +73,9 @@ def _executors(resources: Resources, variant: Variant) -> Iterator[Executor]:
         yield Executor(files, variant.model_copy(update={"program": program}), resources=resources)
     steps = tuple(step.model_copy(update={"piece": None}) for step in program.steps)
     program = program.model_copy(update={"steps": steps, "is_whole": False})
-    yield Executor(files, variant.model_copy(update={"program": program, "module": None}), resources=resources)
+    yield Executor(
+        files, variant.model_copy(update={"program": program, "module": None}), resources=resources
+    )
 
 
 def _influence(executor: Executor, padding: Padding, given: Sequence[Feeds]) -> str | None:
