@@ -25,7 +25,7 @@ _MOST_WORKERS = 64
 _SPIN_MICROSECONDS = 20
 """A decoder's kernels for one token are about that short, and a worker that slept would miss much of the next."""
 _NO_REPLAYS = {"vulkan_cached_bda_replay_instances": (0, 16)}
-"""From its second run on, a replayed command buffer can write to the buffers of an earlier call."""
+"""IREE would replay a command buffer that only copies with the buffers of its first call."""
 _ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
 _HOST_VISIBLE = int(runtime.MemoryType.HOST_VISIBLE)

@@ -1,6 +1,8 @@
 """The check of a GPU's code, on Mesa's software driver."""
 
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -71,3 +73,19 @@ shard_task.ShardTask._checker = lose_it
 """
     assert checks(build(lab, software_vulkan(), prelude=losing)) == ["passed_on_host"]
     assert checks(build(lab, software_vulkan())) == ["passed"]
+
+
+def test_code_that_only_copies_is_right_in_every_call(lab):
+    text = "g (float[64] a, float[64] b) => (float[128] y) { y = Concat<axis = 0>(a, b) }"
+    built = build(lab, software_vulkan(), text)
+    program = f"""
+import numpy as np, farm_runtime
+session = farm_runtime.load({str(built.bundle)!r})
+calls = [dict(a=np.full(64, n, np.float32), b=np.full(64, -n, np.float32)) for n in (1, 2, 3)]
+held = [session.run_with_ort_values(None, feeds)[0] for feeds in calls]
+print([each.numpy()[[0, -1]].tolist() for each in held])
+"""
+    said = subprocess.check_output(
+        [sys.executable, "-c", program], text=True, env=os.environ | software_vulkan()
+    )
+    assert (checks(built), said) == (["passed"], "[[1.0, -1.0], [2.0, -2.0], [3.0, -3.0]]\n")

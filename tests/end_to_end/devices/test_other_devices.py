@@ -92,7 +92,10 @@ def test_vulkan_with_odd_sizes_of_bools_and_a_fallback_between_clusters(shop, me
         y = Softmax(turned)
     }"""
     built = shop.build(text, targets="vulkan", variants=[{"n": 5}, {}], options={"opt_out": ["Neg"]})
-    assert [variant.fallback_nodes for variant in built.report.jobs[0].variants] == [1, 1]
+    # IREE reads an input's bytes in whole words, and Mesa gives 0 for the last word of 15. The check must see that.
+    assert [sorted(each.op for each in v.fallbacks) for v in built.report.jobs[0].variants] == [
+        ["Neg", "Where"]
+    ] * 2
     verified = command("verify", built.bundle)
     assert verified.returncode == 0, verified.stdout + verified.stderr
     assert verified.stdout.count("agrees") == 2
