@@ -51,7 +51,9 @@ class Making:
         self._job = await asyncio.to_thread(self._with_files)
         skeleton = await self._context.step("read", self._read)
         made.model = skeleton.provenance
-        staging = _Staging(self._context, desk, skeleton)
+        staging = _Staging(
+            self._context, desk, skeleton, ahead=self._job.options.precision in ("exact", "bf16")
+        )
         try:
             with noting_use() as made.entries:
                 bundle = await self._write(skeleton, staging)
@@ -145,11 +147,11 @@ class Making:
 
 
 class _Staging:
-    """A bundle in the making. Its weights can be copied in the background."""
+    """A bundle in the making. Its weights can be copied in the background, `ahead` of a plan that narrows none."""
 
-    def __init__(self, context: BuildContext, desk: Desk, skeleton: Skeleton) -> None:
+    def __init__(self, context: BuildContext, desk: Desk, skeleton: Skeleton, *, ahead: bool) -> None:
         self.folder = asyncio.ensure_future(desk.stage(skeleton.source.readers))
-        self._context, self._skeleton = context, skeleton
+        self._context, self._skeleton, self._ahead = context, skeleton, ahead
         self._cancelled = threading.Event()
         self._copying: asyncio.Future[WeightArchive] | None = None
 
@@ -164,6 +166,8 @@ class _Staging:
 
     async def _copy(self) -> WeightArchive:
         path = await self.folder / WEIGHTS
-        archive = await self._context.step("copy", lambda: WeightArchive(self._skeleton.weights))
+        archive = await self._context.step(
+            "copy", lambda: WeightArchive(self._skeleton.weights, ahead=self._ahead)
+        )
         await self._context.step("copy", lambda: archive.copy_weights(path, self._cancelled))
         return archive

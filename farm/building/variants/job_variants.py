@@ -123,12 +123,14 @@ def _if_mostly_fallback(job: Job, variant: VariantReport) -> Iterator[str]:
 
 
 def _if_not_narrowed(job: Job, variant: PlannedVariant) -> Iterator[str]:
-    shards, target = variant.report.shards, variant.target
-    if job.options.precision == "bf16" and all(shard.precision == "exact" for shard in shards):
-        why = (
-            "no product was compiled with it" if backend.has_bfloats(target) else "its target lacks bfloat16"
-        )
-        yield f"{job.name}: precision=bf16 changes nothing in variant {variant.report}, because {why}"
+    precision, target = job.options.precision, variant.target
+    if precision in ("bf16", "int8") and all(shard.precision == "exact" for shard in variant.report.shards):
+        why = "no product was compiled with it"
+        if precision == "bf16" and not backend.has_bfloats(target):
+            why = "its target lacks bfloat16"
+        elif not (job.options.data_tiling and backend.has_kernels(target)):
+            why = "it needs the farm's own kernels, and so data_tiling and a CPU with AVX2 or NEON"
+        yield f"{job.name}: precision={precision} changes nothing in variant {variant.report}, because {why}"
 
 
 def _if_padding_stays(job: Job, variant: PlannedVariant) -> Iterator[str]:
