@@ -17,7 +17,7 @@ from farm_runtime.errors import FarmError
 from farm_runtime.serving.choice import why_not_here
 from farm_runtime.serving.executor import Executor
 from farm_runtime.serving.feeds import why_unfit
-from farm_runtime.serving.groups import Feeds, Group, run_groups
+from farm_runtime.serving.groups import Feeds, Group, Schedule, run_groups
 from farm_runtime.serving.resources import Resources
 from workers.check.compare import TOLERANCES
 
@@ -96,7 +96,7 @@ def _influence(executor: Executor, padding: Padding, given: Sequence[Feeds]) -> 
     groups = alone if padding.splits else [Group(slice(None), max(lengths))]
     how = "taking each row alone, with no padding," if padding.splits else "cutting the padding off"
     try:
-        change = _change(names, run_groups(padding, feeds, groups, names, executor.run), plain)
+        change = _change(names, run_groups(padding, feeds, Schedule(groups), names, executor.run), plain)
     except (FarmError, ValueError) as error:
         return f"{how} fails: {error}"
     return change and f"{how} changes {change}"

@@ -20,7 +20,7 @@ from farm_runtime.engines.device import Device, DeviceTensor, view_behind
 from farm_runtime.engines.iree_module import View
 from farm_runtime.errors import FarmError, InputError
 from farm_runtime.forks import cached_property
-from farm_runtime.serving.groups import groups_of, run_groups
+from farm_runtime.serving.groups import run_groups, schedule_of
 from farm_runtime.serving.guards import Admitted, Guard
 from farm_runtime.serving.in_place import Caches, bound_in_place, successions
 from farm_runtime.serving.lane import Lane
@@ -90,6 +90,8 @@ class Executor:
         """Does now what the first call would have to."""
         if self.variant.module:
             self._resources.module(self.variant)
+        if self._padding and self._threads_for_groups() > 1:
+            self._single_threaded.load()
         for step in self._program.steps:
             if not step.piece:
                 self.fallback.load(step)
@@ -128,20 +130,33 @@ class Executor:
         places: Sequence[int] | None,
         options: RunOptions | None,
     ) -> list[Any] | None:
-        if not (groups := groups_of(padding, feeds)):
+        if not (schedule := schedule_of(padding, feeds, self._threads_for_groups())):
             return None
-        ports = self._program.outputs
+        ports, executor = self._program.outputs, self._twin() if schedule.is_single_threaded else self
         names = [ports[place].name for place in places or range(len(ports))]
+        return run_groups(padding, feeds, schedule, names, partial(executor._run_group, places, options))
 
-        def run(part: Mapping[str, Any]) -> list[Any]:
-            shapes = tuple((name, getattr(given, "shape", None)) for name, given in part.items())
-            if (admitted := self._admitted_groups.get(shapes)) is None:
-                if len(self._admitted_groups) >= _SHORTCUTS_KEPT:
-                    self._admitted_groups.clear()
-                admitted = self._admitted_groups[shapes] = self.admit(part)
-            return self._run_plain(part, admitted, places, options, stay=False, in_place=False)
+    def _threads_for_groups(self) -> int:
+        """Steps on onnxruntime have threads of their own, and would pack their weights again for a twin."""
+        return self._resources.threads() if self._program.is_whole and self.variant.module else 1
 
-        return run_groups(padding, feeds, groups, names, run, self._resources.threads())
+    def _twin(self) -> "Executor":
+        self._resources.module(self.variant)
+        return self._single_threaded
+
+    @cached_property
+    def _single_threaded(self) -> "Executor":
+        return Executor(self._resources.files, self.variant, resources=self._resources.single_threaded)
+
+    def _run_group(
+        self, places: Sequence[int] | None, options: RunOptions | None, feeds: Mapping[str, Any]
+    ) -> list[Any]:
+        shapes = tuple((name, getattr(given, "shape", None)) for name, given in feeds.items())
+        if (admitted := self._admitted_groups.get(shapes)) is None:
+            if len(self._admitted_groups) >= _SHORTCUTS_KEPT:
+                self._admitted_groups.clear()
+            admitted = self._admitted_groups[shapes] = self.admit(feeds)
+        return self._run_plain(feeds, admitted, places, options, stay=False, in_place=False)
 
     def _run_plain(
         self,

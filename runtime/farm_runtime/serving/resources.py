@@ -9,7 +9,7 @@ from farm_runtime.engines.device import open_device
 from farm_runtime.engines.iree_module import LoadedModule, Packed
 from farm_runtime.engines.weights import Weights
 from farm_runtime.errors import FarmError
-from farm_runtime.forks import ProcessLocal
+from farm_runtime.forks import ProcessLocal, cached_property
 from farm_runtime.serving.fallback import FallbackRunner
 from farm_runtime.serving.lane import Lanes
 
@@ -36,6 +36,13 @@ class Resources:
 
     def threads(self) -> int:
         return self._loaded.get().threads
+
+    @cached_property
+    def single_threaded(self) -> "Resources":
+        """For calls that compute on their own thread. They share the packed weights, so load a module here first."""
+        twin = Resources(self.files, 1, self.seed)
+        twin._weights, twin._packed = self._weights, self._packed
+        return twin
 
     def module(self, variant: Variant) -> LoadedModule:
         loaded = self._loaded.get()

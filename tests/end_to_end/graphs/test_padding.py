@@ -1,5 +1,7 @@
 """A job with `padding` gives the model's results at real tokens and zeros elsewhere, and skips what it can."""
 
+import threading
+
 import numpy as np
 import onnx
 import pytest
@@ -85,7 +87,7 @@ def compiled(tmp_path_factory):
 
 
 def test_rows_run_in_groups_of_like_length_even_where_the_job_fixes_the_sizes(compiled, calls):
-    assert_right(compiled, batch(), compiled.run(**batch()))
+    assert_right(compiled, batch(), farm.load(compiled.bundle, threads=1).run(None, batch()))
     assert sorted(calls) == [(3, 4), (3, 40)]
     with pytest.raises(InputError, match=r"got shape \[6, 47\]"):
         compiled.run(**batch(length=47))
@@ -122,10 +124,25 @@ def test_bound_memory_and_chosen_outputs(compiled):
     assert_right(compiled, feeds, [hidden, pooled, heed])
 
 
-def test_groups_that_run_at_once_give_the_same(compiled, monkeypatch):
-    monkeypatch.setattr("farm_runtime.serving.resources.Resources.threads", lambda _: 2)
-    monkeypatch.setattr(groups, "_THREADS_OF_A_GROUP", 1)
+@pytest.mark.parametrize(("threads", "gain"), [(2, 9), (4, 0)], ids=["on a thread each", "on the pool"])
+def test_groups_that_run_at_once_give_the_same(compiled, monkeypatch, threads, gain):
+    monkeypatch.setattr(Executor, "_threads_for_groups", lambda _: threads)
+    monkeypatch.setattr(groups, "_GAIN_OF_ONE_THREAD", gain)
     assert_right(compiled, batch(), compiled.run(**batch()))
+
+
+def test_an_error_on_another_thread_reaches_the_caller(compiled, monkeypatch):
+    def fail(*_):
+        if threading.current_thread() is not caller:
+            has_failed.set()
+            raise MemoryError
+        assert has_failed.wait(60)
+
+    caller, has_failed = threading.current_thread(), threading.Event()
+    monkeypatch.setattr(Executor, "_threads_for_groups", lambda _: 4)
+    monkeypatch.setattr(Executor, "_run_group", fail)
+    with pytest.raises(MemoryError):
+        compiled.run(**batch())
 
 
 def test_an_export_keeps_the_zeros(compiled, tmp_path):
