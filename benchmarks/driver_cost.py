@@ -1,9 +1,10 @@
 """What each further job costs the driver and its relay.
 
-    python -m benchmarks.driver_cost
+    python -m benchmarks.driver_cost [--private]
 
 The jobs are 30-layer decoders that share nothing: each has a file, a vocabulary and a length of its own. A small and a
 large batch are built cold, and the difference in CPU time is divided by the difference in jobs.
+Without --private, the jobs have `share_weights`, and the exit status is 1 if one costs the two over 40 ms.
 """
 
 import argparse
@@ -14,39 +15,35 @@ import sys
 import tempfile
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from benchmarks.decoder import write_decoder
+from benchmarks.standing_ray import standing_ray
 
 _LAYERS = 30
 _FEW = 6
+_MOST_SECONDS = 0.04
 
 _MEASURED_BUILD = """
 import json, resource, sys, time
 import psutil
 import farm
 from farm.dispatch.dispatcher import Dispatcher
-from farm.output.weights import WeightArchive
 
-spent = {"copying": 0.0}
-copy, close = WeightArchive.copy_weights, Dispatcher.close
-
-def timed_copy(*arguments):
-    start = time.thread_time()
-    copy(*arguments)
-    spent["copying"] += time.thread_time() - start
+spent, close = {}, Dispatcher.close
 
 async def measured_close(self):
     spent["relay"] = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-    spent["linker"] = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    spent["driver"] = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     await close(self)
 
-WeightArchive.copy_weights, Dispatcher.close = timed_copy, measured_close
-report = farm.build(sys.argv[1], output="out", cache="cache")
-assert report.ok and report.cache_hits == 0 and all(job.variants[0].fallback_nodes == 0 for job in report.jobs)
-driver = time.process_time() - spent["copying"]
-print(json.dumps({**spent, "driver": driver, "workers": report.core_usage.cpu_seconds}))
+Dispatcher.close = measured_close
+report = farm.build("jobs.yaml", output="out", **json.loads(sys.argv[1]))
+assert report.ok and all(job.variants[0].fallback_nodes == 0 for job in report.jobs)
+spent["driver"] += time.process_time()
+print(json.dumps({**spent, "workers": report.core_usage.cpu_seconds}))
 """
 
 
@@ -55,20 +52,17 @@ class Cost:
     """In seconds of CPU time."""
 
     driver: float
+    """With its threads, and the linker where it runs one."""
     relay: float
-    linker: float
-    """IREE's serialiser, where the driver runs it. It is not counted as the driver's."""
     workers: float
-    copying: float
-    """Of the weights, by the driver. It is not counted as the driver's either."""
 
     @property
     def own(self) -> float:
         return self.driver + self.relay
 
-    def row(self) -> str:
-        parts = (self.driver, self.relay, self.own, self.copying, self.linker, self.workers)
-        return f"| {' | '.join(f'{1000 * seconds:,.0f} ms' for seconds in parts)} |"
+    def table(self) -> str:
+        cells = (f"{1000 * seconds:,.0f} ms" for seconds in (self.driver, self.relay, self.own, self.workers))
+        return f"| Driver | Relay | Both | Workers |\n|---|---|---|---|\n| {' | '.join(cells)} |"
 
 
 def write_jobs(folder: Path, count: int) -> list[dict[str, object]]:
@@ -84,23 +78,19 @@ def write_jobs(folder: Path, count: int) -> list[dict[str, object]]:
     ]
 
 
-def further_job(jobs: list[dict[str, object]], report: Path) -> Cost:
-    """Leaves the large batch's report at `report`."""
-    few, many = (astuple(_batch(batch, report)) for batch in (jobs[:_FEW], jobs))
+def further_job(manifest: dict[str, Any], folder: Path, **keywords: str) -> Cost:
+    """`keywords` are for `farm.build`. The large batch's manifest and output are left in `folder`/many."""
+    jobs = manifest["jobs"]
+    few = astuple(_batch(manifest | {"jobs": jobs[:_FEW]}, folder / "few", keywords))
+    many = astuple(_batch(manifest, folder / "many", keywords))
     return Cost(*((more - less) / (len(jobs) - _FEW) for less, more in zip(few, many, strict=True)))
 
 
-def _batch(jobs: list[dict[str, object]], report: Path) -> Cost:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "jobs.yaml").write_text(yaml.safe_dump({"jobs": jobs}))
-        done = subprocess.run(
-            [sys.executable, "-c", _MEASURED_BUILD, "jobs.yaml"],
-            cwd=folder,
-            stdout=subprocess.PIPE,
-            check=True,
-        )
-        shutil.copy(Path(folder, "out/report.json"), report)
-    return Cost(**json.loads(done.stdout))
+def _batch(manifest: dict[str, Any], folder: Path, keywords: dict[str, str]) -> Cost:
+    folder.mkdir()
+    (folder / "jobs.yaml").write_text(yaml.safe_dump(manifest))
+    command = [sys.executable, "-c", _MEASURED_BUILD, json.dumps(keywords)]
+    return Cost(**json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout))
 
 
 def main() -> None:
@@ -109,15 +99,21 @@ def main() -> None:
     parser.add_argument(
         "--keep", type=Path, help="a folder to write report.json and job-ms in, for benchmarks.scheduling"
     )
+    parser.add_argument("--private", action="store_true", help="keep the weights on the driver")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="farm-bench-") as scratch:
-        jobs = write_jobs(Path(scratch), arguments.jobs)
-        keep = arguments.keep or Path(scratch)
-        keep.mkdir(parents=True, exist_ok=True)
-        cost = further_job(jobs, keep / "report.json")
-        (keep / "job-ms").write_text(f"{1000 * (cost.own + cost.copying):.0f}")
-    print("| Driver | Relay | Both | Copying weights | Linker on the driver | Workers |")
-    print(f"|{'---|' * 6}", cost.row(), sep="\n")
+    with tempfile.TemporaryDirectory(prefix="farm-bench-") as name, standing_ray() as address:
+        scratch, options = Path(name), {"share_weights": not arguments.private}
+        manifest = {"jobs": write_jobs(scratch, arguments.jobs), "options": options}
+        cost = further_job(manifest, scratch, cache="cache", address=address)
+        if json.loads((report := scratch / "many/out/report.json").read_text())["cache_hits"]:
+            raise SystemExit("the jobs shared work")
+        if keep := arguments.keep:
+            keep.mkdir(parents=True, exist_ok=True)
+            shutil.copy(report, keep)
+            (keep / "job-ms").write_text(f"{1000 * cost.own:.0f}")
+    print(cost.table())
+    if cost.own > _MOST_SECONDS and not arguments.private:
+        raise SystemExit(f"that is more than {1000 * _MOST_SECONDS:.0f} ms")
 
 
 if __name__ == "__main__":
