@@ -20,7 +20,6 @@ from typing import Any
 import yaml
 
 from benchmarks.decoder import write_decoder
-from benchmarks.standing_ray import standing_ray
 
 _LAYERS = 30
 _FEW = 6
@@ -101,10 +100,10 @@ def main() -> None:
     )
     parser.add_argument("--private", action="store_true", help="keep the weights on the driver")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="farm-bench-") as name, standing_ray() as address:
+    with tempfile.TemporaryDirectory(prefix="farm-bench-") as name:
         scratch, options = Path(name), {"share_weights": not arguments.private}
         manifest = {"jobs": write_jobs(scratch, arguments.jobs), "options": options}
-        cost = further_job(manifest, scratch, cache="cache", address=address)
+        cost = further_job(manifest, scratch, cache="cache")
         if json.loads((report := scratch / "many/out/report.json").read_text())["cache_hits"]:
             raise SystemExit("the jobs shared work")
         if keep := arguments.keep:

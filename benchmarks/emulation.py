@@ -2,61 +2,54 @@
 
     python -m benchmarks.emulation [--jobs 600] [--nodes 4] [--cores 16]
 
-A few 30-layer decoders are built for real, and each task's answer and CPU time are recorded. The batch is made of
-copies of them. Each copy has a compiler flag of its own, which changes every key and no code, so they share no work.
+A few 30-layer decoders are built for real with `share_weights`, and all that their jobs and shards said and took is
+recorded. The batch is made of copies of them, each with keys of its own, so that they share no work.
 Exits 1 if the slots are less than 85% busy from the first task's start to the last one's end.
 """
 
 import argparse
 import contextlib
+import io
 import itertools
-import math
 import tempfile
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import msgpack
 import yaml
 
 import farm
 from benchmarks import replay
 from benchmarks.decoder import write_decoder
 from benchmarks.standing_ray import many_nodes
+from farm.building.away.commission import Commission
 from farm.dispatch import dispatcher
 from farm.dispatch.connection import Connection
 from farm.reporting.report import Report
-from workers.messages.results import Result
 
 LEAST_BUSY = 0.85
 _LAYERS = 30
-_WIDTH = 64
-"""Each bundle gets a copy of the weights, and the batch must fit on a disk."""
+_WIDTH = 128
 _LENGTHS = (32, 64, 128)
-_RECORDED_JOBS = 12
-"""The driver plans and links the first few itself. Of the others, every model must have one."""
 _NODE_SETTINGS = {"RAY_worker_niceness": "0", "RAY_worker_register_timeout_seconds": "600"}
 _SECONDS_TO_START_WORKERS = 900
-
-Recording = dict[str, tuple[str, bytes]]
 
 
 def build_copies(models: Sequence[Path], count: int, folder: Path, address: str) -> Report:
     jobs = [
-        {
-            "name": f"job{number}",
-            "model": str(model),
-            "dims": {"batch_size": 1, "sequence_length": length},
-            "options": {"compiler_flags": [f"--mlir-elide-resource-strings-if-larger={10**9 + number}"]},
-        }
+        {"name": f"job{number}", "model": str(model), "dims": {"batch_size": 1, "sequence_length": length}}
         for number, (model, length) in zip(range(count), itertools.cycle(zip(models, _LENGTHS, strict=True)))
     ]
     folder.mkdir()
-    (folder / "jobs.yaml").write_text(yaml.safe_dump({"jobs": jobs}))
+    (folder / "jobs.yaml").write_text(yaml.safe_dump({"jobs": jobs, "options": {"share_weights": True}}))
     report = farm.build(folder / "jobs.yaml", output=folder / "out", cache=folder / "cache", address=address)
     if failed := [job for job in report.jobs if job.error or job.variants[0].fallback_nodes]:
         raise SystemExit(f"{failed[0].name} was not compiled: {failed[0].error}")
-    if report.cache_hits or report.links != count:
+    compiles = sum(record.task == "compile" for record in report.core_usage.records)
+    if compiles != sum(len(job.variants[0].shards) for job in report.jobs) or report.links != count:
         raise SystemExit("the jobs shared work")
     if not all(farm.verify(folder / "out" / job.name).ok for job in report.jobs[-len(models) :]):
         raise SystemExit("a bundle differs from onnxruntime")
@@ -64,28 +57,41 @@ def build_copies(models: Sequence[Path], count: int, folder: Path, address: str)
 
 
 @contextlib.contextmanager
-def recorded() -> Iterator[Recording]:
-    """Fills with what the workers answer. Of the copies of a task, it keeps the quickest."""
-    recording: Recording = {}
-    subjects: dict[int, tuple[str, str]] = {}
-    least: dict[str, float] = {}
+def recorded(output: Path) -> Iterator[tuple[dict[str, bytes], dict[str, Any]]]:
+    """Fills with what `replay.install` takes, for a build into `output`."""
+    shards: dict[str, bytes] = {}
+    jobs: dict[str, Any] = {}
+    subjects: dict[int, str] = {}
+    scripts: dict[int, list[Any]] = {}
+    unpackers: defaultdict[int, Any] = defaultdict(lambda: msgpack.Unpacker(max_buffer_size=0))
 
     class Tapped(Connection):
         def send(self, **message: Any) -> None:
             if "run" in message:
                 subjects[message["run"]] = replay.subject(message["payload"])
+            for line, data in message.get("parts", ()):
+                said = list(msgpack.Unpacker(io.BytesIO(data), max_buffer_size=0))
+                if line in scripts:
+                    scripts[line] += [ticket for ticket, *_ in said if ticket is not None]
+                else:
+                    job = Commission.unpack(said[0]).order.job
+                    jobs[job.model] = {
+                        "bundle": str(output / job.name),
+                        "script": scripts.setdefault(line, []),
+                    }
             super().send(**message)
 
         async def messages(self) -> AsyncIterator[dict[str, Any]]:
             async for message in super().messages():
-                if "done" in message and (usage := Result.unpack(message["payload"]).usage):
-                    about, prefix = subjects[message["done"]]
-                    if usage.cpu_seconds < least.get(about, math.inf):
-                        recording[about], least[about] = (prefix, message["payload"]), usage.cpu_seconds
+                if "done" in message:
+                    shards[subjects[message["done"]]] = message["payload"]
+                for line, data in message.get("heard", ()):
+                    unpackers[line].feed(data)
+                    scripts[line] += filter(None, [list(unpackers[line])])
                 yield message
 
     with mock.patch.object(dispatcher, "Connection", Tapped):
-        yield recording
+        yield shards, jobs
 
 
 @contextlib.contextmanager
@@ -96,6 +102,8 @@ def emulated_cluster(nodes: int, cores: int, stand_in: Path) -> Iterator[str]:
         async def messages(self) -> AsyncIterator[dict[str, Any]]:
             messages = super().messages()
             listing = await anext(messages)
+            for number, node in enumerate(listing.get("nodes", ())):  # Each workshop takes a worker too.
+                self.send(tell=node["id"], parts=[(-1 - number, b"")])
             slots = [node["id"] for node in listing.get("nodes", ()) for _ in range(node["cores"])]
             for number, node in enumerate(slots):
                 self.send(run=-1 - number, node=node, payload=b"%d" % len(slots))
@@ -145,9 +153,9 @@ def main() -> None:
             write_decoder(scratch / f"model{n}.onnx", _LAYERS, width=_WIDTH, vocabulary=512 + n, seed=n)
             for n in range(len(_LENGTHS))
         ]
-        with recorded() as recording:
-            build_copies(models, _RECORDED_JOBS, scratch / "real", "local")
-        replay.install(scratch / "stand-in", recording)
+        with recorded(scratch / "real/out") as recording:
+            build_copies(models, len(models), scratch / "real", "local")
+        replay.install(scratch / "stand-in", *recording)
         with emulated_cluster(arguments.nodes, arguments.cores, scratch / "stand-in") as address:
             report = build_copies(models, arguments.jobs, scratch / "emulated", address)
     print(describe(report))

@@ -41,7 +41,9 @@ def seconds_unchanged(folder: Path, cache: Path, address: str) -> float:
     """Of the whole command."""
     places = ["-o", "out", "--cache", str(cache), "--address", address]
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "farm", "build", "-q", "jobs.yaml", *places], cwd=folder, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "farm", "build", "-q", "jobs.yaml", *places], cwd=folder, check=True
+    )
     seconds = time.perf_counter() - start
     jobs = json.loads((folder / "out/report.json").read_text())["jobs"]
     if not all(job["unchanged"] and len(job["variants"][0]["gates"]) == 2 for job in jobs):
@@ -65,12 +67,17 @@ def main() -> None:
                 "expect": {"max_relative_error": 1e-4, "min_cosine": 0.9999},
                 "options": {"share_weights": True},
             },
-            "jobs": [{"model": str(write_fine_tune(base, scratch / f"job{n}.onnx", n))} for n in range(arguments.jobs)],
+            "jobs": [
+                {"model": str(write_fine_tune(base, scratch / f"job{n}.onnx", n))}
+                for n in range(arguments.jobs)
+            ],
         }
         cost = further_job(manifest, scratch, cache=str(cache), address=address)
         runs = [seconds_unchanged(scratch / "many", cache, address) for _ in range(_UNCHANGED_RUNS)]
     share, unchanged = cost.own / (cost.own + cost.workers), statistics.median(runs)
-    print(cost.table(), f"\nThe driver and its relay spend {share:.1%} of a further job's CPU time.", sep="\n")
+    print(
+        cost.table(), f"\nThe driver and its relay spend {share:.1%} of a further job's CPU time.", sep="\n"
+    )
     print(f"With nothing changed, the build takes {unchanged:.2f} s ({min(runs):.2f}-{max(runs):.2f}).")
     if share >= _MOST_SHARE or unchanged >= _MOST_UNCHANGED_SECONDS:
         raise SystemExit("a target is missed")

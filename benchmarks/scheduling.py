@@ -115,16 +115,21 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 
 
 def measured_jobs(reports: Sequence[Path]) -> list[Job]:
-    """A task lasts its CPU time, since a slot is one core. Shards that follow one another are a stage."""
+    """A task lasts its CPU time, since a slot is one core. Shards that follow one another are a stage.
+
+    A job's own steps that follow one another are one task, since it keeps its slot between them.
+    """
     jobs: defaultdict[tuple[Path, str], Job] = defaultdict(list)
     for path in reports:
         for record in sorted(json.loads(path.read_text())["core_usage"]["records"], key=lambda r: r["start"]):
             job, seconds = jobs[path, record["job"]], record["cpu_seconds"]
-            task = Task(seconds, seconds, is_urgent=record["task"] in ("plan", "link"))
-            if job and not task.is_urgent and not job[-1][0].is_urgent:
-                job[-1].append(task)
-            else:
+            task = Task(seconds, seconds, is_urgent=not record["shard"])
+            if not job or task.is_urgent != job[-1][0].is_urgent:
                 job.append([task])
+            elif task.is_urgent:
+                job[-1] = [Task(seconds := seconds + job[-1][0].seconds, seconds, is_urgent=True)]
+            else:
+                job[-1].append(task)
     return list(jobs.values())
 
 

@@ -75,11 +75,14 @@ class Memo:
 
         With `afresh`, nothing is looked up. Without `waits`, it is for `make` to do equal work once.
         """
-        async with contextlib.AsyncExitStack() as claims:
-            # In one order for all callers, or two could wait for each other.
-            for key in sorted({each.key for each in lookups.values() if waits}, key=lambda key: key.digest):
-                await claims.enter_async_context(self._shelf.claim(key))
+        with contextlib.ExitStack() as claims:
+            # All at one moment, so that no two callers can wait for each other.
+            keys = {each.key for each in lookups.values() if waits}
+            others = [claims.enter_context(self._shelf.claim(key)) for key in keys]
             found = {} if afresh else await self._find(lookups)
+            # If the other job keeps no result, all who waited for it make their own.
+            if len(found) < len(lookups) and any([await outwait() for outwait in others]) and not afresh:
+                found = await self._find(lookups)
             if len(found) == len(lookups):
                 return found
             made = await make(found)

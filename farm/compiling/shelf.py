@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import Awaitable, Callable, Iterator
 
 from farm.cache import Cache, Key
 
 _REMEMBERED_KINDS = ("code", "verdict", "size", "tuning")
 """What only a worker can make again."""
 _REMEMBERED_BYTES = 16 << 20
+
+
+Outwait = Callable[[], Awaitable[bool]]
+"""Waits until the job that has the claim has kept its result, or given up. False if it is this job."""
 
 
 class Shelf(ABC):
@@ -21,8 +25,8 @@ class Shelf(ABC):
     def write(self, key: Key, packed: bytes) -> Awaitable[None]: ...
 
     @abstractmethod
-    def claim(self, key: Key) -> contextlib.AbstractAsyncContextManager[None]:
-        """Waits for a job that is already making this result. If that keeps none, all who waited make their own."""
+    def claim(self, key: Key) -> contextlib.AbstractContextManager[Outwait]:
+        """Says that this job will make the result if it is missing, unless another has said so first."""
 
     def recall(self, key: Key) -> bytes | None:
         """What was written a moment ago, if that can be told without waiting."""
@@ -62,14 +66,13 @@ class CacheShelf(Shelf):
     def is_claimed(self, key: Key) -> bool:
         return key in self._being_made
 
-    @contextlib.asynccontextmanager
-    async def claim(self, key: Key) -> AsyncIterator[None]:
+    @contextlib.contextmanager
+    def claim(self, key: Key) -> Iterator[Outwait]:
         if first := self._being_made.get(key):
-            await first.wait()
-            yield
+            yield first.wait
             return
         self._being_made[key] = asyncio.Event()
         try:
-            yield
+            yield lambda: asyncio.sleep(0, False)
         finally:
             self._being_made.pop(key).set()

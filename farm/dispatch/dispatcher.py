@@ -373,8 +373,13 @@ class Dispatcher:
             self._connection.send(run=ticket, node=node.id, payload=payload)
         else:
             task.future.set_result(Done(Result(), node, run.slot, _share(node, work)))
+            self._tell_of_loan(node, 1)
             work.lent_until.add_done_callback(lambda _: self._take_back(ticket))
         self._listener(TaskStarted(next(iter(task.jobs), ""), run.slot, work.label))
+
+    def _tell_of_loan(self, node: Node, change: int) -> None:
+        if not self.is_private:
+            self.prepare().send(lent=change, node=node.id)
 
     def _take_back(self, ticket: int) -> None:
         if ticket in self._runs:
@@ -452,6 +457,8 @@ class Dispatcher:
         run = self._runs.pop(ticket)
         self._waiting.pop(ticket, None)
         run.deadline.cancel()
+        if run.task.work.lent_until:
+            self._tell_of_loan(run.node, -1)
         self._placement.vacate(run.node, run.slot)
         self._listener(TaskEnded(run.slot))
         if not run.node.busy and run.node in self._reserved:

@@ -4,7 +4,7 @@ As a process of its own, it starts Ray while the driver plans, leaves the enviro
 any Ray of the calling program as they were, and cleans up even after the driver is killed with -9.
 
     from the driver    {start: true}    {run: id, node, payload}    {cancel: id}    {backlog: cores}
-                       {tell: node, parts: [[line, bytes]]}
+                       {tell: node, parts: [[line, bytes]]}    {lent: 1 or -1, node}
     to the driver      {nodes: [{id, host, cores, taken}], waiting: [id], join: {address, environment}}
                        {done: id, payload}    {lost: id, reason, for_memory}    {unfit: id, reason}
                        {heard: [[line, bytes]]}    {cut: node, reason}    {stalled: reason}    {fatal: reason}
@@ -35,6 +35,7 @@ import msgpack
 import psutil
 
 from farm.dispatch.census import Survey
+from farm.dispatch.holds import Holds
 from farm.dispatch.lean_ray import make_lean
 from farm.dispatch.ray_internals import require_known_release
 from farm.dispatch.ray_settings import QUIET, make_private
@@ -90,6 +91,7 @@ class Relay:
         self._services: dict[str, int] = {}
         """The pids of the processes that a private Ray cannot do without."""
         self._backlog = 0
+        self._holds = Holds(self._tenancy)
         self._switchboard = Switchboard(lambda call: self._inbox.put({"call": call}), self._send, self._cut)
 
     def serve(self) -> NoReturn:
@@ -180,6 +182,7 @@ class Relay:
                 self._report_nodes()
                 if self._tenancy:
                     self._tenancy.request(self._backlog)
+                    self._holds.catch_up()
                 next_poll = time.monotonic() + _POLL_SECONDS
             self._switchboard.listen()
             with contextlib.suppress(queue.Empty):
@@ -192,6 +195,8 @@ class Relay:
         for name, pid in self._services.items():
             if has_exited(pid):
                 raise FarmError(f"its {name} process ended; is the machine out of memory, or /tmp full?")
+        if self._reported and not self._tenancy:  # A private Ray's one node stays as it is.
+            return
         alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
         cores = {id_: int(node["Resources"].get("CPU", 0)) for id_, node in alive.items()}
         survey = self._tenancy.survey(cores) if self._tenancy else Survey(dict.fromkeys(cores, 0), [])
@@ -222,6 +227,7 @@ class Relay:
     def _obey(self, message: dict[str, Any]) -> None:
         if "run" in message:
             ticket, node = message["run"], message["node"]
+            self._holds.make_room(node)
             cpus = 0 if message.get("is_free") else 1
             mark = self._tenancy.sent(ticket, node) if self._tenancy and cpus else None
             self._running[ticket] = result = self._submit(node, message["payload"], mark, cpus)
@@ -231,6 +237,8 @@ class Relay:
             self._send(**message)
         elif "tell" in message:
             self._switchboard.tell(message["tell"], message["parts"])
+        elif "lent" in message:
+            self._holds.lent[message["node"]] += message["lent"]
         elif "call" in message:
             message["call"]()
         elif "cancel" in message:

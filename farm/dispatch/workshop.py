@@ -15,6 +15,8 @@ import msgpack
 
 _COMMAND = (sys.executable, "-P", "-m", "farm.building.away.process")
 _READ_BYTES = 1 << 22
+_SECONDS_TO_GATHER = 0.001
+"""More often follows at once, such as the end of the line after its last words."""
 
 
 class Workshop:
@@ -43,6 +45,7 @@ class Workshop:
             if not waits:
                 return None
             self._changed.wait_for(lambda: self._heard)
+            self._changed.wait_for(lambda: False, _SECONDS_TO_GATHER)
             heard, self._heard = self._heard, []
         packed: bytes = msgpack.packb(heard)
         return packed

@@ -59,7 +59,7 @@ class FakeRay:
         elif "cancel" in message:
             self.cancelled.append(message["cancel"])
             self._running[message["cancel"]].cancel()
-        else:
+        elif "backlog" in message:
             self.backlogs.append(message["backlog"])
 
     async def _run(self, run, node, payload, is_free=False):

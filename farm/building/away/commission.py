@@ -44,6 +44,8 @@ class LentModel(Record):
     is_on_hub: bool
     readers: Readers
     file: Stamp
+    folder: Stamp | None
+    """That the file and its external data lie in, unless it is from the Hub."""
 
 
 class Slot(Record):

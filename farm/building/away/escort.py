@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import os
 import uuid
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from farm.building.away.commission import (
     Trouble,
     UnfitWorkerError,
 )
+from farm.building.away.read_ahead import ReadAhead
 from farm.building.job.desk import DriverDesk
 from farm.building.job.order import JobOrder
 from farm.cache import Key
@@ -29,6 +31,7 @@ from farm.compiling import keys
 from farm.compiling.driver_context import DriverContext
 from farm.compiling.ledger import shard_id
 from farm.compiling.memo import noting_use
+from farm.compiling.shelf import Outwait
 from farm.dispatch.work import Work
 from farm.model.access import Readers
 from farm.model.source import Source
@@ -40,6 +43,8 @@ from farm_runtime.bundle.target import Target
 from workers.messages.requests import Request
 
 _PlainKey = tuple[str, Mapping[str, str]]
+_ANSWERED_TOGETHER = {"claim": "look-up", "read": "look-up", "stage": "look-up", "compile": "compile"}
+"""A job can seldom go on before it has all its answers of a kind, and each message is a call through Ray."""
 
 
 class JobLostError(Exception):
@@ -49,7 +54,8 @@ class JobLostError(Exception):
 class Escort:
     """Each method that starts with `on_` answers the calls with that verb."""
 
-    def __init__(self, context: DriverContext, desk: DriverDesk, order: JobOrder) -> None:
+    def __init__(self, context: DriverContext, ahead: ReadAhead, desk: DriverDesk, order: JobOrder) -> None:
+        self._ahead, self._first_read = ahead, list[Key]()
         self._context, self._desk, self._order, self._job = context, desk, order, order.job
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[Outcome] = self._loop.create_future()
@@ -57,9 +63,10 @@ class Escort:
         self._unpacker, self._has_spoken = msgpack.Unpacker(max_buffer_size=0), False
         self._answering: set[asyncio.Task[None]] = set()
         self._writes: list[asyncio.Future[None]] = []
-        self._claims: dict[Key, contextlib.AsyncExitStack] = {}
+        self._claims: dict[int, tuple[contextlib.ExitStack, Outwait]] = {}
+        self._unanswered: Counter[str] = Counter()
+        self._unsent, self._is_urgent, self._is_alone = bytearray(), False, False
         self._lent: set[str] = set()
-        self._is_settled = True
         self.node: Node | None = None
 
     async def run(self, nodes: frozenset[str], *, wants_all: bool) -> Outcome:
@@ -68,7 +75,8 @@ class Escort:
         files = await asyncio.to_thread(self._files)
         line = None
         try:
-            slot = await self._borrow("read", nodes, alone=wants_all)
+            self._borrow("read", nodes, alone=wants_all)
+            slot = await self._slot
             commission = Commission(
                 order=replace(self._order, job=replace(job, inputs=(), in_memory=None)),
                 host=context.host,
@@ -87,10 +95,7 @@ class Escort:
             if line is not None:
                 lines.close(line, has_ended=self._ended.done() and not self._ended.cancelled())
             await self._let_go()
-        made = outcome.made
-        made.entries += entries
-        if made.model and not self._is_settled:
-            made.model = made.model.model_copy(update={"is_settled": False})
+        outcome.made.entries += entries
         context.ledger.links += outcome.links
         return outcome
 
@@ -105,7 +110,9 @@ class Escort:
 
     async def on_borrow(self, step: str, alone: bool) -> bytes:
         assert self.node is not None
-        return (await self._borrow(step, frozenset([self.node.id]), alone=alone)).pack()
+        if self._loan.done() or alone != self._is_alone:
+            self._borrow(step, frozenset([self.node.id]), alone=alone)
+        return (await asyncio.shield(self._slot)).pack()
 
     async def on_give_back(self) -> None:
         self._loan.cancel()
@@ -114,33 +121,35 @@ class Escort:
         return await self._context.can_run(Target.unpack(target))
 
     async def on_compile(self, key: _PlainKey, request: bytes) -> tuple[bytes, bool]:
+        """Its last shard comes with a slot, in which to finish the plan. One that failed is told of at once."""
         result = await self._context.shards.compile(self._job, Key(*key), Request.unpack(request))
+        if is_last := self._unanswered["compile"] == 1 and self._loan.done():
+            slot = await self.on_borrow("plan", self._is_alone)
+            self._unsent += msgpack.packb([None, None, slot])
+        self._is_urgent |= is_last or result.verdict is None or result.verdict.objection is not None
         return result.pack(), shard_id(key[1]) in self._context.ledger.compiled
 
     async def on_run(self, request: bytes) -> bytes:
         return (await self._context.shards.run(self._job, Request.unpack(request))).pack()
 
-    async def on_read(self, key: _PlainKey) -> bytes | None:
-        return await self._context.shelf.read(Key(*key))
+    async def on_read(self, key: _PlainKey) -> dict[str, bytes | None]:
+        self._first_read = self._first_read or [Key(*key)]
+        return await self._ahead.read(self._first_read[0], Key(*key))
 
     async def on_write(self, key: _PlainKey, packed: bytes) -> None:
         self._writes.append(asyncio.ensure_future(self._context.shelf.write(Key(*key), packed)))
 
-    async def on_claim(self, plain: _PlainKey) -> bool:
-        if self._context.shelf.is_claimed(key := Key(*plain)):
-            return False
-        self._claims[key] = contextlib.AsyncExitStack()
-        await self._claims[key].enter_async_context(self._context.shelf.claim(key))
-        return True
+    async def on_claim(self, number: int, plain: _PlainKey) -> bool:
+        is_ours, held = not self._context.shelf.is_claimed(key := Key(*plain)), contextlib.ExitStack()
+        self._claims[number] = held, held.enter_context(self._context.shelf.claim(key))
+        return is_ours
 
-    async def on_outwait(self, key: _PlainKey) -> None:
-        async with self._context.shelf.claim(Key(*key)):
-            pass
+    async def on_outwait(self, number: int) -> None:
+        await self._claims[number][1]()
 
-    async def on_release(self, key: _PlainKey) -> None:
+    async def on_release(self, number: int) -> None:
         await asyncio.shield(asyncio.gather(*self._writes))
-        if claim := self._claims.pop(Key(*key), None):
-            await claim.aclose()
+        self._claims.pop(number)[0].close()
 
     async def on_lend(self, is_reference: bool) -> bytes:
         return (await asyncio.to_thread(self._lend_model, is_reference)).pack()
@@ -204,27 +213,30 @@ class Escort:
             is_on_hub=source.on_hub is not None,
             readers=source.readers,
             file=self._lend(source.path),
+            folder=None if source.on_hub else Stamp.of(source.path.resolve().parent),
         )
 
     def _lend(self, path: Path) -> Stamp:
         stamp = Stamp.of_model(path)
-        self._is_settled &= stamp.settle()  # By this machine's clock, which set the file's times.
         self._lent.add(stamp.path)
         return stamp
 
-    async def _borrow(self, step: str, nodes: frozenset[str], *, alone: bool) -> Slot:
+    def _borrow(self, step: str, nodes: frozenset[str], *, alone: bool) -> None:
+        async def slot(work: Work) -> Slot:
+            done = await self._context.dispatcher.run(self._job.name, work)
+            self.node = done.node
+            return Slot(name=done.slot, share=done.share)
+
         self._loan.cancel()
-        self._loan = self._loop.create_future()
-        label = f"{step} {self._job.name}"
+        self._loan, self._is_alone, label = self._loop.create_future(), alone, f"{step} {self._job.name}"
         work = Work(uuid.uuid4().hex, label, alone=alone, is_urgent=True, nodes=nodes, lent_until=self._loan)
-        done = await self._context.dispatcher.run(self._job.name, work)
-        self.node = done.node
-        return Slot(name=done.slot, share=done.share)
+        self._slot = asyncio.create_task(slot(work))
 
     def _hear(self, data: bytes) -> None:
         self._has_spoken = True
         self._unpacker.feed(data)
         for ticket, verb, *arguments in self._unpacker:
+            self._unanswered[_ANSWERED_TOGETHER.get(verb, verb)] += 1
             # They start in this order, so what needs no wait is done in order.
             task = self._loop.create_task(
                 self._answer(ticket, verb, arguments), context=self._variables.copy()
@@ -240,10 +252,12 @@ class Escort:
             trouble = Trouble.of(error)
             if ticket is None and not self._ended.done():
                 self._ended.set_exception(error)
+        self._unanswered[kind := _ANSWERED_TOGETHER.get(verb, verb)] -= 1
         if ticket is not None:
-            self._context.dispatcher.lines.say(
-                self._line, msgpack.packb([ticket, trouble and trouble.pack(), value])
-            )
+            self._unsent += msgpack.packb([ticket, trouble and trouble.pack(), value])
+            if self._is_urgent or verb not in _ANSWERED_TOGETHER or not self._unanswered[kind]:
+                self._context.dispatcher.lines.say(self._line, bytes(self._unsent))
+                self._unsent, self._is_urgent = bytearray(), False
 
     def _cut(self, reason: str) -> None:
         def end() -> None:
@@ -254,8 +268,8 @@ class Escort:
 
     async def _let_go(self) -> None:
         self._loan.cancel()
-        for task in self._answering:
+        for task in (*self._answering, self._slot):
             task.cancel()
-        await asyncio.gather(*self._answering, *self._writes, return_exceptions=True)
-        for claim in self._claims.values():
-            await claim.aclose()
+        await asyncio.gather(*self._answering, self._slot, *self._writes, return_exceptions=True)
+        for held, _ in self._claims.values():
+            held.close()

@@ -4,6 +4,7 @@ import socket
 import time
 from dataclasses import replace
 
+from farm.building.away.read_ahead import ReadAhead
 from farm.building.job.desk import DriverDesk
 from farm.building.job.making import Making
 from farm.building.job.order import JobOrder, Made
@@ -31,7 +32,7 @@ class Placing:
     def __init__(self, context: DriverContext, jobs: int) -> None:
         self._context, self._dispatcher = context, context.dispatcher
         self._jobs, self._start = jobs, (time.monotonic(), time.process_time())
-        self._is_worth_workers = False
+        self._is_worth_workers, self._ahead = False, ReadAhead(context.shelf)
         self._begun = self._on_driver = self._kept_private = 0
 
     def driver_usage(self, workers: CoreUsage) -> DriverUsage:
@@ -120,7 +121,7 @@ class Placing:
                 return await Making(self._context, desk, order, made).run()
             from farm.building.away.escort import Escort, JobLostError
 
-            escort = Escort(self._context, desk, order)
+            escort = Escort(self._context, self._ahead, desk, order)
             try:
                 outcome = await escort.run(route[0], wants_all=wants_all)
             except (JobLostError, NodesGoneError) as lost:

@@ -2,21 +2,22 @@
 
 import asyncio
 import contextlib
+import itertools
 import resource
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 from typing import Any, TypeVar
 
-from farm.building.away.caller import Caller
+from farm.building.away.caller import LATER, Caller
 from farm.building.away.commission import Commission, Slot
 from farm.cache import Key
 from farm.compiling.context import PASS_OF_STEP, BuildContext, ShardWork
 from farm.compiling.ledger import shard_id
 from farm.compiling.memo import Memo
-from farm.compiling.shelf import Shelf
+from farm.compiling.shelf import Outwait, Shelf
 from farm.events import Event, Notice
 from farm.manifest import Job
 from farm.reporting.report import CoreRecord, Step
@@ -26,6 +27,11 @@ from workers.messages.requests import Request
 from workers.messages.results import Result
 
 T = TypeVar("T")
+
+_SECONDS_TO_GO_ON = 0.001
+"""In which the answers that have come lead to the next step, if they do."""
+_SECONDS_TO_RELEASE = 0.5
+"""Another job may be waiting for the claim, but mostly none is."""
 
 
 class WorkerContext(BuildContext, ShardWork, Shelf):
@@ -42,6 +48,9 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
         self._open: tuple[Step, float] | None = ("read", time.time())
         """The step that has no core record yet, and its start."""
         self._recorded_cpu = 0.0
+        self._read: dict[str, bytes | None] = {}
+        self._claims = itertools.count()
+        caller.on_slot = self._take
 
     @property
     def host(self) -> Target:
@@ -80,24 +89,34 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
         return Result.unpack(await self._wait("run", request.pack()))
 
     async def read(self, key: Key) -> bytes | None:
-        packed: bytes | None = await self._caller.ask("read", _plain(key))
-        return packed
+        if key.digest not in self._read:
+            self._read |= await self._caller.ask("read", _plain(key))
+        return self._read.get(key.digest)
 
     def write(self, key: Key, packed: bytes) -> Awaitable[None]:
-        self._caller.tell("write", _plain(key), packed)
+        self._read[key.digest] = packed
+        self._caller.tell("write", _plain(key), packed, within=LATER)
         return asyncio.sleep(0)
 
-    @contextlib.asynccontextmanager
-    async def claim(self, key: Key) -> AsyncIterator[None]:
-        is_ours = True
+    @contextlib.contextmanager
+    def claim(self, key: Key) -> Iterator[Outwait]:
+        async def outwait() -> bool:
+            if not is_ours.done():
+                self._caller.flush()
+            if await is_ours:
+                return False
+            await self._wait("outwait", number)
+            self._read = {digest: packed for digest, packed in self._read.items() if packed}
+            return True
+
+        if not self._read.get(key.digest):
+            self._read.pop(key.digest, None)  # It may have been made since.
+        number = next(self._claims)
+        is_ours = self._caller.ask("claim", number, _plain(key), within=LATER)
         try:
-            if not (is_ours := await self._caller.ask("claim", _plain(key))):
-                await self._wait("outwait", _plain(key))
-            yield
+            yield outwait
         finally:
-            if is_ours:
-                self._caller.tell("release", _plain(key))
-                self._caller.hurry()
+            self._caller.tell("release", number, within=_SECONDS_TO_RELEASE if is_ours.done() else LATER)
 
     def close_record(self) -> None:
         """Steps of one kind that follow each other share a record. What the job did between steps counts too."""
@@ -120,7 +139,7 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
             peak_memory_bytes=1024 * max(usage.ru_maxrss for usage in usages),
             pass_times=self.ledger.passes.seconds,
         )
-        self._caller.tell("record", record.pack())
+        self._caller.tell("record", record.pack(), within=LATER)
         self._open, self._recorded_cpu, self.ledger.passes.seconds = None, cpu, {}
 
     async def _begin(self, step: Step) -> None:
@@ -129,9 +148,13 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
         if step == "bench" and not self._is_alone:
             self._slot, self._is_alone = None, True
         if self._slot is None:
-            self._slot = Slot.unpack(await self._caller.ask("borrow", step, self._is_alone))
-            self.memory_cap = default_cap(self._slot.share)
+            self._take(await self._caller.ask("borrow", step, self._is_alone))
         self._open = self._open or (step, time.time())
+
+    def _take(self, packed: bytes) -> None:
+        self._slot = Slot.unpack(packed)
+        self.memory_cap = default_cap(self._slot.share)
+        self._rest_soon()
 
     async def _wait(self, verb: str, *arguments: object) -> Any:
         """For a call that other jobs or workers must answer."""
@@ -148,14 +171,12 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
                 self.close_record()
                 self._slot = None
                 self._caller.tell("give_back")
-                self._caller.hurry()
 
-        asyncio.get_running_loop().call_soon(rest)
+        asyncio.get_running_loop().call_later(_SECONDS_TO_GO_ON, rest)
 
     def _tell_event(self, event: Event) -> None:
-        self._caller.tell("event", type(event).__name__, astuple(event))
-        if isinstance(event, Notice):
-            self._caller.hurry()
+        within = 0 if isinstance(event, Notice) else LATER
+        self._caller.tell("event", type(event).__name__, astuple(event), within=within)
 
 
 def _plain(key: Key) -> tuple[str, dict[str, str]]:

@@ -19,6 +19,8 @@ from farm.output.renaming import sync
 from farm.verifying.arrays import unpacked_arrays
 from farm_runtime.errors import FarmError, UsageError
 
+_SECONDS_TO_FIRST_LOOK_UP = 0.1
+
 
 class _Borrowed:
     """The driver's files, each at a path that is good on this machine."""
@@ -27,6 +29,7 @@ class _Borrowed:
         self._caller, self._scratch, self._numbers = caller, scratch, itertools.count()
         self.stamps: dict[Path, Stamp] = {}
         self._paths: dict[Stamp, Path] = {}
+        self._data: dict[tuple[bool, str], Path] = {}
 
     def path_of(self, stamp: Stamp) -> Path:
         if stamp not in self._paths:
@@ -35,7 +38,9 @@ class _Borrowed:
         return self._paths[stamp]
 
     def data_file(self, is_reference: bool, location: str) -> Path:
-        return self.path_of(Stamp.unpack(self._caller.ask_from_thread("lend_data", is_reference, location)))
+        if (place := (is_reference, location)) not in self._data:
+            self._data[place] = self.path_of(Stamp.unpack(self._caller.ask_from_thread("lend_data", *place)))
+        return self._data[place]
 
     def _copy(self, stamp: Stamp) -> Path:
         path = self._scratch / str(next(self._numbers)) / Path(stamp.path).name
@@ -101,7 +106,7 @@ class WorkerDesk(Desk):
 
     async def stage(self, readers: Readers) -> Path:
         """The driver's stage has a new and random name, so a folder of that name is the very same."""
-        theirs = Path(await self._caller.ask("stage", astuple(readers)))
+        theirs = Path(await self._caller.ask("stage", astuple(readers), within=_SECONDS_TO_FIRST_LOOK_UP))
         with contextlib.suppress(OSError):
             if theirs.stat().st_uid == os.geteuid() and os.access(theirs, os.W_OK):
                 self._folder = theirs
@@ -133,6 +138,10 @@ class WorkerDesk(Desk):
             ):  # The driver may have the route, or the token, that this lacks.
                 return Source.find(name)
         lent = lent or LentModel.unpack(self._caller.ask_from_thread("lend", is_reference))
+        if lent.folder and _is_here(lent.folder) and _is_here(lent.file):
+            return Source(
+                lent.name, Path(lent.file.path), is_made=lent.lasting_name != lent.name, readers=lent.readers
+            )
         return _LentSource(
             lent.name,
             self._borrowed.path_of(lent.file),

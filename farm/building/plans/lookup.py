@@ -68,12 +68,9 @@ class _PlanLookup(Lookup[Plan]):
         self._can_run = can_run
 
     async def find(self, memo: Memo) -> Plan | None:
-        await self._follow_lists(memo)
-        plan = await memo.read(self._whole_key, Plan)
-        if plan is None:
-            plan = await memo.read(self._stand_in_key, Plan)
-            if plan and await self._can_run():
-                return None
+        plan, stood_in = await self._follow_lists(memo)
+        if plan is None and stood_in and not await self._can_run():
+            plan = stood_in
         return plan and await _with_codes(plan, memo)
 
     async def keep(self, memo: Memo, result: Plan) -> None:
@@ -91,10 +88,16 @@ class _PlanLookup(Lookup[Plan]):
     def _stand_in_key(self) -> Key:
         return Key("plan", {**self._whole_key.ingredients, "checked": "on a stand-in"})
 
-    async def _follow_lists(self, memo: Memo) -> None:
-        while listed := await memo.read(keys.reliance_key(self._whole_key), Reliance):
-            if not (listed.fits(self._tensors) and self._cover(listed)):
-                break
+    async def _follow_lists(self, memo: Memo) -> tuple[Plan | None, Plan | None]:
+        """Gives the plans at the end. They are asked for with each list, since every wait may cross a network."""
+        while True:
+            listed, plan, stood_in = await asyncio.gather(
+                memo.read(keys.reliance_key(self._whole_key), Reliance),
+                memo.read(self._whole_key, Plan),
+                memo.read(self._stand_in_key, Plan),
+            )
+            if not (listed and listed.fits(self._tensors) and self._cover(listed)):
+                return plan, stood_in
 
     def _cover(self, more: Reliance) -> bool:
         """Returns whether the key had to change."""
