@@ -6,7 +6,7 @@ import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from farm.model.storage import Extent, Held, Stored, Varints
+from farm.model.storage import Extent, Held, Stored, Varints, content_of
 from farm.output.renaming import sync
 from farm_runtime.bundle.format import Parameter
 from farm_runtime.bundle.parameters import ArchiveLayout
@@ -51,10 +51,12 @@ class WeightArchive:
             each: (at, each.length) for each, at in self._offsets.items()
         }
         for constant in constants:
-            tensor = Held(constant.data) if constant.weight is None else self._tensors[constant.weight]
-            key = (tensor, constant.shape, constant.narrowed_axis) if constant.narrowed_axis else tensor
+            tensor, gains = self._stored(constant), self._stored(constant.gains) if constant.gains else None
+            key = (
+                (tensor, constant.shape, constant.narrowed_axis, gains) if constant.narrowed_axis else tensor
+            )
             if key not in known:
-                length, chunks = _as_stored(tensor, constant)
+                length, chunks = _as_stored(constant, tensor, gains)
                 known[key] = self._layout.reserve(length), length
                 self._rest.append((known[key][0], chunks))
             places.append(known[key])
@@ -78,21 +80,25 @@ class WeightArchive:
                 archive.seek(offset)
                 archive.writelines(chunks)
 
+    def _stored(self, constant: Constant) -> Stored:
+        return Held(constant.data) if constant.weight is None else self._tensors[constant.weight]
 
-def _as_stored(tensor: Stored, constant: Constant) -> tuple[int, Iterator[bytes]]:
+
+def _as_stored(constant: Constant, tensor: Stored, gains: Stored | None) -> tuple[int, Iterator[bytes]]:
     """Its length in the archive, and its bytes, which are made as they are asked for."""
-    if (axis := constant.narrowed_axis) is None:
+    if constant.narrowed_axis is None:
         return tensor.length, tensor.chunks()
-    from farm_runtime.bundle.narrowing import Matrix, narrowed, narrowed_length
+    from farm_runtime.bundle.narrowing import Matrix, NarrowMatrix, factors_of
     from farm_runtime.bundle.protos import raw_array
 
-    shape = constant.shape[-2:]
+    matrix, (height, width) = NarrowMatrix(constant.shape, constant.narrowed_axis), constant.shape[-2:]
 
     def rows(count: int) -> Iterator[Matrix]:
-        for slab in _regrouped(tensor.chunks(), count * tensor.length // shape[0]):
-            yield raw_array(slab, constant.dtype, (-1, shape[1]))
+        for slab in _regrouped(tensor.chunks(), count * tensor.length // height):
+            yield raw_array(slab, constant.dtype, (-1, width))
 
-    return narrowed_length(shape, axis), narrowed(rows, shape, axis)
+    read = raw_array(content_of(gains), constant.gains.dtype, (-1,)) if gains and constant.gains else None
+    return matrix.length, matrix.pieces(rows, factors_of(matrix.depth, read))
 
 
 def _regrouped(chunks: Iterable[bytes], length: int) -> Iterator[bytes]:

@@ -158,6 +158,11 @@ class Witness(Record):
     """The products, by their names in the shard."""
     depth: int
     dtype: str
+    own_weights: tuple[int, ...]
+    """The places of their weights, which may have any factors if all have the same.
+
+    Empty if one of them also multiplies another input. They must then have the plain factors.
+    """
 
 
 class Narrowing(Record):

@@ -26,6 +26,8 @@ class Constant(Record):
     data: bytes = b""
     narrowed_axis: Literal[-2, -1] | None = None
     """The bundle stores it in 8 bits, for a product whose depth is this axis."""
+    gains: "Constant | None" = None
+    """Then: those of the norm that makes the product's other operand, if there is one."""
 
 
 class PlacedNode(NamedTuple):

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgpack
 
-from farm_runtime.bundle.narrowing import narrowed_arrays
 from farm_runtime.engines.cores import default_threads
 from farm_runtime.errors import FarmError
 from workers.check.drawing.trials import Trials
 from workers.check.drawing.values import Style
+from workers.check.reference.following import narrowed
 from workers.host.isolation import Sandbox
 from workers.iree_backend.compile.reproducer import parameter_archive
 from workers.messages.results import Narrowing
@@ -52,7 +52,7 @@ def _take_turns(
     source = trials()
     weights = source.weights(Style.ORDINARY)
     inputs = source.typical(weights).inputs
-    (folder / "weights.irpa").write_bytes(parameter_archive(narrowed_arrays(weights, narrowing.weights)))
+    (folder / "weights.irpa").write_bytes(parameter_archive(narrowed(weights, narrowing)))
     recorders = []
     for number, module in enumerate(modules):
         (path := folder / f"{number}.vmfb").write_bytes(module())

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from farm_runtime.bundle.calls import Call, Function
-from farm_runtime.bundle.narrowing import narrowed_arrays
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines.iree_module import LoneShard
 from passes.runner import PassRunner
@@ -17,6 +16,7 @@ from passes.shards import Shard
 from workers.check.checker import Checker, Loader
 from workers.check.drawing.trials import Trials
 from workers.check.reading.sizes import Sizes
+from workers.check.reference.following import narrowed
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
 from workers.iree_backend.compile.gpu_fitness import why_gpu_is_unfit
@@ -167,12 +167,10 @@ class ShardTask:
         return self._request.failed(result) if isinstance(result, Failure) else result
 
     def _loader(self, shard: Shard, code: Code) -> Loader:
-        target, axes = self._request.target, code.narrowing.weights
+        target, narrowing = self._request.target, code.narrowing
         # A check may load several sets of weights.
         module = functools.cache(lambda: _module(shard, code, target))
-        return lambda weights: LoneShard(
-            target.driver, module(), narrowed_arrays(weights, axes), self._threads
-        )
+        return lambda weights: LoneShard(target.driver, module(), narrowed(weights, narrowing), self._threads)
 
 
 def _unable(obstacle: str) -> Verdict:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.narrowing import restored
+from farm_runtime.bundle.narrowing import NarrowMatrix
 from farm_runtime.bundle.protos import STRING, Message
 from farm_runtime.bundle.step import ProgramStep
 from farm_runtime.engines.device import raw_bytes
@@ -108,7 +108,9 @@ class FallbackRunner:
         if parameter.dtype == STRING:
             tensor = onnx.TensorProto.FromString(self._files.parameter_bytes(number))
         elif parameter.narrowed_axis:
-            wide = restored(self._files.parameter_bytes(number), parameter.shape, parameter.narrowed_axis)
+            wide = NarrowMatrix(parameter.shape, parameter.narrowed_axis).restored(
+                self._files.parameter_bytes(number)
+            )
             lent[name] = lend(
                 tensor, raw_bytes(wide.astype(onnx.helper.tensor_dtype_to_np_dtype(parameter.dtype)))
             )

@@ -14,12 +14,22 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from farm_runtime.bundle.narrowing import STEPS, factors_of, narrowed_array, restored, runs_of
+from farm_runtime.bundle.narrowing import STEPS, NarrowMatrix, factors_of, runs_of
 from farm_runtime.engines.reference import Reference
 from workers.check.compare import Array, Compared
 from workers.check.reference.adapting import adapt
 from workers.check.reference.editing import Nodes, replace_nodes, standard_opset
-from workers.messages.results import Narrowing
+from workers.messages.results import Narrowing, Witness
+
+
+def narrowed(weights: Sequence[Array], narrowing: Narrowing) -> list[Array]:
+    """As the code takes them."""
+    drawn = {place: _drawn_factors(each) for each in narrowing.witnesses for place in each.own_weights}
+    taken = list(weights)
+    for place, axis in narrowing.weights.items():
+        matrix = NarrowMatrix(weights[place].shape, axis)
+        taken[place] = matrix.of(weights[place], drawn.get(place, factors_of(matrix.depth)))
+    return taken
 
 
 class Follower:
@@ -59,9 +69,9 @@ class Follower:
 
     def _restored(self, weights: Sequence[Array]) -> list[Array]:
         if self._weights is None or self._weights[0] is not weights:
-            self._weights = weights, list(weights)
+            self._weights = weights, narrowed(weights, self._narrowing)
             for place, axis in self._narrowing.weights.items():
-                wide = restored(narrowed_array(weights[place], axis), weights[place].shape, axis)
+                wide = NarrowMatrix(weights[place].shape, axis).restored(self._weights[1][place])
                 self._weights[1][place] = wide.astype(weights[place].dtype, copy=False)
         return self._weights[1]
 
@@ -69,12 +79,15 @@ class Follower:
         if not standard_opset(model):  # It holds only onnxruntime's own ops.
             model.opset_import.add(domain="", version=21)
         graph, depths = model.graph, [each.depth for each in self._narrowing.witnesses]
-        for place in range(len(depths)):
+        for place, witness in enumerate(self._narrowing.witnesses):
+            graph.initializer.append(
+                numpy_helper.from_array(_drawn_factors(witness), f"witness{place}.factors")
+            )
             graph.input.append(helper.make_tensor_value_info(f"witness{place}", TensorProto.FLOAT, None))
         for node, what in itertools.product(self._nodes, ("rows", "scales")):
             graph.output.add(name=f"{node}.{what}")
         for block in {block for depth in depths for *_, block in runs_of(depth)}:
-            graph.initializer.append(numpy_helper.from_array(_rotation(block), f"rotation{block}"))
+            graph.initializer.append(numpy_helper.from_array(_hadamard(block), f"hadamard{block}"))
 
         def followed(node: onnx.NodeProto) -> list[onnx.NodeProto]:
             if (place := self._nodes.get(node.name)) is None:
@@ -91,16 +104,21 @@ def _centred(witness: Array, depth: int) -> Array:
     return np.asarray(rows - np.float32(128 * (rows.dtype == np.uint8)))
 
 
-def _rotation(block: int) -> Array:
-    hadamard = np.ones((1, 1), np.float32)
-    while len(hadamard) < block:
-        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
-    return np.asarray(factors_of(block)[:, None] * hadamard)
+def _drawn_factors(witness: Witness) -> Array:
+    gains = np.random.default_rng(witness.own_weights).lognormal(0, 0.5, witness.depth)
+    return factors_of(witness.depth, gains if witness.own_weights else None)
+
+
+def _hadamard(block: int) -> Array:
+    matrix = np.ones((1, 1), np.float32)
+    while len(matrix) < block:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix
 
 
 def _followed(node: onnx.NodeProto, integers: str, depth: int, opset: int) -> list[onnx.NodeProto]:
     """The node stays, with its input as the integers leave it."""
-    nodes = Nodes(f"{node.name}.followed")
+    nodes, factors = Nodes(f"{node.name}.followed"), f"{integers}.factors"
     is_flipped = any(each.name == "transA" and each.i for each in node.attribute)
 
     def upright(source: str) -> str:
@@ -111,18 +129,19 @@ def _followed(node: onnx.NodeProto, integers: str, depth: int, opset: int) -> li
         for start, end, block in runs_of(depth):
             run = nodes.op("Slice", source, *map(nodes.integers, (start, end, 1)))
             blocks = nodes.op("Reshape", run, nodes.integers(-1, block))
-            mixed = nodes.op("Gemm", blocks, f"rotation{block}", transB=int(back))
+            mixed = nodes.op("Gemm", blocks, f"hadamard{block}", alpha=1 / block if back else 1.0)
             parts.append(nodes.op("Reshape", mixed, nodes.integers(-1, end - start)))
         return nodes.op("Concat", *parts, axis=1, into=into)
 
     x = upright(nodes.op("Cast", node.input[0], to=TensorProto.FLOAT))
-    rows = turned(nodes.op("Reshape", x, nodes.integers(-1, depth)), back=False, into=f"{node.name}.rows")
+    scaled = nodes.op("Mul", nodes.op("Reshape", x, nodes.integers(-1, depth)), factors)
+    rows = turned(scaled, back=False, into=f"{node.name}.rows")
     tops = nodes.along("ReduceMax", nodes.op("Abs", rows), 1, opset)
     # NaN for a row that is not finite, which onnxruntime's maximum may overlook.
     flaws = nodes.along("ReduceSum", nodes.op("Sub", rows, rows), 1, opset)
     steps = nodes.scalar(TensorProto.FLOAT, STEPS)
     scales = nodes.op("Div", nodes.op("Add", tops, flaws), steps, into=f"{node.name}.scales")
-    rounded = turned(nodes.op("Mul", integers, scales), back=True)
+    rounded = nodes.op("Div", turned(nodes.op("Mul", integers, scales), back=True), factors)
     shaped = upright(nodes.op("Reshape", rounded, nodes.op("Shape", x), allowzero=1))
     node.input[0] = nodes.op("CastLike", shaped, node.input[0])
     return [*nodes, node]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from farm_runtime.bundle.narrowing import narrowed_length
+from farm_runtime.bundle.narrowing import NarrowMatrix
 from farm_runtime.bundle.precision import Precision
 from passes.graph.edges import operands
 from passes.shapes import Facts
@@ -32,19 +32,21 @@ def narrowing_of(
     precision: Precision, products: Sequence[NarrowedProduct], parameters: Sequence[ir.Value]
 ) -> Narrowing:
     places: dict[ir.Value | None, int] = {value: place for place, value in enumerate(parameters)}
-    witnesses = (
-        Witness(
-            nodes=tuple(each.node for each in products if each.rows is rows),
-            depth=depth,
-            dtype=rows.dtype.numpy().name,
+    witnesses = []
+    for rows, depth in {each.rows: each.depth for each in products}.items():
+        own = [each for each in products if each.rows is rows]
+        weights = {places[each.weights.source] for each in own}
+        is_alone = weights.isdisjoint(places[each.weights.source] for each in products if each not in own)
+        witnesses.append(
+            Witness(
+                nodes=tuple(each.node for each in own),
+                depth=depth,
+                dtype=rows.dtype.numpy().name,
+                own_weights=tuple(sorted(weights)) if is_alone else (),
+            )
         )
-        for rows, depth in {each.rows: each.depth for each in products}.items()
-    )
-    return Narrowing(
-        precision=precision,
-        weights={places[each.weights.source]: each.axis for each in products},
-        witnesses=tuple(witnesses),
-    )
+    axes = {places[each.weights.source]: each.axis for each in products}
+    return Narrowing(precision=precision, weights=axes, witnesses=tuple(witnesses))
 
 
 def with_narrowed_weights(shard: Shard, graph: ir.Graph, narrowing: Narrowing) -> Shard:
@@ -53,7 +55,7 @@ def with_narrowed_weights(shard: Shard, graph: ir.Graph, narrowing: Narrowing) -
     for place, axis in narrowing.weights.items():
         value = graph.inputs[len(shard.inputs) + place]
         assert value.shape is not None
-        length = narrowed_length(value.shape.numpy(), axis)
+        length = NarrowMatrix(value.shape.numpy(), axis).length
         value.type, value.shape = ir.TensorType(UINT8), ir.Shape([length])
         parameters[place] = Facts(UINT8, (str(length),), None)
     return replace(shard, parameters=tuple(parameters))

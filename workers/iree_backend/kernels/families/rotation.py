@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnx_ir import DataType
 
-from farm_runtime.bundle.narrowing import STEPS, factors_of, runs_of
+from farm_runtime.bundle.narrowing import STEPS, runs_of
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, InRowBlocks, Sealed, typical
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
@@ -32,6 +32,7 @@ class Rotation(Sealed, InRowBlocks):
     family = "rotation"
 
     source: Term
+    """With the factors of its channels."""
 
     def operands(self) -> Sequence[Term]:
         return [self.source]
@@ -66,14 +67,10 @@ class Rotation(Sealed, InRowBlocks):
     def _rotated(self, frame: Frame, row: Index, carried: list[Value]) -> Iterator[tuple[Span, Value]]:
         """A block at a time, in registers."""
         for start, end, block in runs_of(typical(self.columns)):
-            lanes, factors = min(self.cpu.lanes, block), factors_of(block).tolist()
+            lanes = min(self.cpu.lanes, block)
             for first in frame.code.range(start, end, block, carried):
                 spans = [Span(first + at, lanes) for at in range(0, block, lanes)]
-                vectors = [
-                    Evaluation(frame, row, span=span).vector(self.source)
-                    * listed(frame.code, factors[number * lanes :][:lanes], FLOAT)
-                    for number, span in enumerate(spans)
-                ]
+                vectors = [Evaluation(frame, row, span=span).vector(self.source) for span in spans]
                 yield from zip(spans, _mixed(vectors), strict=True)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnx_ir import DataType
 
-from farm_runtime.bundle.narrowing import STEPS, narrowed_length, scales_at
+from farm_runtime.bundle.narrowing import STEPS, NarrowMatrix
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE
 from workers.iree_backend.kernels.families.rotation import Rotation, zero_point_of
@@ -31,20 +31,25 @@ def narrowed_product(planner: KernelPlanner, shape: Geometry, x: Term, weights: 
         return None
     if stored.dtype not in (FLOAT, DataType.FLOAT16) or not (place := _place_in_matrix(stored.view, shape)):
         return None
-    (dims, axis, first_column), dot, (rows, columns) = place, planner.cpu.integers, shape.result_shape
-    length, given = narrowed_length(dims, axis), stored.view.buffer
-    codes = replace(given, dtype=DataType.INT8, length=Expr.of(length))
-    floats = View.whole(replace(given, dtype=FLOAT, length=Expr.of(length // 4)), [Expr.of(length // 4)])
-    # A copy, so that nothing holds on to the parameter once the module is loaded.
-    own = load(floats.sliced(0, Expr.of(scales_at(dims) // 4 + first_column), columns))
-    column_scales = planner.in_memory(own, [columns], own=True).broadcast((rows, columns))
+    (matrix, first_column), dot, (rows, columns) = place, planner.cpu.integers, shape.result_shape
+    given, depth, words = stored.view.buffer, Expr.of(shape.depth), Expr.of(matrix.length // 4)
+    codes = replace(given, dtype=DataType.INT8, length=Expr.of(matrix.length))
+    floats = View.whole(replace(given, dtype=FLOAT, length=words), [words])
+
+    def for_each_row(start: int, count: Expr) -> View:
+        """A copy, so that nothing holds on to the parameter once the module is loaded."""
+        own = load(floats.sliced(0, Expr.of(start), count))
+        return planner.in_memory(own, [count], own=True).broadcast((rows, count))
 
     def rotation() -> tuple[View, ...]:
-        kernel = Rotation(cpu=planner.cpu, rows=rows, columns=Expr.of(shape.depth), source=x)
+        """Products of one input share it, so the bundle gives their weights the same factors."""
+        source = x * load(for_each_row(matrix.factors_at, depth))
+        kernel = Rotation(cpu=planner.cpu, rows=rows, columns=depth, source=source)
         integers = planner.add(kernel, Term("total", dot.activations), shape.source_shape)
         return integers, planner.further(Term("total", FLOAT), (rows, ONE))
 
     integers, row_scales = planner.once("rotation", x, shape.source_shape, rotation)
+    column_scales = for_each_row(matrix.scales_at + first_column, columns)
     zeros = (number(zero_point_of(dot.activations), dot.activations), number(0, dot.weights))
     factors = Factors(
         dot,
@@ -53,13 +58,15 @@ def narrowed_product(planner: KernelPlanner, shape: Geometry, x: Term, weights: 
         zeros if dot.group == 4 else None,
     )
     total = multiplied(planner, shape, factors)
-    planner.narrowed.append(NarrowedProduct(planner.node, integers.buffer, shape.depth, given, codes, axis))
+    planner.narrowed.append(
+        NarrowedProduct(planner.node, integers.buffer, shape.depth, given, codes, matrix.axis)
+    )
     scales = load(shape.result(row_scales.broadcast((rows, columns)))) * load(shape.result(column_scales))
     return total.cast(FLOAT) * scales
 
 
-def _place_in_matrix(view: View, shape: Geometry) -> tuple[list[int], int, int] | None:
-    """The parameter's two dims, the axis of them that is the depth, and the first column that the view has."""
+def _place_in_matrix(view: View, shape: Geometry) -> tuple[NarrowMatrix, int] | None:
+    """The parameter, and the first of its columns that the view has."""
     source, offset = view.buffer.source, view.offset.constant
     if source is None or not source.is_graph_input() or source.shape is None or offset is None:
         return None
@@ -68,7 +75,7 @@ def _place_in_matrix(view: View, shape: Geometry) -> tuple[list[int], int, int] 
         return None
     strides, pitch = (view.stride(1), view.stride(2)), Expr.of(dims[1])
     if strides == (pitch, ONE) and shape.depth == dims[0]:
-        return dims, -2, offset
+        return NarrowMatrix(dims, -2), offset
     if strides == (ONE, pitch) and shape.depth == dims[1] and offset % dims[1] == 0:
-        return dims, -1, offset // dims[1]
+        return NarrowMatrix(dims, -1), offset // dims[1]
     return None
