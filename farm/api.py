@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 StrPath = str | os.PathLike[str]
 Sample = StrPath | Mapping[str, Any]
-"""An `.npz` file, or arrays by input name."""
+"""An `.npz` file or its URL, or arrays by input name."""
 Model = Any
 """An `onnx.ModelProto`, an `onnx_ir.Model` or a `torch.onnx.ONNXProgram`, whose packages may not be imported here."""
 DEFAULT_OUTPUT = "build"
@@ -52,9 +52,10 @@ def build(
     in the report. With no `address`, it uses the Ray that this program has joined, or else a private one.
     """
     from farm.building.driver import Driver
+    from farm.stores.address import place_of
 
     batch = _jobs(source, dims, pins, targets, options, expect, padding, jobs, name)
-    samples = tuple(each if isinstance(each, Mapping) else _path(each) for each in _samples(inputs))
+    samples = tuple(each if isinstance(each, Mapping) else _file(each) for each in _samples(inputs))
     driver = Driver(
         [replace(job, inputs=samples or job.inputs) for job in batch],
         listener or _ignore,
@@ -64,7 +65,7 @@ def build(
         slots=slots,
         verbose=verbose,
     )
-    return driver.build(_path(output).absolute(), verify=verify, bench=bench)
+    return driver.build(place_of(output), verify=verify, bench=bench)
 
 
 def plan(
@@ -106,6 +107,7 @@ def verify(
     The four accuracy gates replace the usual rule. They judge the `outputs` against `reference`, if given.
     """
     from farm.manifest import read_expect
+    from farm.output.store import local_bundle
     from farm.verifying.verify import verify_bundle
 
     asked = {
@@ -117,9 +119,10 @@ def verify(
         "outputs": outputs or None,
     }
     expect = read_expect({key: value for key, value in asked.items() if value is not None})
-    return verify_bundle(
-        _path(bundle), _samples(inputs), None if model is None else os.fspath(model), target, expect
-    )
+    with local_bundle(bundle) as path:
+        return verify_bundle(
+            path, _samples(inputs), None if model is None else os.fspath(model), target, expect
+        )
 
 
 def export(
@@ -133,8 +136,12 @@ def export(
 ) -> Path:
     """Writes variants for the stock IREE runtime, with the weights once. Returns the first one's flag file."""
     from farm.output.export import export_variants
+    from farm.output.store import local_bundle
+    from farm.stores.address import local_path
 
-    return export_variants(_path(bundle), _path(output), target, dims or {}, pins or {}, every=all_variants)
+    folder = local_path(output, "an export")
+    with local_bundle(bundle) as path:
+        return export_variants(path, folder, target, dims or {}, pins or {}, every=all_variants)
 
 
 def _jobs(
@@ -168,8 +175,10 @@ def _samples(inputs: Sample | Sequence[Sample]) -> Sequence[Sample]:
     return [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs
 
 
-def _path(path: StrPath) -> Path:
-    return Path(path).expanduser()
+def _file(name: StrPath) -> Path | str:
+    from farm.stores.address import place_of
+
+    return place if isinstance(place := place_of(name), Path) else str(place)
 
 
 def _ignore(event: object) -> None:

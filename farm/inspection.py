@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from farm.manifest import Job, read_jobs, starter_manifest
 from farm.model.skeleton import read_skeleton
-from farm.model.source import HUB, Source
+from farm.model.source import Source
+from farm.stores.address import is_url
 from farm_runtime.errors import UsageError
 from passes.graph.edges import GraphError
 from passes.runner import PassRunner
@@ -45,7 +46,7 @@ def write_starter_manifest(model_name: str, path: Path) -> None:
     if path.suffix.lower() not in (".yaml", ".yml"):
         raise UsageError(f"{path}: the manifest is written in YAML; end its name in .yaml")
     job, model = _open(model_name)
-    place = job.model if job.model.startswith(HUB) else os.path.relpath(job.model, path.absolute().parent)
+    place = job.model if is_url(job.model) else os.path.relpath(job.model, path.absolute().parent)
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(starter_manifest(place, job.name, dim_names(model.graph)))

@@ -21,10 +21,11 @@ from farm.dispatch.connection import Connection
 from farm.dispatch.dispatcher import Dispatcher
 from farm.events import BuildStarted, JobEnded, JobStarted, Listener, Notice
 from farm.manifest import Job
-from farm.output.folder import OutputFolder
 from farm.output.publishing import publish_report
+from farm.output.store import open_output
 from farm.reporting.credit import credited
 from farm.reporting.report import JobReport, Report
+from farm.stores.address import Address, no_temporary_room
 from farm_runtime.errors import FarmError, UsageError
 from workers.messages.results import SetupError
 from workers.version import __version__
@@ -68,8 +69,8 @@ class Driver:
     ahead: Connection | None = None
     """To a private Ray that is already getting ready."""
 
-    def build(self, folder: Path, *, verify: bool, bench: bool = False) -> Report:
-        with OutputFolder(folder) as output:
+    def build(self, folder: Path | Address, *, verify: bool, bench: bool = False) -> Report:
+        with open_output(folder) as output:
             report = _wait_for(
                 self._run(
                     lambda job, placing: job.build(output, placing, verify=verify, bench=bench), output.path
@@ -81,7 +82,7 @@ class Driver:
     def plan(self) -> Report:
         return _wait_for(self._run(lambda job, _: job.plan(), None))
 
-    async def _run(self, action: Action, folder: Path | None) -> Report:
+    async def _run(self, action: Action, folder: Path | Address | None) -> Report:
         start, loop, listener = time.time(), asyncio.get_running_loop(), GuardedListener(self.listener)
 
         def warn(message: str) -> None:
@@ -114,7 +115,7 @@ class Driver:
         )
 
     async def _run_jobs(
-        self, context: DriverContext, action: _Work, folder: Path | None, lull: _Lull
+        self, context: DriverContext, action: _Work, folder: Path | Address | None, lull: _Lull
     ) -> dict[str, JobReport]:
         finished = Spool(JobReport)
         bad_setups: set[str] = set()
@@ -142,7 +143,7 @@ class Driver:
         return {report.name: report for report in finished.drain()}
 
     async def _run_job(
-        self, build: JobBuild, action: _Work, folder: Path | None, bad_setups: set[str]
+        self, build: JobBuild, action: _Work, folder: Path | Address | None, bad_setups: set[str]
     ) -> JobReport:
         """Bad usage fails only its job, unless that is the only job, or every job's set-up is bad."""
         context, job, start, failure = build.context, build.job, time.time(), None
@@ -172,10 +173,12 @@ class Driver:
             driver_tasks=build.made.driver_tasks,
         )
 
-    def _describe(self, error: BaseException, folder: Path | None) -> str:
+    def _describe(self, error: BaseException, folder: Path | Address | None) -> str:
         if isinstance(error, FarmError):
             return str(error)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and folder:
+            if isinstance(folder, Address):
+                return no_temporary_room()
             return f"cannot write to {error.filename or folder}: {error.strerror}"
         if isinstance(error, OSError):
             return f"{error.strerror}: {error.filename}" if error.filename else str(error.strerror or error)

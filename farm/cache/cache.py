@@ -9,8 +9,9 @@ from pathlib import Path
 from farm.cache import upkeep
 from farm.cache.entry_format import MAX_PAYLOAD_BYTES, CacheEntry, Unusable, decode, encode
 from farm.cache.key import Key
-from farm.cache.location import chosen_location, open_store, without_credentials
+from farm.cache.location import chosen_location, open_store
 from farm.cache.store import entry_name
+from farm.stores.credentials import without_credentials
 from farm_runtime.errors import FarmError, UsageError
 
 

@@ -1,6 +1,5 @@
 """The commands about whole builds: `farm build`, `farm plan`, `farm diff` and `farm clean`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
@@ -26,8 +25,8 @@ def build(
     padding: Padding = None,
     job: Jobs = None,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="Where the bundles and the report go.")
-    ] = Path(DEFAULT_OUTPUT),
+        str, Option("--output", "-o", metavar="DIR|URL", help="Where the bundles and the report go.")
+    ] = DEFAULT_OUTPUT,
     cache: CacheFlag = None,
     cache_read_only: Annotated[bool, Option("--cache-read-only", help="Never write to the cache.")] = False,
     address: Annotated[
@@ -55,8 +54,9 @@ def build(
         from farm.building.driver import Driver
         from farm.cli.progress import progress
         from farm.cli.summary import build_summary
+        from farm.stores.address import place_of
 
-        jobs, output = _jobs(source, dim, pin, target, settings, expect, padding, job), output.expanduser()
+        jobs, place = _jobs(source, dim, pin, target, settings, expect, padding, job), place_of(output)
         with progress(quiet=quiet, live=not verbose) as listener:
             driver = Driver(
                 jobs,
@@ -68,8 +68,8 @@ def build(
                 verbose=verbose,
                 ahead=ahead,
             )
-            report = driver.build(output.absolute(), verify=verify, bench=bench)
-    show_result(report, as_json, () if quiet else build_summary(report, output, _tuned(jobs)))
+            report = driver.build(place, verify=verify, bench=bench)
+    show_result(report, as_json, () if quiet else build_summary(report, place, _tuned(jobs)))
     raise Exit(0 if report.ok else 1)
 
 
@@ -82,7 +82,7 @@ def plan(
     expect: Gates = None,
     padding: Padding = None,
     job: Jobs = None,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help=_IGNORED)] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="DIR", help=_IGNORED)] = None,
     cache: CacheFlag = None,
     address: Annotated[str | None, Option(metavar="A", help=_IGNORED)] = None,
     as_json: Json = False,
@@ -100,8 +100,8 @@ def plan(
 
 
 def diff(
-    old: Annotated[Path, Argument(help="The earlier build's report.json, or its folder.")],
-    new: Annotated[Path, Argument(help="The later build's.")],
+    old: Annotated[str, Argument(help="The earlier build's report.json, or its folder.")],
+    new: Annotated[str, Argument(help="The later build's.")],
     threshold: Annotated[
         float, Option(min=0, metavar="PERCENT", help="The least change in latency or memory that counts.")
     ] = 5.0,
@@ -116,7 +116,7 @@ def diff(
         raise UsageError("give either --markdown or --json")
     if not threshold >= 0:
         raise UsageError("--threshold should be a number")
-    found = diff_reports(read_report(old.expanduser()), read_report(new.expanduser()), threshold / 100)
+    found = diff_reports(read_report(old), read_report(new), threshold / 100)
     show_result(found, as_json, markdown_diff(found) if markdown else plain_diff(found))
     raise Exit(1 if found.is_worse else 0)
 
@@ -124,17 +124,19 @@ def diff(
 def clean(
     manifests: Annotated[list[str], Argument(help="Every manifest that builds into the folder.")],
     output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="The builds' output folder.")
-    ] = Path(DEFAULT_OUTPUT),
+        str, Option("--output", "-o", metavar="DIR", help="The builds' output folder.")
+    ] = DEFAULT_OUTPUT,
     dry_run: Annotated[bool, Option("--dry-run", "-n", help="Only say what would be removed.")] = False,
 ) -> None:
     """Remove the bundles of jobs that have left the manifest."""
     from farm.cli.summary import clean_summary
     from farm.manifest import read_job_names
     from farm.output import cleaning
+    from farm.stores.address import local_path
 
+    folder = local_path(output, "`farm clean`")
     jobs = {name for manifest in manifests for name in read_job_names(manifest)}
-    for line in clean_summary(cleaning.clean(output.expanduser(), jobs, dry_run=dry_run), dry_run=dry_run):
+    for line in clean_summary(cleaning.clean(folder, jobs, dry_run=dry_run), dry_run=dry_run):
         show([line])
 
 

@@ -21,15 +21,17 @@ def run(
     bundle: Bundle,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.npz", help="Where the results go.")],
     inputs: Annotated[
-        Path | None, Option("--input", "-i", metavar="IN.npz", help="Arrays, by the model's input names.")
+        str | None, Option("--input", "-i", metavar="IN.npz", help="Arrays, by the model's input names.")
     ] = None,
     target: OneTarget = None,
 ) -> None:
     """Run a bundle, on the variant that fits."""
+    from farm.output.store import local_bundle
     from farm.verifying.arrays import read_arrays, write_arrays
 
-    session = api.load(bundle, target=target)
-    results = session.run(None, read_arrays(inputs) if inputs else {})
+    with local_bundle(bundle) as path:
+        session = api.load(path, target=target)
+        results = session.run(None, read_arrays(inputs) if inputs else {})
     arrays = {port.name: array for port, array in zip(session.get_outputs(), results, strict=True)}
     write_arrays(output, arrays)
     show(f"{name}: {array.dtype} {list(array.shape)}" for name, array in arrays.items())
@@ -38,7 +40,7 @@ def run(
 def verify(
     bundle: Bundle,
     inputs: Annotated[
-        list[Path] | None,
+        list[str] | None,
         Option("--input", "-i", metavar="IN.npz", help="Sample inputs; without any, generated ones."),
     ] = None,
     model: MovedModel = None,
@@ -113,10 +115,11 @@ def explain(
 
     With no node, it goes through the shards of the last build, and names what changed in each one's key.
     """
+    from farm.output.store import local_bundle
     from farm.reporting.explain import explain_misses, explain_nodes
 
-    bundle = bundle.expanduser()
-    show(explain_misses(bundle) if node is None else explain_nodes(bundle, node))
+    with local_bundle(bundle, explaining=True) as path:
+        show(explain_misses(path) if node is None else explain_nodes(path, node))
 
 
 def _verdicts(result: "Verification") -> Iterator[str]:

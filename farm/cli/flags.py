@@ -1,15 +1,14 @@
 """The arguments and flags that several commands share."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from farm_runtime.errors import UsageError
 
-Source = Annotated[str, Argument(help="A manifest, a model, or hf://owner/repo/file.")]
-Model = Annotated[str, Argument(help="A model's path, or hf://owner/repo/file.")]
-Bundle = Annotated[Path, Argument(help="A job's folder that `farm build` wrote.")]
+Source = Annotated[str, Argument(help="A manifest, a model's path or URL, or hf://owner/repo/file.")]
+Model = Annotated[str, Argument(help="A model's path or URL, or hf://owner/repo/file.")]
+Bundle = Annotated[str, Argument(help="A job's folder that `farm build` wrote, or its URL.")]
 
 Dims = Annotated[
     list[str] | None, Option("--dim", metavar="NAME=V[,V...]", help="Bind a dim; each size is a variant.")

@@ -1,7 +1,6 @@
 """The commands that measure a bundle."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from farm.measuring.profile import ClusterTime, VariantProfile
 
 Input = Annotated[
-    Path | None, Option("--input", "-i", metavar="IN.npz", help="The inputs; without them, generated ones.")
+    str | None, Option("--input", "-i", metavar="IN.npz", help="The inputs; without them, generated ones.")
 ]
 Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, help="The most threads for a call.")]
 _MOST_OPS = 6
@@ -36,16 +35,18 @@ def bench(
 ) -> None:
     """Time a bundle beside onnxruntime on its source model."""
     from farm.measuring.bench import bench_bundle
+    from farm.output.store import local_bundle
 
-    result = bench_bundle(
-        bundle.expanduser(),
-        sample=inputs,
-        dims=single_sizes(dim),
-        target=target,
-        model=model,
-        threads=threads,
-        seconds=seconds,
-    )
+    with local_bundle(bundle) as path:
+        result = bench_bundle(
+            path,
+            sample=inputs,
+            dims=single_sizes(dim),
+            target=target,
+            model=model,
+            threads=threads,
+            seconds=seconds,
+        )
     show_result(result, as_json, (line for variant in result.variants for line in _compared(variant)))
 
 
@@ -61,15 +62,12 @@ def profile(
 ) -> None:
     """Show where a call's time goes, by cluster and by kernel."""
     from farm.measuring.profile import profile_bundle
+    from farm.output.store import local_bundle
 
-    result = profile_bundle(
-        bundle.expanduser(),
-        sample=inputs,
-        dims=single_sizes(dim),
-        target=target,
-        threads=threads,
-        calls=calls,
-    )
+    with local_bundle(bundle) as path:
+        result = profile_bundle(
+            path, sample=inputs, dims=single_sizes(dim), target=target, threads=threads, calls=calls
+        )
     show_result(
         result,
         as_json,

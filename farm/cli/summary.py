@@ -9,6 +9,7 @@ from farm.output.debug_files import REPRODUCERS
 from farm.output.publishing import PAGE
 from farm.reporting.report import JobReport, Report, ShardReport, VariantReport, why_failed
 from farm.reporting.text import counted, duration, listed_counts, size
+from farm.stores.address import Address
 from farm_runtime.bundle.format import describe_variant
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _MOST_LINES = 5
 _LONGEST_REASON = 160
 
 
-def build_summary(report: Report, folder: Path, tuned: Collection[str] = ()) -> Iterator[str]:
+def build_summary(report: Report, folder: Path | Address, tuned: Collection[str] = ()) -> Iterator[str]:
     for job in report.jobs:
         state = "up to date" if job.unchanged else "built"
         yield f"{job.name}: {state}, {folder / job.name}" if job.status == "ok" else _failed(job)

@@ -26,15 +26,15 @@ class Job:
     name: str
     """Safe as the name of a folder."""
     model: str
-    """An absolute path, or hf://owner/repo/file. For a model in memory, the name of its kind."""
+    """An absolute path, or a URL. For a model in memory, the name of its kind."""
     bindings: tuple[Mapping[str, int], ...]
     """One for each combination of dims and pins. A dim that is absent stays dynamic."""
     input_shapes: Mapping[str, tuple[int | str, ...]]
     """New dims, as sizes or names, by the name of an input."""
     targets: tuple[Target, ...]
     options: Options
-    inputs: tuple[Path | Mapping[str, Any], ...]
-    """Sample inputs, as .npz files or as arrays by name."""
+    inputs: tuple[Path | str | Mapping[str, Any], ...]
+    """Sample inputs, as .npz files, their URLs, or arrays by name."""
     pins: tuple[Pins, ...] = ({},)
     """One for each of `bindings`."""
     padding: str | None = None

@@ -15,7 +15,8 @@ from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
 from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import ACCURACY_GATES, Expect, Settings
-from farm.model.hub import HubFile
+from farm.model.hub import HUB, HubFile
+from farm.stores.address import is_url, place_of, plain_path
 from farm.targets import resolve_target
 from farm_runtime.bundle.target import Target
 from farm_runtime.errors import UsageError, did_you_mean
@@ -32,7 +33,7 @@ class Layer:
 
     def path(self, written: str) -> Path:
         with contextlib.suppress(ValueError):  # No user's name has a NUL.
-            written = os.path.expanduser(written)  # noqa: PTH111
+            written = os.path.expanduser(plain_path(written))  # noqa: PTH111
         # Links are not followed: a model's external data lies beside the link.
         return Path(os.path.normpath(self.folder / written))
 
@@ -43,7 +44,7 @@ def topmost(layers: Sequence[Layer], key: str) -> Layer:
 
 
 def stem_of(model: str) -> str:
-    return PurePosixPath(model).stem
+    return PurePosixPath(model.partition("?")[0] if is_url(model) else plain_path(model)).stem
 
 
 class JobMaker:
@@ -111,20 +112,27 @@ class JobMaker:
 
     def _model(self, layer: Layer, model: str, *keys: str) -> str:
         place = layer.place.at(*keys)
-        if "://" not in model:
-            return model and str(self._existing(layer.path(model), place, keys[-1]))
+        if not model.startswith(HUB):
+            return model and str(self._file(layer, model, place, keys[-1]))
         if HubFile.parse(model) is None:
             self._problems.add(place, f'{keys[-1]} "{model}" should be a path, or hf://owner/repo/file')
         return model
 
-    def _inputs(self, layer: Layer) -> tuple[Path, ...]:
+    def _inputs(self, layer: Layer) -> tuple[Path | str, ...]:
         return tuple(
-            self._existing(layer.path(written), layer.place.at("inputs", index), "inputs")
+            self._file(layer, written, layer.place.at("inputs", index), "inputs")
             for index, written in enumerate(layer.settings.inputs)
         )
 
-    def _existing(self, path: Path, place: Located, role: str) -> Path:
-        if cause := why_no_file(path):
+    def _file(self, layer: Layer, written: str, place: Located, role: str) -> Path | str:
+        """A URL stays text, and its store is not asked yet."""
+        if is_url(written):
+            try:
+                return str(place_of(written))
+            except UsageError as error:
+                self._problems.add(place, f"{role}: {error}")
+                return ""
+        if cause := why_no_file(path := layer.path(written)):
             self._problems.add(place, f"{role} {cause}")
         return path
 

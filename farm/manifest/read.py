@@ -13,6 +13,7 @@ from farm.manifest.limits import MAX_BYTES, MAX_JOBS, MAX_VALUES
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import FORMAT, Expect, JobSection, Manifest, Settings, is_ignored_key, listed
 from farm.manifest.validate import validated
+from farm.stores.address import is_url, plain_path
 from farm.targets import canonical_name
 from farm_runtime.errors import UsageError, did_you_mean
 
@@ -126,7 +127,7 @@ def _flag_layers(
 
 
 def _is_manifest(source: str) -> bool:
-    return source.lower().endswith(_MANIFEST_SUFFIXES) and "://" not in source
+    return source.lower().endswith(_MANIFEST_SUFFIXES) and not is_url(source)
 
 
 def _lone_model(model: str, name: str | None) -> _Draft:
@@ -136,7 +137,7 @@ def _lone_model(model: str, name: str | None) -> _Draft:
 
 
 def _read_manifest(source: str, problems: Problems) -> tuple[list[_Draft], Mapping[str, Sequence[str]]]:
-    path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
+    path = Path(os.path.expanduser(plain_path(source))).absolute()  # noqa: PTH111
     root = _parse(path, source, problems)
     apart = frozenset({"format", "jobs", "defaults", *filter(is_ignored_key, root.value)})
     manifest = validated(Manifest, root, problems, skip=apart)

@@ -187,7 +187,7 @@ class Settings(Section):
     """What a job may say, and `defaults` may say for all."""
 
     model: str = Field(
-        default="", description="An ONNX file, relative to the manifest, or hf://owner/repo/file."
+        default="", description="An ONNX file, relative to the manifest, a URL, or hf://owner/repo/file."
     )
     dims: Dims = Field(default={}, description="Sizes by dim name. Lists multiply into variants.")
     pins: Pins = Field(default={}, description="Values by input name. Lists multiply into variants.")
@@ -202,7 +202,7 @@ class Settings(Section):
         default=["host"], description="Names from `farm targets` or `custom_targets`."
     )
     options: LenientOptions | None = None
-    inputs: Names = Field(default=[], description="Sample inputs, as .npz files.")
+    inputs: Names = Field(default=[], description="Sample inputs, as .npz files or their URLs.")
     padding: Annotated[str, AfterValidator(str.strip)] = Field(
         default="none", description="The input whose zeros mark padding, which then costs no time."
     )

@@ -60,7 +60,7 @@ class Bench(Record):
 def bench_bundle(
     bundle: Path,
     *,
-    sample: Path | None,
+    sample: str | Path | None,
     dims: Mapping[str, int],
     target: str | None,
     model: str | None,

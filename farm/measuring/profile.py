@@ -92,7 +92,7 @@ class _Visit:
 def profile_bundle(
     bundle: Path,
     *,
-    sample: Path | None,
+    sample: str | Path | None,
     dims: Mapping[str, int],
     target: str | None,
     threads: int | None,

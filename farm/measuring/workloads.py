@@ -28,7 +28,7 @@ class Workload:
 
 
 def workloads(
-    files: BundleFiles, sample: Path | None, dims: Mapping[str, int], target: str | None
+    files: BundleFiles, sample: str | Path | None, dims: Mapping[str, int], target: str | None
 ) -> list[Workload]:
     """One for each variant that can run here, has these dims, and is the one that a session would choose."""
     if sample and dims:

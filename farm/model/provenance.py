@@ -18,7 +18,8 @@ class Provenance(Record):
         """`model` is a name if it would have to be fetched."""
         try:
             if isinstance(model, str):
-                return self.name == Source.lasting_name_of(model)
+                is_same = self.is_settled and self.name == Source.lasting_name_of(model)
+                return is_same and all(stamp.is_current() for stamp in self.files.values())
             files = ((model.data_file(at) if at else model.path, stamp) for at, stamp in self.files.items())
             is_same = self.is_settled and self.name == model.lasting_name
             return is_same and all(Stamp.of_model(path) == stamp for path, stamp in files)

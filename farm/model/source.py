@@ -1,4 +1,4 @@
-"""Where a model's files are: in a folder, or on the Hugging Face Hub."""
+"""Where a model's files are: in a folder, in an object store, or on the Hugging Face Hub."""
 
 import os
 import posixpath
@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm.model.access import EVERYONE, Readers
+from farm.model.download import Download
 from farm.model.hub import HUB, HubFile, cache_holding
 from farm.model.stamp import Stamp
+from farm.stores.address import Address, is_url, place_of, plain_path
 from farm_runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from farm.model.unsaved import Unsaved
-
-__all__ = ["HUB", "Source"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Source:
     """Of the file that the user named. Not of its external data, which `onnx.save` always makes private."""
     discard: Callable[[], object] = field(default=lambda: None, compare=False)
     """Removes the file if it is temporary."""
+    download: Download | None = field(default=None, compare=False)
+    """If it is in an object store."""
 
     @classmethod
     def find(cls, name: str, *, trust_code: bool = False) -> "Source":
@@ -56,19 +58,20 @@ class Source:
         source = cls._of_file(name)
         from farm.model.unsaved import exported_program
 
-        return exported_program(name, source.path) if zipfile.is_zipfile(source.path) else source
+        if not zipfile.is_zipfile(source.path):
+            return source
+        return replace(exported_program(name, source.path), holds=source)
 
     @staticmethod
     def is_fetched(name: str) -> bool:
         """Whether it is an ONNX file that any machine may download."""
-        return HubFile.parse(name) is not None and not name.lower().endswith(".pt2")
+        return is_url(name) and not name.lower().endswith(".pt2")
 
     @staticmethod
     def lasting_name_of(name: str) -> str:
         """Of a model that `is_fetched`, without fetching it."""
         file = HubFile.parse(name)
-        assert file is not None
-        return str(file.at_commit())
+        return str(file.at_commit()) if file else name
 
     @classmethod
     def temporary(cls, model: "Unsaved") -> "Source":
@@ -89,7 +92,12 @@ class Source:
                 raise UsageError(f'model "{name}" should be a path, or hf://owner/repo/file')
             path, on_hub = file.download()
             return cls(name, path, on_hub, readers=Readers.of(path))
-        if not os.path.isfile(name):  # noqa: PTH113
+        if is_url(name) and isinstance(address := place_of(name), Address):
+            download = Download(address.parent)
+            if (copy := download.file(address.name)) is None:
+                raise UsageError(f"{name}: there is no such model file, or no such bucket")
+            return cls(name, copy, discard=download.discard, download=download)
+        if not os.path.isfile(name := plain_path(name)):  # noqa: PTH113
             raise UsageError(f"{name}: there is no such model file")
         return cls(name, Path(name), readers=Readers.of(Path(name)))
 
@@ -100,7 +108,7 @@ class Source:
 
     def stamp(self, path: Path) -> Stamp:
         """Of one of its files, for a build."""
-        return Stamp.of_model(path)
+        return self.download.stamps[path] if self.download else Stamp.of_model(path)
 
     def data_file(self, location: str) -> Path:
         """A file of external data, which must be in the model's folder."""
@@ -111,6 +119,12 @@ class Source:
         if self.on_hub:
             file = posixpath.join(posixpath.dirname(self.on_hub.file), relative)
             return replace(self.on_hub, file=file).download()[0]
+        if self.download:
+            if (copy := self.download.file(relative)) is None:
+                raise UsageError(
+                    f'{self.name}: its external data "{location}" is missing from {self.download.folder}'
+                )
+            return copy
         path = Path(os.path.realpath(self.path.parent / relative))
         if not self._may_read(path):
             raise UsageError(outside)

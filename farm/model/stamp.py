@@ -6,6 +6,7 @@ import re
 import time
 from pathlib import Path
 
+from farm.stores.address import Address, Metadata, is_url
 from farm_runtime.bundle.checksum import checksum_of
 from farm_runtime.records import Record
 
@@ -23,7 +24,7 @@ class Stamp(Record):
     modified: int
     changed: int
     content: str | None = None
-    """A checksum, for a model on a file system whose times do not show every change."""
+    """A checksum, for a model on a file system whose times do not show every change. Or an object's tag."""
 
     @classmethod
     def of(cls, path: Path) -> "Stamp":
@@ -50,11 +51,24 @@ class Stamp(Record):
                 os.fdatasync(file.fileno())
         return cls.of(path)
 
+    @classmethod
+    def of_object(cls, address: Address, found: Metadata) -> "Stamp":
+        return cls(path=str(address), inode=0, size=found.size, modified=0, changed=0, content=found.tag)
+
+    @classmethod
+    def at(cls, address: Address) -> "Stamp | None":
+        """None if there is no such object."""
+        return cls.of_object(address, found) if (found := address.metadata()) else None
+
     def is_current(self) -> bool:
+        if is_url(self.path):
+            return self == Stamp.at(Address(self.path))
         return Path(self.path).exists() and self == Stamp.of_model(Path(self.path))
 
     def settle(self) -> bool:
         """Waits until no write can fall in the same tick of the file system's clock. False if that is too far off."""
+        if is_url(self.path):
+            return self.content is not None
         tick = _FINE_TICK if self.changed % _SECOND else _COARSE_TICK
         left = self.changed + tick - time.time_ns()
         if 0 < left <= _FINE_TICK:

@@ -51,6 +51,8 @@ class Unsaved:
     digest: Callable[[], str | None] = lambda: None
     """Of what it will write, if that is known without writing it."""
     readers: Readers = EVERYONE
+    holds: object = None
+    """Keeps a temporary file that `save` reads."""
 
 
 def in_memory(model: object) -> Unsaved:

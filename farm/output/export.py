@@ -13,7 +13,7 @@ from farm.model.access import Readers
 from farm.output.export_folder import FLAGS, ExportFolder
 from farm.reporting.explain import read_cluster_maps
 from farm_runtime.bundle.files import BundleFiles
-from farm_runtime.bundle.format import INDEX, WEIGHTS, Variant, describe_variant
+from farm_runtime.bundle.format import INDEX, WEIGHTS, Variant, describe_variant, file_in
 from farm_runtime.bundle.parameters import SCOPE
 from farm_runtime.bundle.program import Program
 from farm_runtime.bundle.stamp import FRESH_SEED, is_stampable, stamped
@@ -46,7 +46,7 @@ def export_variants(
         [("model.vmfb", f"run{FLAGS}")] if is_lone else [(f"{s}.vmfb", s + FLAGS) for s in _stems(variants)]
     )
     try:
-        with ExportFolder(folder, [Readers.of(bundle), Readers.of(bundle / WEIGHTS)]) as export:
+        with ExportFolder(folder, [Readers.of(bundle), Readers.of(file_in(bundle, WEIGHTS))]) as export:
             export.add(WEIGHTS, _weights(files))
             written: dict[tuple[str, bytes], str] = {}
             for variant, (module, flags) in zip(variants, names, strict=True):

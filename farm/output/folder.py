@@ -9,11 +9,12 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from farm.model.access import Readers
 from farm.model.stamp import Stamp
+from farm.output.file_set import FileSet
 from farm.output.ownership import REPORT_FILES, bundle_files, content_of, is_note
 from farm.output.renaming import private_name, remove_own, write_over_own
 from farm.output.staging import BUNDLE, Stage, must_stay, require_replaceable
@@ -25,8 +26,8 @@ KEPT_MODELS = "models"
 """The subject of the note that is a folder of models: see kept_models.py."""
 FINDINGS = "findings"
 """The subject of the note that has what was measured of the bundle."""
+OWN = ".farm"
 
-_OWN = ".farm"
 _LOCK = "lock"
 _SCRATCH = re.compile(r"building-[0-9a-f]{16}")
 _STAGE = re.compile(r"\.farm-[0-9a-f]{16}")
@@ -48,7 +49,7 @@ class Receipt(Record):
 class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._own = path / _OWN
+        self._own = path / OWN
         self._scratch = self._own / f"building-{secrets.token_hex(8)}"
         self._held = contextlib.ExitStack()
         self._swapped: set[Path] = set()
@@ -57,7 +58,7 @@ class OutputFolder:
         for name, is_own in REPORT_FILES.items():
             place = self._real(name)
             if not is_own(place) and os.path.lexists(place):
-                raise self._in_the_way(name)
+                raise in_the_way(self.path / name)
         try:
             self._own.mkdir(parents=True, exist_ok=True)
             with self.locked():
@@ -87,9 +88,15 @@ class OutputFolder:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def require_replaceable(self, job: str) -> None:
+    def earlier(self, job: str) -> tuple[bool, Receipt | None]:
+        """Whether anything lies in the bundle's place, and its receipt. Raises UsageError if that must stay."""
         with self.locked():
             require_replaceable(self._real(job), self.path / job)
+        return (self.path / job).exists(), self._receipt(job)
+
+    def clusters_folder(self, job: str) -> Path:
+        """One that has the map of clusters of the job's bundle."""
+        return self.path / job
 
     @contextlib.contextmanager
     def staging(self, job: str, *readers: Readers) -> Iterator[Stage]:
@@ -151,10 +158,7 @@ class OutputFolder:
                 return stamp.model_copy(update={"changed": Stamp.of(Path(stamp.path)).changed})
         return stamp
 
-    def has_bundle(self, job: str) -> bool:
-        return (self.path / job).exists()
-
-    def receipt(self, job: str) -> Receipt | None:
+    def _receipt(self, job: str) -> Receipt | None:
         """None unless the job's bundle is just as the last build left it."""
         with contextlib.suppress(OSError, ValueError):
             receipt = Receipt.unpack(self.read_note(job, "receipt"))
@@ -179,21 +183,25 @@ class OutputFolder:
     def write_report(self, name: str, content: bytes) -> None:
         with self.locked():
             if not write_over_own(self._real(name), content, REPORT_FILES[name]):
-                raise self._in_the_way(name)
+                raise in_the_way(self.path / name)
+
+    def replace_files(
+        self, where: Callable[["OutputFolder"], FileSet], files: Mapping[str, bytes]
+    ) -> list[str]:
+        return list(map(str, where(self).replace(files)))
 
     def _real(self, name: str) -> Path:
         return Path(os.path.realpath(self.path / name))
-
-    def _in_the_way(self, name: str) -> UsageError:
-        return UsageError(
-            f"{self.path / name} was not written by a build; move it, or build into another folder"
-        )
 
     def _clear_abandoned(self) -> None:
         for scratch in self._own.iterdir():
             if _SCRATCH.fullmatch(scratch.name) and not scratch.is_symlink():
                 with contextlib.suppress(OSError), _locked(scratch / _LOCK, fcntl.LOCK_NB):
                     _clear(scratch)
+
+
+def in_the_way(place: object) -> UsageError:
+    return UsageError(f"{place} was not written by a build; move it, or build into another folder")
 
 
 def _clear(scratch: Path) -> None:

@@ -16,7 +16,7 @@ DATA, PAGE, TRACE = "report.json", "report.html", "trace.json"
 BUNDLE_NAMES = (WEIGHTS, SHARDS, CLUSTERS, INDEX)
 MODULE_NAME = re.compile(r"[0-9a-f]{16}\.vmfb")
 
-_HEAD_BYTES = 1 << 18
+HEAD_BYTES = 1 << 18
 _LONGEST_WRITE_SECONDS = 60
 _INDEX_KEYS = {"format", "variants", "parameters", "weights_length", "shards"}
 _REPORT = rb'\{\s*"format":\s*\d+,\s*"version":\s*"[^"]*",\s*"start":'
@@ -24,7 +24,7 @@ _REPORT = rb'\{\s*"format":\s*\d+,\s*"version":\s*"[^"]*",\s*"start":'
 
 def starts_like(pattern: bytes) -> IsOwn:
     def is_own(path: Path) -> bool:
-        head = content_of(path, _HEAD_BYTES)
+        head = content_of(path, HEAD_BYTES)
         if head == b"":  # A power cut leaves such a file. So does a program that is about to write it.
             with contextlib.suppress(OSError):
                 return time.time() - path.lstat().st_mtime > _LONGEST_WRITE_SECONDS

@@ -1,7 +1,7 @@
 """Writes a build's report into its output folder: as data, as a page and as a trace."""
 
-from farm.output.folder import OutputFolder
 from farm.output.ownership import DATA, PAGE, TRACE
+from farm.output.store import Output
 from farm.reporting.pages.html import report_page
 from farm.reporting.pages.trace import report_trace
 from farm.reporting.report import Report
@@ -10,7 +10,7 @@ from farm_runtime.errors import FarmError
 __all__ = ["PAGE", "publish_report"]
 
 
-def publish_report(output: OutputFolder, report: Report) -> None:
+def publish_report(output: Output, report: Report) -> None:
     data = report.model_dump_json(indent=1).encode()
     try:
         output.write_report(DATA, data)

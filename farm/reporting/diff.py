@@ -20,6 +20,7 @@ from farm.reporting.report import (
     why_failed,
 )
 from farm.reporting.text import counted, duration, listed_counts, listed_shapes, share, size
+from farm.stores.address import place_of
 from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
@@ -50,8 +51,9 @@ class Diff(Record):
         return any(change.verdict == "worse" for change in self.changes)
 
 
-def read_report(path: Path) -> Report:
-    """`path` is a `report.json`, or the output folder that holds one."""
+def read_report(name: str | Path) -> Report:
+    """`name` is a `report.json`, or the output folder that holds one."""
+    path = place_of(name)
     path = path / "report.json" if path.is_dir() else path
     try:
         # A shell's redirection on Windows writes UTF-16.

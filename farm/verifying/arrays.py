@@ -10,21 +10,20 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from farm.stores.address import place_of
 from farm_runtime.bundle.program import Program
 from farm_runtime.errors import InputError, UsageError
 from farm_runtime.serving.feeds import typed_feeds
 
 Sample = str | os.PathLike[str] | Mapping[str, Any]
-"""An `.npz` file, or arrays by input name."""
+"""An `.npz` file or its URL, or arrays by input name."""
 
 
 def read_samples(program: Program, samples: Sequence[Sample]) -> list[dict[str, Any]]:
     found = []
     for number, sample in enumerate(samples):
         with naming(samples, number):
-            found.append(
-                typed_feeds(program, sample if isinstance(sample, Mapping) else read_arrays(Path(sample)))
-            )
+            found.append(typed_feeds(program, sample if isinstance(sample, Mapping) else read_arrays(sample)))
     return found
 
 
@@ -38,7 +37,8 @@ def naming(samples: Sequence[Sample], number: int) -> Iterator[None]:
         raise InputError(f"{name}: {error}") from None
 
 
-def read_arrays(path: Path) -> dict[str, Any]:
+def read_arrays(name: str | os.PathLike[str]) -> dict[str, Any]:
+    path = place_of(name)
     try:
         with path.open("rb") as file:
             if file.peek().startswith(np.lib.format.MAGIC_PREFIX):

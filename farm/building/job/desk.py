@@ -10,10 +10,12 @@ from typing import Any
 from farm.manifest import Job
 from farm.model.access import Readers
 from farm.model.source import Source
-from farm.output.folder import KEPT_MODELS, OutputFolder, Receipt
+from farm.output.folder import KEPT_MODELS, Receipt
 from farm.output.staging import Stage
+from farm.output.store import Output, OutputStore, Upload
+from farm_runtime.errors import UsageError
 
-Samples = tuple[Path | Mapping[str, Any], ...]
+Samples = tuple[Path | str | Mapping[str, Any], ...]
 Alone = contextlib.AbstractAsyncContextManager[None]
 
 
@@ -55,18 +57,27 @@ class DriverDesk(Desk):
     is_drivers = True
 
     def __init__(
-        self, job: Job, output: OutputFolder, held: contextlib.ExitStack, alone: Callable[[], Alone]
+        self, job: Job, output: Output, held: contextlib.ExitStack, alone: Callable[[], Alone]
     ) -> None:
         """What it makes lasts as long as `held`."""
         self._job, self._output, self._held, self._alone = job, output, held, alone
         self._staging = contextlib.ExitStack()
-        self.staged: Stage | None = None
+        self.staged: Stage | Upload | None = None
 
     @cached_property
     def source(self) -> Source:
         """A model with no ONNX file gets one in the output folder. One that an earlier build made may go."""
         job = self._job
         model = job.in_memory or Source.locate(job.model, trust_code=job.options.trust_code)
+        if isinstance(model, Source):
+            self._held.callback(model.discard)
+        if isinstance(self._output, OutputStore):
+            if isinstance(model, Source):
+                return model
+            raise UsageError(
+                f"{model.name} is no ONNX file, and {self._output.path} cannot keep the one that a build would make"
+                " for `farm verify`; save it as one first, or build into a folder"
+            )
         if isinstance(model, Source) and not self._output.note(job.name, KEPT_MODELS).exists():
             return model
         from farm.output.kept_models import KeptModels
@@ -86,14 +97,17 @@ class DriverDesk(Desk):
     def samples(self) -> Samples:
         return self._job.inputs
 
-    def earlier_bundle(self, receipt: Receipt) -> Path:
-        return self._output.path / self._job.name
+    def earlier_bundle(self, receipt: Receipt) -> Path | None:
+        return None if isinstance(self._output, OutputStore) else self._output.path / self._job.name
 
     async def stage(self, readers: Readers) -> Path:
         """A new one each time, since a worker that was given up may still write to the last."""
         self._staging.close()
         self._staging = self._held.enter_context(contextlib.ExitStack())
-        self.staged = self._staging.enter_context(self._output.staging(self._job.name, readers))
+        staging: contextlib.AbstractContextManager[Stage | Upload] = self._output.staging(
+            self._job.name, readers
+        )
+        self.staged = self._staging.enter_context(staging)
         return self.staged.folder
 
     def deliver(self) -> None:

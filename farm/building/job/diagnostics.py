@@ -6,16 +6,20 @@ from collections.abc import Mapping, Sequence
 from farm.building.variants.job_variants import PlannedVariant
 from farm.manifest import Job
 from farm.output.debug_files import dumps_of, reproducers_of
-from farm.output.folder import OutputFolder
+from farm.output.store import Output
 
 
 def write_diagnostics(
-    output: OutputFolder, job: Job, reproducers: Mapping[str, bytes], dumps: Mapping[str, bytes]
+    output: Output, job: Job, reproducers: Mapping[str, bytes], dumps: Mapping[str, bytes]
 ) -> list[str]:
     """Returns the warnings to give."""
-    kept = reproducers_of(output, job.name).replace(_with_safe_names(reproducers))
+    kept = output.replace_files(
+        lambda folder: reproducers_of(folder, job.name), _with_safe_names(reproducers)
+    )
     if job.options.dump_pass_ir:
-        kept += dumps_of(output, job.name, job.options.dump_ir_dir).replace(_with_safe_names(dumps))
+        kept += output.replace_files(
+            lambda folder: dumps_of(folder, job.name, job.options.dump_ir_dir), _with_safe_names(dumps)
+        )
     if not kept:
         return []
     more = f" and {len(kept) - 1} more" if len(kept) > 1 else ""

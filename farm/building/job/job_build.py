@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from farm.building.job.desk import Alone, DriverDesk
 from farm.building.job.diagnostics import write_diagnostics
@@ -21,8 +21,10 @@ from farm.manifest import Job
 from farm.model.provenance import Provenance
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
-from farm.output.folder import FINDINGS, OutputFolder, Receipt
+from farm.output.folder import FINDINGS, Receipt
+from farm.output.store import Output
 from farm.reporting.report import VariantReport
+from farm.stores.address import StoreError
 from farm_runtime.errors import FarmError
 
 
@@ -54,12 +56,11 @@ class JobBuild:
             await plan_job(self.context, JobOrder(job), skeleton, self.made)
         finally:
             source.discard()
-        self._report(None)
+        await self._report(None)
         require_gates(self.variants)
 
-    async def build(self, output: OutputFolder, make: Maker, *, verify: bool, bench: bool) -> None:
+    async def build(self, output: Output, make: Maker, *, verify: bool, bench: bool) -> None:
         job = self.job
-        output.require_replaceable(job.name)
         with contextlib.ExitStack() as held:
             desk = DriverDesk(job, output, held, self.alone)
             order = JobOrder(
@@ -71,10 +72,10 @@ class JobBuild:
                 await (self._reuse(kept, order) if kept and is_known else make(desk, order, self.made))
             except FarmError:
                 if self.made.is_unchanged and order.receipt:  # Its figures stand, whatever the gates say.
-                    self._keep(output, order.receipt, basis)
+                    await asyncio.to_thread(self._keep, output, order.receipt, basis)
                 raise
             finally:
-                self._report(output)
+                await self._report(output)
             require_passing(job, self.variants)
             receipt = (
                 order.receipt
@@ -84,17 +85,18 @@ class JobBuild:
             assert receipt is not None
             self.narrowed_mode = receipt.narrowed_mode
             if not is_known:
-                self._keep(output, receipt, basis)
+                await asyncio.to_thread(self._keep, output, receipt, basis)
 
     def _recall(
-        self, output: OutputFolder, desk: DriverDesk, order: JobOrder
+        self, output: Output, desk: DriverDesk, order: JobOrder
     ) -> tuple[JobOrder, str | None, Kept | None]:
         """Tells the order of the last build. What that noted is given only if the bundle would come out the same."""
         job = self.job
+        has_earlier, receipt = output.earlier(job.name)
         model = job.model if Source.is_fetched(job.model) else desk.source
-        receipt, kept = output.receipt(job.name), Kept.beside(output, job.name)
+        kept = Kept.beside(output, job.name)
         basis = basis_of(job, order.wanted) if order.wanted else None
-        order = replace(order, has_earlier=output.has_bundle(job.name), receipt=receipt)
+        order = replace(order, has_earlier=has_earlier, receipt=receipt)
         if kept is None:
             return order, basis, None
         if basis and kept.basis == basis and self._is_reference(kept.findings.reference):
@@ -145,30 +147,32 @@ class JobBuild:
         for shard in shards.values():
             self.context.listener(ShardEnded(self.job.name, shard.digest, shard.nodes, "cached"))
 
-    def _report(self, output: OutputFolder | None) -> None:
+    async def _report(self, output: Output | None) -> None:
         job, made = self.job, self.made
-        earlier = output.path / job.name if output else None
+        is_compared = output and made.clusters and self.context.ledger.compiled
+        earlier = (
+            await asyncio.to_thread(output.clusters_folder, job.name) if output and is_compared else None
+        )
         self.variants = as_of_this_build(
             self.context.ledger, judged_variants(job, made), made.clusters, earlier
         )
         warnings = [*made.warnings, *timing_warnings(job, made)]
         if output and made.variants:
-            warnings += write_diagnostics(output, job, made.reproducers, made.dumps)
+            warnings += await asyncio.to_thread(write_diagnostics, output, job, made.reproducers, made.dumps)
         for warning in warnings:
             self.context.listener(Notice(warning, is_warning=True))
 
-    def _publish(self, output: OutputFolder, desk: DriverDesk) -> Receipt:
+    def _publish(self, output: Output, desk: DriverDesk) -> Receipt:
         model = self.made.model
         assert model is not None and desk.staged is not None
         stamps = tuple(model.files.values())
         for stamp in map(output.after_swaps, stamps):
             if not stamp.is_current():
                 raise FarmError(f"{stamp.path} changed during the build; build again")
-        return output.publish(
-            desk.staged, self.job.name, self.made.contents, stamps if model.is_settled else None
-        )
+        staged: Any = desk.staged  # It is of this output's own kind.
+        return output.publish(staged, self.job.name, self.made.contents, stamps if model.is_settled else None)
 
-    def _keep(self, output: OutputFolder, receipt: Receipt, basis: str | None) -> None:
+    def _keep(self, output: Output, receipt: Receipt, basis: str | None) -> None:
         made = self.made
         assert made.model is not None
         files = {place: output.after_swaps(stamp) for place, stamp in made.model.files.items()}
@@ -184,5 +188,7 @@ class JobBuild:
             basis=basis,
             findings=made.findings.model_copy(update={"timings": {}}),
         )
-        with contextlib.suppress(OSError):  # The bundle is in place, and the next build does without.
+        with contextlib.suppress(
+            OSError, StoreError
+        ):  # The bundle is in place, and the next build does without.
             output.write_note(self.job.name, FINDINGS, kept.pack())

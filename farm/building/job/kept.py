@@ -9,8 +9,10 @@ from farm.building.job.order import Findings
 from farm.compiling import keys
 from farm.manifest import Job
 from farm.model.provenance import Provenance
-from farm.output.folder import FINDINGS, OutputFolder
+from farm.output.folder import FINDINGS
+from farm.output.store import Output
 from farm.reporting.report import VariantReport
+from farm.stores.address import Address, StoreError
 from farm.verifying.figures import Wanted
 from farm_runtime.records import Record
 from workers.host.file_digest import file_digest
@@ -31,7 +33,7 @@ class Kept(Record):
     findings: Findings
 
     @classmethod
-    def beside(cls, output: OutputFolder, job: str) -> "Kept | None":
+    def beside(cls, output: Output, job: str) -> "Kept | None":
         with contextlib.suppress(ValueError, TypeError):
             return cls.unpack(output.read_note(job, FINDINGS))
         return None
@@ -41,14 +43,18 @@ def basis_of(job: Job, wanted: Wanted) -> str | None:
     """None if a sample has no digest. Its findings are then not kept."""
     try:
         samples = [_digest_of(sample) for sample in job.inputs]
-    except (OSError, TypeError):
+    except (OSError, TypeError, StoreError):
         return None
     return keys.digest(repr([samples, wanted, job.expect.reference, keys.measurer()]))
 
 
-def _digest_of(sample: Path | Mapping[str, object]) -> str:
+def _digest_of(sample: Path | str | Mapping[str, object]) -> str:
     if isinstance(sample, Path):
         return file_digest(sample)
+    if isinstance(sample, str):
+        if not ((found := Address(sample).metadata()) and found.tag):
+            raise FileNotFoundError(sample)
+        return f"{sample} {found.size} {found.tag}"
     from farm.verifying.arrays import packed_arrays
 
     return hashlib.sha256(packed_arrays(sample)).hexdigest()

@@ -10,9 +10,12 @@ from io import FileIO
 from pathlib import Path
 from typing import TypeVar
 
+from farm_runtime.bundle.versions import latest_marker, version_of
 from farm_runtime.errors import UsageError
 
 T = TypeVar("T")
+
+INDEX = "bundle.json"
 
 _BUILDS_OWN = ".farm"
 _MOST_ATTEMPTS = 100
@@ -103,7 +106,7 @@ class Folder:
 def read_whole(path: Path, read: Callable[[Folder], T]) -> T:
     """Starts again if a build has got in the way."""
     for _ in range(_MOST_ATTEMPTS):
-        with contextlib.closing(Folder(path, _open_folder(path))) as folder:
+        with contextlib.closing(Folder(place := _latest_in(path), _open_folder(place))) as folder:
             try:
                 result = read(folder)
                 if not folder.is_mixed():
@@ -112,6 +115,17 @@ def read_whole(path: Path, read: Callable[[Folder], T]) -> T:
                 if not folder.is_replaced() and not folder.is_mixed():
                     raise
     raise UsageError(f"{path} changed each time that it was opened; copy it to a local disk")
+
+
+def _latest_in(path: Path) -> Path:
+    """A copy from an object store has its files one folder down."""
+    try:
+        names = os.listdir(path)  # noqa: PTH208
+    except OSError:
+        return path
+    if (marker := latest_marker(names)) and INDEX in names:
+        raise UsageError(f"{path} holds two bundles, one from an object store; copy that to an empty folder")
+    return path / version_of(marker)
 
 
 def _open_folder(path: Path) -> int:

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from farm_runtime.bundle.folder import INDEX as INDEX
 from farm_runtime.bundle.folder import Folder, read_whole
 from farm_runtime.bundle.model_facts import ModelFacts
 from farm_runtime.bundle.program import Program
@@ -23,7 +24,6 @@ from farm_runtime.errors import UsageError
 from farm_runtime.records import Record
 
 FORMAT: Literal[3] = 3
-INDEX = "bundle.json"
 WEIGHTS = "weights.irpa"
 SHARDS = "shards.msgpack"
 """Each shard's ONNX graph, by digest: what onnxruntime runs."""
@@ -113,8 +113,12 @@ def sealed(stored: dict[str, Any]) -> dict[str, Any]:
 
 def file_in(bundle: Path, name: str) -> Path:
     """The path of a file that is known to be there."""
-    read_whole(bundle, lambda folder: folder.open(name).close())
-    return bundle / name
+
+    def find(folder: Folder) -> Path:
+        folder.open(name).close()
+        return folder.path / name
+
+    return read_whole(bundle, find)
 
 
 def read_index(bundle: Path) -> Index:

@@ -13,9 +13,10 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from farm.cache import Cache, Key, Pruned, Verified, remote
+from farm.cache import Cache, Key, Pruned, Verified
 from farm.cache import entry_format as entry
 from farm.cache.store import entry_name, temporary_name
+from farm.stores import client
 from farm_runtime.errors import FarmError, UsageError
 
 KEY = Key("code", {"graph": "a", "target": "b"})
@@ -266,7 +267,7 @@ def failing(tmp_path, monkeypatch):
 
 
 def test_a_silent_store_is_given_up_once(failing, monkeypatch):
-    monkeypatch.setattr(remote, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 0.05)
     reads, release = [], threading.Event()
     cache, warnings = failing(lambda path: (reads.append(path), release.wait()))
     assert cache.is_empty()
@@ -334,7 +335,7 @@ def test_a_driver_with_one_connection_serves_many_threads(failing):
 
 
 def test_a_store_that_tells_no_ages_is_pruned_only_by_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_TIME_FIELDS", ())
+    monkeypatch.setattr(client, "_TIME_FIELDS", ())
     cache = Cache(f"local://{tmp_path}", warn=pytest.fail)
     cache.put(KEY, b"code")
     assert (cache.stats().entries, cache.stats().least_recent_use) == (1, None)

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import pytest
 
-from farm.cache import Cache, Key, Verified, remote
+from farm.cache import Cache, Key, Verified
 from farm.cache.store import entry_name
+from farm.stores import client
 from tests.harness.seaweedfs import BUCKET, s3_environment  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("s3_environment")]
@@ -76,7 +77,7 @@ def test_a_wrong_secret_is_one_warning(url, monkeypatch):
 
 
 def test_a_server_that_never_answers_is_one_warning(url, monkeypatch):
-    monkeypatch.setattr(remote, "ANSWER_SECONDS", 2)
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{silent.getsockname()[1]}")
         cache = Cache(url, warn=(warnings := []).append)
