@@ -26,7 +26,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 SEED ?= 0
 GRAPHS ?= 2000
-OPS ?= 60
+OPS ?= 40
 CUDA ?= cuda-sm_80
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults

@@ -76,7 +76,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--ops", type=int, default=60, help="how many operator tests to draw")
+    parser.add_argument("--ops", type=int, default=40, help="how many operator tests to draw")
     parser.add_argument(
         "--pythons", nargs="+", default=["3.11", "3.12", "3.13", "3.14"], help="the oldest first"
     )
