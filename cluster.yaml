@@ -19,7 +19,7 @@ auth:
   # Ray copies this key to the head, which sets up the workers. So it must open these hosts and nothing else.
   ssh_private_key: ~/.ssh/compile-farm
 
-# These go to every host, so keep models out of them: only the head reads weights.
+# These go to every host, so keep models out of them: they belong on the head.
 file_mounts:
   ~/compile-farm/farm: farm
   ~/compile-farm/passes: passes

@@ -51,8 +51,11 @@ class Holds:
 
 
 def _hold(mark: str) -> None:
-    from ray.experimental.internal_kv import _internal_kv_put
+    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
 
-    _internal_kv_put(mark, b"")
-    while True:  # Ray's cancelling interrupts it only between two sleeps.
-        time.sleep(0.02)
+    try:
+        _internal_kv_put(mark, b"")
+        while True:  # Ray's cancelling interrupts it only between two sleeps.
+            time.sleep(0.02)
+    finally:
+        _internal_kv_del(mark)

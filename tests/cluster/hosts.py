@@ -1,9 +1,12 @@
 """Hosts made of namespaces, each with a real sshd, on a bridge that has no route out."""
 
+import contextlib
 import os
 import socket
+import struct
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +19,7 @@ ADDRESSES = {"head": "198.51.100.10", "worker-1": "198.51.100.11", "worker-2": "
 WHEELHOUSE = "/mnt/wheelhouse"
 """Where each host finds the packages to install."""
 SSHD = "/usr/sbin/sshd"
+_ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_STATISTICS = 3, 33, 263, 6
 
 _BOOT = f"""
 set -e
@@ -60,9 +64,54 @@ class Host:
     def runs(self, program):
         return any(child.info["name"] == program for child in self._processes())
 
+    def crash(self):
+        """As a power cut and a new start would: all that anybody started there is killed, and its disk stays."""
+        (init,) = self.process.children()
+        spared = {init.pid, min(init.children(), key=psutil.Process.create_time).pid}
+        for send in (psutil.Process.suspend, psutil.Process.kill):
+            for process in self.process.children(recursive=True):
+                if process.pid not in spared:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        send(process)
+
+    def copies(self):
+        """The files that jobs hold there."""
+        tops = self.folder.glob("tmp/farm-job-*")
+        return [name for top in tops for _, _, names in os.walk(top) for name in names]
+
     def _processes(self):
         own = {child.pid for child in self.process.children(recursive=True)}
         return (process for process in psutil.process_iter(["name"]) if process.pid in own)
+
+
+@contextlib.contextmanager
+def overheard(hosts):
+    """Fills with every packet that goes to or from these hosts within the block."""
+
+    def listen(wire):
+        while True:
+            try:
+                packets.extend(wire.recv(1 << 17))
+            except TimeoutError:
+                if is_over.is_set():
+                    return
+
+    packets, is_over = bytearray(), threading.Event()
+    wires = [socket.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in hosts]
+    for wire, host in zip(wires, hosts, strict=True):
+        wire.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 28)
+        wire.settimeout(0.02)
+        wire.bind((host.name, _ETH_P_ALL))
+    listeners = [threading.Thread(target=listen, args=(wire,), daemon=True) for wire in wires]
+    for listener in listeners:
+        listener.start()
+    yield packets
+    is_over.set()
+    for wire, listener in zip(wires, listeners, strict=True):
+        listener.join()
+        _, dropped = struct.unpack("II", wire.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))
+        assert not dropped
+        wire.close()
 
 
 def make_key(path):

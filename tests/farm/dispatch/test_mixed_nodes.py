@@ -29,10 +29,10 @@ def add_node(tmp_path):
         yield lambda host, environment: add(1, **environment, **named(tmp_path, host))[0]
 
 
-def build(folder, address, *ops, **options):
+def build(folder, address, *ops, flags=(), **options):
     source = manifest(folder, chain(folder, "model", *ops), **options)
     places = ("-o", folder / "out", "--cache", folder / "cache", "--address", address)
-    done = command("build", source, "--target", "vulkan", *places)
+    done = command("build", source, "--target", "vulkan", *places, *flags)
     assert done.returncode == 0, done.stdout + done.stderr
     return report_in(folder / "out")
 
@@ -59,3 +59,14 @@ def test_a_vulkan_job_is_checked_on_the_node_that_can_run_it(tmp_path, add_node)
 
     report = build(tmp_path, address, *OPS)
     assert checks(report) == [("passed", "gpu")] * len(OPS) and not hosts(report, "check")
+
+
+def test_with_share_weights_each_variant_is_verified_and_timed_where_it_can_run(tmp_path, add_node):
+    address, _ = add_node("plain", NO_GPU), add_node("gpu", software_vulkan())
+    gates = ("--expect", "tolerance=0.001", "--expect", "max_latency_ms=1000")
+    (job,) = build(tmp_path, address, *OPS[:2], flags=("--target", "host", *gates), share_weights=True).jobs
+    vulkan, host = job.variants
+    assert [(shard.check, shard.checked_on) for shard in vulkan.shards] == [("passed", "gpu")] * 2
+    assert (vulkan.accuracy.host, vulkan.latency.host, host.accuracy.host) == ("gpu",) * 3
+    assert [gate.passed for variant in job.variants for gate in variant.gates] == [True] * 4
+    assert vulkan.verified.ok and not job.driver_tasks

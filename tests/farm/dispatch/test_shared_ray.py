@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.standing_ray import many_nodes
 from farm.dispatch.ray_settings import QUIET
+from tests.harness.building import command
 from tests.harness.faults import Gate, RunningBuild, assert_right, chain, manifest, report_in, wait_until
 
 pytestmark = pytest.mark.slow
@@ -77,6 +78,22 @@ def test_all_shards_run_on_the_node_that_has_room(tmp_path):
         assert tell("look") == 0
     assert len({record.slot for record in report_in(tmp_path / "out").core_usage.records}) == 1
     assert_right(tmp_path / "out", model)
+
+
+def test_ray_counts_the_cpus_that_jobs_use(tmp_path):
+    with shared_ray() as (address, tell):
+        models = [chain(tmp_path, name, "Relu") for name in "ab"]
+        source = manifest(tmp_path, *models, share_weights=True)
+        # With nothing to compile, only lent slots leave marks. They last while each node starts its jobs' process.
+        assert (
+            command("build", source, "-o", tmp_path / "first", "--cache", tmp_path / "cache").returncode == 0
+        )
+        with RunningBuild(source, tmp_path / "out", tmp_path / "cache", "--address", address) as build:
+            wait_until(lambda: tell("look") == 2 or build.process.poll() is not None)
+            assert build.process.poll() is None
+            build.ends_with(0)
+        assert tell("look") == 0
+    assert_right(tmp_path / "out", *models)
 
 
 def test_a_full_cluster_is_explained_and_whichever_cpu_falls_free_is_used(tmp_path):
