@@ -5,6 +5,7 @@ from types import NoneType
 from farm.building.job.order import JobOrder, Made
 from farm.model.access import Readers
 from farm.model.stamp import Stamp
+from farm.stores.address import StoreError
 from farm_runtime.bundle.target import Target
 from farm_runtime.errors import FarmError, InputError, UsageError
 from farm_runtime.records import Record
@@ -29,6 +30,8 @@ class Trouble(Record):
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         kind = next((number for number, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
+        if isinstance(error, StoreError):
+            return cls(kind=None, message=str(error))
         is_plain = kind is not None or isinstance(error, UnfitWorkerError | OSError)
         return cls(kind=kind, message=str(error) if is_plain else describe_bug(error))
 
@@ -44,8 +47,10 @@ class LentModel(Record):
     is_on_hub: bool
     readers: Readers
     file: Stamp
+    origin: Stamp
+    """Of the object that the file is a copy of, or else of the file."""
     folder: Stamp | None
-    """That the file and its external data lie in, unless it is from the Hub."""
+    """That the file and its external data lie in, unless it was downloaded."""
 
 
 class Slot(Record):
@@ -57,8 +62,8 @@ class Slot(Record):
 class Commission(Record):
     order: JobOrder
     """Its job has no samples."""
-    samples: tuple[Stamp | bytes, ...]
-    """Files of the driver's, or arrays."""
+    samples: tuple[Stamp | str | bytes, ...]
+    """Files of the driver's, URLs, or arrays."""
     model: LentModel | None
     """None if the worker is to try and fetch it."""
     may_fetch: bool

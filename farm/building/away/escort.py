@@ -37,6 +37,7 @@ from farm.model.access import Readers
 from farm.model.source import Source
 from farm.model.stamp import Stamp
 from farm.output.staging import BUNDLE
+from farm.output.store import Upload
 from farm.reporting.report import CoreRecord
 from farm.scheduling import Node
 from farm_runtime.bundle.target import Target
@@ -154,10 +155,19 @@ class Escort:
     async def on_lend(self, is_reference: bool) -> bytes:
         return (await asyncio.to_thread(self._lend_model, is_reference)).pack()
 
-    async def on_lend_data(self, is_reference: bool, location: str) -> bytes:
-        return (
-            await asyncio.to_thread(lambda: self._lend(self._model(is_reference).data_file(location)))
-        ).pack()
+    async def on_lend_data(self, is_reference: bool, location: str) -> list[bytes]:
+        def lend() -> tuple[Stamp, Stamp]:
+            source = self._model(is_reference)
+            return self._lend_file(source, source.data_file(location))
+
+        return [stamp.pack() for stamp in await asyncio.to_thread(lend)]
+
+    async def on_sample(self, number: int) -> bytes:
+        from farm.verifying.arrays import packed_arrays, read_arrays
+
+        packed = await asyncio.to_thread(lambda: packed_arrays(read_arrays(str(self._job.inputs[number]))))
+        self._context.ledger.relayed_bytes += len(packed)
+        return packed
 
     async def on_get(self, path: str, offset: int) -> bytes:
         def read() -> bytes:
@@ -169,8 +179,16 @@ class Escort:
         self._context.ledger.relayed_bytes += len(chunk := await asyncio.to_thread(read))
         return chunk
 
-    async def on_stage(self, readers: tuple[int, int]) -> str:
-        return str(await self._desk.stage(Readers(*readers)))
+    async def on_stage(self, readers: tuple[int, int]) -> list[str]:
+        """Its folder. For an upload, also its address and its proof."""
+        folder, staged = await self._desk.stage(Readers(*readers)), self._desk.staged
+        return list(
+            map(str, (folder, staged.address, staged.proof) if isinstance(staged, Upload) else [folder])
+        )
+
+    async def on_uploaded(self, sizes: dict[str, int]) -> None:
+        assert isinstance(self._desk.staged, Upload)
+        self._desk.staged.sizes = sizes
 
     async def on_put(self, name: str, chunk: bytes) -> None:
         def append(folder: Path) -> None:
@@ -193,7 +211,9 @@ class Escort:
             "may_fetch": may_fetch,
         }
 
-    def _lend_sample(self, sample: Path | Mapping[str, object]) -> Stamp | bytes:
+    def _lend_sample(self, sample: Path | str | Mapping[str, object]) -> Stamp | str | bytes:
+        if isinstance(sample, str):
+            return sample
         if isinstance(sample, Path):
             return self._lend(sample)
         from farm.verifying.arrays import packed_arrays
@@ -207,14 +227,21 @@ class Escort:
 
     def _lend_model(self, is_reference: bool) -> LentModel:
         source = self._model(is_reference)
+        file, origin = self._lend_file(source, source.path)
         return LentModel(
             name=source.name,
             lasting_name=source.lasting_name,
             is_on_hub=source.on_hub is not None,
             readers=source.readers,
-            file=self._lend(source.path),
-            folder=None if source.on_hub else Stamp.of(source.path.resolve().parent),
+            file=file,
+            origin=origin,
+            folder=None if source.on_hub or source.download else Stamp.of(source.path.resolve().parent),
         )
+
+    def _lend_file(self, source: Source, path: Path) -> tuple[Stamp, Stamp]:
+        """Its stamp, and its origin's."""
+        stamp = self._lend(path)
+        return stamp, source.stamp(path) if source.download else stamp
 
     def _lend(self, path: Path) -> Stamp:
         stamp = Stamp.of_model(path)

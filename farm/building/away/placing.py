@@ -15,6 +15,7 @@ from farm.events import Notice
 from farm.manifest import Job
 from farm.reporting.report import CoreUsage, DriverUsage
 from farm.scheduling import Node
+from farm.stores.address import is_url
 from farm_runtime.engines.cores import usable_cores
 from farm_runtime.errors import FarmError
 
@@ -55,7 +56,8 @@ class Placing:
         if not job.options.share_weights:
             self._kept_private += 1
             return await self._follow([None], desk, order, made)
-        if self._jobs == 1 and not order.is_timed and await self._can_measure_here(order):
+        is_download = any(is_url(name) for name in (job.model, job.expect.reference) if name)
+        if self._jobs == 1 and not (order.is_timed or is_download) and await self._can_measure_here(order):
             context.may_plan = False  # With nothing to compile, it is done before Ray has answered.
             is_done = False
             try:

@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import os
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from farm.building.away.caller import Caller
 from farm.building.away.commission import CHUNK_BYTES, Commission, LentModel
@@ -16,6 +18,8 @@ from farm.model.source import Source
 from farm.model.stamp import Stamp
 from farm.output.folder import Receipt
 from farm.output.renaming import sync
+from farm.output.store import upload
+from farm.stores.address import Address, StoreError
 from farm.verifying.arrays import unpacked_arrays
 from farm_runtime.errors import FarmError, UsageError
 
@@ -31,15 +35,17 @@ class _Borrowed:
         self._paths: dict[Stamp, Path] = {}
         self._data: dict[tuple[bool, str], Path] = {}
 
-    def path_of(self, stamp: Stamp) -> Path:
+    def path_of(self, stamp: Stamp, origin: Stamp | None = None) -> Path:
         if stamp not in self._paths:
             self._paths[stamp] = path = Path(stamp.path) if _is_here(stamp) else self._copy(stamp)
-            self.stamps[path] = stamp
+            self.stamps[path] = origin or stamp
         return self._paths[stamp]
 
     def data_file(self, is_reference: bool, location: str) -> Path:
         if (place := (is_reference, location)) not in self._data:
-            self._data[place] = self.path_of(Stamp.unpack(self._caller.ask_from_thread("lend_data", *place)))
+            self._data[place] = self.path_of(
+                *map(Stamp.unpack, self._caller.ask_from_thread("lend_data", *place))
+            )
         return self._data[place]
 
     def _copy(self, stamp: Stamp) -> Path:
@@ -57,6 +63,12 @@ def _is_here(stamp: Stamp) -> bool:
     with contextlib.suppress(OSError):
         is_same = Stamp.of(Path(stamp.path)) == stamp.model_copy(update={"content": None})
         return is_same and os.access(stamp.path, os.R_OK)
+    return False
+
+
+def _is_reached(url: str) -> bool:
+    with contextlib.suppress(StoreError):
+        return Address(url).metadata() is not None
     return False
 
 
@@ -84,6 +96,8 @@ class WorkerDesk(Desk):
         self._caller, self._commission, self._scratch = caller, commission, scratch
         self._borrowed = _Borrowed(caller, scratch)
         self._folder = self._own_folder = scratch / "bundle"
+        self._urls: list[str] = []
+        """Of an upload: its address, and its proof."""
 
     @cached_property
     def source(self) -> Source:
@@ -96,24 +110,39 @@ class WorkerDesk(Desk):
 
     @cached_property
     def samples(self) -> Samples:
-        return tuple(
-            self._borrowed.path_of(each) if isinstance(each, Stamp) else unpacked_arrays(each)
-            for each in self._commission.samples
-        )
+        def sample(number: int, given: Stamp | str | bytes) -> Path | str | Mapping[str, Any]:
+            if isinstance(given, str):
+                return (
+                    given if is_reached else unpacked_arrays(self._caller.ask_from_thread("sample", number))
+                )
+            return self._borrowed.path_of(given) if isinstance(given, Stamp) else unpacked_arrays(given)
+
+        is_reached = all(_is_reached(each) for each in self._commission.samples if isinstance(each, str))
+        return tuple(itertools.starmap(sample, enumerate(self._commission.samples)))
 
     def earlier_bundle(self, receipt: Receipt) -> Path | None:
         return Path(receipt.files[0].path).parent if all(map(_is_here, receipt.files)) else None
 
     async def stage(self, readers: Readers) -> Path:
         """The driver's stage has a new and random name, so a folder of that name is the very same."""
-        theirs = Path(await self._caller.ask("stage", astuple(readers), within=_SECONDS_TO_FIRST_LOOK_UP))
+        name, *self._urls = await self._caller.ask(
+            "stage", astuple(readers), within=_SECONDS_TO_FIRST_LOOK_UP
+        )
         with contextlib.suppress(OSError):
-            if theirs.stat().st_uid == os.geteuid() and os.access(theirs, os.W_OK):
+            if (
+                not self._urls
+                and (theirs := Path(name)).stat().st_uid == os.geteuid()
+                and os.access(theirs, os.W_OK)
+            ):
                 self._folder = theirs
         self._own_folder.mkdir()
         return self._folder
 
     def deliver(self) -> None:
+        if self._urls and _is_reached(self._urls[1]):
+            with contextlib.suppress(StoreError):  # Its keys may be for reading only.
+                self._caller.ask_from_thread("uploaded", upload(self._folder, Address(self._urls[0])))
+                return
         for path in self._folder.iterdir():
             if self._folder != self._own_folder:
                 sync(path)
@@ -144,7 +173,7 @@ class WorkerDesk(Desk):
             )
         return _LentSource(
             lent.name,
-            self._borrowed.path_of(lent.file),
+            self._borrowed.path_of(lent.file, lent.origin),
             HubFile.parse(lent.lasting_name) if lent.is_on_hub else None,
             readers=lent.readers,
             lent=lent,
