@@ -22,10 +22,17 @@ if TYPE_CHECKING:
 
 PLANNER = Sources(
     ("farm", *PLANNING.within),
-    without=("farm.cli", "farm.dispatch", "farm.reporting.pages", "farm.scheduling", "farm.verifying"),
+    without=(
+        "farm.cli",
+        "farm.dispatch",
+        "farm.mixing",
+        "farm.reporting.pages",
+        "farm.scheduling",
+        "farm.verifying",
+    ),
 )
 """What decides a plan, beyond what decides its code and its verdicts."""
-_MEASURER = Sources(("farm.verifying", "farm_runtime.serving"))
+_MEASURER = Sources(("farm.mixing", "farm.verifying", "farm_runtime.serving"))
 
 
 def code_key(

@@ -13,7 +13,7 @@ from workers.messages.results import Attempt, Candidate, Kernel, Spent
 
 FORMAT = 1
 
-Step = Literal["read", "plan", "link", "copy", "write", "verify", "bench"]
+Step = Literal["read", "plan", "link", "search", "copy", "write", "verify", "bench"]
 """Of a job. Each runs on the driver or on a worker."""
 
 
@@ -112,6 +112,35 @@ class Accuracy(Record):
     detail: str
 
 
+class MixTrial(Record):
+    """One mix that was run. Its errors are None if some difference had no size."""
+
+    precisions: tuple[Precision, ...]
+    seconds: float
+    """Of a call on one core, added up from the times of its clusters."""
+    samples: int
+    relative_error: float | None
+    share: float | None
+    """Of what the tightest gate allows, the part that the worst sample took."""
+    share_with_margin: float | None
+
+
+class MixSearch(Record):
+    """What `precision=auto` tried, and chose."""
+
+    clusters: tuple[int, ...] = ()
+    """Those that have a choice. Each mix has a precision for each."""
+    chosen: tuple[Precision, ...] = ()
+    trials: tuple[MixTrial, ...] = ()
+    samples: int = 0
+    seconds: float = 0.0
+    host: str = ""
+    skipped: str | None = None
+    """Why there was no search. The variant is then exact."""
+    is_final: bool = True
+    """If not, a machine that can run the variant would search."""
+
+
 class Latency(Record):
     """Of one call. Each time is a median, and each spread its interquartile range."""
 
@@ -165,6 +194,7 @@ class VariantReport(Record):
     memory: Memory
     verified: Agreement | None = None
     accuracy: Accuracy | None = None
+    mix: MixSearch | None = None
     latency: Latency | None = None
     gates: tuple[Gate, ...] = ()
     members: str = ""
@@ -191,7 +221,7 @@ def unpack_members(members: str) -> list[tuple[tuple[str, str], ...]]:
 class DriverTask(Record):
     """A time during which the driver ran a job's bundle."""
 
-    task: Literal["verify", "bench"]
+    task: Literal["search", "verify", "bench"]
     start: float
     end: float
 

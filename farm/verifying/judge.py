@@ -1,7 +1,7 @@
 """Turns a variant's figures into verdicts and sentences. It needs neither numpy nor onnxruntime."""
 
 import fnmatch
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -45,14 +45,14 @@ class VariantVerification(Record):
 
 def judge(measurement: Measurement, expect: Expect) -> VariantVerification:
     """Gates make no allowance for a model that amplifies rounding."""
-    peer = PurePosixPath(expect.reference).name if expect.reference else _SOURCE
+    peer = _peer(expect)
     errors = measurement.reference if expect.reference else measurement.source
     accuracy = partial(Accuracy, reference=expect.reference, host=measurement.host)
     ruled = _by_usual_rule(measurement.source, has_reference=bool(expect.reference))
     try:
         if errors is None:
             raise FarmError(f"this machine cannot run the variant: {measurement.obstacle}")
-        outputs = _chosen(errors, expect.outputs, peer)
+        outputs = _chosen(errors, expect)
     except FarmError as why:
         return VariantVerification(
             variant=measurement.variant,
@@ -81,18 +81,28 @@ def judge(measurement: Measurement, expect: Expect) -> VariantVerification:
     )
 
 
-def _chosen(errors: ModelErrors, patterns: Sequence[str] | None, peer: str) -> _Outputs:
-    if errors.failure:
-        raise FarmError(errors.failure)
+def judged_outputs(ours: Collection[str], theirs: Collection[str], expect: Expect) -> list[str]:
+    """Raises FarmError for one that either side lacks."""
     chosen = []
-    for pattern in patterns or ["*"]:
-        if not (names := [pattern] if pattern in errors.outputs else fnmatch.filter(errors.outputs, pattern)):
-            raise FarmError(f'the bundle has no output "{pattern}"{did_you_mean(pattern, errors.outputs)}')
+    for pattern in expect.outputs or ["*"]:
+        if not (names := [pattern] if pattern in ours else fnmatch.filter(ours, pattern)):
+            raise FarmError(f'the bundle has no output "{pattern}"{did_you_mean(pattern, ours)}')
         chosen += names
     for name in chosen:
-        if name not in errors.their_outputs:
-            raise FarmError(f'{peer} has no output "{name}"{did_you_mean(name, errors.their_outputs)}')
-    return {name: each for name in chosen if (each := errors.outputs[name])}
+        if name not in theirs:
+            raise FarmError(f'{_peer(expect)} has no output "{name}"{did_you_mean(name, theirs)}')
+    return chosen
+
+
+def _peer(expect: Expect) -> str:
+    return PurePosixPath(expect.reference).name if expect.reference else _SOURCE
+
+
+def _chosen(errors: ModelErrors, expect: Expect) -> _Outputs:
+    if errors.failure:
+        raise FarmError(errors.failure)
+    names = judged_outputs(errors.outputs, errors.their_outputs, expect)
+    return {name: each for name in names if (each := errors.outputs[name])}
 
 
 def _gate(gate: str, limit: float, outputs: _Outputs, peer: str) -> Gate:

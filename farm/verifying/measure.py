@@ -12,10 +12,11 @@ from farm.verifying.arrays import Sample, naming, read_samples
 from farm.verifying.figures import Measurement, ModelErrors, OutputErrors, Ruling, Wanted
 from farm.verifying.samples import candidate_feeds
 from farm.verifying.usual_rule import Feeds, apply_usual_rule
-from farm.verifying.yardstick import SEED, Answer, Yardstick
+from farm.verifying.yardstick import SEED, Answer, Results, Yardstick
 from farm_runtime.bundle.files import BundleFiles
 from farm_runtime.bundle.format import Variant
 from farm_runtime.bundle.precision import Precision
+from farm_runtime.bundle.program import Program
 from farm_runtime.engines.reference import OnnxRuntimeError
 from farm_runtime.errors import FarmError
 from farm_runtime.serving.choice import no_fit, why_not_here
@@ -44,10 +45,7 @@ def measure_variants(
     runnable = [number for number in numbers if not obstacles[number]]
 
     def against(model: Source, *, is_source: bool) -> dict[int, ModelErrors]:
-        ports, padding = variants[0].program.inputs, variants[0].program.padding
-        names = [port.name for port in ports if port.default is None]
-        takes_seed = any(port.is_seed for port in ports)
-        yardstick = Yardstick(model, names, takes_seed=takes_seed, padding=padding, threads=threads)
+        yardstick = _yardstick(model, variants[0].program, threads)
         is_ruled, found = is_source and wanted.usual_rule, {}
         precisions = {each.variant: each.precision for each in read_cluster_maps(bundle)} if is_ruled else {}
         for number in runnable:
@@ -76,6 +74,20 @@ def measure_variants(
     ]
 
 
+def right_results(
+    model: Source, program: Program, given: Sequence[Feeds], *, is_source: bool
+) -> list[Results]:
+    """What a variant with this program is held to, for each of the samples."""
+    cases = _cases(program, _yardstick(model, program, None), given, is_source=is_source)
+    return [answer.results for _, answer in cases]
+
+
+def _yardstick(model: Source, program: Program, threads: int | None) -> Yardstick:
+    names = [port.name for port in program.inputs if port.default is None]
+    takes_seed = any(port.is_seed for port in program.inputs)
+    return Yardstick(model, names, takes_seed=takes_seed, padding=program.padding, threads=threads)
+
+
 def _fitting_samples(variants: Sequence[Variant], samples: Sequence[Sample]) -> Sequence[Feeds]:
     given = read_samples(variants[0].program, samples)
     for number, feeds in enumerate(given):
@@ -101,7 +113,7 @@ def _measure(
     branches: dict[str, bool] = {}
     allowances: set[str] = set()
     ruling, share = None, 0.0
-    for feeds, answer in _cases(executor.variant, yardstick, fitting, is_source=is_source):
+    for feeds, answer in _cases(program, yardstick, fitting, is_source=is_source):
         theirs = answer.results
         branches = {name: now or branches.get(name, False) for name, now in answer.branches.items()}
         try:
@@ -134,7 +146,7 @@ def _measure(
 
 
 def _cases(
-    variant: Variant, yardstick: Yardstick, fitting: Sequence[Feeds], *, is_source: bool
+    program: Program, yardstick: Yardstick, fitting: Sequence[Feeds], *, is_source: bool
 ) -> Iterator[tuple[Feeds, Answer]]:
     """The samples that fit the variant or, if none does, the first generated inputs that onnxruntime takes."""
     run, role = (yardstick.run, "source") if is_source else (yardstick.run_converted, "reference")
@@ -143,7 +155,7 @@ def _cases(
     except OnnxRuntimeError as error:
         raise FarmError(f"onnxruntime cannot run the {role} model on the sample inputs: {error}") from None
     refusal = None
-    for feeds in () if fitting else candidate_feeds(variant.program):
+    for feeds in () if fitting else candidate_feeds(program):
         try:
             yield feeds, run(feeds)
             return

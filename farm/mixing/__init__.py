@@ -1,0 +1,1 @@
+"""`precision=auto`: finds the fastest mix of precisions that keeps a job's accuracy gates."""
