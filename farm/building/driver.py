@@ -13,6 +13,7 @@ from pathlib import Path
 
 from farm.building.away.placing import Placing
 from farm.building.guarded_listener import GuardedListener
+from farm.building.job.auto import require_searchable
 from farm.building.job.job_build import JobBuild
 from farm.cache import Cache
 from farm.compiling.driver_context import DriverContext
@@ -70,6 +71,7 @@ class Driver:
     """To a private Ray that is already getting ready."""
 
     def build(self, folder: Path | Address, *, verify: bool, bench: bool = False) -> Report:
+        require_searchable(self.jobs)
         with open_output(folder) as output:
             report = _wait_for(
                 self._run(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from farm.output.debug_files import REPRODUCERS
 from farm.output.publishing import PAGE
-from farm.reporting.report import JobReport, Report, ShardReport, VariantReport, why_failed
+from farm.reporting.report import JobReport, MixSearch, Report, ShardReport, VariantReport, why_failed
 from farm.reporting.text import counted, duration, listed_counts, size
 from farm.stores.address import Address
 from farm_runtime.bundle.format import describe_variant
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _SLOWEST = 5
 _MOST_LINES = 5
+_FEW_CHOICES = 4
 _LONGEST_REASON = 160
 
 
@@ -129,10 +130,13 @@ def _caveats(variant: VariantReport) -> Iterator[str]:
     yield from _first_few(
         [f"unchecked: {counted(n, 'shard')} ({_brief(why)})" for why, n in unchecked.items()]
     )
-    if narrowed := [shard for shard in shards if shard.precision == "bf16"]:
-        errors = [shard.relative_error for shard in narrowed if shard.relative_error is not None]
-        measured = f", each off by up to {max(errors):.2%} in the check" if errors else ""
-        yield f"    bfloat16 products in {counted(len(narrowed), 'shard')}{measured}"
+    for precision, word in (("bf16", "bfloat16"), ("int8", "int8")):
+        if narrowed := [shard for shard in shards if shard.precision == precision]:
+            errors = [shard.relative_error for shard in narrowed if shard.relative_error is not None]
+            measured = f", each off by up to {max(errors):.2%} in the check" if errors else ""
+            yield f"    {word} products in {counted(len(narrowed), 'shard')}{measured}"
+    if variant.mix:
+        yield f"    auto: {_mix(variant.mix)}"
     if on_host := sum(shard.check == "passed_on_host" for shard in shards):
         yield (
             f"    the code for {variant.target} has not run:"
@@ -146,6 +150,25 @@ def _caveats(variant: VariantReport) -> Iterator[str]:
         yield f"    {'agrees with' if ruled.ok else 'differs from'} onnxruntime: {ruled.detail}"
     if variant.accuracy and (variant.accuracy.reference or not ruled):
         yield f"    {variant.accuracy.detail}"
+
+
+def _mix(mix: MixSearch) -> str:
+    if mix.skipped:
+        return f"every cluster is exact, because {mix.skipped}"
+    tried = f"{len(mix.trials):,} mixes tried on {counted(mix.samples, 'sample')}"
+    clusters, lossy = (
+        counted(len(mix.chosen), "cluster"),
+        Counter(each for each in mix.chosen if each != "exact"),
+    )
+    if not lossy:
+        finer = "; a smaller max_cluster_size gives finer mixes" * (len(mix.chosen) < _FEW_CHOICES)
+        return f"exact, since no faster mix of its {clusters} keeps the gates with a margin ({tried}){finer}"
+    chosen = next(each.seconds for each in mix.trials if each.precisions == mix.chosen)
+    exact = next(each.seconds for each in mix.trials if set(each.precisions) == {"exact"})
+    counts = " and ".join(f"{count:,} in {name}" for name, count in sorted(lossy.items()))
+    return (
+        f"of {clusters} with a choice, {counts}, for about {chosen / exact:.2f} of the exact time ({tried})"
+    )
 
 
 def _measured(variant: VariantReport) -> Iterator[str]:

@@ -28,6 +28,7 @@ PASS_OF_STEP = {
     "copy": "copy_weights",
     "write": "write_bundle",
     "link": "link",
+    "search": "search_mix",
     "verify": "verify",
     "bench": "bench",
 }

@@ -84,6 +84,7 @@ class Ladder:
         attempts: list[Attempt] = []
         is_repeatable, is_second_best, retries = True, False, self.tasks.options.max_retries
         precision = self.tasks.options.precision
+        assert precision != "auto", "such a job is planned once for each precision"
         if precision == "bf16" and not backend.has_bfloats(target):
             precision = "exact"
         for recipe in self._rungs(target, expand=expand, precision=precision):

@@ -52,9 +52,10 @@ class Options(BaseModel):
         True,
         "Repack weights for the CPU's vector units at load. Off, they stay mapped from disk and run slower.",
     )
-    precision: Annotated[Literal["exact", "bf16", "int8"], Effect.PLAN] = _option(
+    precision: Annotated[Literal["exact", "bf16", "int8", "auto"], Effect.PLAN] = _option(
         "exact",
-        "`int8` runs products with weights in 8 bits. `bf16` runs products in bfloat16, on CPUs that have it.",
+        "`int8` runs products with weights in 8 bits. `bf16` runs products in bfloat16, on CPUs that have it."
+        " `auto` finds the fastest mix that keeps the accuracy gates.",
     )
     compiler_flags: Annotated[tuple[str, ...], Effect.PLAN] = _option(
         (), "Further flags for every run of `iree-compile`."

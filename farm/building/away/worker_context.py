@@ -22,6 +22,7 @@ from farm.events import Event, Notice
 from farm.manifest import Job
 from farm.reporting.report import CoreRecord, Step
 from farm_runtime.bundle.target import Target
+from farm_runtime.engines.cores import default_threads
 from workers.host.memory import default_cap
 from workers.messages.requests import Request
 from workers.messages.results import Result
@@ -35,7 +36,7 @@ _SECONDS_TO_RELEASE = 0.5
 
 
 class WorkerContext(BuildContext, ShardWork, Shelf):
-    threads = 1
+    threads: int | None = 1
 
     def __init__(self, caller: Caller, commission: Commission) -> None:
         super().__init__(Memo(self, keeps=True), self._tell_event, compiling=True)
@@ -132,7 +133,7 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
             task=self._open[0],
             host=socket.gethostname(),
             slot=self._slot.name,
-            threads=1,
+            threads=self.threads or default_threads(),
             start=self._open[1],
             end=time.time(),
             cpu_seconds=cpu - self._recorded_cpu,
@@ -145,8 +146,8 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
     async def _begin(self, step: Step) -> None:
         if self._open and self._open[0] != step:
             self.close_record()
-        if step == "bench" and not self._is_alone:
-            self._slot, self._is_alone = None, True
+        if step in ("search", "bench") and not self._is_alone:
+            self._slot, self._is_alone, self.threads = None, True, None
         if self._slot is None:
             self._take(await self._caller.ask("borrow", step, self._is_alone))
         self._open = self._open or (step, time.time())

@@ -45,7 +45,14 @@ def basis_of(job: Job, wanted: Wanted) -> str | None:
         samples = [_digest_of(sample) for sample in job.inputs]
     except (OSError, TypeError, StoreError):
         return None
-    return keys.digest(repr([samples, wanted, job.expect.reference, keys.measurer()]))
+    expect = job.expect
+    # Measured errors depend on no gate, but a mix does.
+    gates = (
+        expect.model_dump(include={*expect.accuracy_gates, "outputs"})
+        if job.options.precision == "auto"
+        else {}
+    )
+    return keys.digest(repr([samples, wanted, expect.reference, gates, keys.measurer()]))
 
 
 def _digest_of(sample: Path | str | Mapping[str, object]) -> str:

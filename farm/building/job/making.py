@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from farm.building.job import auto
 from farm.building.job.desk import Desk
 from farm.building.job.diagnostics import dumps_in, reproducers_in
 from farm.building.job.gates import require_fit
@@ -32,7 +33,13 @@ T = TypeVar("T")
 async def plan_job(
     context: BuildContext, order: JobOrder, skeleton: Skeleton, made: Made
 ) -> list[PlannedVariant]:
-    planned = await plan_variants(context, order.job, skeleton)
+    plan = auto.plan_choices if order.job.options.precision == "auto" else plan_variants
+    return _noted(await plan(context, order.job, skeleton), context, order, made)
+
+
+def _noted(
+    planned: list[PlannedVariant], context: BuildContext, order: JobOrder, made: Made
+) -> list[PlannedVariant]:
     made.variants = tuple(each.report for each in planned)
     made.clusters = tuple(each.clusters for each in planned if order.has_earlier)
     made.warnings = tuple(warnings_of(order.job, planned, is_built=context.compiling))
@@ -86,6 +93,8 @@ class Making:
             staging.weights()
         planned = await plan_job(context, replace(order, job=job), skeleton, made)
         require_fit(made.variants, job.options)
+        if job.options.precision == "auto":
+            planned = _noted(await self._mix(planned, skeleton), context, replace(order, job=job), made)
         contents = await link_variants(context, job, planned)
         made.contents = contents.digest(job, skeleton.source.readers)
         if receipt and receipt.contents == made.contents:
@@ -97,10 +106,32 @@ class Making:
         await context.step("write", lambda: write_bundle(folder, job, contents, archive, skeleton.header))
         return folder
 
+    async def _mix(self, planned: Sequence[PlannedVariant], skeleton: Skeleton) -> list[PlannedVariant]:
+        def search() -> None:
+            model = self._desk.reference or self._desk.source
+            mixes = made.findings.mixes | auto.search(job, model, skeleton, planned, candidates, missing)
+            made.findings = made.findings.model_copy(update={"mixes": mixes})
+
+        context, job, made = self._context, self._job, self._made
+        candidates = await link_variants(context, job, auto.at_each_precision(planned))
+        self._recall(await context.step("read", lambda: auto.identity_of(job, skeleton, candidates)))
+        if missing := list(filter(made.findings.lacks_mix, range(len(planned)))):
+            context.listener(Notice(f"{job.name}: searching for the fastest mix of precisions"))
+            await self._running("search", search)
+        return [auto.mixed(each, made.findings.mixes[number]) for number, each in enumerate(planned)]
+
+    def _recall(self, identity: str) -> None:
+        known = self._order.findings
+        self._made.findings = known if known.bundle == identity else Findings(bundle=identity)
+
     async def _measure(self, bundle: Path, skeleton: Skeleton) -> None:
         order, made = self._order, self._made
-        identity = keys.digest(f"{made.contents} {skeleton.digest} {read_index(bundle).weights_checksum}")
-        made.findings = order.findings if order.findings.bundle == identity else Findings(bundle=identity)
+        if (
+            not made.findings.mixes
+        ):  # Another node's search changes the bundle, but no variant that has figures.
+            self._recall(
+                keys.digest(f"{made.contents} {skeleton.digest} {read_index(bundle).weights_checksum}")
+            )
         numbers = range(len(made.variants))
         if (wanted := order.wanted) and (missing := list(filter(made.findings.lacks_errors, numbers))):
             await self._running("verify", lambda: self._verify(bundle, wanted, missing))
@@ -136,7 +167,7 @@ class Making:
         self._context.listener(Notice(f"{job.name}: timing variant {made.variants[number]}"))
         await self._running("bench", measure)
 
-    async def _running(self, step: Literal["verify", "bench"], work: Callable[[], None]) -> None:
+    async def _running(self, step: Literal["search", "verify", "bench"], work: Callable[[], None]) -> None:
         """A worker's steps have core records instead."""
         start = time.time()
         try:

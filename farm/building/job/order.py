@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from farm.manifest import Job
 from farm.model.provenance import Provenance
 from farm.output.folder import Receipt
-from farm.reporting.report import ClusterMap, DriverTask, Latency, VariantReport
+from farm.reporting.report import ClusterMap, DriverTask, Latency, MixSearch, VariantReport
 from farm.verifying.figures import Measurement, Wanted
 from farm_runtime.records import Record
 
@@ -14,11 +14,15 @@ class Findings(Record):
     """What has been measured of one bundle, by the places of its variants."""
 
     bundle: str = ""
-    """A digest of its code, its weights and its source's graph."""
+    """A digest of its code, its weights and its source's graph. With `precision=auto`, of the code of every mix."""
+    mixes: dict[int, MixSearch] = {}
     reference: Provenance | None = None
     errors: dict[int, Measurement] = {}
     timings: dict[int, tuple[Latency | None, str]] = {}
     """The text says why the variant, or else onnxruntime, was not timed."""
+
+    def lacks_mix(self, number: int) -> bool:
+        return number not in self.mixes or not self.mixes[number].is_final
 
     def lacks_errors(self, number: int) -> bool:
         return number not in self.errors or bool(self.errors[number].obstacle)

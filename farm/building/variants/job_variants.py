@@ -14,6 +14,7 @@ from farm.building.variants.families import NeedsStatic, VariantFamily, families
 from farm.compiling.context import BuildContext
 from farm.compiling.ledger import Ledger, shard_id
 from farm.manifest import Job
+from farm.mixing.choices import Choices
 from farm.model.skeleton import Skeleton
 from farm.reporting.explain import MissExplainer
 from farm.reporting.report import ClusterMap, VariantReport
@@ -31,6 +32,8 @@ class PlannedVariant:
     plan: Plan
     report: VariantReport
     """As any build would give it."""
+    choices: Choices | None = None
+    """With `precision=auto`, until it has its mix."""
 
     @cached_property
     def clusters(self) -> ClusterMap:

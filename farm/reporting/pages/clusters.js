@@ -3,7 +3,7 @@
 const NO_MEMBERS = "This report is from a release that did not record the names of compiled nodes.";
 
 const nodeName = (member) => (member.node ? named(member.node) : soft("unnamed"));
-const codeOf = (cluster) => (cluster.shard ? shardLink(cluster.shard) : badge("fallback", "fallback"));
+const codeOf = (cluster) => (cluster.shard ? [shardLink(cluster.shard), precisionBadge(cluster.shard)] : badge("fallback", "fallback"));
 
 function withMembers(variant, draw) {
   const holder = html("div", { "aria-busy": true });
@@ -63,6 +63,7 @@ function clusterView(cluster) {
       facts(
         ["Shard", shard && [shardLink(shard), " ", badge(shard.origin, shard.origin)]],
         ["Check", shard && [checkBadge(shard), " ", soft(whyNotPassed(shard))]],
+        ["Precision", isLossy(shard) && shard.precision],
         ["Runs on", !shard && badge("fallback", "onnxruntime")],
         ["Time", cluster.seconds && `${duration(cluster.seconds)}, ${percent(cluster.share)} of the profiled run`],
         ["Repeats", repeats.length > 1 && clusterChips(repeats, cluster)],

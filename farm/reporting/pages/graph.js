@@ -138,6 +138,6 @@ function drawBox(repeats, box) {
     () => clusterView(repeats[0]),
     { class: `cluster ${shard ? shard.origin : "fallback"} ${doubt ? `striped ${doubt.kind}` : ""}`, style },
     html("span", {}, `${shard ? shard.digest.slice(0, 6) : "fallback"} · ${counted(nodes, "node")}`),
-    html("small", {}, hasShares(variant) && html("b", {}, `${percent(share)} `), doubt && html("em", {}, `${doubt.text} `), ops.join(" ")),
+    html("small", {}, hasShares(variant) && html("b", {}, `${percent(share)} `), doubt && html("em", {}, `${doubt.text} `), isLossy(shard) && html("b", {}, `${shard.precision} `), ops.join(" ")),
   );
 }

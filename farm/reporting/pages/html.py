@@ -5,7 +5,18 @@ import hashlib
 from pathlib import Path
 
 _FOUNDATIONS = ("formats", "elements", "report", "panel")
-_PARTS = ("checks", "tasks", "timeline", "graph", "clusters", "shards", "fallbacks", "latency", "jobs")
+_PARTS = (
+    "checks",
+    "tasks",
+    "timeline",
+    "graph",
+    "clusters",
+    "shards",
+    "fallbacks",
+    "latency",
+    "mixes",
+    "jobs",
+)
 
 
 def report_page(report_json: bytes) -> bytes:

@@ -56,6 +56,7 @@ function variantEntry(variant) {
     ),
     errorLines(variant).map((line) => line && html("p", { class: "accuracy" }, line)),
     clusterGraph(variant),
+    variant.mix && mixChoice(variant),
     gateList(variant.gates.filter((gate) => !gate.passed)),
     disclosure("more", counts, () => variantDetails(variant)),
   );
@@ -86,6 +87,7 @@ function variantDetails(variant) {
       ["Accuracy", variant.accuracy && `${variant.accuracy.detail} (on ${variant.accuracy.host})`],
     ),
     variant.gates.length && part("Gates", gateList(variant.gates)),
+    variant.mix?.trials.length && part("Mixes", mixTable(variant.mix)),
     variant.latency && part("Latency", latencyFacts(variant.latency)),
     variant.graph.length && part("Clusters", clusterFinder(variant)),
     variant.shards.length && part("Shards", shardTable(variant)),
@@ -105,7 +107,7 @@ function memoryTable(memory) {
 }
 
 function variantView(variant) {
-  const content = [clusterGraph(variant), variantDetails(variant)];
+  const content = [clusterGraph(variant), variant.mix && mixChoice(variant), variantDetails(variant)];
   return { title: named(variant.name), subtitle: jobLink(variant.job), content };
 }
 

@@ -24,7 +24,9 @@ REPORT.jobs.forEach((job, place) => {
 });
 
 const SHARDS = VARIANTS.flatMap((variant) => variant.shards);
-const SHARDS_BY_DIGEST = grouped(SHARDS, (shard) => shard.digest);
+// In a mix, a shard's precision follows its digest.
+const bareDigest = (shard) => shard.digest.split("-")[0];
+const SHARDS_BY_DIGEST = grouped(SHARDS, bareDigest);
 // Code that several variants or jobs use counts once.
 const codeKey = (shard) => JSON.stringify(shard.key) + shard.digest;
 const DISTINCT_SHARDS = [...grouped(SHARDS, codeKey).values()].map((same) => ({
@@ -34,12 +36,13 @@ const DISTINCT_SHARDS = [...grouped(SHARDS, codeKey).values()].map((same) => ({
 
 const took = (span) => span.end - span.start;
 const startOf = (span) => `${(span.start - ORIGIN).toFixed(2)} s`;
+const isLossy = (shard) => (shard?.precision ?? "exact") !== "exact";
 const isOnOneCore = (kernel) => kernel.workgroups === 1;
 
 // Undefined for a plan or a link, and for a shard that was split or whose job failed early.
 function shardOf(task) {
   const same = (SHARDS_BY_DIGEST.get(task.shard) ?? []).filter((shard) => shard.variant.target === task.target);
-  return same.find((shard) => shard.variant.job.name === task.job) ?? same[0];
+  return largestFirst(same, (shard) => 2 * (shard.variant.job.name === task.job) + (shard.recipe === task.recipe))[0];
 }
 
 // Each cluster has its shard, or else its part of the fallback nodes, which are listed in the same order.

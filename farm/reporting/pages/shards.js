@@ -1,11 +1,12 @@
 // A variant's shards, and all that is known of one.
 
 const narrowKernels = (shard) => `${shard.kernels.filter(isOnOneCore).length} of ${shard.kernels.length}`;
+const precisionBadge = (shard) => isLossy(shard) && [" ", badge("theirs", shard.precision)];
 
 function shardTable(variant) {
   const headings = ["Shard", "#Nodes", "#Uses", "Origin", "#Compile", "Check", "#One-core kernels", "#Allocates"];
   return table(headings, variant.shards, (shard) => [
-    shardLink(shard),
+    [shardLink(shard), precisionBadge(shard)],
     integer(shard.nodes),
     integer(shard.uses),
     badge(shard.origin, shard.origin),
@@ -30,7 +31,7 @@ function kernelTable({ kernels }) {
 function shardView(shard) {
   const { variant } = shard;
   const clusters = clustersOf(variant).filter((cluster) => cluster.shard === shard);
-  const tasks = TASKS.filter((task) => task.shard === shard.digest && task.target === variant.target);
+  const tasks = TASKS.filter((task) => task.shard === bareDigest(shard) && task.target === variant.target);
   const error = shard.relative_error == null ? "" : `, off by ${(shard.relative_error * 100).toFixed(2)}% in the check`;
   const spending = (each) => `${each.analysis} spent ${each.spent} of ${each.allowance ?? "any"}${each.capped ? ", capped" : ""}`;
   const lines = (title, texts) => texts.length && part(title, html("pre", {}, texts.join("\n")));
@@ -44,7 +45,7 @@ function shardView(shard) {
         ["Compile", [duration(shard.compile_seconds), shard.origin === "cached" && soft(", in an earlier build")]],
         ["Check", [checkBadge(shard), " ", soft(whyNotPassed(shard))]],
         ["Checked on", shard.checked_on],
-        ["Precision", shard.precision === "bf16" && `bfloat16 products${error}`],
+        ["Precision", isLossy(shard) && `${shard.precision} products${error}`],
         ["Time", hasShares(variant) && `${time.join(", ")} of the profiled run`],
         ["Allocates", size(shard.allocated_bytes)],
         ["In one buffer", shard.arena_bytes != null && size(shard.arena_bytes)],

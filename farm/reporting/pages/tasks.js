@@ -7,13 +7,14 @@ const TASK_KINDS = {
   check: "Checks a shard's code against onnxruntime.",
   measure: "Times a shard's candidates, for tuning.",
   link: "Joins a variant's compiled shards into one module.",
+  search: "Runs mixes of precisions side by side, for precision=auto.",
   copy: "Copies a model's weights into its bundle.",
   write: "Writes the rest of a bundle, and sends it to the output.",
   verify: "Measures a bundle's errors against onnxruntime.",
   bench: "Times a bundle, alone on its machine.",
 };
 
-const DRIVER_TASK_NAMES = { verify: "Verifying", bench: "Benchmark" };
+const DRIVER_TASK_NAMES = { search: "Search", verify: "Verifying", bench: "Benchmark" };
 
 const taskName = (task) => `${task.task} ${short(task.shard) || task.target}`;
 const jobOfTask = (task) => (JOBS.has(task.job) ? jobLink(JOBS.get(task.job)) : named(task.job));
