@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from farm.cache.store import ENTRIES, StoredFile, own_file, temporary_name
-from farm.stores.client import Client, protocols_of, require_driver, written_at
+from farm.stores.client import OBJECT_STORES, Client, protocols_of, require_driver, written_at
 from farm_runtime.errors import UsageError
 
 _REFUSED = {
@@ -23,7 +23,7 @@ class RemoteStore:
                 )
             require_driver(protocol)
         client = Client(url)
-        self._request, self._writes_atomically = client.request, client.is_object_store
+        self._request, self._writes_atomically = client.request, client.protocol in OBJECT_STORES
 
     def read(self, name: str, most: int | None = None) -> bytes | None:
         def read(system: Any, root: str) -> bytes | None:

@@ -65,8 +65,9 @@ class HubFile:
         if _COMMIT.fullmatch(self.revision or ""):
             return self.revision
         import huggingface_hub as hub
+        from huggingface_hub import constants  # It is no attribute of the package until it is imported.
 
-        if hub.constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE:
             return None
         try:
             url = hub.hf_hub_url(self.repository, self.file, **self._place)

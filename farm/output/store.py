@@ -83,7 +83,7 @@ class OutputStore:
     def clusters_folder(self, job: str) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         with contextlib.suppress(UsageError):
-            _download(self.path / job, folder, only=CLUSTERS)
+            _download(self.path / job, folder, [CLUSTERS])
         return folder
 
     @contextlib.contextmanager
@@ -196,26 +196,25 @@ def open_output(place: Path | Address) -> Output:
 
 @contextlib.contextmanager
 def local_bundle(name: str | os.PathLike[str], *, explaining: bool = False) -> Iterator[Path]:
-    """A temporary copy, if it is behind a URL. To explain it, the report comes too."""
+    """A temporary copy, if it is behind a URL. To explain it, the report comes in place of the code and weights."""
     if isinstance(place := place_of(name), Path):
         yield place
         return
     with guarded_folder() as scratch:
-        _download(place, folder := Path(scratch, "bundle"))
+        _download(place, folder := Path(scratch, "bundle"), [INDEX, CLUSTERS] * explaining)
         if explaining and (report := (place.parent / DATA).metadata()):
             (place.parent / DATA).download(folder.parent / DATA, report.size)
         yield folder
 
 
-def _download(place: Address, folder: Path, only: str | None = None) -> None:
+def _download(place: Address, folder: Path, only: Collection[str] = ()) -> None:
     """It may also be a bundle that was copied there from a folder."""
     listing = place.files()
     if version := _latest(listing):
         place, listing = place / version, _files_of(version, listing)
     if INDEX not in listing:
         raise UsageError(f"{place} is not a bundle: no build has finished one there")
-    names: Collection[str] = [only] if only else list(filter(BUNDLE.has_name, listing))
-    for name in listing.keys() & names:
+    for name in listing.keys() & (only or filter(BUNDLE.has_name, listing)):
         (place / name).download(folder / name, listing[name].size)
 
 

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from farm.stores.client import BUCKET_STORES, Client, require_driver, written_at
+from farm.stores.client import BUCKET_STORES, OBJECT_STORES, Client, require_driver, written_at
 from farm.stores.credentials import has_credentials, without_credentials
 from farm_runtime.errors import UsageError
 
 T = TypeVar("T")
 
-_URL = re.compile(r"(?P<origin>(?P<protocol>[A-Za-z][\w+.:-]*)://[^/]*)(?P<path>.*)", re.DOTALL)
+_URL = re.compile(r"(?P<origin>(?P<protocol>[A-Za-z][\w+.:-]*)://[^/]*)")
 _FILE = re.compile(r"(?i)file://(localhost(?=/))?")
 _NO_STORES = ("hf", "http", "https", "ftp", "zip", "tar", "libarchive")
 _TAG_FIELDS = ("ETag", "etag", "generation")
@@ -114,7 +114,7 @@ class Address:
 
     @property
     def _parts(self) -> re.Match[str]:
-        parts = _URL.fullmatch(self.url)
+        parts = _URL.match(self.url)
         assert parts is not None
         return parts
 
@@ -125,7 +125,7 @@ class Address:
 
     def _put(self, put: Callable[[Any, str], object], size: int) -> None:
         def in_folder(system: Any, path: str) -> None:
-            if self._parts["protocol"] not in {*BUCKET_STORES, "memory"}:
+            if self._parts["protocol"] not in OBJECT_STORES:
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
             put(system, path)
 
@@ -136,7 +136,7 @@ class Address:
     ) -> T | None:
         client = _client(self._parts["origin"], frozenset(os.environ.items()))
         try:
-            return client.request(lambda system, root: request(system, root + self._parts["path"]), size)
+            return client.request(lambda system, _: request(system, system._strip_protocol(self.url)), size)
         except OSError as error:
             if or_none and isinstance(error, FileNotFoundError):
                 return None

@@ -17,6 +17,8 @@ TRANSFER_SECONDS = 120.0
 """How long any later request may take, besides the time for a file's bytes."""
 
 BUCKET_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss"}
+OBJECT_STORES = {*BUCKET_STORES, "memory"}
+"""These have no folders, show an object only once it is whole, and rename by copying."""
 _LEAST_BYTES_PER_SECOND = 256 << 10
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "updated", "created")
 
@@ -26,8 +28,6 @@ class Client:
 
     def __init__(self, url: str) -> None:
         self._url, self.protocol = url, protocols_of(url)[-1]
-        # These show an object only once it is whole, and rename by copying.
-        self.is_object_store = self.protocol in {*BUCKET_STORES, "memory"}
         self._connection: tuple[Any, str] | None = None
         self._one_at_a_time = threading.Lock()
 

@@ -90,8 +90,11 @@ class DriverDesk(Desk):
 
     @cached_property
     def reference(self) -> Source | None:
-        name = self._job.expect.reference
-        return Source.find(name, trust_code=self._job.options.trust_code) if name else None
+        if not (name := self._job.expect.reference):
+            return None
+        source = Source.find(name, trust_code=self._job.options.trust_code)
+        self._held.callback(source.discard)
+        return source
 
     @property
     def samples(self) -> Samples:

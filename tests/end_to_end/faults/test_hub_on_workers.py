@@ -38,6 +38,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def test_it_leaves_nothing_of_it_behind(cache, tmp_path, monkeypatch):  # noqa: F811
     batch, home, temporary = Batch(tmp_path, cache), tmp_path / "home", tmp_path / "temporary"
     temporary.mkdir()
+    heard = []
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         server.folder, server.temporary, server.seen = tmp_path, temporary, set()
@@ -51,8 +52,11 @@ def test_it_leaves_nothing_of_it_behind(cache, tmp_path, monkeypatch):  # noqa: 
         with local_workers(1, job_prelude=f"import os; os.environ.update({variables})", hosts=["elsewhere"]):
             options = {"min_cluster_size": 1, "share_weights": True}
             places = {"output": batch.out, "cache": cache, "address": "head:1"}
-            report = farm.build("hf://owner/repo/a.onnx", options=options, verify=True, **places)
+            report = farm.build(
+                "hf://owner/repo/a.onnx", options=options, verify=True, listener=heard.append, **places
+            )
         server.shutdown()
+    assert not [each.message for each in heard if getattr(each, "is_warning", False)]
     assert report.ok and not report.jobs[0].driver_tasks and report.driver.relayed_bytes == 0
     assert server.seen == {"a.onnx"}
     wait_until(lambda: not list(temporary.glob("farm-*")))

@@ -250,6 +250,15 @@ def test_what_cannot_work_is_said_plainly(batch, monkeypatch):
     refused("needs a package that is missing.*extra `s3`", farm.build, in_memory, output="s3://bucket/out")
 
 
+def test_in_a_store_without_tags_each_build_reads_the_model(tmp_path, cache):  # noqa: F811
+    (tmp_path / "store").mkdir()
+    batch = StoredBatch(tmp_path, cache, f"local://{tmp_path}/store")
+    assert batch.build().ok
+    batch.weights["a"] = batch.train("a", 9)
+    assert not batch.build().jobs[0].unchanged and len(batch.versions("a")) == 1
+    batch.assert_right()
+
+
 def test_a_file_url_is_a_path(batch):
     out = batch.folder / "o ut"
     model, options = (batch.folder / "a.onnx").as_uri(), {"min_cluster_size": 1}
