@@ -157,7 +157,7 @@ def test_a_bad_command_line(cli, built, arguments, words):
     ],
 )
 def test_a_bad_sample_is_named_before_anything_is_planned(cli, monkeypatch, arrays, said):
-    monkeypatch.delattr("farm.building.job.job_build.plan_variants")
+    monkeypatch.delattr("farm.building.job.making.plan_variants")
     np.savez("bad.npz", **arrays)
     Path("farm.yaml").write_text("jobs: [{model: model.onnx, dims: {batch: 1}, inputs: [in.npz, bad.npz]}]")
     ran = cli("build", "farm.yaml")
