@@ -50,7 +50,7 @@ def build_copies(models: Sequence[Path], count: int, folder: Path, address: str)
         raise SystemExit(f"{failed[0].name} was not compiled: {failed[0].error}")
     compiles = sum(record.task == "compile" for record in report.core_usage.records)
     if compiles != sum(len(job.variants[0].shards) for job in report.jobs) or report.links != count:
-        raise SystemExit("the jobs shared work")
+        raise SystemExit(f"the jobs shared work: {count} had {compiles} compiles and {report.links} links")
     if not all(farm.verify(folder / "out" / job.name).ok for job in report.jobs[-len(models) :]):
         raise SystemExit("a bundle differs from onnxruntime")
     return report
@@ -108,7 +108,7 @@ def emulated_cluster(nodes: int, cores: int, stand_in: Path) -> Iterator[str]:
             for number, node in enumerate(slots):
                 self.send(run=-1 - number, node=node, payload=b"%d" % len(slots))
             for _ in slots:
-                while "nodes" in (message := await anext(messages)) or "stalled" in message:
+                while {"nodes", "stalled", "heard"} & (message := await anext(messages)).keys():
                     listing = message if "nodes" in message else listing
                 if "done" not in message:
                     raise RuntimeError(f"a worker did not start: {message}")

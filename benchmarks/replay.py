@@ -82,7 +82,7 @@ class Workshop:
             for line, data in msgpack.unpackb(told):
                 if line not in self._lines:
                     self._lines[line] = queue.SimpleQueue()
-                    threading.Thread(target=self._replay, args=(line,), daemon=True).start()
+                    threading.Thread(target=self._serve, args=(line,), daemon=True).start()
                 self._lines[line].put(data)
             self._next += 1
             self._turn.notify_all()
@@ -98,6 +98,12 @@ class Workshop:
         while data := self._lines[line].get():
             unpacker.feed(data)
             yield from unpacker
+
+    def _serve(self, line: int) -> None:
+        try:
+            self._replay(line)
+        finally:
+            self._heard.put((line, b""))
 
     def _replay(self, line: int) -> None:
         answers: dict[int, Any] = {}
@@ -121,10 +127,9 @@ class Workshop:
                     stages.append(ticket)
                 elif verb == "end":
                     for file in Path(recorded["bundle"]).iterdir():
-                        os.link(file, Path(answers[stages[0]], file.name))
+                        os.link(file, Path(answers[stages[0]][0], file.name))
                 said += msgpack.packb([ticket, verb, *_of_its_own(verb, arguments, job["name"])])
             self._heard.put((line, bytes(said)))
-        self._heard.put((line, b""))
 
 
 def _of_its_own(verb: str, arguments: list[Any], job: str) -> list[Any]:

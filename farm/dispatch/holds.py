@@ -47,15 +47,14 @@ class Holds:
     def _task(self) -> Any:
         import ray
 
-        return ray.remote(num_cpus=1, max_retries=0)(_hold)
+        def hold(mark: str) -> None:
+            from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
 
+            try:
+                _internal_kv_put(mark, b"")
+                while True:  # Ray's cancelling interrupts it only between two sleeps.
+                    time.sleep(0.02)
+            finally:
+                _internal_kv_del(mark)
 
-def _hold(mark: str) -> None:
-    from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
-
-    try:
-        _internal_kv_put(mark, b"")
-        while True:  # Ray's cancelling interrupts it only between two sleeps.
-            time.sleep(0.02)
-    finally:
-        _internal_kv_del(mark)
+        return ray.remote(num_cpus=1, max_retries=0)(hold)

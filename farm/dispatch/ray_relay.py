@@ -247,8 +247,11 @@ class Relay:
             self._backlog = message["backlog"]
 
     def _cut(self, node: str, error: BaseException) -> None:
+        from ray.exceptions import ActorUnavailableError
+
         self._report_nodes()
-        self._send(cut=node, reason=_summary(error))
+        is_silent = isinstance(error, ActorUnavailableError)
+        self._send(cut=node, reason="it stopped answering" if is_silent else _summary(error))
 
     def _cancel(self, task: int) -> None:
         import ray

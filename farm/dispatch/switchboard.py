@@ -11,8 +11,6 @@ from typing import Any
 
 import msgpack
 
-from farm.dispatch.workshop import Workshop
-
 _SECONDS_FOR_AN_ANSWER = 0.01
 """The driver mostly answers at once. The call that takes its answer can then be the one that waits."""
 
@@ -61,7 +59,18 @@ class Switchboard:
     def _workshops(self) -> Any:
         import ray
 
-        return ray.remote(Workshop)
+        class Door:
+            """It travels by value, so a node with another release of the farm, or with none, says so."""
+
+            def __init__(self) -> None:
+                from farm.dispatch.workshop import Workshop
+
+                self._workshop = Workshop()
+
+            def exchange(self, number: int, told: bytes, waits: bool) -> bytes | None:
+                return self._workshop.exchange(number, told, waits)
+
+        return ray.remote(Door)
 
     def _hear(self, node: str, done: Future[bytes]) -> None:
         if error := done.exception():

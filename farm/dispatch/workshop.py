@@ -1,4 +1,4 @@
-"""A node's end of the lines to the driver. It is a Ray actor that holds no CPU, and gives each line a process.
+"""A node's end of the lines to the driver. It lives in a Ray actor that holds no CPU, and gives each line a process.
 
 The processes are forked from one that has paid for their imports. They end when their line does, so none outlives
 its build, however that ends.

@@ -159,7 +159,10 @@ class Placing:
         if node:
             notice = f"{job.name} lost its worker on {node.host}, and starts again: {reason}"
             self._context.listener(Notice(notice, is_warning=True))
-        return [_ANY_WORKER] if self._dispatcher.is_private else await self._route(order)
+        route = [_ANY_WORKER] if self._dispatcher.is_private else await self._route(order)
+        # Ray takes a while to see that a machine is dead.
+        others = frozenset(self._dispatcher.present) - {node and node.id}
+        return [place if place is None else (place or others) & others or place for place in route]
 
     def _taken_back(self, node: Node | None, reason: str) -> None:
         if node and self._context.is_news("taken back", node.host, reason):
