@@ -60,7 +60,7 @@ class Follower:
             with np.errstate(
                 all="ignore"
             ):  # The nearest rows that would have been rounded to these integers.
-                nearest = np.clip(rows, (own - 0.5) * scales, (own + 0.5) * scales)
+                nearest = np.fmin(np.fmax(rows, (own - 0.5) * scales), (own + 0.5) * scales)
             compared.append(Compared(f"the rounded input of {node}", place, nearest, rows))
         return feeds, [
             *compared,

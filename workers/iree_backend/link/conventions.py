@@ -28,6 +28,8 @@ REPORT_LENGTH = 4
 AWAIT, SUCCESSOR = "farm.await", "farm.successor"
 FRESH = -1
 """In place of a slot of the arena: new memory, for a result that leaves the module."""
+WITNESS_MARK = "witness"
+"""The location of the allocation of a result that only the check reads."""
 
 
 class Global(NamedTuple):

@@ -49,33 +49,15 @@ def own_buffer(block: Listing, length: str, kind: str, mark: str = "") -> str:
 
     `mark` becomes the allocation's location, by which relocation can find it.
     """
-    device, anywhere, kinds = _request(block)
-    allocator = block.pure(f"hal.device.allocator<{device} : !hal.device> : !hal.allocator")
-    buffer, location = block.name(), f'loc("{mark}")' if mark else block.location
-    block.verbatim(
-        f"{buffer} = hal.allocator.allocate<{allocator} : !hal.allocator> {anywhere} {kinds}"
-        f" : !hal.buffer{{{length}}} {location}"
-    )
-    return block.add(f"hal.tensor.import consume {buffer} : !hal.buffer -> {kind}")
-
-
-def queued_buffer(block: Listing, length: str, kind: str) -> str:
-    """The same from the device's queue, as IREE's own are. Relocation gives it a slot of the arena."""
-    device, anywhere, kinds = _request(block)
-    at_once, pool = block.hoisted("util.null : !hal.fence"), block.hoisted("arith.constant 0 : i64")
-    ready = block.add(f'hal.fence.create device({device} : !hal.device) flags("None") : !hal.fence')
-    buffer = block.add(
-        f"hal.device.queue.alloca<{device} : !hal.device> {anywhere} wait({at_once}) signal({ready})"
-        f' pool({pool}) {kinds} flags("None") : !hal.buffer{{{length}}}'
-    )
-    return block.add(f"hal.tensor.import wait({ready}) => consume {buffer} : !hal.buffer -> {kind}")
-
-
-def _request(block: Listing) -> tuple[str, str, str]:
-    """The device, and the clauses for a buffer's affinity and for its kind."""
     first, anywhere, types, usage = (
         block.hoisted(f"arith.constant {number}")
         for number in ("0 : index", "-1 : i64", f"{DEVICE_LOCAL} : i32", f"{TRANSFER_AND_STORAGE} : i32")
     )
     device = block.pure(f"hal.devices.get {first} : !hal.device")
-    return device, f"affinity({anywhere})", f"type({types}) usage({usage})"
+    allocator = block.pure(f"hal.device.allocator<{device} : !hal.device> : !hal.allocator")
+    buffer, location = block.name(), f'loc("{mark}")' if mark else block.location
+    block.verbatim(
+        f"{buffer} = hal.allocator.allocate<{allocator} : !hal.allocator> affinity({anywhere}) type({types})"
+        f" usage({usage}) : !hal.buffer{{{length}}} {location}"
+    )
+    return block.add(f"hal.tensor.import consume {buffer} : !hal.buffer -> {kind}")

@@ -1,7 +1,7 @@
 """Puts selected kernels into the graph as opaque nodes, in the place of the nodes that they compute."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,7 +12,7 @@ from passes.shapes import Expr, Symbol
 from workers.iree_backend.kernels.families.kernel import CpuKernel
 from workers.iree_backend.kernels.routine import Routine, executable, routine
 from workers.iree_backend.kernels.writing.views import Buffer, View, inverse
-from workers.iree_backend.stages.calling import KernelCall, PackedAtLoad
+from workers.iree_backend.stages.calling import KernelCall, PackedAtLoad, WitnessRoom
 from workers.iree_backend.stages.selecting import Selected, symbols_of
 from workers.iree_backend.ways.entry import Entry, give_entry
 
@@ -28,7 +28,7 @@ class _Wired:
     operands: int
     weights: tuple[int, ...] | None
     successions: dict[int, tuple[int, int]]
-    witnesses: tuple[int, ...]
+    has_room: bool
 
 
 def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir.Value]]:
@@ -55,7 +55,14 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir
         reads, symbols = list(dict.fromkeys(view.buffer for view in kernel.views())), symbols_of(kernel)
         operands = [buffer.source or values[buffer] for buffer in reads]
         dims = [shapes.get(result, [_length(result)]) for result in kernel.results]
-        node = _node(number, kernel, operands, symbols, dims, [values[result] for result in kernel.results])
+        outputs = {result: values[result] for result in kernel.results}
+        node = _node(f"kernel{number}", operands, symbols, dims, outputs)
+        if has_room := (first := next(iter(outputs))) in witnesses:
+            room = _node(f"room{number}", [], symbols, dims[:1], {first: ir.Value(name=names.take("room"))})
+            give_entry(room, Entry(WitnessRoom()))
+            graph[0].prepend(room)
+            node.resize_inputs(len(node.inputs) + 1)
+            node.replace_input_with(len(node.inputs) - 1, room.outputs[0])
         graph.append(node)
         packs = len(dims) == 1 and not symbols and operands and weights.keys() >= set(operands)
         packed = tuple(weights[value] for value in operands) if packs else None
@@ -64,9 +71,8 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir
             for result, past in kernel.successions().items()
             if result in returned and past.source in given
         }
-        shown = tuple(place for place, result in enumerate(kernel.results) if result in witnesses)
-        text = routine(kernel, reads, symbols, {*successions, *shown})
-        wired.append(_Wired(kernel, text, node, len(operands), packed, successions, shown))
+        text = routine(kernel, reads, symbols, [0] if has_room else successions)
+        wired.append(_Wired(kernel, text, node, len(operands), packed, successions, has_room))
     for value, view in selected.handed_over.items():
         _hand_over(graph, value, values[view.buffer], _order(view))
     for node in unneeded:
@@ -96,7 +102,7 @@ def _named(wired: Sequence[_Wired]) -> str:
             [each.kernel.family, *own, f"k{digest[:8]}"] if each.weights is None else ["pack", digest[:24]]
         )
         routines[name] = each.text
-        call = KernelCall(name, each.operands, each.successions, each.witnesses)
+        call = KernelCall(name, each.operands, each.successions, each.has_room)
         give_entry(
             each.node, Entry(call if each.weights is None else PackedAtLoad(name, number, each.weights))
         )
@@ -119,17 +125,16 @@ def _length(result: Buffer) -> Expr:
 
 
 def _node(
-    number: int,
-    kernel: CpuKernel,
+    name: str,
     operands: Sequence[ir.Value],
     symbols: Sequence[Symbol],
     dims: Sequence[Sequence[Expr]],
-    outputs: Sequence[ir.Value],
+    outputs: Mapping[Buffer, ir.Value],
 ) -> ir.Node:
     """After its operands come the values whose dims are its sizes."""
     renamed = {symbol.name: Expr.parse(f"d{place}") for place, symbol in enumerate(symbols)}
     attributes: dict[str, int | list[int] | list[str]] = {
-        "dtypes": [int(result.dtype) for result in kernel.results],
+        "dtypes": [int(result.dtype) for result in outputs],
         "shapes": [";".join(str(dim.substitute(renamed)) for dim in shape) for shape in dims],
         "size_operands": [len(operands) + place for place in range(len(symbols))],
         "size_axes": [symbol.index for symbol in symbols],
@@ -137,10 +142,10 @@ def _node(
     return ir.node(
         opaque.OP,
         [*operands, *(symbol.source for symbol in symbols)],
-        {name: value for name, value in attributes.items() if value != []},
+        {key: value for key, value in attributes.items() if value != []},
         domain=opaque.DOMAIN,
-        outputs=outputs,
-        name=f"kernel{number}",
+        outputs=list(outputs.values()),
+        name=name,
     )
 
 

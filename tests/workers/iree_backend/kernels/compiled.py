@@ -21,6 +21,7 @@ from passes.runner import PassRunner
 from passes.shards import Use, encapsulate
 from tests.harness.stock import RUN_MODULE
 from workers.check.reference.exact_products import make_products_exact
+from workers.check.reference.following import narrowed
 from workers.inference import open_shard
 from workers.iree_backend.compile import recipes
 from workers.iree_backend.compile.reproducer import run_files
@@ -55,9 +56,13 @@ class WholeShard:
         return done.stdout
 
     def run(self, folder: Path, feeds, tool=RUN_MODULE):
-        """By name. IREE's integers have no sign, so the caller views each result as its own type."""
-        use = self.use
-        weights = [value.const_value.numpy() for value in use.parameters]
+        """By name. IREE's integers have no sign, so the caller views each result as its own type.
+
+        The witnesses of int8 code follow, by their numbers.
+        """
+        use, narrowing = self.use, self.lowered.kernels.narrowing
+        weights = narrowed([value.const_value.numpy() for value in use.parameters], narrowing)
+        names = [*(value.name for value in use.outputs), *range(len(narrowing.witnesses))]
         files = run_files([feeds[value.name] for value in use.inputs], weights, [])
         for name, content in {**files, "shard.vmfb": self.module}.items():
             (folder / name).write_bytes(content)
@@ -65,7 +70,7 @@ class WholeShard:
         command = [*tool, "--device=local-task", "--flagfile=run.flags", *outputs]
         ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
         assert not ran.returncode, ran.stderr
-        return {value.name: np.load(folder / f"out{number}.npy") for number, value in enumerate(use.outputs)}
+        return {name: np.load(folder / f"out{number}.npy") for number, name in enumerate(names)}
 
     def call(self, feeds, types):
         """In this process, which spares large tensors the way through files. `types` are the results', by name."""

@@ -17,9 +17,9 @@ from workers.iree_backend.mlir.sizes import Index, leftover, lesser, unravel
 class Panels:
     """A panel holds the weights of one tile's columns: tap by tap, then word by word, then column by column.
 
-    Each group and phase has a section of panels. Where bytes are multiplied as they are, their zero points are
-    taken off afterwards. For that a panel ends with each column's sum and zero point, and a section with a panel
-    of ones, which sums the rows.
+    Each group and phase has a section of panels. If it `is_corrected`, bytes are multiplied as they are, and
+    their zero points are taken off afterwards. For that a panel ends with each column's sum and zero point, and a
+    section with a panel of ones, which sums the rows.
     """
 
     tile: Tile
@@ -28,10 +28,7 @@ class Panels:
     phases: tuple[int, ...]
     depth: int
     columns: int
-
-    @property
-    def is_corrected(self) -> bool:
-        return self.tile.dot.group == 4
+    is_corrected: bool
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Rounds each row of a product's input to 8 bits with a scale of its own, after the rotation that its weights had."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from onnx_ir import DataType
 
 from farm_runtime.bundle.narrowing import STEPS, runs_of
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, InRowBlocks, Sealed, typical
+from workers.iree_backend.kernels.families.sweep import CACHE_LINE
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.mlir.elements import FLOAT, INT32, UINT8
@@ -65,12 +67,17 @@ class Rotation(Sealed, InRowBlocks):
         return self.cpu.integers.activations
 
     def _rotated(self, frame: Frame, row: Index, carried: list[Value]) -> Iterator[tuple[Span, Value]]:
-        """A block at a time, in registers."""
+        """A block at a time, in registers. The same block of the next row is fetched meanwhile."""
+        distant = [
+            view for view in self.source.views() if not view.buffer.is_constant and view.is_dense_along(-1)
+        ]
         for start, end, block in runs_of(typical(self.columns)):
             lanes = min(self.cpu.lanes, block)
             for first in frame.code.range(start, end, block, carried):
                 spans = [Span(first + at, lanes) for at in range(0, block, lanes)]
                 vectors = [Evaluation(frame, row, span=span).vector(self.source) for span in spans]
+                for view, span in itertools.product(distant, spans[:: CACHE_LINE // 4 // lanes or 1]):
+                    frame.address(view, row + 1, span.start).prefetch()
                 yield from zip(spans, _mixed(vectors), strict=True)
 
 

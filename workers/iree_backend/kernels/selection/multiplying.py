@@ -108,7 +108,9 @@ def _product(
     planner: KernelPlanner, layout: _Arrangement, operands: Factors, rows: Expr, tile: Tile, leaning: str
 ) -> View:
     phases = tuple(slide.phases for slide in layout.slides)
-    panels = Panels(tile, layout.groups, layout.filters, phases, layout.depth, layout.columns)
+    panels = Panels(
+        tile, layout.groups, layout.filters, phases, layout.depth, layout.columns, bool(operands.zero_points)
+    )
     length, columns = Expr.of(panels.total_length), Expr.of(layout.groups * layout.columns)
     axes = [Expr.of(size) for size in (layout.groups, *layout.filters, layout.depth, layout.columns)]
     x_zero, weights_zero = operands.zero_points or (None, None)

@@ -11,11 +11,11 @@ from workers.iree_backend.kernels.families.rotation import Rotation, zero_point_
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.multiplying import Factors, multiplied
 from workers.iree_backend.kernels.selection.planner import KernelPlanner, NarrowedProduct
-from workers.iree_backend.kernels.writing.terms import Term, load, number
+from workers.iree_backend.kernels.writing.terms import Term, apply, load
 from workers.iree_backend.kernels.writing.views import View
-from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.elements import FLOAT, INT32
 
-_DEPTHS = range(16, (1 << 31) // STEPS**2)
+_DEPTHS = range(16, (1 << 24) // STEPS)
 """A shorter row gains nothing, and a longer one's sum could overflow."""
 _LEAST_COLUMNS = 8
 """Rounding a row costs as much as multiplying it by fewer."""
@@ -50,14 +50,13 @@ def narrowed_product(planner: KernelPlanner, shape: Geometry, x: Term, weights: 
 
     integers, row_scales = planner.once("rotation", x, shape.source_shape, rotation)
     column_scales = for_each_row(matrix.scales_at + first_column, columns)
-    zeros = (number(zero_point_of(dot.activations), dot.activations), number(0, dot.weights))
-    factors = Factors(
-        dot,
-        load(integers),
-        load(replace(stored.view, buffer=codes)).cast(dot.weights),
-        zeros if dot.group == 4 else None,
-    )
-    total = multiplied(planner, shape, factors)
+    narrow, excess = load(replace(stored.view, buffer=codes)), None
+    if zero := zero_point_of(dot.activations):
+        # What the zero point adds to each column. A float holds it exactly, and a sum that wraps around comes back.
+        added = (apply("sum", narrow.cast(FLOAT)) * zero).cast(INT32)
+        excess = planner.compute(added, (ONE, depth, columns), [1], collapses=True).reshaped([columns])
+    total = multiplied(planner, shape, Factors(dot, load(integers), narrow.cast(dot.weights)))
+    total = total - load(shape.result(excess.broadcast((rows, columns)))) if excess else total
     planner.narrowed.append(
         NarrowedProduct(planner.node, integers.buffer, shape.depth, given, codes, matrix.axis)
     )

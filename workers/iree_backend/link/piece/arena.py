@@ -7,7 +7,7 @@ written as soon as the cluster before has finished, because clusters run strictl
 
 from iree.compiler import ir as mlir
 
-from workers.iree_backend.link.conventions import SUCCESSOR, scratch_slot
+from workers.iree_backend.link.conventions import SUCCESSOR, WITNESS_MARK, scratch_slot
 from workers.iree_backend.link.piece import operations as ops
 from workers.iree_backend.link.piece.operations import ALLOCA, DEALLOCA, SIGNAL, WAIT
 
@@ -50,11 +50,24 @@ def move_into_arena(main: mlir.Operation, prefix: str) -> Homes | None:
         with mlir.InsertionPoint(call):
             place = ops.new_integer(scratch_slot(number), 32)
         _take(call, place)
+    # The kernel that writes a witness also writes scratch, and so waits for its turn. No later cluster reads it.
+    for number, call in enumerate(witness_allocations(main), len(scratch)):
+        with mlir.InsertionPoint(call):
+            given = [ops.new_integer(scratch_slot(number), 32), inputs[-2], call.operands[-1]]
+            buffer, _ = ops.new_call("farm.take", given, [call.result.type, done.type]).results
+        call.result.replace_all_uses_with(buffer)
+        call.erase()
     # The next cluster reuses the memory of all earlier ones, even if this one reads none of their results.
     for last, _ in ops.readers(done):
         with mlir.InsertionPoint(last):
             last.operands[WAIT] = ops.new_call("farm.in_turn", [last.operands[WAIT]], [done.type]).result
     return homes
+
+
+def witness_allocations(main: mlir.Operation) -> list[mlir.Operation]:
+    return [
+        call for name, call in ops.calls_in(main) if name == _ALLOCATE and WITNESS_MARK in str(call.location)
+    ]
 
 
 def _may_loop(function: mlir.Operation) -> bool:
@@ -83,7 +96,7 @@ def _root(value: mlir.Value) -> mlir.Value:
 
 
 def _is_outside(value: mlir.Value) -> bool:
-    """A weight, a decoder's cache, or the report of the guards."""
+    """A weight, a decoder's cache, a witness, or the report of the guards."""
     op = ops.maker(value)
     return op is not None and (op.name == "vm.global.load.ref" or ops.callee(op) in (SUCCESSOR, _ALLOCATE))
 

@@ -17,7 +17,7 @@ from farm_runtime.bundle.parameters import KEY_LENGTH, parameter_index
 from workers.iree_backend.link.conventions import Global
 from workers.iree_backend.link.piece import operations as ops
 from workers.iree_backend.link.piece import wrappers
-from workers.iree_backend.link.piece.arena import move_into_arena
+from workers.iree_backend.link.piece.arena import move_into_arena, witness_allocations
 from workers.iree_backend.link.piece.packed_weights import share_packed_weights
 from workers.iree_backend.link.piece.successions import allow_successions
 from workers.iree_backend.mlir.contexts import new_context
@@ -56,6 +56,9 @@ class ShardModule:
             ops.constant(call.operands[ops.SIZE])
             for callee, call in self._calls_of_main()
             if callee == ops.ALLOCA
+        ]
+        sizes += [
+            ops.constant(call.operands[-1]) for call in witness_allocations(self._symbols["main$async"])
         ]
         return None if None in sizes else sum(filter(None, sizes))
 
