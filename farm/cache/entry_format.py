@@ -32,7 +32,8 @@ class CacheEntry:
 
 
 def encode(key: Key, payload: bytes) -> bytes:
-    body = [key.kind, key.ingredients, zlib.compress(payload, level=1)]
+    level = 0 if key.kind == "code" else 1  # Its worker has compressed most of it.
+    body = [key.kind, key.ingredients, zlib.compress(payload, level)]
     return seal(FORMAT, msgpack.packb(body, unicode_errors=ANY_TEXT))
 
 

@@ -6,7 +6,7 @@ import onnx
 from tests.harness.fake_ray import FakeRay
 from workers import entry
 from workers.messages.requests import Recipe, Request
-from workers.messages.results import Code, Compiled, Failure, Inferred, Piece, Result, Usage, Verdict
+from workers.messages.results import Code, Compiled, Failure, Inferred, Piece, Result, Usage, Verdict, zipped
 
 USAGE = Usage(host="here", threads=1, start=0, end=1, cpu_seconds=1, peak_memory_bytes=0)
 
@@ -66,7 +66,7 @@ def _result(request, answer, tunable):
 def _code(request, tunable):
     unknown = (None,) * len(request.shard.outputs)
     return Code(
-        piece=Piece(prefix=f"s{request.key[:16]}", body="", imports={}, key_layout=()),
+        piece=Piece(prefix=f"s{request.key[:16]}", zipped_body=zipped(""), imports={}, key_layout=()),
         inferred=Inferred(
             output_types=unknown,
             output_shapes=unknown,
@@ -77,7 +77,7 @@ def _code(request, tunable):
         ),
         allocated_bytes=0,
         kernels=(),
-        mlir=request.recipe.model_dump_json(),
+        zipped_mlir=zipped(request.recipe.model_dump_json()),
         tunable=tunable,
         seconds=1,
     )

@@ -2,6 +2,7 @@
 
 import errno
 import traceback
+import zlib
 from pathlib import PurePath
 from typing import Literal, NamedTuple
 
@@ -100,13 +101,17 @@ class Complaint(NamedTuple):
     """The place of the shard's input that has these elements, or -1."""
 
 
+def zipped(text: str) -> bytes:
+    """For the texts of code. The driver passes them on and stores them, and would pay for every byte."""
+    return zlib.compress(text.encode(), 1)
+
+
 class Piece(Record):
     """A shard's finished code, ready to be linked any number of times with any weights."""
 
     prefix: str
     """Starts every symbol in `body`."""
-    body: str
-    """Operations of IREE's VM dialect."""
+    zipped_body: bytes
     imports: dict[str, str]
     key_layout: tuple[int, ...]
     """The parameters whose keys the code reads for each use, in the order in which it reads them."""
@@ -120,6 +125,11 @@ class Piece(Record):
     """If there are any, it has one result more than its shard: the report of its tests."""
     witnesses: int = 0
     """How many results it has for the check alone. They follow the shard's own, and come before the report."""
+
+    @property
+    def body(self) -> str:
+        """Operations of IREE's VM dialect."""
+        return zlib.decompress(self.zipped_body).decode()
 
 
 class Spent(Record):
@@ -180,13 +190,17 @@ class Code(Record):
     allocated_bytes: int | None
     """What IREE allocates for one call, results included. None if that depends on the inputs."""
     kernels: tuple[Kernel, ...]
-    mlir: str
-    """What the compiler was given, for the reproducer of a later check."""
+    zipped_mlir: bytes
     seconds: float
     """What making it took, and so what each reuse saves."""
     narrowing: Narrowing = Field(default_factory=Narrowing)
     tunable: dict[str, tuple[str, ...]] = {}
     """By signature, the kernels that tuning can choose for, and the names of their other choices."""
+
+    @property
+    def mlir(self) -> str:
+        """What the compiler was given, for the reproducer of a later check."""
+        return zlib.decompress(self.zipped_mlir).decode()
 
     @property
     def precision(self) -> Precision:

@@ -14,7 +14,7 @@ from workers.iree_backend.compile.toolchain import identify
 from workers.iree_backend.lower import Lowered, lower
 from workers.iree_backend.mlir.tools import CPU_ONLY
 from workers.messages.requests import Request
-from workers.messages.results import Code, Failure, Inferred, SetupError
+from workers.messages.results import Code, Failure, Inferred, SetupError, zipped
 
 _proven: set[str] = set()
 """The set-ups with which this process has seen the compiler work."""
@@ -51,7 +51,7 @@ class CompileStep:
             allocated_bytes=built.allocated_bytes,
             kernels=built.kernels,
             inferred=inferred,
-            mlir=mlir,
+            zipped_mlir=zipped(mlir),
             narrowing=lowered.kernels.narrowing,
             tunable=lowered.kernels.tunable,
             seconds=time.perf_counter() - start,

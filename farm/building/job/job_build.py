@@ -188,7 +188,6 @@ class JobBuild:
             basis=basis,
             findings=made.findings.model_copy(update={"timings": {}}),
         )
-        with contextlib.suppress(
-            OSError, StoreError
-        ):  # The bundle is in place, and the next build does without.
+        # The bundle is in place, and the next build can do without.
+        with contextlib.suppress(OSError, StoreError):
             output.write_note(self.job.name, FINDINGS, kept.pack())

@@ -58,8 +58,10 @@ class Outcome(Record):
         """Planning needs the code's figures, and none of its text."""
         if failure or code is None:
             return cls(failure=failure, handles_empty=handles_empty)
-        piece = code.piece.model_copy(update={"body": "", "imports": {}})
-        return cls(code=code.model_copy(update={"piece": piece, "mlir": ""}), handles_empty=handles_empty)
+        piece = code.piece.model_copy(update={"zipped_body": b"", "imports": {}})
+        return cls(
+            code=code.model_copy(update={"piece": piece, "zipped_mlir": b""}), handles_empty=handles_empty
+        )
 
 
 class PlanRequest(Record):

@@ -5,7 +5,7 @@ import pytest
 from workers.iree_backend.kernels.cpus import CPUS, cpu_for
 from workers.iree_backend.kernels.reach import has_kernels
 from workers.iree_backend.link.piece.call_figures import PieceReader
-from workers.messages.results import Kernel, Piece
+from workers.messages.results import Kernel, Piece, zipped
 
 BODY = """vm.rodata private @p__utf8_k <alignment = 1> "main$async_sum"
 vm.func private @p_record(%arg0: i64) -> !vm.ref<!hal.command_buffer> {
@@ -27,7 +27,7 @@ vm.func private @p_main$async(%arg0: !vm.ref<!hal.buffer_view>, %arg1: !vm.ref<!
 
 
 def figures(size, length):
-    piece = Piece(prefix="p", body=BODY.replace("SIZE", size), imports={}, key_layout=())
+    piece = Piece(prefix="p", zipped_body=zipped(BODY.replace("SIZE", size)), imports={}, key_layout=())
     return PieceReader(piece).figures([(2, length)])
 
 

@@ -22,7 +22,7 @@ from workers.iree_backend.link.piece.packed_weights import share_packed_weights
 from workers.iree_backend.link.piece.successions import allow_successions
 from workers.iree_backend.mlir.contexts import new_context
 from workers.iree_backend.mlir.locations import nodes_at
-from workers.messages.results import Kernel, Piece
+from workers.messages.results import Kernel, Piece, zipped
 
 _KEY_DATA_OPERAND = {"io_parameters.load": 9, "io_parameters.gather": 7}
 _DEVICE_QUERY, _CPU_DEVICES = '"hal.device.id"', '"local*"'
@@ -99,7 +99,12 @@ class ShardModule:
             variables = [_as_variable(op) for op in own.values() if op.name.startswith("vm.global.")]
             printed = list(map(_printed, own.values()))
         piece = Piece(
-            prefix=prefix, body="", imports=imports, key_layout=tuple(key_layout), packed=packed, homes=homes
+            prefix=prefix,
+            zipped_body=b"",
+            imports=imports,
+            key_layout=tuple(key_layout),
+            packed=packed,
+            homes=homes,
         )
         # Among code that uses the arena, code that does not runs alone, so that neither need know of the other.
         runs_alone = is_cpu and homes is None
@@ -115,7 +120,7 @@ class ShardModule:
                 piece, variables, main_type, waits_first=waits_first, waits_last=runs_alone
             ),
         ]
-        return piece.model_copy(update={"body": "\n".join(body)})
+        return piece.model_copy(update={"zipped_body": zipped("\n".join(body))})
 
     def _is_for_cpu(self) -> bool:
         sought = [
