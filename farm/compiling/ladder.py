@@ -94,7 +94,9 @@ class Ladder:
             if failure is None:
                 break
             attempts.append(Attempt(recipe=recipe.name, kind=failure.kind, message=failure.message))
-            if outcome.is_check_at_fault:
+            if (
+                outcome.is_check_at_fault and recipe.precision == "exact"
+            ):  # Narrowed weights take it more memory.
                 break
             is_second_best |= not (recipe.kernels and failure.in_lowering)
             if not recipe.kernels:

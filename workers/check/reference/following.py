@@ -71,14 +71,18 @@ class Follower:
         if self._weights is None or self._weights[0] is not weights:
             self._weights = weights, narrowed(weights, self._narrowing)
             for place, axis in self._narrowing.weights.items():
-                wide = NarrowMatrix(weights[place].shape, axis).restored(self._weights[1][place])
-                self._weights[1][place] = wide.astype(weights[place].dtype, copy=False)
+                self._weights[1][place] = NarrowMatrix(weights[place].shape, axis).restored(
+                    self._weights[1][place]
+                )
         return self._weights[1]
 
     def _following(self, model: onnx.ModelProto) -> onnx.ModelProto:
         if not standard_opset(model):  # It holds only onnxruntime's own ops.
             model.opset_import.add(domain="", version=21)
         graph, depths = model.graph, [each.depth for each in self._narrowing.witnesses]
+        for value in graph.input:  # float16 could not hold what a narrowed weight stands for.
+            if value.name in {f"p{place}" for place in self._narrowing.weights}:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
         for place, witness in enumerate(self._narrowing.witnesses):
             graph.initializer.append(
                 numpy_helper.from_array(_drawn_factors(witness), f"witness{place}.factors")
@@ -143,5 +147,5 @@ def _followed(node: onnx.NodeProto, integers: str, depth: int, opset: int) -> li
     scales = nodes.op("Div", nodes.op("Add", tops, flaws), steps, into=f"{node.name}.scales")
     rounded = nodes.op("Div", turned(nodes.op("Mul", integers, scales), back=True), factors)
     shaped = upright(nodes.op("Reshape", rounded, nodes.op("Shape", x), allowzero=1))
-    node.input[0] = nodes.op("CastLike", shaped, node.input[0])
+    node.input[:2] = [nodes.op("CastLike", each, node.input[0]) for each in (shaped, node.input[1])]
     return [*nodes, node]

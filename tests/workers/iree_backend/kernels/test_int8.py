@@ -13,7 +13,7 @@ from tests.workers.check.impostors import outcome
 from tests.workers.iree_backend.kernels.cases import Cases
 from tests.workers.iree_backend.kernels.compiled import expected_of, lowered
 from workers.check.checker import Checker
-from workers.check.compare import TOLERANCES, difference, relative_error
+from workers.check.compare import difference, relative_error
 from workers.check.reference.following import Follower, narrowed
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
@@ -53,7 +53,7 @@ def ragged(*depths):
     return cases
 
 
-def assert_right(cases, folder, tool=RUN_MODULE, tolerance=None, **how):
+def assert_right(cases, folder, tool=RUN_MODULE, **how):
     """As sharp as float32 beside the plain arithmetic, and near the model's own answers."""
     code = lowered(cases.model(), precision="int8", **how)
     use, narrowing = code.use, code.lowered.kernels.narrowing
@@ -67,13 +67,13 @@ def assert_right(cases, folder, tool=RUN_MODULE, tolerance=None, **how):
         [v.const_value.numpy() for v in use.parameters],
     )
     for each in Follower(use.shard.graph, {}, narrowing, 1).compared(inputs, weights, results)[1]:
-        assert difference(each.actual, each.expected, tolerance=tolerance) is None, each.name
+        assert difference(each.actual, each.expected) is None, each.name
     named = {value.name: got for value, got in zip(use.outputs, results, strict=False)}
     return code, named, [relative_error(named[name], exact[name]) for name in cases.outputs]
 
 
 def test_weights_however_they_are_written(tmp_path):
-    code, _, errors = assert_right(every_form(), tmp_path, tolerance=TOLERANCES["float16"])
+    code, _, errors = assert_right(every_form(), tmp_path)
     assert all(2e-3 < error < 5e-2 for error in errors), errors
     assert code.families.count("rotation") == 3, "products of one input share its rounding"
 
