@@ -152,8 +152,10 @@ bench-passes: $(VENV)/.installed models
 	$(BIN)/python -m benchmarks.analyses
 	$(BIN)/python -m benchmarks.analyses $(GRAPHS_OF_MODELS)
 
-bench-scaling: $(VENV)/.installed
+bench-scaling: $(VENV)/.installed $(MODELS)/reranker-dynamo.onnx $(MODELS)/samples/.written
 	$(BIN)/python -m benchmarks.many_jobs
+	$(BIN)/python -m benchmarks.fine_tunes --models $(MODELS)
+	$(BIN)/python -m benchmarks.driver_cost --private
 	$(BIN)/python -m benchmarks.driver_cost --keep $(COSTS)
 	$(BIN)/python -m benchmarks.task_cost --keep $(COSTS)
 	$(BIN)/python -m benchmarks.scheduling $(COSTS)/report.json \

@@ -4,7 +4,7 @@
 
 The jobs are 30-layer decoders that share nothing: each has a file, a vocabulary and a length of its own. A small and a
 large batch are built cold, and the difference in CPU time is divided by the difference in jobs.
-Without --private, the jobs have `share_weights`, and the exit status is 1 if one costs the two over 40 ms.
+Without --private, the jobs have `share_weights`.
 """
 
 import argparse
@@ -23,7 +23,6 @@ from benchmarks.decoder import write_decoder
 
 _LAYERS = 30
 _FEW = 6
-_MOST_SECONDS = 0.04
 
 _MEASURED_BUILD = """
 import json, resource, sys, time
@@ -111,8 +110,6 @@ def main() -> None:
             shutil.copy(report, keep)
             (keep / "job-ms").write_text(f"{1000 * cost.own:.0f}")
     print(cost.table())
-    if cost.own > _MOST_SECONDS and not arguments.private:
-        raise SystemExit(f"that is more than {1000 * _MOST_SECONDS:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ class Dispatcher:
         self._refused: dict[str, str] = {}
         self._patience: asyncio.TimerHandle | None = None
         self._tickets, self._turn_numbers = itertools.count(), itertools.count()
-        self._demand = 0
+        self._demand = self._foreseen = 0
         self.is_started = self._is_answered = self._will_assign = False
         self._fatal: str | None = None
         self._has_changed = asyncio.Event()
@@ -168,15 +168,18 @@ class Dispatcher:
             self._listening.cancel()
             await self._connection.close()
 
-    async def nodes(self) -> list[Node]:
-        """Waits until there is one."""
+    async def nodes(self, *, waits_for_one: bool = False) -> list[Node]:
+        """There are none if Ray cannot be used."""
         self.start()
-        while not (self.is_up or self._fatal):
+        while not (self._fatal or (self.is_up if waits_for_one else self._is_answered)):
             self._has_changed.clear()
             await self._has_changed.wait()
-        if self._fatal:
-            raise FarmError(self._fatal)
         return list(self.present.values())
+
+    def foresee(self, jobs: int) -> None:
+        """This many could each use a slot, though only a few are open at once. An autoscaler hears of them."""
+        self._foreseen = jobs
+        self._assign_soon()
 
     def ask(self, node: Node, kind: TaskKind, request: bytes) -> asyncio.Future[Result]:
         """A task so short that it takes no slot. If it is lost, its result is empty."""
@@ -296,8 +299,8 @@ class Dispatcher:
     def _watch_for_slots(self) -> None:
         if self._patience is not None:
             self._patience.cancel()
+        self._has_changed.set()
         if self.is_up:
-            self._has_changed.set()
             return
         if self._refused:
             self._fail_all(f"no worker can be used: {'; '.join(self._refused.values())}")
@@ -342,7 +345,8 @@ class Dispatcher:
 
     def _tell_demand(self, connection: Connection) -> None:
         """The autoscaler hears of the cores wanted in all, other programs' too, and only while there are too few."""
-        wanted = self._placement.taken + self.slots - self._scheduler.idle_slots + self._scheduler.backlog
+        ours = self.slots - self._scheduler.idle_slots + self._scheduler.backlog
+        wanted = self._placement.taken + max(ours, self._foreseen)
         demand = wanted if wanted > self.slots else 0
         if abs(demand - self._demand) > _DEMAND_PRECISION * self._demand:
             self._demand = demand

@@ -147,6 +147,17 @@ def test_a_client_builds_from_outside_the_cluster(tmp_path, caller):
     assert_right(output, model)
 
 
+def test_a_clients_jobs_run_on_the_cluster(tmp_path):
+    models = [chain(tmp_path, name, "Relu") for name in "ab"]
+    source, address = manifest(tmp_path, *models, share_weights=True), f"ray://127.0.0.1:{CLIENT_PORT}"
+    flags = ("--num-cpus=1", "--include-dashboard=false", f"--ray-client-server-port={CLIENT_PORT}")
+    with started_head(*flags) as head:
+        wait_until(lambda: answers(CLIENT_PORT))
+        head.run(FARM, "build", source, "--verify", "--address", address, "-o", tmp_path / "out")
+    assert [record.task for record in report_in(tmp_path / "out").core_usage.records].count("verify") == 2
+    assert_right(tmp_path / "out", *models)
+
+
 _FIRST_SERVER_DIES = """
 import os, sys
 

@@ -70,7 +70,11 @@ class Placing:
                 context.may_plan = True
             if is_done:
                 return None
-        return await self._follow(await self._route(order), desk, order, made)
+        self._dispatcher.foresee(self._jobs - context.ledger.ended_jobs)
+        try:
+            return await self._follow(await self._route(order), desk, order, made)
+        finally:
+            self._dispatcher.foresee(self._jobs - context.ledger.ended_jobs - 1)
 
     def _is_faster_on_workers(self, job: Job) -> bool:
         """On the driver's own machine, by what its first jobs have cost it. Workers only spread that over the cores."""
@@ -84,8 +88,8 @@ class Placing:
             )
             saved = (min(wall, cpu) - cpu / (dispatcher.slots or usable_cores())) / self._on_driver
             cost = _SECONDS_TO_START_JOBS + _SECONDS_TO_START_RAY * (not dispatcher.is_started)
-            unopened = self._jobs - self._context.ledger.ended_jobs - _JOBS_TO_JUDGE_BY + 1
-            self._is_worth_workers = saved * unopened > cost
+            left = self._jobs - max(self._begun - 1, self._context.ledger.ended_jobs)
+            self._is_worth_workers = saved * left > cost
         return self._is_worth_workers
 
     async def _can_measure_here(self, order: JobOrder) -> bool:
@@ -94,12 +98,11 @@ class Placing:
 
     async def _route(self, order: JobOrder) -> list[_Place]:
         """The fewest places, as far as a greedy choice finds, that between them can run the job's targets."""
+        if not await self._dispatcher.nodes(waits_for_one=True):
+            return [None]  # The job fails for lack of Ray only if it has something to compile.
         abilities, places, needs_driver = self._context.abilities, list[frozenset[str]](), False
         for target in order.job.targets if order.wanted or order.is_timed else ():
-            try:
-                able = await abilities.nodes_for(target)
-            except FarmError:  # The job fails for lack of Ray only if it has something to compile.
-                return [None]
+            able = await abilities.nodes_for(target)
             if order.is_timed and (apart := _apart_from_driver(able)) != able:
                 # On its own machine the driver times, because it waits until all else is over.
                 able = apart if apart or await abilities.runs_here(target) else able

@@ -1,8 +1,11 @@
 """Whole jobs on workers: the same bundles as on the driver, wherever their files are and whatever dies."""
 
+import itertools
 import json
+import socket
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -10,6 +13,7 @@ import pytest
 
 import farm
 from farm.building.away import placing
+from farm.building.away.scratch import scratch_of_job, sweep_scratch
 from farm.cli.summary import build_summary
 from farm.events import Notice
 from farm.measuring import latency
@@ -241,3 +245,53 @@ def test_latency_is_timed_afresh_on_a_node_that_does_nothing_else(batch):
 def test_on_its_own_machine_the_driver_times(batch, monkeypatch):
     monkeypatch.setattr(latency.Timer, "time", lambda *_: (None, "skipped"))
     assert batch.build(bench=True, hosts=None).ok and sorted({*batch.on_driver}) == ["bench", "verify"]
+
+
+def test_jobs_run_on_a_real_ray(batch, ray_address):
+    manifest = {"jobs": [{"model": f"{name}.onnx", "inputs": "in.npz"} for name in "ab"]}
+    (batch.folder / "real.json").write_text(json.dumps(manifest))
+    places = {
+        "output": batch.out,
+        "cache": batch.cache,
+        "options": {"min_cluster_size": 1, "share_weights": True},
+    }
+    report = farm.build(batch.folder / "real.json", address=ray_address, **places)
+    assert report.ok and [record.task for record in report.core_usage.records].count("verify") == 2
+    batch.assert_right()
+    # With no Ray to be had, what needs no compile is still built.
+    batch.weights["a"] = batch.train("a", 3)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert farm.build(
+            batch.folder / "real.json", address=f"127.0.0.1:{closed.getsockname()[1]}", **places
+        ).ok
+    batch.assert_right()
+
+
+def test_a_private_ray_gets_jobs_only_when_that_saves_time(batch, monkeypatch):
+    def sent(jobs, cpu_of_each):
+        clock = itertools.count(0, cpu_of_each)
+        monkeypatch.setattr(
+            placing, "time", mock.Mock(monotonic=lambda: next(clock), process_time=lambda: next(clock))
+        )
+        listed = [{"name": f"copy{number}", "model": "a.onnx"} for number in range(jobs)]
+        (batch.folder / "copies.json").write_text(
+            json.dumps({"jobs": listed, "options": {"min_cluster_size": 1}})
+        )
+        with local_workers(2, job_prelude=FAULTS):
+            report = farm.build(
+                batch.folder / "copies.json", output=batch.out / str(cpu_of_each), cache=batch.cache
+            )
+        assert report.ok
+        return len({record.job for record in report.core_usage.records})
+
+    monkeypatch.setattr(placing, "usable_cores", lambda: 2)
+    assert (sent(6, 0.01), sent(6, 100)) == (0, 2)
+
+
+def test_what_a_dead_machine_left_is_swept_and_a_living_jobs_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "farm-job-dead/work").mkdir(parents=True)
+    with scratch_of_job() as living:
+        sweep_scratch()
+        assert list(tmp_path.glob("*/*")) == [living] and living.parent.stat().st_mode & 0o077 == 0

@@ -418,3 +418,14 @@ async def test_a_lent_slot_runs_nothing_until_it_comes_back_even_from_a_borrower
     second.cancel(), loans[1].cancel(), loans[0].set_result(None)
     await farm.end("shard")
     assert farm.started == [("shard", "a")]
+
+
+@on_nodes(head=0)
+async def test_an_autoscaler_hears_of_jobs_that_wait_for_a_first_node(farm):
+    assert await farm.dispatcher.nodes() == []
+    farm.dispatcher.foresee(30)
+    waiting = asyncio.create_task(farm.dispatcher.nodes(waits_for_one=True))
+    await quiet()
+    assert farm.ray.backlogs == [30] and not waiting.done()
+    farm.ray.set_nodes(head=0, a=2)
+    assert [node.id for node in await waiting] == ["a"]
