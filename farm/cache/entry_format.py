@@ -32,8 +32,7 @@ class CacheEntry:
 
 
 def encode(key: Key, payload: bytes) -> bytes:
-    level = 0 if key.kind == "code" else 1  # Its worker has compressed most of it.
-    body = [key.kind, key.ingredients, zlib.compress(payload, level)]
+    body = [key.kind, key.ingredients, zlib.compress(payload, level=1)]
     return seal(FORMAT, msgpack.packb(body, unicode_errors=ANY_TEXT))
 
 

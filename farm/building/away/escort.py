@@ -74,7 +74,7 @@ class Escort:
         """On one of `nodes`, or on any if there are none."""
         context, job, lines = self._context, self._job, self._context.dispatcher.lines
         files = await asyncio.to_thread(self._files)
-        line = None
+        line = outcome = None
         try:
             self._borrow("read", nodes, alone=wants_all)
             slot = await self._slot
@@ -94,7 +94,7 @@ class Escort:
             outcome = await self._ended
         finally:
             if line is not None:
-                lines.close(line, has_ended=self._ended.done() and not self._ended.cancelled())
+                lines.close(line, has_ended=outcome is not None)
             await self._let_go()
         outcome.made.entries += entries
         context.ledger.links += outcome.links

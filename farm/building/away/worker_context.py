@@ -36,13 +36,11 @@ _SECONDS_TO_RELEASE = 0.5
 
 
 class WorkerContext(BuildContext, ShardWork, Shelf):
-    threads: int | None = 1
-
     def __init__(self, caller: Caller, commission: Commission) -> None:
         super().__init__(Memo(self, keeps=True), self._tell_event, compiling=True)
         self._caller, self._commission = caller, commission
         self._slot: Slot | None = commission.slot
-        self._is_alone = commission.wants_all
+        self._is_alone, self.threads = commission.wants_all, None if commission.wants_all else 1
         self.memory_cap = default_cap(commission.slot.share)
         self._thread, self._turn = ThreadPoolExecutor(1), asyncio.Lock()
         self._steps = self._waits = 0
