@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
@@ -39,6 +40,8 @@ _FLOATS = (
     onnx.TensorProto.FLOAT16,
     onnx.TensorProto.BFLOAT16,
 )
+_FEW, _RUNS_FOR_FEW = 16, 50
+"""In a result of few elements, such as one score, the noise of the usual runs may all be small by chance."""
 
 Results = dict[str, Any]
 
@@ -135,7 +138,14 @@ class Yardstick:
         with contextlib.suppress(OnnxRuntimeError):
             noisy = Rerounded(model, types, precision=precision, data_folder=folder)
             for lean in noisy.leans[: 1 if self.is_random else None]:
-                yield self._named(noisy.output_names, noisy.run(feeds, lean), feeds)
+                yield self._named(noisy.output_names, results := noisy.run(feeds, lean), feeds)
+            if (
+                precision == "int8"
+                and not self.is_random
+                and any(each.size < _FEW for each in results if isinstance(each, np.ndarray))
+            ):
+                for _ in range(_RUNS_FOR_FEW):
+                    yield self._named(noisy.output_names, noisy.run(feeds, 1), feeds)
 
     def _named(self, names: Sequence[str], results: Sequence[Any], feeds: Mapping[str, Any]) -> Results:
         """With zeros at padded positions, as the bundle has, no figure counts those."""

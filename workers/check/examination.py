@@ -53,7 +53,8 @@ class Examination:
     ) -> None:
         self._narrowing = narrowing
         self._allowed: Precision = "exact" if narrowing.witnesses else narrowing.precision
-        self._error: float | None = None
+        self._errors: dict[int, tuple[int, float]] = {}
+        """For each output, its size and its error in the largest trial. That of one element says little."""
         self._new_schedule, self._load, self._progress = schedule, load, progress
         self._loaded: tuple[Sequence[Array], LoneShard] | None = None
         self._rerounded: dict[bool, Rerounded] = {}
@@ -76,7 +77,7 @@ class Examination:
 
     def verdict_at(self, sizes: Sizes) -> Verdict:
         """A failure has no reproducer: these sizes get static code instead."""
-        self._progress[0], self._error = CheckStage.IN_REFERENCE, None
+        self._progress[0], self._errors = CheckStage.IN_REFERENCE, {}
         for trial in self._schedule.trials_at(sizes):
             if failure := self._failure(trial):
                 return Verdict(failure=failure.model_copy(update={"reproducer": {}}))
@@ -86,6 +87,10 @@ class Examination:
         """Draws the trials again, up to the one that took the child down."""
         trial = next(itertools.islice(self._schedule.trials(), self._progress[1] - 1, None))
         return _failed("run_failed", trial, f": {message}")
+
+    @property
+    def _error(self) -> float | None:
+        return max((error for _, error in self._errors.values()), default=None)
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
@@ -122,9 +127,11 @@ class Examination:
         for each in compared:
             if found := self._difference(trial, each, noisy):
                 return _failed("mismatch", trial, f", {each.name} has {found}")
-        for got, expected in zip(actual, trial.expected, strict=False):
+        for place, (got, expected) in enumerate(zip(actual, trial.expected, strict=False)):
             if self._narrowing.precision != "exact" and trial.style is Style.ORDINARY and is_float(got):
-                self._error = max(self._error or 0.0, relative_error(got, expected))
+                self._errors[place] = max(
+                    self._errors.get(place, (0, 0.0)), (got.size, relative_error(got, expected))
+                )
         return None
 
     def _difference(
