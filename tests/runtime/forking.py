@@ -86,9 +86,10 @@ def imports_that_a_fork_could_split(bundle):
     from farm_runtime.forks import holding_off_forks
 
     def note(event, arguments):
-        if event == "import" and not holding_off_forks()._is_owned():
+        if event == "import" and not is_over and not holding_off_forks()._is_owned():
             print(arguments[0])
 
+    is_over = False
     sys.addaudithook(note)
     session = farm_runtime.InferenceSession(bundle)
     for ids in (np.arange(4), np.arange(0), [1, 2]):
@@ -96,6 +97,7 @@ def imports_that_a_fork_could_split(bundle):
     with contextlib.suppress(farm_runtime.InputError):
         session.run(None, {"ids": [100]})
     farm_runtime.load(bundle).get_outputs()
+    is_over = True  # Python's own exit imports too.
 
 
 def interrupted_first_call(bundle):

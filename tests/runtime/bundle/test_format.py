@@ -136,6 +136,7 @@ def with_controls(**changes):
             step("p", [12, 14], [1], [5]),
         ],
         "order": [0, loop, 3],
+        "padding": None,
         "guards": guards
         | {
             "sizes": [guards["sizes"][0] | {"body": 1, "rule": "in words"}],
@@ -148,6 +149,7 @@ def with_controls(**changes):
         | {
             "format": 3,
             "weights_checksum": DIGEST[:32],
+            "parameters": [each | {"narrowed_axis": None} for each in INDEX["parameters"]],
             "model": SECOND["model"] | {"weight_names": ["w"]},
             "variants": [INDEX["variants"][0] | {"program": program}],
         }
