@@ -29,7 +29,6 @@ _LEAST_POINTS = 1000
 class Load(NamedTuple):
     """A mix's squared error, over the most that the tightest gate allows."""
 
-    mean: float
     worst: float
     """Among the samples. The gates pass if this is at most 1."""
     bound: float
@@ -135,7 +134,7 @@ def _loads(times: Times, base: Load, probe: Measure) -> list[dict[Precision, flo
     found = probe([(*exact[:place], precision, *exact[place + 1 :]) for place, precision in changes])
     loads: list[dict[Precision, float]] = [{"exact": 0.0} for _ in times]
     for (place, precision), load in zip(changes, found, strict=True):
-        loads[place][precision] = max(load.mean - base.mean, _LEAST_LOAD)
+        loads[place][precision] = max(load.bound - base.bound, _LEAST_LOAD)
     return loads
 
 

@@ -31,7 +31,7 @@ class World:
 
     def load(self, mix):
         load = self.bend(self.base + sum(own[each] for own, each in zip(self.loads, mix, strict=True)), mix)
-        return Load(load, load, load * self.margin)
+        return Load(load, load * self.margin)
 
     def search(self):
         def noting(noted):
