@@ -1,9 +1,15 @@
 // What `precision=auto` chose for each cluster, and the error and the time of each mix that it ran.
 
-const PLOT = { width: 340, height: 200, left: 42, right: 8, top: 12, bottom: 36, ticks: 4 };
+const PLOT = { width: 340, height: 200, left: 42, right: 8, top: 12, bottom: 36, ticks: 5 };
+const NAMED_CLUSTERS = 6;
 
 const isChosen = (mix, trial) => String(trial.precisions) === String(mix.chosen);
-const mixName = (precisions) => [...grouped(precisions, (each) => each)].map(([name, own]) => `${own.length} ${name}`).sort().join(", ");
+
+function mixName(mix, { precisions }) {
+  const lossy = [...grouped(precisions.keys(), (n) => precisions[n])].filter(([name]) => name !== "exact");
+  const where = (own) => (own.length > NAMED_CLUSTERS ? counted(own.length, "cluster") : own.map((n) => `#${mix.clusters[n]}`).join(", "));
+  return lossy.map(([name, own]) => `${name} in ${where(own)}`).join("; ") || "exact";
+}
 
 function mixChoice(variant) {
   const { mix } = variant;
@@ -49,7 +55,7 @@ function mixPlot(mix) {
     return svg(
       "g",
       { class: `trial ${chosen ? "compiled" : trial.share <= 1 ? "ok" : "fallback"} ${isWhole ? "whole" : ""}` },
-      svg("title", {}, `${mixName(trial.precisions)}: ${errorShare(trial.relative_error)} in ${duration(trial.seconds)}`),
+      svg("title", {}, `${mixName(mix, trial)}: ${errorShare(trial.relative_error)} in ${duration(trial.seconds)}`),
       isWhole && svg("path", { d: `M${cx} ${cy}V${y.at(withMargin(trial))}m-3 0h6` }),
       svg("circle", { cx, cy, r: chosen ? 5.5 : 3.5 }),
     );
@@ -70,7 +76,7 @@ function mixPlot(mix) {
 function mixTable(mix) {
   const figure = (value, shown) => (value === null ? "no size" : shown(value));
   const cells = (trial) => [
-    [mixName(trial.precisions), " ", isChosen(mix, trial) && badge("compiled", "chosen")],
+    [mixName(mix, trial), " ", isChosen(mix, trial) && badge("compiled", "chosen")],
     duration(trial.seconds),
     figure(trial.relative_error, errorShare),
     figure(trial.share, percent),
