@@ -83,9 +83,11 @@ class Attention(CpuKernel):
 
     @cached_property
     def scoring(self) -> Tile:
-        """It has the other tile's rows, which go through both products together."""
+        """It has the other tile's rows, which go through both products together. Wide heads make it narrow."""
         rows = self.weighing.rows
-        return Tile(FLOATS, self.cpu.lanes, rows, max(v for r, v in self.cpu.tiles if r >= rows and v != 3))
+        most = max(v for r, v in self.cpu.tiles if r >= rows and v != 3)
+        tiles = [Tile(FLOATS, self.cpu.lanes, rows, v) for v in (most, 2, 1) if v <= most]
+        return next((tile for tile in tiles if self._block_for(tile)[0] >= rows), tiles[0])
 
     @property
     def pitch(self) -> int:
@@ -94,11 +96,10 @@ class Attention(CpuKernel):
     @cached_property
     def block(self) -> tuple[int, int]:
         """How many queries and keys."""
-        per_key, width, rows = (
-            typical(self.queries.shape[3]) + self.pitch,
-            self.scoring.width,
-            self.scoring.rows,
-        )
+        return self._block_for(self.scoring)
+
+    def _block_for(self, scoring: Tile) -> tuple[int, int]:
+        per_key, width, rows = typical(self.queries.shape[3]) + self.pitch, scoring.width, scoring.rows
         keys = max(min(STACK_BYTES // 8 // per_key // width, -(-typical(self.length) // width)), 1) * width
         room = STACK_BYTES // 4 - keys * (per_key + rows)
         return min(room // (self.pitch + 2) // rows - 1, _MOST_QUERIES // rows) * rows, keys
