@@ -8,6 +8,7 @@ Without --private, the jobs have `share_weights`.
 """
 
 import argparse
+import contextlib
 import json
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from typing import Any
 import yaml
 
 from benchmarks.decoder import write_decoder
+from benchmarks.standing_ray import standing_ray
 
 _LAYERS = 30
 _FEW = 6
@@ -27,10 +29,11 @@ _FEW = 6
 _MEASURED_BUILD = """
 import json, resource, sys, time
 import psutil
-import farm
+import farm, farm.building.driver, farm.building.away.escort, farm.building.plans.planning
 from farm.dispatch.dispatcher import Dispatcher
 
-spent, close = {}, Dispatcher.close
+# The time of the imports drifts by more than twenty jobs cost.
+spent, close, start = {}, Dispatcher.close, time.process_time()
 
 async def measured_close(self):
     spent["relay"] = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
@@ -40,7 +43,7 @@ async def measured_close(self):
 Dispatcher.close = measured_close
 report = farm.build("jobs.yaml", output="out", **json.loads(sys.argv[1]))
 assert report.ok and all(job.variants[0].fallback_nodes == 0 for job in report.jobs)
-spent["driver"] += time.process_time()
+spent["driver"] += time.process_time() - start
 print(json.dumps({**spent, "workers": report.core_usage.cpu_seconds}))
 """
 
@@ -102,7 +105,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="farm-bench-") as name:
         scratch, options = Path(name), {"share_weights": not arguments.private}
         manifest = {"jobs": write_jobs(scratch, arguments.jobs), "options": options}
-        cost = further_job(manifest, scratch, cache="cache")
+        # On a Ray of its own, the driver would give whole jobs to workers even without the option.
+        with standing_ray() if arguments.private else contextlib.nullcontext("local") as address:
+            cost = further_job(manifest, scratch, cache="cache", address=address)
         if json.loads((report := scratch / "many/out/report.json").read_text())["cache_hits"]:
             raise SystemExit("the jobs shared work")
         if keep := arguments.keep:
