@@ -10,6 +10,7 @@ from farm.model.source import Source
 from farm.model.stamp import Stamp
 from farm.model.storage import Extent, Stored
 from farm.model.tensors import FLOAT, INT64, FileTensor, Lifted, TensorReader
+from farm.model.usual_tensors import UsualTensors
 from farm.model.wire import (
     LENGTH_DELIMITED,
     Field,
@@ -62,6 +63,7 @@ class Lifter:
             raise WireError("the file is empty")
         with self._source.path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             self._data, self._tensors = data, TensorReader(self._source.path, data, self._external)
+            self._usual = UsualTensors(data, self._tensors)
             data.madvise(mmap.MADV_RANDOM)
             # Fields 20 and 26 say how to train the model, with weights of their own, and how to spread it over devices.
             dropped: _Rewriters = dict.fromkeys((20, 26), lambda _: b"")
@@ -202,7 +204,7 @@ class Lifter:
         return bytes_field(5, self._lifted(self._tensors.sparse(field).lifted()))
 
     def _tensor(self, field: Field) -> Lifted | bytes:
-        tensor = self._tensors.dense(field)
+        tensor = self._usual.read(field) or self._tensors.dense(field)
         return tensor.lifted() if isinstance(tensor, FileTensor) else tensor
 
     def _lifted(self, tensor: Lifted | bytes) -> bytes:

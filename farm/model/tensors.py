@@ -159,6 +159,22 @@ class TensorReader:
         stored = Sparse(rows[order].tobytes(), places[order].tobytes(), width, count * width)
         return FileTensor(name, values.dtype, dims, stored)
 
+    def inside(self, start: int, length: int) -> Stored:
+        """Raw data in the model's own file."""
+        if length > _MOST_HELD_BYTES:
+            return Extent(self._path, start, length)
+        return Held(self._data[start : start + length])
+
+    def outside(self, location: bytes, offset: int, length: int) -> Stored:
+        extent = self._external(location.decode(errors="surrogateescape"), offset, length)
+        if extent.length > _MOST_HELD_BYTES:
+            return extent
+        if self._beside is None or self._beside[0] != extent.path:
+            with extent.path.open("rb") as file:
+                self._beside = extent.path, mmap(file.fileno(), 0, prot=PROT_READ)
+            self._beside[1].madvise(MADV_RANDOM)
+        return Held(self._beside[1][offset : offset + length])
+
     def _parts(
         self, field: Field, wire_types: Mapping[int, tuple[int, ...]]
     ) -> Mapping[int, Sequence[Field]]:
@@ -188,8 +204,8 @@ class TensorReader:
         return dims
 
     def _bytes(self, parts: Sequence[Field]) -> Stored:
-        if len(parts) == 1 and (length := parts[0].end - parts[0].payload) > _MOST_HELD_BYTES:
-            return Extent(self._path, parts[0].payload, length)
+        if len(parts) == 1:
+            return self.inside(parts[0].payload, parts[0].end - parts[0].payload)
         return self._joined(parts)
 
     def _joined(self, parts: Iterable[Field]) -> Held:
@@ -227,15 +243,7 @@ class TensorReader:
         if not all(number.isdigit() and len(number) < 20 for number in numbers):
             raise WireError(f"a place in {location!r} is not a number")
         # To onnx and onnxruntime, a length of 0 means that none was given.
-        offset, length = int(numbers[0]), int(numbers[1]) or length
-        extent = self._external(location.decode(errors="surrogateescape"), offset, length)
-        if extent.length > _MOST_HELD_BYTES:
-            return extent
-        if self._beside is None or self._beside[0] != extent.path:
-            with extent.path.open("rb") as file:
-                self._beside = extent.path, mmap(file.fileno(), 0, prot=PROT_READ)
-            self._beside[1].madvise(MADV_RANDOM)
-        return Held(self._beside[1][offset : offset + length])
+        return self.outside(location, int(numbers[0]), int(numbers[1]) or length)
 
 
 def _packed_in_six_bits(elements: Held) -> Held:

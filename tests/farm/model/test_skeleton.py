@@ -211,6 +211,7 @@ def test_the_short_cuts_change_nothing_even_in_a_damaged_file(tmp_path, monkeypa
     for at in [None, *rng.choice(near_structure, 150)]:
         path.write_bytes(sound if at is None else sound[:at] + bytes([rng.integers(256)]) + sound[at + 1 :])
         with monkeypatch.context() as patch:
+            patch.setattr("farm.model.usual_tensors.UsualTensors.read", lambda *_: None)
             patch.setattr("farm.model.lifting.past_short_fields", lambda _data, _tag, start, _end: (start, 0))
             expected = read()
         assert read() == expected
