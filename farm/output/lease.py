@@ -7,8 +7,6 @@ import secrets
 import threading
 from pathlib import Path
 
-import psutil
-
 from farm.stores.address import Address, StoreError
 
 _RENEWAL_SECONDS = 300
@@ -41,6 +39,8 @@ class Lease:
 
     def living_builds(self) -> set[str]:
         """Removes the leases of the others. Ages go by the store's own clock."""
+        import psutil  # It takes 20 ms, which a build into a folder need not pay.
+
         leases = {build: found for build, found in self._folder.files().items() if _BUILD.fullmatch(build)}
         now, living = max((each.written or 0 for each in leases.values()), default=0), {self.build}
         for build in leases.keys() - living:
