@@ -154,12 +154,14 @@ class Placing:
         self, order: JobOrder, node: Node | None, lost: Exception, losses: int
     ) -> list[_Place]:
         job, reason, has_begun = order.job, lost.args[0], any(lost.args[1:])
-        if node and node.id in self._dispatcher.present and not has_begun:
+        # A job that never began may only have met a dying node, so it tries one more.
+        is_last_try = losses > 1 or len(self._dispatcher.present) == 1
+        if node and node.id in self._dispatcher.present and not has_begun and is_last_try:
             self._taken_back(node, reason)
             return [None]
         if losses >= MAX_ATTEMPTS:
             raise FarmError(f"it lost its worker {losses} times; the last time: {reason}")
-        if node:
+        if node and has_begun:
             notice = f"{job.name} lost its worker on {node.host}, and starts again: {reason}"
             self._context.listener(Notice(notice, is_warning=True))
         route = [_ANY_WORKER] if self._dispatcher.is_private else await self._route(order)

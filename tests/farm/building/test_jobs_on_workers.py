@@ -19,6 +19,7 @@ from farm.events import Notice
 from farm.measuring import latency
 from farm_runtime.errors import UsageError
 from tests.harness.building import parse
+from tests.harness.fake_ray import FakeRay
 from tests.harness.faults import wait_until
 from tests.harness.local_workers import _Jobs, local_workers
 
@@ -203,6 +204,20 @@ def test_the_driver_takes_back_what_a_worker_cannot_do(batch):
     assert batch.warnings == [
         "worker elsewhere could not do a job, so the driver does it: [Errno 28] No space left on device"
     ]
+    batch.assert_right()
+
+
+@pytest.mark.parametrize("dead", [["one"], ["one", "two"]], ids=["one node", "all nodes"])
+def test_a_job_that_cannot_start_tries_another_node_before_the_driver(batch, monkeypatch, dead):
+    def sending(ray, **message):
+        if message.get("tell") in dead:
+            return ray.say(cut=message["tell"], reason="planted")
+        return send(ray, **message)
+
+    send = FakeRay.send
+    monkeypatch.setattr(FakeRay, "send", sending)
+    assert batch.build(hosts=("one", "two")).ok
+    assert (len(batch.on_driver), bool(batch.warnings)) == ((2, True) if len(dead) == 2 else (0, False))
     batch.assert_right()
 
 
