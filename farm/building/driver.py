@@ -14,6 +14,7 @@ from pathlib import Path
 from farm.building.away.placing import Placing
 from farm.building.guarded_listener import GuardedListener
 from farm.building.job.auto import require_searchable
+from farm.building.job.failures import first_of
 from farm.building.job.job_build import JobBuild
 from farm.cache import Cache
 from farm.compiling.driver_context import DriverContext
@@ -141,7 +142,7 @@ class Driver:
                     await context.jobs.enter()
                     group.create_task(run(job))
         except* UsageError as errors:
-            raise _first(errors) from None
+            raise first_of(errors) from None
         return {report.name: report for report in finished.drain()}
 
     async def _run_job(
@@ -153,7 +154,7 @@ class Driver:
         try:
             await action(build)
         except Exception as raised:
-            error = _first(raised)
+            error = first_of(raised)
             if isinstance(error, SetupError):
                 bad_setups.add(job.name)
             if isinstance(error, UsageError) and len(self.jobs) in (1, len(bad_setups)):
@@ -187,12 +188,6 @@ class Driver:
         if self.verbose:
             return "".join(traceback.format_exception(error))
         return f"internal error ({type(error).__name__}: {error}); --verbose shows where"
-
-
-def _first(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
 
 
 @contextlib.contextmanager

@@ -2,7 +2,10 @@
 
 from types import NoneType
 
+from farm.building.job.failures import first_of
 from farm.building.job.order import JobOrder, Made
+from farm.compiling import keys
+from farm.manifest import Job
 from farm.model.access import Readers
 from farm.model.stamp import Stamp
 from farm.stores.address import StoreError
@@ -27,8 +30,7 @@ class Trouble(Record):
 
     @classmethod
     def of(cls, error: BaseException) -> "Trouble":
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_of(error)
         kind = next((number for number, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
         if isinstance(error, StoreError):
             return cls(kind=None, message=str(error))
@@ -73,6 +75,10 @@ class Commission(Record):
     slot: Slot
     wants_all: bool
     """It ran out of memory before, so each of its steps is to have the node to itself."""
+
+
+def digest_to_match(job: Job, host: Target) -> str:
+    return keys.job_digest(job, host) + keys.digest(repr(keys.measurer()))
 
 
 class Outcome(Record):

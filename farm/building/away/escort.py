@@ -22,12 +22,12 @@ from farm.building.away.commission import (
     Slot,
     Trouble,
     UnfitWorkerError,
+    digest_to_match,
 )
 from farm.building.away.read_ahead import ReadAhead
 from farm.building.job.desk import DriverDesk
 from farm.building.job.order import JobOrder
 from farm.cache import Key
-from farm.compiling import keys
 from farm.compiling.driver_context import DriverContext
 from farm.compiling.ledger import shard_id
 from farm.compiling.memo import noting_use
@@ -81,7 +81,7 @@ class Escort:
             commission = Commission(
                 order=replace(self._order, job=replace(job, inputs=(), in_memory=None)),
                 host=context.host,
-                digest=keys.job_digest(job, context.host) + keys.digest(repr(keys.measurer())),
+                digest=digest_to_match(job, context.host),
                 slot=slot,
                 wants_all=wants_all,
                 **files,

@@ -17,7 +17,7 @@ import msgpack
 import psutil
 
 from farm.building.away.caller import Caller
-from farm.building.away.commission import Commission, Outcome, Trouble, UnfitWorkerError
+from farm.building.away.commission import Commission, Outcome, Trouble, UnfitWorkerError, digest_to_match
 from farm.building.away.scratch import scratch_of_job, sweep_scratch
 from farm.building.away.worker_context import WorkerContext
 from farm.building.away.worker_desk import WorkerDesk
@@ -114,7 +114,7 @@ async def _converse(line: socket.socket, scratch: Path) -> None:
 
 async def _work(caller: Caller, commission: Commission, scratch: Path) -> Outcome:
     job, made = commission.order.job, Made()
-    if keys.job_digest(job, commission.host) + keys.digest(repr(keys.measurer())) != commission.digest:
+    if digest_to_match(job, commission.host) != commission.digest:
         raise UnfitWorkerError(
             "its compile-farm, a library or a file that the options name is not the driver's"
         )
