@@ -1,0 +1,111 @@
+"""Decoders with a real model's widths, few layers and random weights, as onnxruntime-genai's builder writes them.
+
+python -m benchmarks.random_decoders gemma3 lfm2 --precision int4 fp32 -o models
+
+Each goes to a folder such as `models/gemma3-int4`. Needs the `export` extra.
+"""
+
+import argparse
+import importlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+VOCABULARY = 4096
+"""A real one would hide the few layers behind the last product."""
+_CONTEXT = 8192
+_END = "<|end|>"
+_CHAT = "{% for message in messages %}{{ message.role }}: {{ message.content }}" + _END + "{% endfor %}"
+_CHAT += "{% if add_generation_prompt %}assistant: {% endif %}"
+_SMALL_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+
+
+def _sizes(hidden: int, inner: int, heads: int, key_heads: int, *layers: str) -> dict[str, Any]:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "num_hidden_layers": len(layers),
+        "layer_types": list(layers),
+    }
+
+
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_QWEN_POSITIONS = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+_QWEN_POSITIONS |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+DECODERS: dict[str, tuple[str, dict[str, Any]]] = {
+    # Gemma 3 1B
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        _sizes(1152, 6912, 4, 1, *[_SLIDING] * 5, _FULL) | {"head_dim": 256, "sliding_window": 512},
+    ),
+    # LFM2 1.2B
+    "lfm2": ("Lfm2ForCausalLM", _sizes(2048, 12288, 32, 8, "conv", "conv", _FULL, "conv")),
+    # Qwen3.5 0.8B
+    "qwen3.5": (
+        "Qwen3_5ForConditionalGeneration",
+        _sizes(1024, 3584, 8, 2, *[_LINEAR] * 3, _FULL)
+        | {"head_dim": 256, "linear_num_value_heads": 16, "rope_parameters": _QWEN_POSITIONS},
+    ),
+}
+"""The class in transformers, and how the language model's config differs from the default."""
+
+
+def _tokenizer() -> Any:
+    """One token for each byte, and as many for pairs of bytes as fill the vocabulary."""
+    alphabet = sorted(importlib.import_module("tokenizers").pre_tokenizers.ByteLevel.alphabet())
+    tokens = [_END, *alphabet, *(first + second for first in alphabet for second in alphabet)]
+    vocabulary = {token: number for number, token in enumerate(tokens[:VOCABULARY])}
+    special = dict.fromkeys(("unk_token", "bos_token", "eos_token"), _END)
+    return transformers.GPT2Tokenizer(vocabulary, [], chat_template=_CHAT, **special)
+
+
+def write_checkpoint(name: str, folder: Path, changes: dict[str, Any]) -> None:
+    architecture, settings = DECODERS[name]
+    kind = getattr(transformers, architecture)
+    settings = settings | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
+    settings |= {"vocab_size": VOCABULARY, "max_position_embeddings": _CONTEXT, "tie_word_embeddings": False}
+    settings |= changes
+    if "text_config" in kind.config_class.sub_configs:
+        settings = {"text_config": settings, "vision_config": _SMALL_VISION}
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**settings))
+    for weight in model.parameters():
+        if weight.ndim == 1:  # Gains and biases all start out equal.
+            weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+
+
+def export(checkpoint: Path, precision: str, folder: Path) -> None:
+    builder = importlib.import_module("onnxruntime_genai.models.builder")
+    arguments = (None, str(checkpoint), str(folder), precision, "cpu", str(checkpoint / "cache"))
+    options = builder.parse_extra_options(*arguments, ["hf_token=false"])
+    config = options["hf_details"]["hf_config"]
+    if config.model_type == "gemma3_text":  # The builder reads these where transformers 4 had them.
+        config.rope_local_base_freq = config.rope_parameters[_SLIDING]["rope_theta"]
+        config.rope_parameters = config.rope_parameters[_FULL]
+    builder.create_model(*arguments, **options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=DECODERS)
+    parser.add_argument("--precision", nargs="+", choices=("int4", "fp32"), default=["int4"])
+    parser.add_argument("--config", type=json.loads, default={}, help="other settings, as a JSON object")
+    parser.add_argument("-o", "--output", type=Path, default=Path("models"))
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        with tempfile.TemporaryDirectory() as checkpoint:
+            write_checkpoint(name, Path(checkpoint), arguments.config)
+            for precision in arguments.precision:
+                export(Path(checkpoint), precision, arguments.output / f"{name}-{precision}")
+
+
+if __name__ == "__main__":
+    main()
