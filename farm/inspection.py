@@ -6,9 +6,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from farm.checkpoints.finding import find_onnx
 from farm.manifest import Job, read_jobs, starter_manifest
 from farm.model.skeleton import read_skeleton
-from farm.model.source import Source
 from farm.stores.address import is_url
 from farm_runtime.errors import UsageError
 from passes.graph.edges import GraphError
@@ -59,7 +59,7 @@ def _open(model_name: str) -> tuple[Job, ir.Model]:
     if batch.from_manifest:
         raise UsageError(f"{model_name} is a manifest; name one model")
     (job,) = batch.jobs
-    model, _ = load_graph(read_skeleton(Source.find(job.model)), PassRunner(), upgrade=False)
+    model, _ = load_graph(read_skeleton(find_onnx(job.model)), PassRunner(), upgrade=False)
     try:
         model.graph.sort()
     except ValueError:

@@ -174,6 +174,7 @@ class Driver:
             end=time.time(),
             variants=build.variants,
             driver_tasks=build.made.driver_tasks,
+            export=build.made.export,
         )
 
     def _describe(self, error: BaseException, folder: Path | Address | None) -> str:

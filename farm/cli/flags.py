@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from farm_runtime.errors import UsageError
 
-Source = Annotated[str, Argument(help="A manifest, a model's path or URL, or hf://owner/repo/file.")]
+Source = Annotated[str, Argument(help="A manifest, a model's path or URL, or hf://owner/repo[/file].")]
 Model = Annotated[str, Argument(help="A model's path or URL, or hf://owner/repo/file.")]
 Bundle = Annotated[str, Argument(help="A job's folder that `farm build` wrote, or its URL.")]
 

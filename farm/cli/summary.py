@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 
 from farm.output.debug_files import REPRODUCERS
 from farm.output.publishing import PAGE
-from farm.reporting.report import JobReport, MixSearch, Report, ShardReport, VariantReport, why_failed
+from farm.reporting.report import (
+    ExportReport,
+    JobReport,
+    MixSearch,
+    Report,
+    ShardReport,
+    VariantReport,
+    why_failed,
+)
 from farm.reporting.text import counted, duration, listed_counts, size
 from farm.stores.address import Address
 from farm_runtime.bundle.format import describe_variant
@@ -27,6 +35,8 @@ def build_summary(report: Report, folder: Path | Address, tuned: Collection[str]
         yield f"{job.name}: {state}, {folder / job.name}" if job.status == "ok" else _failed(job)
         if job.narrowed_mode:
             yield f"  its files have mode {job.narrowed_mode}, to be no more open than the model"
+        if job.export:
+            yield f"  {_export(job.export)}"
         for variant in job.variants:
             yield from _variant(variant)
             yield from _caveats(variant)
@@ -80,6 +90,13 @@ def clean_summary(folders: Iterable["Cleaned"], *, dry_run: bool) -> Iterator[st
             yield f"{verb} {each.folder} ({size(each.bytes)})"
     if is_clean:
         yield "nothing to remove"
+
+
+def _export(export: ExportReport) -> str:
+    if export.relative_error is None:
+        return "no export: the graph is from the cache, and the weights from the checkpoint"
+    again = "" if export.is_traced else "; a fine-tune of it must be exported too"
+    return f"exported by {export.exporter}, with a relative error of {export.relative_error:.2g} against PyTorch{again}"
 
 
 def _driver_as_limit(report: Report) -> str:

@@ -1,7 +1,9 @@
 """What a job's steps use of the build around them. They run alike on the driver and on a worker."""
 
+import contextlib
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from farm.cache import Key
@@ -15,6 +17,7 @@ from farm_runtime.bundle.target import Target
 from workers.messages.results import Result
 
 if TYPE_CHECKING:
+    from workers.host.isolation import Sandbox
     from workers.messages.requests import Request
 
 T = TypeVar("T")
@@ -25,6 +28,7 @@ Errand = Literal["plan", "link"]
 LEAST_IN_FLIGHT = 4
 PASS_OF_STEP = {
     "read": "read_model",
+    "export": "export_model",
     "copy": "copy_weights",
     "write": "write_bundle",
     "link": "link",
@@ -79,6 +83,26 @@ class BuildContext(ABC):
     @abstractmethod
     async def step(self, step: Step, work: Callable[[], T]) -> T:
         """Does, on a thread, what takes a job's time."""
+
+    @contextlib.asynccontextmanager
+    async def sandbox(self, job: Job, stop: threading.Event, *, alone: bool) -> AsyncIterator["Sandbox"]:
+        """For an export, which runs on the job's own machine, with a task's limits."""
+        from workers.host.isolation import Sandbox
+        from workers.host.memory import default_cap
+        from workers.messages.requests import Limits
+
+        sandbox, options = Sandbox(Limits(), stop=stop), job.options
+        async with self._slot_to_export(job, sandbox, alone=alone) as share:
+            sandbox.limits = Limits(
+                options.shard_time_limit, options.shard_memory_limit or default_cap(share)
+            )
+            yield sandbox
+
+    @abstractmethod
+    def _slot_to_export(
+        self, job: Job, sandbox: "Sandbox", *, alone: bool
+    ) -> contextlib.AbstractAsyncContextManager[float]:
+        """Gives its share of the machine's memory, and records its use."""
 
     def farms_out(self, errand: Errand) -> bool:
         """Whether the next one goes to a worker."""

@@ -1,11 +1,13 @@
 """What all the jobs of one build share on the driver."""
 
 import asyncio
+import contextlib
+import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from farm.cache import Cache
 from farm.compiling.context import LEAST_IN_FLIGHT, PASS_OF_STEP, BuildContext, Errand, ShardWork
@@ -15,10 +17,15 @@ from farm.compiling.planner_thread import PlannerThread
 from farm.compiling.shelf import CacheShelf
 from farm.dispatch.abilities import Abilities
 from farm.dispatch.dispatcher import Dispatcher
+from farm.dispatch.work import Work
 from farm.events import Listener
-from farm.reporting.report import Step
+from farm.manifest import Job
+from farm.reporting.report import CoreRecord, Step
 from farm.targets import resolve_target
 from farm_runtime.bundle.target import Target
+
+if TYPE_CHECKING:
+    from workers.host.isolation import Sandbox
 
 T = TypeVar("T")
 
@@ -43,6 +50,7 @@ class DriverContext(BuildContext):
         # In the loop's own pool, a few long copies would hold up every look-up in the cache.
         self._writers = ThreadPoolExecutor(_WRITES_AT_ONCE, "writer")
         self._errands: Counter[str] = Counter()
+        self._exporting = asyncio.Lock()
 
     @cached_property
     def host(self) -> Target:
@@ -68,6 +76,39 @@ class DriverContext(BuildContext):
         if self.compiling:  # A graph is opened only when its plan is not cached, so shards may follow.
             self.dispatcher.prepare()
         return await self._planner.run(work)
+
+    @contextlib.asynccontextmanager
+    async def _slot_to_export(self, job: Job, sandbox: "Sandbox", *, alone: bool) -> AsyncIterator[float]:
+        """A private Ray's slots are this machine's. Without those, exports take turns."""
+        from workers.tasks.core_usage import Meter
+
+        if not self.may_plan:
+            raise NotCachedError
+        if not (self.compiling and self.dispatcher.is_private):
+            async with self._exporting:
+                yield 1
+            return
+        loan = asyncio.get_running_loop().create_future()
+        work = Work(uuid.uuid4().hex, f"export {job.name}", alone=alone, is_urgent=True, lent_until=loan)
+        try:
+            done, meter = await self.dispatcher.run(job.name, work), Meter(sandbox, 1)
+            yield done.share
+        finally:
+            loan.cancel()
+        if sandbox.cpu_seconds:
+            # The meter would add what the driver has done meanwhile.
+            usage = dict(meter.usage().model_copy(update={"cpu_seconds": sandbox.cpu_seconds}))
+            record = CoreRecord(
+                job=job.name,
+                shard="",
+                target="",
+                recipe="",
+                task="export",
+                slot=done.slot,
+                pass_times={},
+                **usage,
+            )
+            self.ledger.add(record, {}, job.options.record_core)
 
     def farms_out(self, errand: Errand) -> bool:
         """A small build is quicker without, and none starts Ray."""

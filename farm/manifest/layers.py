@@ -15,7 +15,7 @@ from farm.manifest.limits import MAX_VALUES, MAX_VARIANTS, MAX_VARIANTS_PER_JOB
 from farm.manifest.options import Options
 from farm.manifest.places import Located, Problems
 from farm.manifest.sections import ACCURACY_GATES, Expect, Settings
-from farm.model.hub import HUB, HubFile
+from farm.model.hub import HUB, HUB_FORMS, HubFile
 from farm.stores.address import is_url, place_of, plain_path
 from farm.targets import resolve_target
 from farm_runtime.bundle.target import Target
@@ -32,10 +32,14 @@ class Layer:
     """What its relative paths start from."""
 
     def path(self, written: str) -> Path:
-        with contextlib.suppress(ValueError):  # No user's name has a NUL.
-            written = os.path.expanduser(plain_path(written))  # noqa: PTH111
-        # Links are not followed: a model's external data lies beside the link.
-        return Path(os.path.normpath(self.folder / written))
+        return _path_of(written, self.folder)
+
+
+def _path_of(written: str, folder: Path) -> Path:
+    with contextlib.suppress(ValueError):  # No user's name has a NUL.
+        written = os.path.expanduser(plain_path(written))  # noqa: PTH111
+    # Links are not followed: a model's external data lies beside the link.
+    return Path(os.path.normpath(folder / written))
 
 
 def topmost(layers: Sequence[Layer], key: str) -> Layer:
@@ -43,7 +47,12 @@ def topmost(layers: Sequence[Layer], key: str) -> Layer:
     return next((layer for layer in reversed(layers) if key in layer.settings.model_fields_set), layers[0])
 
 
-def stem_of(model: str) -> str:
+def stem_of(model: str, folder: Path) -> str:
+    """A checkpoint's is the whole name of its repository or folder. A relative `model` starts from `folder`."""
+    if (on_hub := HubFile.parse(model)) and not on_hub.file:
+        return on_hub.repository.rpartition("/")[2]
+    if not is_url(model) and os.path.isdir(path := _path_of(model, folder)):  # noqa: PTH112
+        return path.name
     return PurePosixPath(model.partition("?")[0] if is_url(model) else plain_path(model)).stem
 
 
@@ -115,7 +124,7 @@ class JobMaker:
         if not model.startswith(HUB):
             return model and str(self._file(layer, model, place, keys[-1]))
         if HubFile.parse(model) is None:
-            self._problems.add(place, f'{keys[-1]} "{model}" should be a path, or hf://owner/repo/file')
+            self._problems.add(place, f'{keys[-1]} "{model}" should be a path, {HUB_FORMS}')
         return model
 
     def _inputs(self, layer: Layer) -> tuple[Path | str, ...]:
@@ -132,7 +141,7 @@ class JobMaker:
             except UsageError as error:
                 self._problems.add(place, f"{role}: {error}")
                 return ""
-        if cause := why_no_file(path := layer.path(written)):
+        if cause := why_no_file(path := layer.path(written), may_be_folder=role != "inputs"):
             self._problems.add(place, f"{role} {cause}")
         return path
 
@@ -163,11 +172,11 @@ class JobMaker:
             self._problems.raise_any()
 
 
-def why_no_file(path: Path) -> str | None:
+def why_no_file(path: Path, *, may_be_folder: bool = False) -> str | None:
     if any("\ud800" <= letter <= "\udfff" for letter in str(path)):
         return f'"{path}" has a name that is not UTF-8, which no bundle or report can hold; rename it'
     try:
-        if path.is_file():
+        if path.is_file() or (may_be_folder and path.is_dir()):
             return None
         if path.exists():
             return f'"{path}" is not a file'

@@ -57,6 +57,9 @@ class Options(BaseModel):
         "`int8` runs products with weights in 8 bits. `bf16` runs products in bfloat16, on CPUs that have it."
         " `auto` finds the fastest mix that keeps the accuracy gates.",
     )
+    decoder_weights: Annotated[Literal["float32", "int4"], Effect.PLAN] = _option(
+        "float32", "How a checkpoint's weights are exported, if it is a decoder. `int4` gives 4 bits."
+    )
     compiler_flags: Annotated[tuple[str, ...], Effect.PLAN] = _option(
         (), "Further flags for every run of `iree-compile`."
     )
@@ -88,17 +91,17 @@ class Options(BaseModel):
         None, "Fail a variant whose activations need more than this, such as `512MiB`."
     )
     shard_time_limit: Annotated[float, Effect.BUILD] = _option(
-        600, "Seconds for one compile or one check of a shard.", gt=0, allow_inf_nan=False
+        600, "Seconds for one compile or one check of a shard, or for one export.", gt=0, allow_inf_nan=False
     )
     shard_memory_limit: Annotated[ByteSize | None, Effect.BUILD] = _option(
         None,
-        "Memory for one compile or one check of a shard, child processes included. Unset, its slot's share.",
+        "Memory for each of those, child processes included. Unset, its slot's share.",
     )
     share_weights: Annotated[bool, Effect.BUILD] = _option(
         False, "Workers on other machines may see this job's weights and samples, and so do the whole job."
     )
     trust_code: Annotated[bool, Effect.BUILD] = _option(
-        False, "A model from the Hub may run code of its own, as a `.pt2` file can."
+        False, "A checkpoint, or a `.pt2` file from the Hub, may run code of its own."
     )
     record_core: Annotated[str | None, Effect.BUILD] = _option(
         None, "A file to which each core record is appended, as a line of JSON."

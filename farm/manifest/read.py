@@ -132,7 +132,10 @@ def _is_manifest(source: str) -> bool:
 
 def _lone_model(model: str, name: str | None) -> _Draft:
     """`model` is empty for one in memory."""
-    nowhere, name = Located(None, ""), stem_of(model or "model") if name is None else str(name)
+    nowhere, name = (
+        Located(None, ""),
+        (stem_of(model, Path.cwd()) if model else "model") if name is None else str(name),
+    )
     return _Draft(name, nowhere, (Layer(Settings(model=model), nowhere, Path.cwd()),))
 
 
@@ -161,7 +164,7 @@ def _read_manifest(source: str, problems: Problems) -> tuple[list[_Draft], Mappi
         if "name" in section.model_fields_set:
             drafts.append(_Draft(section.name, place, layers))
         elif model:
-            drafts.append(_Draft(stem_of(model), place, layers))
+            drafts.append(_Draft(stem_of(model, topmost(layers, "model").folder), place, layers))
     return drafts, manifest.custom_targets
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from farm.model.source import Source
 from farm.model.stamp import Stamp
-from farm.model.storage import Extent, Stored
+from farm.model.storage import Extent, Stored, require_no_lfs_pointer
 from farm.model.tensors import FLOAT, INT64, FileTensor, Lifted, TensorReader
 from farm.model.usual_tensors import UsualTensors
 from farm.model.wire import (
@@ -24,7 +24,6 @@ from farm.model.wire import (
 from farm_runtime.errors import UsageError
 from workers.planning.protocol.given import MAX_NESTING, MAX_NODES
 
-_LFS_POINTER = b"version https://git-lfs"
 _SEARCHED_BYTES = 16384
 _SHORT_CONSTANT_BYTES = 64
 _NODE_TAG = 0x0A
@@ -75,11 +74,12 @@ class Lifter:
         if path not in self.stamps:
             self.stamps[path] = self._stamp(path)
             self.is_settled &= self.stamps[path].settle()
-            if Extent(path, 0, len(_LFS_POINTER)).read() == _LFS_POINTER:
-                raise UsageError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+            require_no_lfs_pointer(path)
         return self.stamps[path]
 
-    def _external(self, location: str, offset: int, length: int) -> Extent:
+    def _external(self, location: str, offset: int, length: int) -> Stored:
+        if traced := self._source.traced(offset):
+            return traced
         if location not in self.data_files:
             self.data_files[location] = self._source.data_file(location)
         if offset + length > self._open(self.data_files[location]).size:

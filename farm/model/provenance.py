@@ -14,6 +14,12 @@ class Provenance(Record):
     is_settled: bool = True
     """Whether any later change to those files will show in their stamps."""
 
+    @classmethod
+    def of_checkpoint(cls, source: Source) -> "Provenance":
+        """Before it is read."""
+        files = {} if source.on_hub else {file: source.stamp(source.data_file(file)) for file in source.files}
+        return cls(name=source.lasting_name, files=files, is_settled=all(map(Stamp.settle, files.values())))
+
     def holds_for(self, model: Source | str) -> bool:
         """`model` is a name if it would have to be fetched."""
         try:
@@ -22,6 +28,7 @@ class Provenance(Record):
                 return is_same and all(stamp.is_current() for stamp in self.files.values())
             files = ((model.data_file(at) if at else model.path, stamp) for at, stamp in self.files.items())
             is_same = self.is_settled and self.name == model.lasting_name
+            is_same &= bool(model.on_hub) or self.files.keys() >= set(model.files)
             return is_same and all(Stamp.of_model(path) == stamp for path, stamp in files)
         except (FarmError, OSError):  # Reading the model will meet it again, and say where.
             return False

@@ -2,11 +2,12 @@
 
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,17 @@ from typing import TYPE_CHECKING
 
 from farm.model.access import EVERYONE, Readers
 from farm.model.download import Download
-from farm.model.hub import HUB, HubFile, cache_holding
+from farm.model.hub import CONFIG, HUB, HUB_FORMS, HubFile, cache_holding
 from farm.model.stamp import Stamp
+from farm.model.storage import Stored
 from farm.stores.address import Address, is_url, place_of, plain_path
 from farm_runtime.errors import UsageError
 
 if TYPE_CHECKING:
     from farm.model.unsaved import Unsaved
+
+_OF_A_CHECKPOINT = re.compile(r"(\d+_\w+/)?[^/.][^/]*\.(json|txt|model|spm|tiktoken|codes|py|safetensors)")
+"""Settings, vocabularies, code and weights. sentence-transformers keeps its modules in numbered folders."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +43,12 @@ class Source:
     """Removes the file if it is temporary."""
     download: Download | None = field(default=None, compare=False)
     """If it is in an object store."""
+    files: tuple[str, ...] = ()
+    """Those of a checkpoint, which `data_file` gives. Its `path` is then its config."""
 
     @classmethod
     def find(cls, name: str, *, trust_code: bool = False) -> "Source":
-        """An ONNX file. One that had to be converted is temporary."""
+        """An ONNX file or a checkpoint. A file that had to be converted is temporary."""
         found = cls.locate(name, trust_code=trust_code)
         return found if isinstance(found, Source) else cls.temporary(found)
 
@@ -64,7 +71,7 @@ class Source:
 
     @staticmethod
     def is_fetched(name: str) -> bool:
-        """Whether it is an ONNX file that any machine may download."""
+        """Whether it is an ONNX file or a checkpoint that any machine may download."""
         return is_url(name) and not name.lower().endswith(".pt2")
 
     @staticmethod
@@ -89,17 +96,34 @@ class Source:
     def _of_file(cls, name: str) -> "Source":
         if name.startswith(HUB):
             if (file := HubFile.parse(name)) is None:
-                raise UsageError(f'model "{name}" should be a path, or hf://owner/repo/file')
+                raise UsageError(f'model "{name}" should be a path, {HUB_FORMS}')
             path, on_hub = file.download()
-            return cls(name, path, on_hub, readers=Readers.of(path))
+            files = () if file.file else _checkpoint_on_hub(file, on_hub, path.parent)
+            return cls(name, path, on_hub, readers=Readers.of(path), files=files)
         if is_url(name) and isinstance(address := place_of(name), Address):
             download = Download(address.parent)
             if (copy := download.file(address.name)) is None:
                 raise UsageError(f"{name}: there is no such model file, or no such bucket")
             return cls(name, copy, discard=download.discard, download=download)
-        if not os.path.isfile(name := plain_path(name)):  # noqa: PTH113
+        if os.path.isdir(name := plain_path(name)):  # noqa: PTH112
+            return cls._of_folder(name)
+        if not os.path.isfile(name):  # noqa: PTH113
             raise UsageError(f"{name}: there is no such model file")
         return cls(name, Path(name), readers=Readers.of(Path(name)))
+
+    @classmethod
+    def _of_folder(cls, name: str) -> "Source":
+        if CONFIG not in (files := _checkpoint_in(folder := Path(name))):
+            raise UsageError(
+                f"{name}: a folder must be a checkpoint, with a {CONFIG}; else name a model's file"
+            )
+        guards = (folder, *(folder / file for file in files if file.endswith(".safetensors")))
+        readers = min(map(Readers.of, guards), key=lambda each: (each.mode & 0o004, each.mode))
+        return cls(name, folder / CONFIG, readers=readers, files=files)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return bool(self.files)
 
     @property
     def lasting_name(self) -> str:
@@ -109,6 +133,10 @@ class Source:
     def stamp(self, path: Path) -> Stamp:
         """Of one of its files, for a build."""
         return self.download.stamps[path] if self.download else Stamp.of_model(path)
+
+    def traced(self, offset: int) -> Stored | None:
+        """The weight at this offset of its external data, if that lies in a checkpoint instead."""
+        return None
 
     def data_file(self, location: str) -> Path:
         """A file of external data, which must be in the model's folder."""
@@ -126,7 +154,7 @@ class Source:
                 )
             return copy
         path = Path(os.path.realpath(self.path.parent / relative))
-        if not self._may_read(path):
+        if not (relative in self.files or self._may_read(path)):
             raise UsageError(outside)
         if not path.is_file():
             raise UsageError(
@@ -141,3 +169,23 @@ class Source:
             return True
         cache = cache_holding(data)
         return cache is not None and (folder.is_relative_to(cache) or cache_holding(target) == cache)
+
+
+def _checkpoint_in(folder: Path) -> tuple[str, ...]:
+    paths = (*folder.glob("*"), *folder.glob("[0-9]*/*"))
+    return _of_a_checkpoint(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+
+
+def _checkpoint_on_hub(named: HubFile, at_commit: HubFile, snapshot: Path) -> tuple[str, ...]:
+    """An earlier download may be a part of it, so that serves only where the user has asked for one."""
+    from huggingface_hub import constants
+
+    if not constants.HF_HUB_OFFLINE and (listing := at_commit.listing()):
+        return _of_a_checkpoint(listing)
+    if constants.HF_HUB_OFFLINE or named == at_commit:
+        return _checkpoint_in(snapshot)
+    raise UsageError(f"{named}: the Hub does not list its files; try again, or set HF_HUB_OFFLINE=1")
+
+
+def _of_a_checkpoint(files: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(filter(_OF_A_CHECKPOINT.fullmatch, files)))

@@ -4,11 +4,14 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from farm_runtime.errors import FarmError, UsageError
 
 _CHUNK = 1 << 20
 _LONGEST_VARINT = 10
+_COLUMNS_AT_ONCE = 64
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,50 @@ class Sparse:
             yield dense.tobytes()
 
 
-Stored = Held | Extent | Varints | Sparse
+@dataclass(frozen=True)
+class Rearranged:
+    """Runs of numbers, joined and converted. Types are NumPy's, and `<u2` stands for bfloat16."""
+
+    runs: tuple[tuple[Extent, str], ...]
+    dtype: str
+    transposed_width: int
+    """If not 0, the runs are rows of this width, and their transpose is given."""
+    added: float
+
+    @property
+    def length(self) -> int:
+        return sum(run.length // int(dtype[2:]) for run, dtype in self.runs) * int(self.dtype[2:])
+
+    def chunks(self) -> Iterator[bytes]:
+        import numpy as np
+
+        if not (width := self.transposed_width):
+            for run, dtype in self.runs:
+                yield from (self._converted(np.frombuffer(each, dtype)).tobytes() for each in run.chunks())
+            return
+        matrices = [
+            np.memmap(run.path, dtype, "r", run.offset, run.length // int(dtype[2:])).reshape(-1, width)
+            for run, dtype in self.runs
+        ]
+        for start in range(0, width, _COLUMNS_AT_ONCE):
+            columns = np.concatenate(
+                [self._converted(m[:, start : start + _COLUMNS_AT_ONCE]) for m in matrices]
+            )
+            yield np.ascontiguousarray(columns.T).tobytes()
+
+    def _converted(self, numbers: Any) -> Any:
+        if numbers.dtype == "<u2":
+            numbers = (numbers.astype("<u4") << 16).view("<f4")
+        numbers = numbers.astype(self.dtype, copy=False)
+        return numbers + self.added if self.added else numbers
+
+
+Stored = Held | Extent | Varints | Sparse | Rearranged
+
+
+def require_no_lfs_pointer(path: Path) -> None:
+    if Extent(path, 0, len(_LFS_POINTER)).read() == _LFS_POINTER:
+        raise UsageError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 def content_of(stored: Stored) -> bytes:

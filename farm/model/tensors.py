@@ -20,7 +20,7 @@ from farm.model.wire import (
 )
 
 MAX_RANK = 64
-_MOST_HELD_BYTES = 1024
+MOST_HELD_BYTES = 1024
 _MOST_DENSE_BYTES = 1 << 30
 
 # The numbers of fields and of element types are those of onnx.proto.
@@ -85,7 +85,7 @@ class FileTensor(NamedTuple):
 
 
 class TensorReader:
-    def __init__(self, path: Path, data: Data, external: Callable[[str, int, int], Extent]) -> None:
+    def __init__(self, path: Path, data: Data, external: Callable[[str, int, int], Stored]) -> None:
         """`external` checks a location, an offset and a length."""
         self._path, self._data, self._external = path, data, external
         self._beside: tuple[Path, mmap] | None = None
@@ -161,13 +161,13 @@ class TensorReader:
 
     def inside(self, start: int, length: int) -> Stored:
         """Raw data in the model's own file."""
-        if length > _MOST_HELD_BYTES:
+        if length > MOST_HELD_BYTES:
             return Extent(self._path, start, length)
         return Held(self._data[start : start + length])
 
     def outside(self, location: bytes, offset: int, length: int) -> Stored:
         extent = self._external(location.decode(errors="surrogateescape"), offset, length)
-        if extent.length > _MOST_HELD_BYTES:
+        if extent.length > MOST_HELD_BYTES or not isinstance(extent, Extent):
             return extent
         if self._beside is None or self._beside[0] != extent.path:
             with extent.path.open("rb") as file:
@@ -220,7 +220,7 @@ class TensorReader:
         if BITS[dtype] == 6:
             return _packed_in_six_bits(self._decoded(parts, 1))
         width = max(1, BITS[dtype] // 8)  # Narrower elements are packed into bytes first.
-        if len(parts) == 1 and _MOST_HELD_BYTES < length <= (parts[0].end - parts[0].payload) * width:
+        if len(parts) == 1 and MOST_HELD_BYTES < length <= (parts[0].end - parts[0].payload) * width:
             return Varints(
                 Extent(self._path, parts[0].payload, parts[0].end - parts[0].payload), width, length
             )

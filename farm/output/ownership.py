@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 from farm.output.renaming import IsOwn
-from farm_runtime.bundle.format import CLUSTERS, INDEX, SHARDS, WEIGHTS, module_file
+from farm_runtime.bundle.format import CLUSTERS, INDEX, SHARDS, WEIGHTS
 
 DATA, PAGE, TRACE = "report.json", "report.html", "trace.json"
 BUNDLE_NAMES = (WEIGHTS, SHARDS, CLUSTERS, INDEX)
-MODULE_NAME = re.compile(r"[0-9a-f]{16}\.vmfb")
+NAMED_BY_DIGEST = re.compile(r"[0-9a-f]{16}\.(vmfb|graph)")
 
 HEAD_BYTES = 1 << 18
 _LONGEST_WRITE_SECONDS = 60
@@ -70,13 +70,16 @@ def bundle_files(folder: Path) -> set[str]:
     if keys is None and not (content_of(folder / CLUSTERS, 1) and _is_cluster_map(folder / CLUSTERS)):
         return set()
 
-    def is_module(name: str) -> bool:
-        if name.removesuffix(".vmfb").encode() in index:
-            return True
-        return module_file(hashlib.sha256(content_of(folder / name) or b"").hexdigest()) == name
+    def has_digest(name: str) -> bool:
+        digest = name.partition(".")[0]
+        return digest.encode() in index or hashlib.sha256(
+            content_of(folder / name) or b""
+        ).hexdigest().startswith(digest)
 
     return {
-        name for name in files if name in BUNDLE_NAMES or (MODULE_NAME.fullmatch(name) and is_module(name))
+        name
+        for name in files
+        if name in BUNDLE_NAMES or (NAMED_BY_DIGEST.fullmatch(name) and has_digest(name))
     }
 
 

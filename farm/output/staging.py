@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farm.model.access import Readers
-from farm.output.ownership import BUNDLE_NAMES, MODULE_NAME, bundle_files, identity
+from farm.output.ownership import BUNDLE_NAMES, NAMED_BY_DIGEST, bundle_files, identity
 from farm.output.renaming import aside, exchange, give_back, move_if_free, private_name, remove_own, sync
 from farm_runtime.bundle.format import CLUSTERS, INDEX
 from farm_runtime.errors import UsageError
@@ -52,7 +52,7 @@ def require_replaceable(place: Path, shown: Path) -> set[str]:
 
 BUNDLE = OwnFiles(
     require_replaceable,
-    lambda name: name in BUNDLE_NAMES or MODULE_NAME.fullmatch(name) is not None,
+    lambda name: name in BUNDLE_NAMES or NAMED_BY_DIGEST.fullmatch(name) is not None,
     # Without its index a folder is no bundle, and the map of clusters still marks it as a build's.
     lambda name: (name == INDEX) - (name == CLUSTERS),
 )

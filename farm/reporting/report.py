@@ -13,7 +13,7 @@ from workers.messages.results import Attempt, Candidate, Kernel, Spent
 
 FORMAT = 1
 
-Step = Literal["read", "plan", "link", "search", "copy", "write", "verify", "bench"]
+Step = Literal["read", "export", "plan", "link", "search", "copy", "write", "verify", "bench"]
 """Of a job. Each runs on the driver or on a worker."""
 
 
@@ -226,6 +226,16 @@ class DriverTask(Record):
     end: float
 
 
+class ExportReport(Record):
+    """How a checkpoint became an ONNX model."""
+
+    exporter: str
+    is_traced: bool
+    """Its graph is cached without its weights, so a fine-tune needs no export."""
+    relative_error: float | None = None
+    """Against PyTorch, in the worst output. None if the graph came from the cache."""
+
+
 class JobReport(Record):
     name: str
     status: Literal["ok", "failed"]
@@ -240,6 +250,7 @@ class JobReport(Record):
     end: float
     variants: tuple[VariantReport, ...] = ()
     driver_tasks: tuple[DriverTask, ...] = ()
+    export: ExportReport | None = None
 
 
 def why_failed(job: JobReport) -> str:

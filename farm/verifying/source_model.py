@@ -1,21 +1,35 @@
 """A bundle's source model, in a form that onnxruntime can load."""
 
+import hashlib
 import os
 from pathlib import Path
 
 import onnx
 
+from farm.checkpoints.finding import find_onnx
+from farm.checkpoints.graph import ExportedGraph
 from farm.model.source import Source
 from farm_runtime.bundle.files import BundleFiles
+from farm_runtime.bundle.format import file_in, graph_file
 from farm_runtime.bundle.nodes import tensors_of
 from farm_runtime.errors import UsageError
 
 
 def find_source(files: BundleFiles, moved_to: str | None) -> Source:
+    graph = _exported_graph(files)
     try:
-        return Source.find(moved_to or files.index.source)
+        return find_onnx(moved_to or files.index.source, graph)
     except UsageError as error:
         raise UsageError(f"{error}; say where the source model is with --model") from None
+
+
+def _exported_graph(files: BundleFiles) -> ExportedGraph | None:
+    if not (digest := files.index.graph):
+        return None
+    path = file_in(files.path, graph_file(digest))
+    if hashlib.sha256(packed := path.read_bytes()).hexdigest() != digest:
+        raise UsageError(f"{path} is damaged or cut short; copy or build the bundle again")
+    return ExportedGraph.unpack(packed)
 
 
 def read_model(source: Source) -> tuple[onnx.ModelProto, str | None]:

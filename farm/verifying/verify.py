@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from farm.checkpoints.finding import find_onnx
 from farm.manifest import Expect
-from farm.model.source import Source
 from farm.verifying.arrays import Sample
 from farm.verifying.figures import Wanted
 from farm.verifying.judge import VariantVerification, judge
@@ -30,7 +30,7 @@ def verify_bundle(
     bundle: Path, samples: Sequence[Sample], model: str | None, target: str | None, expect: Expect
 ) -> Verification:
     files = BundleFiles(bundle)
-    reference = Source.find(expect.reference) if expect.reference else None
+    reference = find_onnx(expect.reference) if expect.reference else None
     source = reference or find_source(files, model)  # With a reference, the source is not read.
     numbers = list(map(files.index.variants.index, for_target(files.index.variants, target)))
     wanted = Wanted(usual_rule=not expect.accuracy_gates)

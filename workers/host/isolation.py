@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -57,11 +58,14 @@ class Ended:
 class Sandbox:
     """Forks, so that a child starts with every import and all data in place."""
 
-    def __init__(self, limits: Limits, threads: int | None = None) -> None:
+    def __init__(
+        self, limits: Limits, threads: int | None = None, stop: threading.Event | None = None
+    ) -> None:
+        """`stop` ends a child's time, from another thread."""
         self.cpu_seconds = 0.0
         self.peak_memory_bytes = 0
-        self._limits = limits
-        self._threads = threads
+        self.limits = limits
+        self._threads, self._stop = threads, stop
 
     def execute(self, command: Sequence[str], folder: str) -> Ended:
         """`folder` is the command's own scratch space."""
@@ -92,7 +96,7 @@ class Sandbox:
                 os.close(reader)
                 status = self._reap(child)
             value.seek(0)
-            ended = _ended(stopped, os.waitstatus_to_exitcode(status), value.read(), output, self._limits)
+            ended = _ended(stopped, os.waitstatus_to_exitcode(status), value.read(), output, self.limits)
         if ended.trouble == "interrupted" and kills_for_memory() > kills:
             return Ended("out_of_memory", b"", "the machine had no memory left, so the kernel ended it")
         return ended
@@ -136,7 +140,7 @@ class Sandbox:
             os.sched_setaffinity(0, (cores * 2)[first : first + self._threads])
 
     def _watch(self, child: int, reader: int) -> tuple[FailureKind | None, str]:
-        deadline = time.monotonic() + self._limits.seconds
+        deadline = time.monotonic() + self.limits.seconds
         output = bytearray()
         talking, family, listed = [reader], [child], time.monotonic()
         while talking or not has_exited(child):
@@ -146,13 +150,13 @@ class Sandbox:
                 talking = talking if chunk else []
             elif has_exited(child):
                 break
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or (self._stop and self._stop.is_set()):
                 return "timed_out", ""
-            if self._limits.memory_bytes is None:
+            if self.limits.memory_bytes is None:
                 continue
             if time.monotonic() > listed + _FAMILY_SECONDS:
                 family, listed = _family_of(child), time.monotonic()
-            if sum(map(_memory_of, family)) > self._limits.memory_bytes:
+            if sum(map(_memory_of, family)) > self.limits.memory_bytes:
                 return "out_of_memory", ""
         return None, output.decode(errors="replace")
 

@@ -4,6 +4,7 @@ from types import NoneType
 
 from farm.building.job.failures import first_of
 from farm.building.job.order import JobOrder, Made
+from farm.checkpoints.exporting import MissingExtraError
 from farm.compiling import keys
 from farm.manifest import Job
 from farm.model.access import Readers
@@ -32,7 +33,7 @@ class Trouble(Record):
     def of(cls, error: BaseException) -> "Trouble":
         error = first_of(error)
         kind = next((number for number, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
-        if isinstance(error, StoreError):
+        if isinstance(error, StoreError | MissingExtraError):
             return cls(kind=None, message=str(error))
         is_plain = kind is not None or isinstance(error, UnfitWorkerError | OSError)
         return cls(kind=kind, message=str(error) if is_plain else describe_bug(error))
@@ -53,6 +54,7 @@ class LentModel(Record):
     """Of the object that the file is a copy of, or else of the file."""
     folder: Stamp | None
     """That the file and its external data lie in, unless it was downloaded."""
+    files: tuple[str, ...]
 
 
 class Slot(Record):

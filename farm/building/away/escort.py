@@ -236,6 +236,7 @@ class Escort:
             file=file,
             origin=origin,
             folder=None if source.on_hub or source.download else Stamp.of(source.path.resolve().parent),
+            files=source.files,
         )
 
     def _lend_file(self, source: Source, path: Path) -> tuple[Stamp, Stamp]:

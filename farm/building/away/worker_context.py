@@ -6,7 +6,7 @@ import itertools
 import resource
 import socket
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ from farm.manifest import Job
 from farm.reporting.report import CoreRecord, Step
 from farm_runtime.bundle.target import Target
 from farm_runtime.engines.cores import default_threads
+from workers.host.isolation import Sandbox
 from workers.host.memory import default_cap
 from workers.messages.requests import Request
 from workers.messages.results import Result
@@ -66,7 +67,7 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
         self._steps += 1
         try:
             async with self._turn:
-                await self._begin(step)
+                await self._begin(step, alone=step in ("search", "bench"))
                 timed = (
                     self.ledger.passes.timed(PASS_OF_STEP[step])
                     if step != "plan"
@@ -77,6 +78,12 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
         finally:
             self._steps -= 1
             self._rest_soon()
+
+    @contextlib.asynccontextmanager
+    async def _slot_to_export(self, job: Job, sandbox: Sandbox, *, alone: bool) -> AsyncIterator[float]:
+        async with self._turn:
+            share = (await self._begin("export", alone=alone)).share
+        yield share
 
     async def compile(self, job: Job, key: Key, request: Request) -> Result:
         packed, was_compiled = await self._wait("compile", _plain(key), request.pack())
@@ -141,14 +148,16 @@ class WorkerContext(BuildContext, ShardWork, Shelf):
         self._caller.tell("record", record.pack(), within=LATER)
         self._open, self._recorded_cpu, self.ledger.passes.seconds = None, cpu, {}
 
-    async def _begin(self, step: Step) -> None:
+    async def _begin(self, step: Step, *, alone: bool) -> Slot:
         if self._open and self._open[0] != step:
             self.close_record()
-        if step in ("search", "bench") and not self._is_alone:
+        if alone and not self._is_alone:
             self._slot, self._is_alone, self.threads = None, True, None
         if self._slot is None:
             self._take(await self._caller.ask("borrow", step, self._is_alone))
         self._open = self._open or (step, time.time())
+        assert self._slot is not None
+        return self._slot
 
     def _take(self, packed: bytes) -> None:
         self._slot = Slot.unpack(packed)

@@ -169,13 +169,18 @@ class WorkerDesk(Desk):
         lent = lent or LentModel.unpack(self._caller.ask_from_thread("lend", is_reference))
         if lent.folder and _is_here(lent.folder) and _is_here(lent.file):
             return Source(
-                lent.name, Path(lent.file.path), is_made=lent.lasting_name != lent.name, readers=lent.readers
+                lent.name,
+                Path(lent.file.path),
+                is_made=lent.lasting_name != lent.name,
+                readers=lent.readers,
+                files=lent.files,
             )
         return _LentSource(
             lent.name,
             self._borrowed.path_of(lent.file, lent.origin),
             HubFile.parse(lent.lasting_name) if lent.is_on_hub else None,
             readers=lent.readers,
+            files=lent.files,
             lent=lent,
             is_reference=is_reference,
             borrowed=self._borrowed,

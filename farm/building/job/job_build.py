@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from farm.building.job.desk import Alone, DriverDesk
 from farm.building.job.diagnostics import write_diagnostics
+from farm.building.job.exported import exported
 from farm.building.job.gates import require_gates
 from farm.building.job.kept import Kept, basis_of
 from farm.building.job.making import plan_job
@@ -51,11 +52,12 @@ class JobBuild:
 
         job = self.job
         source = await asyncio.to_thread(find)
-        try:
+        with contextlib.ExitStack() as held:
+            held.callback(source.discard)
+            if source.is_checkpoint:
+                source, self.made.export = await exported(self.context, job, source, held)
             skeleton = await self.context.step("read", lambda: read_skeleton(source))
             await plan_job(self.context, JobOrder(job), skeleton, self.made)
-        finally:
-            source.discard()
         await self._report(None)
         require_gates(self.variants)
 

@@ -1,6 +1,7 @@
 """Makes a job's bundle: reads the model, plans, links, writes and measures. It runs on the driver or on a worker."""
 
 import asyncio
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,17 +12,20 @@ from typing import Literal, TypeVar
 from farm.building.job import auto
 from farm.building.job.desk import Desk
 from farm.building.job.diagnostics import dumps_in, reproducers_in
+from farm.building.job.exported import exported
 from farm.building.job.gates import require_fit
 from farm.building.job.order import Findings, JobOrder, Made
 from farm.building.job.verification import judged_variants, require_agreement, require_passing
 from farm.building.job.writer import link_variants, write_bundle
 from farm.building.variants.job_variants import PlannedVariant, plan_variants, warnings_of
+from farm.checkpoints.graph import ExportedSource
 from farm.compiling import keys
 from farm.compiling.context import BuildContext
 from farm.compiling.memo import noting_use
 from farm.events import Notice
 from farm.manifest import Job
 from farm.model.skeleton import Skeleton, read_skeleton
+from farm.model.source import Source
 from farm.output.weights import WeightArchive
 from farm.reporting.report import DriverTask
 from farm.verifying.figures import Wanted
@@ -47,15 +51,29 @@ def _noted(
     return planned
 
 
+def _skeleton_of(source: Source) -> Skeleton:
+    if isinstance(source, ExportedSource):
+        return replace(read_skeleton(source), provenance=source.provenance)
+    return read_skeleton(source, for_build=True)
+
+
 class Making:
     def __init__(self, context: BuildContext, desk: Desk, order: JobOrder, made: Made) -> None:
         self._context, self._desk, self._order, self._made = context, desk, order, made
-        self._job = order.job
+        self._job, self._held = order.job, contextlib.ExitStack()
+        self._reference: Source | None = None
 
     async def run(self) -> None:
         """Leaves the bundle on the desk's stage, unless it is unchanged. Raises FarmError if the job fails."""
+        with self._held:
+            await self._make()
+
+    async def _make(self) -> None:
         order, made, desk = self._order, self._made, self._desk
         self._job = await asyncio.to_thread(self._with_files)
+        self._source = desk.source
+        if self._source.is_checkpoint:
+            self._source, made.export = await exported(self._context, self._job, desk.source, self._held)
         skeleton = await self._context.step("read", self._read)
         made.model = skeleton.provenance
         staging = _Staging(
@@ -77,7 +95,7 @@ class Making:
         return replace(self._job, model=self._desk.source.lasting_name, inputs=self._desk.samples)
 
     def _read(self) -> Skeleton:
-        skeleton = read_skeleton(self._desk.source, for_build=True)
+        skeleton = _skeleton_of(self._source)
         if self._job.inputs:
             from farm.verifying.declared import require_fitting_samples
 
@@ -96,6 +114,9 @@ class Making:
         if job.options.precision == "auto":
             planned = _noted(await self._mix(planned, skeleton), context, replace(order, job=job), made)
         contents = await link_variants(context, job, planned)
+        if isinstance(self._source, ExportedSource):
+            made.warnings += tuple(f"{job.name}: {each}" for each in self._source.graph.warnings)
+            contents = contents.with_graph(self._source.graph.pack())
         made.contents = contents.digest(job, skeleton.source.readers)
         if receipt and receipt.contents == made.contents:
             made.is_unchanged = True
@@ -108,7 +129,7 @@ class Making:
 
     async def _mix(self, planned: Sequence[PlannedVariant], skeleton: Skeleton) -> list[PlannedVariant]:
         def search() -> None:
-            model = self._desk.reference or self._desk.source
+            model = self._reference or self._source
             mixes = made.findings.mixes | auto.search(job, model, skeleton, planned, candidates, missing)
             made.findings = made.findings.model_copy(update={"mixes": mixes})
 
@@ -117,8 +138,18 @@ class Making:
         self._recall(await context.step("read", lambda: auto.identity_of(job, skeleton, candidates)))
         if missing := list(filter(made.findings.lacks_mix, range(len(planned)))):
             context.listener(Notice(f"{job.name}: searching for the fastest mix of precisions"))
+            await self._find_reference()
             await self._running("search", search)
         return [auto.mixed(each, made.findings.mixes[number]) for number, each in enumerate(planned)]
+
+    async def _find_reference(self) -> None:
+        if self._job.expect.reference and not self._reference:
+            self._reference = found = await self._context.step("read", lambda: self._desk.reference)
+            if found and found.is_checkpoint:
+                job = replace(
+                    self._job, options=self._job.options.model_copy(update={"decoder_weights": "float32"})
+                )
+                self._reference, _ = await exported(self._context, job, found, self._held)
 
     def _recall(self, identity: str) -> None:
         known = self._order.findings
@@ -134,6 +165,7 @@ class Making:
             )
         numbers = range(len(made.variants))
         if (wanted := order.wanted) and (missing := list(filter(made.findings.lacks_errors, numbers))):
+            await self._find_reference()
             await self._running("verify", lambda: self._verify(bundle, wanted, missing))
         require_agreement(judged_variants(self._job, made))
         if order.is_timed:
@@ -147,8 +179,8 @@ class Making:
 
         if self._job.padding:
             require_ignored_padding(bundle, self._job.inputs, self._context.threads)
-        source, reference, findings = self._desk.source, self._desk.reference, self._made.findings
-        provenance = reference and read_skeleton(reference, for_build=True).provenance
+        source, reference, findings = self._source, self._reference, self._made.findings
+        provenance = reference and _skeleton_of(reference).provenance
         found = measure_variants(
             bundle, source, reference, self._job.inputs, wanted, numbers, self._context.threads
         )
@@ -159,7 +191,7 @@ class Making:
         def measure() -> None:
             from farm.measuring.latency import Timer
 
-            with Timer(bundle, self._desk.source, job.inputs, job.expect.threads) as timer:
+            with Timer(bundle, self._source, job.inputs, job.expect.threads) as timer:
                 timings = made.findings.timings | {number: timer.time(number)}
             made.findings = made.findings.model_copy(update={"timings": timings})
 

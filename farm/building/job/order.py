@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from farm.manifest import Job
 from farm.model.provenance import Provenance
 from farm.output.folder import Receipt
-from farm.reporting.report import ClusterMap, DriverTask, Latency, MixSearch, VariantReport
+from farm.reporting.report import ClusterMap, DriverTask, ExportReport, Latency, MixSearch, VariantReport
 from farm.verifying.figures import Measurement, Wanted
 from farm_runtime.records import Record
 
@@ -58,6 +58,7 @@ class Made:
     reproducers: dict[str, bytes] = field(default_factory=dict)
     dumps: dict[str, bytes] = field(default_factory=dict)
     model: Provenance | None = None
+    export: ExportReport | None = None
     contents: str = ""
     """A digest of all that the bundle was made from, weights aside."""
     is_unchanged: bool = False

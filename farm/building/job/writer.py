@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import msgpack
@@ -30,6 +30,12 @@ class Contents:
     variants: tuple[Variant, ...]
     constants: tuple[Constant, ...]
     files: dict[str, bytes]
+    graph: str | None = None
+
+    def with_graph(self, packed: bytes) -> "Contents":
+        """That which a checkpoint was exported to."""
+        digest = keys.digest(packed)
+        return replace(self, files=self.files | {bundle_format.graph_file(digest): packed}, graph=digest)
 
     def digest(self, job: Job, readers: Readers) -> str:
         parts = [*(record.pack() for record in (*self.variants, *self.constants)), *self.files.values()]
@@ -88,6 +94,7 @@ def write_bundle(
         weights_length=archive.length,
         weights_checksum=checksum,
         shards=keys.digest(contents.files[bundle_format.SHARDS]),
+        graph=contents.graph,
     )
     for name, content in (contents.files | {bundle_format.INDEX: index.model_dump_json().encode()}).items():
         (folder / name).write_bytes(content)

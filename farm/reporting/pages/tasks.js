@@ -2,6 +2,7 @@
 
 const TASK_KINDS = {
   read: "Fetches a job's model, and finds where its weights lie.",
+  export: "Exports a checkpoint to ONNX, and compares the result with PyTorch.",
   plan: "Cuts a variant into clusters.",
   compile: "Compiles a shard, and checks its code against onnxruntime.",
   check: "Checks a shard's code against onnxruntime.",

@@ -73,6 +73,8 @@ class Index(Record):
     shards: Digest
     model: ModelFacts | None = None
     """None in format 1."""
+    graph: Digest | None = None
+    """If the source is a checkpoint: of the file with its exported graph, for `farm verify`."""
 
     @model_serializer(mode="wrap", when_used="json")
     def _sealed(self, serialise: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
@@ -97,6 +99,10 @@ def _ends(program: Program) -> object:
 
 def module_file(digest: str) -> str:
     return f"{digest[:16]}.vmfb"
+
+
+def graph_file(digest: str) -> str:
+    return f"{digest[:16]}.graph"
 
 
 def describe_variant(target: str, dims: Mapping[str, object], pins: Mapping[str, float] = {}) -> str:

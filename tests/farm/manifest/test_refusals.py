@@ -84,7 +84,7 @@ def test_one_bad_line_gives_one_message(refusal, line, message):
         ("defaults: {model: m.onnx}\njobs: [{model: ''}]", 'jobs.yaml:2: this job needs a "model"'),
         ("jobs: [{name: a, model: [m.onnx]}]", "model should be a valid string"),
         ('jobs: [{model: m.onnx, options: {record_core: "~\\0"}}]', "NUL character"),
-        ("jobs: [{model: 'hf://owner/model.onnx'}]", "hf://owner/repo/file"),
+        ("jobs: [{model: 'hf://model.onnx'}]", "hf://owner/repo/file"),
         ("jobs: [{model: 'https://example.invalid/a/m.onnx'}]", "hf://owner/repo/file"),
         ("jobs: [{model: m.onnx}, {model: m.onnx}]", "duplicate job name"),
         ("jobs: [{model: m.onnx, name: é}, {model: m.onnx, name: E\u0301}]", "duplicate job name"),

@@ -51,6 +51,8 @@ def snapshot(cache, commit, weight=WEIGHT, shared=()):
 
 
 URIS = {
+    "hf://o/r": ("model", "o/r", None, ""),
+    "hf://models/o/r@refs/pr/3": ("model", "o/r", "refs/pr/3", ""),
     "hf://o/r/f.onnx": ("model", "o/r", None, "f.onnx"),
     "hf://models/o/r/onnx/f.onnx": ("model", "o/r", None, "onnx/f.onnx"),
     "hf://datasets/o/r@v1.0/f": ("dataset", "o/r", "v1.0", "f"),
@@ -73,7 +75,7 @@ def test_a_uri_means_what_it_means_to_the_hub(uri):
 
 
 @pytest.mark.parametrize(
-    "rest", ["o/r", "models/o/r", "o/r@/f", "o/r@refs/pr/3", "o/r/../f", "../r/f", "o/r//f", "buckets/o/r/f"]
+    "rest", ["o", "models/o", "o/r@/f", "o/..", "o/r/../f", "../r/f", "o/r//f", "buckets/o/r/f"]
 )
 def test_a_uri_that_names_no_file_is_refused(rest):
     with pytest.raises(farm.UsageError, match="hf://owner/repo/file"):
@@ -160,7 +162,7 @@ OTHERS = {
     ".onnxjson": (as_text("json"), "format='json'"),
     ".pt": (zipped("archive/data.pkl"), "PyTorch.*torch.onnx.export"),
     ".pkl": (lambda _: pickle.dumps({}), "pickle.*torch.onnx.export"),
-    ".safetensors": (as_safetensors, "no graph.*optimum-cli"),
+    ".safetensors": (as_safetensors, "give the folder or repository"),
     ".gguf": (lambda _: b"GGUF\3\0\0\0", "GGUF"),
     ".tflite": (lambda _: b"\x1c\0\0\0TFL3", "tf2onnx"),
     ".npz": (zipped("x.npy"), "NumPy"),
