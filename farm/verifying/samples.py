@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from farm_runtime.bundle.program import Port, Program
+from farm_runtime.bundle.sizes import symbols_of
 from farm_runtime.errors import UsageError
 from farm_runtime.serving.feeds import as_dtype
 from farm_runtime.serving.guards import size_misfit
@@ -87,6 +88,13 @@ def _sizes(program: Program, ports: list[Port], size: int, given: Mapping[str, i
             lone, other = (guard.left, guard.right) if guard.left in symbols else (guard.right, guard.left)
             if lone in symbols and symbols[lone] not in given:
                 sizes[symbols[lone]] = max(Expr.parse(other).evaluate(by_symbol), 1)
+            elif (
+                len(named := symbols_of(guard.left)) == 1 and guard.right == "0"
+            ):  # It may state a least size.
+                (name,) = named
+                larger = by_symbol[name] + Expr.parse(guard.left).evaluate(by_symbol)
+                if symbols[name] not in given and not size_misfit(guard, by_symbol | {name: larger}):
+                    sizes[symbols[name]] = larger
     return sizes
 
 

@@ -1,6 +1,7 @@
 """onnxruntime on a bundle's source model: the answers that the bundle must give."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +26,7 @@ from passes.graph.inlining import inline_functions
 from passes.ops import signature_of
 from passes.opsets.randomness import spell_out_randomness
 from workers.check.compare import is_float
-from workers.check.reference.adapting import adapt, has_bfloat16
+from workers.check.reference.adapting import adapt, clear_unused_rows, has_bfloat16
 from workers.check.reference.editing import bodies
 from workers.check.reference.exact_products import may_saturate
 from workers.check.reference.rounding import Rerounded
@@ -132,9 +133,10 @@ class Yardstick:
         # The optimiser turns int8 weights into products that may saturate, which would excuse any error.
         if not self.is_quantised or onnx.TensorProto.INT8 not in types.values():
             with contextlib.suppress(OnnxRuntimeError):
-                optimised = self._load(model.SerializeToString(), optimise=True, data_folder=folder)
+                clear_unused_rows((cleared := copy.deepcopy(model)).graph)
+                optimised = self._load(cleared.SerializeToString(), optimise=True, data_folder=folder)
                 yield self._named(optimised.output_names, optimised.run(feeds), feeds)
-                del optimised
+                del optimised, cleared
         with contextlib.suppress(OnnxRuntimeError):
             noisy = Rerounded(model, types, precision=precision, data_folder=folder)
             for lean in noisy.leans[: 1 if self.is_random else None]:

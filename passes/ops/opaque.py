@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from passes.ops.record.op import Op, like_first
 from passes.ops.record.view import NodeView
-from passes.ops.recurrent import recurrence_shape
+from passes.ops.recurrent.cells import recurrence_shape
 from passes.symbolic.expr import Expr
 from passes.symbolic.info import DT, Output
 

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import iree._runtime_libs
 import numpy as np
+import onnx
 
 import farm
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
+from workers.check.reference.adapting import clear_unused_rows
 
 RUN_MODULE = str(Path(iree._runtime_libs.__file__).with_name("iree-run-module"))
 _SECONDS, _BYTES = 30, 6 << 30
@@ -49,7 +51,8 @@ def of_stock_runtime(folder, names, count, feeds):
 
 
 def _ask_onnxruntime(model):
-    return Reference(str(model), threads=1).run
+    clear_unused_rows((proto := onnx.load(model)).graph)
+    return Reference(proto.SerializeToString(), threads=1).run
 
 
 def _ask_session(bundle):

@@ -1,5 +1,6 @@
 """Decides whether compiled code is right: onnxruntime says so, or where the two differ, float64 does."""
 
+import copy
 import warnings
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from farm_runtime.engines.reference import OnnxRuntimeError, Reference
 from tests.sweep.limits import LIMITS, Evidence
 from tests.sweep.values import BF16, F16, F32, F64, FLOATS
+from workers.check.reference.adapting import clear_unused_rows
 
 TOLERANCES = {F64: 1e-12, F32: 2e-5, F16: 2e-3, BF16: 1.6e-2}
 
@@ -22,8 +24,9 @@ class Judgement:
 
 def expected_of(case):
     """onnxruntime's outputs in each run, or None if it does not run the case."""
+    clear_unused_rows((model := copy.deepcopy(case.model)).graph)
     try:
-        session = Reference(case.model.SerializeToString(), threads=1)
+        session = Reference(model.SerializeToString(), threads=1)
         return [session.run(feeds) for feeds in case.runs]
     except OnnxRuntimeError:
         return None

@@ -35,6 +35,8 @@ class DecoderCall:
     """None if it is data, and does not follow from sizes."""
     positions: Expr | None
     """How many the rotary tables have."""
+    window: int | None
+    """Set if the cache slides: it keeps its length, and drops the tokens that have left this window."""
 
 
 def window_stops_at_padding(node: ir.Node, dtype: ir.DataType) -> bool:
@@ -45,6 +47,11 @@ def window_stops_at_padding(node: ir.Node, dtype: ir.DataType) -> bool:
     has_sink = any(node.inputs[11:12]) or node.attributes.get_int("smooth_softmax", 0) == 1
     is_capped = bool(node.attributes.get_float("softcap", 0))
     return dtype != ir.DataType.FLOAT or has_sink or is_capped or len(node.outputs) < 3
+
+
+def sliding_window(node: ir.Node) -> int | None:
+    is_sliding = node.attributes.get_int("sliding_window_cache", 0)
+    return node.attributes.get_int("local_window_size", -1) if is_sliding else None
 
 
 def decoder_call(view: NodeView) -> DecoderCall | None:
@@ -60,6 +67,7 @@ def decoder_call(view: NodeView) -> DecoderCall | None:
         past=view[3][2] if view.has(3) else ZERO,
         total=total[0] if total else None,
         positions=view[7][0] if view[7] and view.attribute("do_rotary") else None,
+        window=sliding_window(view.node),
     )
 
 
@@ -109,11 +117,18 @@ def _lengths(view: NodeView, turn: DecoderCall, total: Expr) -> Needs:
     new, past, is_later = turn.new, turn.past, any_of([excess(total, turn.new)])
     yield from at_most(1, turn.batch * new, "it needs at least one new token")
     yield from at_most(new, total, "the total length must include the new tokens")
-    rule = "the total length must be that of the cache and the new tokens, or fit in the cache"
-    yield from equal(excess(total, past) * (past + new - total), 0, rule)
+    if turn.window is None:
+        rule = "the total length must be that of the cache and the new tokens, or fit in the cache"
+        yield from equal(excess(total, past) * (past + new - total), 0, rule)
+        least, room = is_later * (new - 1), extremum("max", [past, total])
+    else:
+        yield from at_most(1, turn.window, "a sliding cache needs a window")
+        yield from at_most(
+            turn.window, past, f"a sliding cache must have room for its window of {turn.window}"
+        )
+        least, room = new - 1, total
     rule = "after the first prompt, only a batch of 1 may bring several tokens"
     yield from equal(is_later * (new - 1) * (turn.batch - 1), 0, rule)
-    room = extremum("max", [past, total])
     if turn.positions is not None:
         room = extremum("min", [room, turn.positions])
         yield from at_most(total, turn.positions, "the total length must fit the rotary tables")
@@ -121,7 +136,7 @@ def _lengths(view: NodeView, turn: DecoderCall, total: Expr) -> Needs:
             yield from below(9, turn.positions)
             # A first prompt counts on from the very first of the positions.
             yield Indices(9, ((ZERO, turn.positions - (1 - is_later) * (new - 1)),), only_first=True)
-    yield Indices(5, ((is_later * (new - 1), room),), "last position")
+    yield Indices(5, ((least, room),), "last position")
 
 
 RECORDS = (
@@ -140,7 +155,7 @@ RECORDS = (
             v_quant_type=["NONE"],
             kv_cache_bit_width=[0],
             qk_output=[0],
-            sliding_window_cache=[0],
+            sliding_window_cache=[0, 1],
         ),
         deciding=(5, 6),
         values={7: Kind.ROTATION, 8: Kind.ROTATION},

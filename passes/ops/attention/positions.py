@@ -6,6 +6,7 @@ from passes.ops.record.needs import (
     at_most,
     below,
     equal,
+    exactly,
     excess,
     fits,
     multiple,
@@ -49,6 +50,21 @@ def _fused_rotary_needs(view: NodeView) -> Needs:
     yield from usually_zero(excess(length, rows), "the sequence is longer than the tables")
 
 
+def _multimodal_rotary_needs(view: NodeView) -> Needs:
+    """Three positions for each token, within tables that have a column for each pair of the sections."""
+    batch, _, length, size = in_heads(view[0], heads := view.attribute("num_heads"))
+    turned, sections = Expr.of(view.attribute("rotary_embedding_dim") or size), view.required("mrope_section")
+    if len(view[0]) == 3:
+        yield from multiple(view[0][2], heads, "the width")
+    yield from at_most(turned, size, "it cannot turn more than a whole head")
+    yield from equal(len(sections) * (min(sections) >= 0), 3, "it needs three sections")
+    yield from equal(2 * sum(sections), turned)
+    yield from exactly(view, 1, (3, batch, length))
+    for place in (2, 3):
+        yield from exactly(view, place, (view[2][0], sum(sections)))
+    yield from below(1, view[2][0], "position")
+
+
 def _embedding_shape(view: NodeView) -> list[Output]:
     ids = view.shape(min_rank=2)
     embedded = Output(view.dtype(2), [*ids, view.shape(2, min_rank=2)[1]])
@@ -80,6 +96,18 @@ RECORDS = (
         domain=MICROSOFT,
         attributes=takes(
             "interleaved", "num_heads", "rotary_embedding_dim", is_packed_batching=[0], scale=[1.0]
+        ),
+        values={2: Kind.ROTATION, 3: Kind.ROTATION},
+    ),
+    Op(
+        "MRotaryEmbedding",
+        like_first,
+        _multimodal_rotary_needs,
+        domain=MICROSOFT,
+        attributes=takes(
+            *("interleaved", "mrope_section", "num_heads", "rotary_embedding_dim", "scale"),
+            is_packed_batching=[0],
+            mrope_layout=[0, 1],
         ),
         values={2: Kind.ROTATION, 3: Kind.ROTATION},
     ),

@@ -1,7 +1,7 @@
 """Functions of floats that no size passes through: activations, and the transcendental functions."""
 
 from passes.ops.elementwise.operators import broadcast_needs
-from passes.ops.record.needs import Needs, fits
+from passes.ops.record.needs import Needs, exactly, fits
 from passes.ops.record.op import BY_ONNX, MICROSOFT, NOT_COMPILED, Op, like_first, nothing, takes
 from passes.ops.record.roles import Kind
 from passes.ops.record.traits import T
@@ -12,6 +12,12 @@ from passes.symbolic.info import Output
 def _biased_needs(view: NodeView) -> Needs:
     """A bias as long as the last dim."""
     return fits(view[1], view[0][-1:])
+
+
+def _gated_needs(view: NodeView) -> Needs:
+    """Terms of one shape, and a gate for each of their rows."""
+    yield from exactly(view, 1, view[0])
+    yield from exactly(view, 2, (*view[0][:-1], 1))
 
 
 def _bias_split_shape(view: NodeView) -> Output:
@@ -46,6 +52,7 @@ RECORDS = (
     Op("BiasGelu FastGelu", like_first, _biased_needs, _OWN_ACTIVATION, domain=MICROSOFT, attributes={}),
     Op("Gelu", like_first, nothing, _OWN_ACTIVATION, domain=MICROSOFT, attributes={}),
     Op("QuickGelu", like_first, nothing, _OWN_ACTIVATION, domain=MICROSOFT, attributes=takes("alpha")),
+    Op("GatedAdd", like_first, _gated_needs, _OWN_ACTIVATION, domain=MICROSOFT, attributes={}),
     Op("BiasAdd", like_first, NOT_COMPILED, domain=MICROSOFT),
     Op("BiasSplitGelu", _bias_split_shape, NOT_COMPILED, domain=MICROSOFT),
 )

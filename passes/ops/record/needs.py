@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from passes.ops.record.view import NodeView
+from passes.ops.record.view import MisfitError, NodeView
 from passes.symbolic.expr import ONE, ZERO, Expr, Symbol, extremum, product
 
 Size = Expr | int
@@ -81,6 +81,13 @@ def fits(shape: Sequence[Expr], wanted: Iterable[Size | None]) -> Needs:
     for dim, size in zip(shape, wanted, strict=False):
         if size is not None:
             yield from equal(dim, size)
+
+
+def exactly(view: NodeView, place: int, wanted: Sequence[Size | None]) -> Needs:
+    """As `fits`, with no further dims."""
+    if view.has(place) and len(view[place]) != len(wanted):
+        raise MisfitError(f"operand {place} has the wrong rank")
+    return fits(view[place], wanted)
 
 
 def broadcasts(one: Sequence[Expr], other: Sequence[Expr]) -> Needs:

@@ -41,7 +41,10 @@ class Kind(Enum):
     BLOCK_SCALE = auto()
     ROTATION = auto()
     """A sine or a cosine."""
+    SHORT = auto()
+    """Each run of `terms` is a vector no longer than 1."""
     POSITIVE = auto()
+    NEGATIVE = auto()
     NONZERO = auto()
     COUNT = auto()
     """A small size, step or number of turns."""

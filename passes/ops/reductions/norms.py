@@ -4,7 +4,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from passes.ops.record.needs import Needs, any_of, at_most, fits, multiple, stretches
+from passes.ops.record.needs import Needs, any_of, at_most, equal, exactly, fits, multiple, stretches
 from passes.ops.record.op import BY_ONNX, MICROSOFT, NORM_COST, NOT_COMPILED, Op, like_first, nothing, takes
 from passes.ops.record.roles import Kind
 from passes.ops.record.traits import T
@@ -48,6 +48,13 @@ def _skip_needs(view: NodeView) -> Needs:
         yield from fits(view[place], view[0][-1:])
 
 
+def _gated_needs(view: NodeView) -> Needs:
+    """Rows of whole heads as long as the scale, and a gate for each element."""
+    (size,) = view[1]
+    yield from equal(view[0][-1] % size, 0, "the width must be a multiple of the scale's length")
+    yield from exactly(view, 2, view[0])
+
+
 def _batch_shape(view: NodeView) -> list[Output]:
     mean = view.input(3)
     return [like_first(view), *[Output(mean.dtype, mean.shape, reason=mean.reason)] * 4]
@@ -89,6 +96,15 @@ RECORDS = (
     ),
     _skip_norm("SkipLayerNormalization", attributes=takes("epsilon"), cost=NORM_COST),
     _skip_norm("SkipSimplifiedLayerNormalization", attributes=takes("epsilon")),
+    Op(
+        "GatedRMSNorm",
+        like_first,
+        _gated_needs,
+        T.TAKES_FLOAT32,
+        domain=MICROSOFT,
+        attributes=takes("epsilon", activation=["sigmoid", "silu", "swish"]),
+        cost=NORM_COST,
+    ),
     Op("BatchNormalization", _batch_shape, _channel_needs, T.FUSIBLE, values={4: Kind.POSITIVE}),
     Op("InstanceNormalization", like_first, _channel_needs),
     Op("GroupNormalization", like_first, _group_needs, cost=NORM_COST),

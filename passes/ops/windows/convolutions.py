@@ -78,16 +78,6 @@ def _transposed_needs(view: NodeView) -> Needs:
     yield from at_most(1, any_of(view[0][1:]), "the image must not be empty")
 
 
-def _causal_needs(view: NodeView) -> Needs:
-    """A signal that is not empty, with weights and a state that fit it."""
-    (batch, channels, length), window = view[0], view[1][2]
-    yield from at_most(1, length, "the signal must not be empty")
-    yield from fits(view[1], (channels, 1))
-    yield from at_most(1, window, "the window must not be empty")
-    yield from fits(view[2], [channels])
-    yield from fits(view[3], (batch, channels, (window - 1) * view.attribute("dilation", 1)))
-
-
 def _col2im_shape(view: NodeView) -> Output:
     (batch, rows, *_), image, block = view.shape(0, 3), view.sizes(1), view.constants(2)
     channels = rows // math.prod(block) if block and min(block) > 0 else None
@@ -138,7 +128,6 @@ RECORDS = (
         terms=lambda view: math.prod(dim.constant or 1 for dim in (*view[1][:1], *view[1][2:])),
         factors=2,
     ),
-    Op("CausalConvWithState", BY_ONNX, _causal_needs),
     convolution("DeformConv", BY_ONNX, NOT_COMPILED),
     convolution("FusedConv", _conv_shape, NOT_COMPILED, domain=MICROSOFT, factors=2),
     Op("Col2Im", _col2im_shape, _col2im_needs, deciding=(1, 2)),

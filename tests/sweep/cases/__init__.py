@@ -9,6 +9,7 @@ from tests.sweep.cases import (
     quantised,
     reductions,
     signals,
+    states,
     transformers,
     windows,
 )
@@ -24,6 +25,7 @@ def all_cases():
         quantised,
         reductions,
         signals,
+        states,
         transformers,
         windows,
     )

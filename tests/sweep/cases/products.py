@@ -131,5 +131,3 @@ def _attention():
         tables = {"c": normal(9, 4), "s": normal(9, 4, seed=1)}
         rotated = {"x": feeds["q"], "p": ints(0, 8, 3, 1, 1, 2).reshape(2, 3)}
         yield Case(f"y = RotaryEmbedding{how}(x, c, s, p)", rotated, tables, opset=23, cancels=True)
-    nodes = 'y, y1 = LinearAttention<q_num_heads = 2, kv_num_heads = 2, update_rule = "linear">(x, x, x)'
-    yield Case(nodes, {"x": normal(2, 3, 8)}, opset=27, cancels=True)

@@ -8,17 +8,24 @@ from tests.sweep.values import F16, F32, I32, I64, U8, normal, whole_range
 
 
 def cases():
-    for family in (_grouped_attention, _attention, _multi_head_attention, _rotary, _embedding):
+    for family in (
+        _grouped_attention,
+        _attention,
+        _multi_head_attention,
+        _rotary,
+        _multimodal_rotary,
+        _embedding,
+    ):
         yield from family()
 
 
-def _listed(operands):
+def listed(operands):
     """Names by place."""
     return ", ".join(operands.get(place, '""') for place in range(max(operands) + 1))
 
 
 def _grouped_attention():
-    rotary = {"do_rotary": 1}
+    rotary, sliding = {"do_rotary": 1}, {"local_window_size": 4, "sliding_window_cache": 1}
     for (batch, new, past, total), lengths, attributes, extras in (
         ((2, 5, 0, 5), (5, 3), rotary, "packed open"),
         ((2, 5, 9, 5), (5, 2), {}, "open"),
@@ -40,6 +47,13 @@ def _grouped_attention():
         ((2, 1, 6, 7), (7, 4), rotary, "half"),
         ((2, 1, 6, 7), (7, 4), rotary, "data"),
         ((2, 1, 9, 7), (7, 4), {}, "data open"),
+        ((3, 1, 6, 14), (14, 7, 2), rotary | sliding, "packed open"),
+        ((2, 1, 4, 7), (7, 3), sliding, "sink"),
+        ((2, 9, 6, 9), (9, 9), rotary | sliding, "open"),
+        ((2, 5, 6, 5), (5, 5), rotary | sliding, "positions"),
+        ((1, 3, 6, 11), (11,), rotary | sliding | {"softcap": 2.0}, "open"),
+        ((1, 3, 6, 12), (8,), sliding, "half"),
+        ((1, 3, 6, 11), (11,), sliding, "data"),
     ):
         dtype, widths = F16 if "half" in extras else F32, (256,) if "packed" in extras else (128, 64, 64)
         operands = dict(enumerate("qkv"[: len(widths)])) | {5: "n", 6: "t"}
@@ -70,7 +84,7 @@ def _grouped_attention():
         if "sink" in extras:
             operands[11], constants["h"] = "h", normal(4, mean=2)
         how = written({"num_heads": 4, "kv_num_heads": 2} | attributes)
-        nodes += f"y, y1, y2 = com.microsoft.GroupQueryAttention{how}({_listed(operands)})"
+        nodes += f"y, y1, y2 = com.microsoft.GroupQueryAttention{how}({listed(operands)})"
         yield Case(nodes, feeds, constants, True, cancels=True)
 
 
@@ -111,9 +125,7 @@ def _attention():
         if "bias" in extras:
             operands[5], feeds["a"] = "a", normal(1, 4, 5, total)
         op = f"com.microsoft.{'Q' * is_quantised}Attention{written({'num_heads': 4} | attributes)}"
-        yield Case(
-            f"y{', y1' * bool(past)} = {op}({_listed(operands)})", feeds, constants, True, cancels=True
-        )
+        yield Case(f"y{', y1' * bool(past)} = {op}({listed(operands)})", feeds, constants, True, cancels=True)
 
 
 def _multi_head_attention():
@@ -137,7 +149,7 @@ def _multi_head_attention():
             operands |= {6: "pk", 7: "pv"}
             feeds |= {operands[at]: normal(2, 4, past, 6, seed=at) for at in (6, 7)}
         op = f"com.microsoft.MultiHeadAttention{written({'num_heads': 4} | attributes)}"
-        nodes = f"y{', y1, y2' * bool(past)} = {op}({_listed(operands)})"
+        nodes = f"y{', y1, y2' * bool(past)} = {op}({listed(operands)})"
         yield Case(nodes, feeds, {"b": normal(72)}, True, cancels=True)
 
 
@@ -152,6 +164,21 @@ def _rotary():
         feeds = {"open": np.zeros((2, 5)), "x": normal(*shape, dtype=dtype), "p": positions.astype(I64)}
         nodes = f"y = com.microsoft.RotaryEmbedding{written(attributes)}(x, p, c, s)"
         yield Case(nodes, feeds, tables, True, cancels=True)
+
+
+def _multimodal_rotary():
+    for shape, attributes, dtype in (
+        ((2, 5, 48), {"num_heads": 3, "mrope_section": [4, 3, 1]}, F32),
+        ((2, 4, 5, 16), {"mrope_section": [2, 2, 4], "mrope_layout": 1, "interleaved": 1}, F32),
+        ((2, 5, 48), {"num_heads": 3, "mrope_section": [3, 2, 1], "mrope_layout": 1, "scale": 2.0}, F32),
+        ((2, 5, 48), {"num_heads": 3, "mrope_section": [0, 8, 0]}, F16),
+    ):
+        pairs = sum(attributes["mrope_section"])
+        tables = {name: normal(11, pairs, spread=0.5, seed=at, dtype=dtype) for at, name in enumerate("cs")}
+        feeds = {"open": np.zeros((2, 5)), "x": normal(*shape, dtype=dtype)}
+        feeds["p"] = np.arange(30).reshape(3, 2, 5) * 7 % 11
+        how = written(attributes | ({"rotary_embedding_dim": 2 * pairs} if len(shape) == 3 else {}))
+        yield Case(f"y = com.microsoft.MRotaryEmbedding{how}(x, p, c, s)", feeds, tables, True, cancels=True)
 
 
 def _embedding():

@@ -106,8 +106,6 @@ def _convolutions():
     x = {"x": with_specials(normal(1, 2, 5, 5))}
     yield Case("y = Conv<pads = [1, 1, 1, 1]>(x, w)", x, {"w": normal(2, 2, 3, 3)}, cancels=True)
     yield Case("y = ConvTranspose<strides = [2, 2]>(x, w)", x, {"w": normal(2, 2, 3, 3)}, cancels=True)
-    feeds = {"x": normal(2, 4, 6), "w": normal(4, 1, 3)}
-    yield Case("y, y1 = CausalConvWithState(x, w)", feeds, opset=27, cancels=True)
 
 
 def _resizes():

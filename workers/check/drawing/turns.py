@@ -45,6 +45,7 @@ class DecoderCalls:
         }
         for turn, window in windows.items():
             edges = [(1, 1, window, window + 1), (1, 5, window - 1, window + 4)]
+            edges += _slides(window) if turn.window else []
             for call in (*_CALLS, *(edges if 0 < window <= _LONGEST_WINDOW else ())):
                 sizes = dict(usual)
                 for dim, size in zip((turn.batch, turn.new, turn.past, turn.total), call, strict=True):
@@ -60,7 +61,7 @@ class DecoderCalls:
             total = self._total(batch, new, past) if turn.total is None else turn.total.evaluate(sizes)
             if turn.total is None:
                 _set(node.inputs[6], np.array([total]), inputs)
-            least = 1 if total == new else new
+            least = 1 if total == new and turn.window is None else new
             lengths = np.full(batch, total)
             if padded and least < total:
                 lengths[batch > 1 :] = self._random.integers(least, total, max(batch - 1, min(batch, 1)))
@@ -69,6 +70,13 @@ class DecoderCalls:
     def _total(self, batch: int, new: int, past: int) -> int:
         choices = [new] if new > 1 and batch > 1 else [new, past + new, past + new, max(past - 1, new)]
         return int(self._random.choice(choices))
+
+
+def _slides(window: int) -> list[tuple[int, int, int, int]]:
+    """Calls that fill a sliding cache, that make it drop tokens, and that come after it has."""
+    room = window + 3
+    steps = [(1, 1, room, room), (1, 1, room, room + 1), (3, 1, room, 2 * room + 3)]
+    return [*steps, (1, room + 6, room, room + 6), (1, 2, room, room + 3), (1, 9, room, room + 10)]
 
 
 def _is_known(turn: DecoderCall, sizes: Sizes) -> bool:

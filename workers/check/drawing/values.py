@@ -170,6 +170,10 @@ class Generator:
             return np.asarray(role.typical * 2 ** self._random.uniform(-0.75, 0.75, count) * signs)
         if role.kind is Kind.ROTATION and dtype.kind not in "iub":
             return np.cos(self._random.uniform(0, np.pi, count))
+        if role.kind is Kind.SHORT and dtype.kind not in "iub":
+            return self._random.uniform(-1, 1, count) / math.sqrt(role.terms)
+        if role.kind is Kind.NEGATIVE and dtype.kind not in "iub":
+            return -(self._random.random(count) ** 4)
         if role.kind is Kind.PACKED and dtype == np.uint8:
             return self._random.integers(0, 256, count)
         if role.kind is Kind.PACKED and dtype.kind == "f":  # Zero points need not be whole.

@@ -17,6 +17,33 @@ def adapt(graph: onnx.GraphProto, types: Mapping[str, int]) -> None:
     if TensorProto.BFLOAT16 in types.values():
         replace_nodes(graph, lambda node: _in_float32(node, types))
     make_products_exact(graph, types)
+    clear_unused_rows(graph)
+
+
+def clear_unused_rows(graph: onnx.GraphProto) -> None:
+    """After a sliding cache's last token, onnxruntime leaves whatever its memory held. The farm's code gives 0."""
+    replace_nodes(graph, _with_cleared_caches)
+
+
+def _with_cleared_caches(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    settings = {each.name: each.i for each in node.attribute} if node.op_type == "GroupQueryAttention" else {}
+    if not settings.get("sliding_window_cache") or len(node.output) < 3:
+        return [node]
+    nodes, window = Nodes(f"{node.output[0]}.cleared"), settings.get("local_window_size", -1)
+    op, (zero, one, two, reach) = (
+        nodes.op,
+        (nodes.scalar(TensorProto.INT64, n) for n in (0, 1, 2, window - 1)),
+    )
+    last = op("Reshape", op("Cast", node.input[5], to=TensorProto.INT64), nodes.integers(-1, 1, 1, 1))
+    room = op("Gather", op("Shape", node.input[3]), two)
+    rows = op("Reshape", op("Range", zero, room, one), nodes.integers(-1, 1))
+    run = op("Max", op("Sub", room, reach), one)
+    dropped = op("Mul", op("Div", op("Max", op("Sub", last, reach), zero), run), run)
+    is_unused = op("Greater", op("Add", rows, dropped), last)
+    for place, name in ((place, node.output[place]) for place in (1, 2) if node.output[place]):
+        node.output[place] = f"{name}.uncleared"
+        op("Where", is_unused, op("CastLike", zero, node.input[3]), node.output[place], into=name)
+    return [node, *nodes]
 
 
 def has_bfloat16(graph: onnx.GraphProto) -> bool:

@@ -48,8 +48,9 @@ def routine(
     results = sorted(enumerate(kernel.results), key=lambda pair: pair[0] not in tied)
     buffers = [*operands, *(result for _, result in results)]
     bindings = [(f"%buffer{number}", BINDING) for number in range(len(buffers))]
+    unchanging = set(operands) - set(kernel.successions().values())
     pointers = {
-        buffer: Pointer(_address(code, f"%buffer{number}"), stored(buffer.dtype), number < len(operands))
+        buffer: Pointer(_address(code, f"%buffer{number}"), stored(buffer.dtype), buffer in unchanging)
         for number, buffer in enumerate(buffers)
     }
     for workgroup in _workgroups(code, _grid(code, kernel)):

@@ -64,6 +64,13 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp_of_negative(below(-x, 128 * math.log(2))))
 
 
+def softplus(x: Value) -> Value:
+    """The logarithm of 1 + e is twice the inverse hyperbolic tangent of e / (2 + e), whose series is short."""
+    small = exp_of_negative(-abs(x))
+    ratio = small / (small + 2)
+    return fma(ratio, polynomial(ratio * ratio, [2 / odd for odd in range(1, 14, 2)], fma), above(x, 0))
+
+
 def erf(x: Value) -> Value:
     return _saturating(x, 4.1, *_ERF)
 

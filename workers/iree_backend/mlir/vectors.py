@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from workers.iree_backend.mlir.elements import FLOAT, INT32, Element, bytes_of, literal, type_of
 from workers.iree_backend.mlir.listing import Listing
@@ -50,6 +51,16 @@ def shuffle(one: Value, other: Value, lanes: Sequence[int]) -> Value:
     return one.made(
         f"vector.shuffle {one}, {other} {list(lanes)} : {one.type}, {other.type}", lanes=len(lanes)
     )
+
+
+def woven(vectors: Sequence[Value]) -> Value:
+    """The first lane of each, then the second of each, and so on."""
+    lanes, whole = vectors[0].lanes, reduce(lambda a, b: shuffle(a, b, range(a.lanes + b.lanes)), vectors)
+    return shuffle(whole, whole, [at for lane in range(lanes) for at in range(lane, whole.lanes, lanes)])
+
+
+def unwoven(vector: Value, count: int) -> list[Value]:
+    return [shuffle(vector, vector, range(first, vector.lanes, count)) for first in range(count)]
 
 
 def over_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

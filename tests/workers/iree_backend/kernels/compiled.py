@@ -20,6 +20,7 @@ from passes.opsets.widening import widen_float16
 from passes.runner import PassRunner
 from passes.shards import Use, encapsulate
 from tests.harness.stock import RUN_MODULE
+from workers.check.reference.adapting import clear_unused_rows
 from workers.check.reference.exact_products import make_products_exact
 from workers.check.reference.following import narrowed
 from workers.inference import open_shard
@@ -111,5 +112,6 @@ def expected_of(proto, feeds):
     graph = proto.graph
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info, *graph.output)}
     make_products_exact(graph, types | {tensor.name: tensor.data_type for tensor in graph.initializer})
+    clear_unused_rows(graph)
     reference = Reference(proto.SerializeToString(), threads=1)
     return dict(zip(reference.output_names, reference.run(feeds), strict=True))

@@ -19,7 +19,7 @@ from workers.iree_backend.kernels.writing.views import Buffer, View
 from workers.iree_backend.mlir.llvm import Pointer
 from workers.iree_backend.mlir.sizes import Index, greater, lesser
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.mlir.vectors import Span, shuffle
+from workers.iree_backend.mlir.vectors import Span, unwoven, woven
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,23 @@ class Rotary:
     """By batch and token. Without them, a token's position is its place in the cache."""
 
 
+@dataclass(frozen=True)
+class _Rows:
+    """Of one head's keys and values."""
+
+    starts: Sequence[Pointer]
+    room: Index
+    origin: Index
+    """The place of the token in the first."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Caching(Sealed):
     """`new` are the queries, keys and values, with the axes batch, token, head and column.
 
     The results have the axes batch, head of the cache, row and column. A query's row is its token, then its place
     in the head's group. A present cache may lie in the memory of its past one, and nothing is then copied.
+    A sliding cache has two more results, of the turn's `staged_room`, which are filled unless the call is a step.
     """
 
     family = "cache"
@@ -59,7 +70,8 @@ class Caching(Sealed):
         yield from (*super().sizes(), *self.turn.sizes, *(self.rotary.shape[:1] if self.rotary else ()))
 
     def successions(self) -> dict[Buffer, Buffer]:
-        return dict(zip(list(self.results)[1:], (view.buffer for view in self.past), strict=False))
+        pairs = zip(list(self.results)[1:], self.past, strict=False)
+        return {result: view.buffer for result, view in pairs if view.is_whole}
 
     @property
     def _tokens(self) -> int:
@@ -69,36 +81,68 @@ class Caching(Sealed):
         return ceil(self.turn.new, self._tokens), self.heads, self.batch
 
     def write(self, frame: Frame) -> None:
-        code, (block, head, batch), width = frame.code, frame.workgroup, typical(self.columns)
-        new, room = code.size(self.turn.new), code.size(self.turn.room)
-        start, _ = self.turn.bounds(frame, batch)
-        number, has_place = batch * self.heads + head, self.turn.has_place(frame, batch)
+        code, turn, (block, head, batch) = frame.code, self.turn, frame.workgroup
+        new, (start, end), has_place = (
+            code.size(turn.new),
+            turn.bounds(frame, batch),
+            turn.has_place(frame, batch),
+        )
         queries, *caches = (frame.pointers[result] for result in self.results)
+        present = self._rows(frame, caches[:2], turn.room, turn.dropped(frame, end))
+        shared, is_wanted = present, has_place
+        if turn.window is not None:
+            shared = self._rows(frame, caches[2:], turn.staged_room, turn.dropped(frame, start))
+            is_wanted = ~turn.is_step(frame)
         with code.when(block.equals(0)):
-            for cache, past in zip(caches, self.past, strict=False):
-                with code.when(~cache.is_at(frame.address(past))):
-                    kept = lesser(start, code.size(past.shape[2]))
-                    self._carry_over(frame, cache + number * room * width, past, kept, start + new)
+            with code.when(is_wanted if shared is not present else None):
+                self._carry_over(frame, shared, start)
+            if shared is not present:  # One workgroup does it all, since rows move as they are read.
+                with code.when(has_place):
+                    self._carry_over(frame, present, start)
+                    for token in code.range(greater(present.origin - start, 0), new):
+                        self._append(frame, present, token, start)
         for token in code.range(block * self._tokens, lesser((block + 1) * self._tokens, new)):
             position = self._position(frame, token, start)
             for member in code.range(0, self.group):
-                place = queries + ((number * new + token) * self.group + member) * width
-                self._put(frame, self.new[0], (batch, token, head * self.group + member), position, place)
-            with code.when(has_place & (code.number(start + token) < room)):
-                for cache, term, turned in zip(caches, self.new[1:], (position, None), strict=True):
-                    place = cache + (number * room + start + token) * width
-                    self._put(frame, term, (batch, token, head), turned, place)
+                row = ((batch * self.heads + head) * new + token) * self.group + member
+                query = (batch, token, head * self.group + member)
+                self._put(frame, self.new[0], query, position, queries + row * typical(self.columns))
+            with code.when(is_wanted):
+                self._append(frame, shared, token, start)
 
-    def _carry_over(self, frame: Frame, cache: Pointer, past: View, kept: Index, end: Index) -> None:
-        """What follows the new tokens is 0."""
+    def _rows(self, frame: Frame, caches: Sequence[Pointer], room: Expr, origin: Index) -> _Rows:
+        (_, head, batch), rows = frame.workgroup, frame.code.size(room)
+        return _Rows(
+            [each + (batch * self.heads + head) * rows * typical(self.columns) for each in caches],
+            rows,
+            origin,
+        )
+
+    def _append(self, frame: Frame, rows: _Rows, token: Index, start: Index) -> None:
+        (_, head, batch), row = frame.workgroup, frame.code.number(start + token - rows.origin)
+        with frame.code.when(row < rows.room):
+            for first, term, position in zip(
+                rows.starts, self.new[1:], (self._position(frame, token, start), None), strict=True
+            ):
+                self._put(frame, term, (batch, token, head), position, first + row * typical(self.columns))
+
+    def _carry_over(self, frame: Frame, rows: _Rows, start: Index) -> None:
+        """In new memory, what follows the new tokens is 0."""
         code, (_, head, batch), width = frame.code, frame.workgroup, typical(self.columns)
-        for row in code.range(0, kept):
-            for span in code.spans(0, width, 4 * self.cpu.lanes):
-                line = Evaluation(frame, batch, head, row, span=span).vector(*loads(past))
-                (cache + (row * width + span.start)).store(line)
-        for row in code.range(end, code.size(self.turn.room)):
-            for span in code.spans(0, width, 4 * self.cpu.lanes):
-                (cache + (row * width + span.start)).store(code.constant(0, cache.element, span.lanes))
+        shift, kept = rows.origin - self.turn.dropped(frame, start), start - rows.origin
+        for first, past in zip(rows.starts, self.past, strict=False):
+            is_new = ~first.is_at(frame.address(past, batch, head))
+            with code.when(is_new | (code.number(shift) > 0)):
+                for row in code.range(0, lesser(kept, code.size(past.shape[2]))):
+                    for span in code.spans(0, width, 4 * self.cpu.lanes):
+                        line = Evaluation(frame, batch, head, row + shift, span=span).vector(*loads(past))
+                        (first + (row * width + span.start)).store(line)
+            with code.when(is_new):
+                for row in code.range(kept + code.size(self.turn.new), rows.room):
+                    for span in code.spans(0, width, 4 * self.cpu.lanes):
+                        (first + (row * width + span.start)).store(
+                            code.constant(0, first.element, span.lanes)
+                        )
 
     def _position(self, frame: Frame, token: Index, start: Index) -> Index | None:
         """A first prompt counts on from the very first of the positions that are given."""
@@ -128,10 +172,8 @@ class Caching(Sealed):
             at, lanes, tables = span.start, span.lanes, Evaluation(frame, position, span=span)
             cos, sin = tables.vector(rotary.cos), tables.vector(rotary.sin)
             if rotary.is_interleaved:
-                pairs = given(2 * at, 2 * lanes)
-                x, y = (shuffle(pairs, pairs, range(first, 2 * lanes, 2)) for first in (0, 1))
-                woven = [lane + lanes * side for lane in range(lanes) for side in (0, 1)]
-                put(2 * at, shuffle(x * cos - y * sin, y * cos + x * sin, woven))
+                x, y = unwoven(given(2 * at, 2 * lanes), 2)
+                put(2 * at, woven([x * cos - y * sin, y * cos + x * sin]))
             else:
                 x, y = given(at, lanes), given(at + half, lanes)
                 put(at, x * cos - y * sin)

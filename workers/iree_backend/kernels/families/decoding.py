@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from passes.shapes import Expr
@@ -11,7 +11,7 @@ from workers.iree_backend.kernels.families.attention import LOWEST, Attention, W
 from workers.iree_backend.kernels.families.kernel import Grid, InRowBlocks, Sealed, loads, typical
 from workers.iree_backend.kernels.families.turn import Turn
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
-from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.kernels.writing.terms import Term, load
 from workers.iree_backend.kernels.writing.views import View
 from workers.iree_backend.mlir.elements import FLOAT, INT32
 from workers.iree_backend.mlir.fast_functions import above, exp_of_negative
@@ -38,9 +38,11 @@ class Decoding(Sealed, Attention):
     window: int | None
     window_stops: bool
     """Whether it stays on the last real token, for the padding after it."""
+    for_a_step: Sequence[tuple[View, View]]
+    """The staged keys and values of a sliding cache, each with the present ones that a step reads in their place."""
 
     def operands(self) -> Sequence[Term]:
-        return [*super().operands(), self.turn.lasts]
+        return [*super().operands(), self.turn.lasts, *(load(present) for _, present in self.for_a_step)]
 
     def sizes(self) -> Iterator[Expr]:
         yield from (*super().sizes(), *self.turn.sizes)
@@ -53,14 +55,21 @@ class Decoding(Sealed, Attention):
     def shares(self) -> Expr:
         """An even number, unless it is 1."""
         wanted = _ENOUGH_WORKGROUPS // 2 // extremum("max", [product(super().grid()), 1])
-        return extremum("max", [2 * extremum("min", [wanted, self.turn.total // (2 * _LEAST_SHARE)]), 1])
+        seen = extremum("min", [self.turn.total, self.window]) if self.window else self.turn.total
+        return extremum("max", [2 * extremum("min", [wanted, seen // (2 * _LEAST_SHARE)]), 1])
 
     def grid(self) -> Grid:
         _, heads, batch = super().grid()
         return self.blocks * self.shares, heads, batch
 
     def write(self, frame: Frame) -> None:
-        _KeyShare(self, frame).write()
+        pointers = dict(frame.pointers)
+        for staged, present in self.for_a_step:
+            one, other = pointers[present.buffer], pointers[staged.buffer]
+            pointers[staged.buffer] = replace(
+                one, address=self.turn.is_step(frame).choose(one.address, other.address)
+            )
+        _KeyShare(self, replace(frame, pointers=pointers)).write()
 
 
 class _KeyShare(Workgroup):
@@ -70,7 +79,9 @@ class _KeyShare(Workgroup):
         # The last queries see the most keys, so they start first.
         super().__init__(kernel, frame, code.size(kernel.blocks) - 1 - number // self.shares)
         self.share, self.length = leftover(number, self.shares), None
-        self.start, self.end = kernel.turn.bounds(frame, batch)
+        turn, (start, end) = kernel.turn, kernel.turn.bounds(frame, batch)
+        origin = turn.dropped(frame, turn.is_step(frame).choose(end, start))
+        self.start, self.end = start - origin, end - origin
 
     def keys(self) -> tuple[Index, Index]:
         first = self._seen_by(0)[0]

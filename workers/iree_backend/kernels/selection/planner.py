@@ -130,7 +130,9 @@ class KernelPlanner:
 def _order(term: Term, shape: Sequence[Expr], over: Collection[int]) -> Sequence[int]:
     """Reduced axes must be neighbours in it."""
     views = sorted(term.views(), key=lambda view: (view.buffer.source is not None, -view.buffer.level))
-    for order in (*filter(None, map(View.order, views)), range(len(shape))):
+    # A slice has gaps, and so no order, but its dense axis had better stay the last.
+    by_density = (sorted(range(len(shape)), key=lambda axis: view.stride(axis) == ONE) for view in views[:1])
+    for order in (*filter(None, map(View.order, views)), *by_density, range(len(shape))):
         marks = "".join("r" if axis in over else "." for axis in order if shape[axis] != ONE)
         if "." not in marks.strip("."):
             return order

@@ -11,7 +11,7 @@ from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import Axis, Buffer, View
 from workers.iree_backend.mlir.elements import BOOL, FLOAT, INT32, INT64, UINT8, stored
-from workers.iree_backend.mlir.fast_functions import above, below, erf, exp, sigmoid, tanh
+from workers.iree_backend.mlir.fast_functions import above, below, erf, exp, sigmoid, softplus, tanh
 from workers.iree_backend.mlir.llvm import Pointer, fenced, round_to_even
 from workers.iree_backend.mlir.sizes import Index, leftover
 from workers.iree_backend.mlir.value import Value
@@ -35,7 +35,14 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
         name: lambda x, name=name: x.apply(name)
         for name in ("arith.negf", "math.absf", "math.sqrt", "math.floor", "math.ceil")
     },
-    **{"exp": exp, "sigmoid": sigmoid, "erf": erf, "tanh": tanh, "round": round_to_even},
+    **{
+        "exp": exp,
+        "sigmoid": sigmoid,
+        "softplus": softplus,
+        "erf": erf,
+        "tanh": tanh,
+        "round": round_to_even,
+    },
     # Unlike `above`, this gives the bound for NaN, which no integer could hold.
     "at_least": lambda x, bound: (x > bound).choose(x, bound),
     "dequantise": operator.mul,

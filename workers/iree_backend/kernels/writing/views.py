@@ -49,6 +49,10 @@ class View:
     def shape(self) -> Shape:
         return tuple(product(size for size, _ in axis) for axis in self.axes)
 
+    @property
+    def is_whole(self) -> bool:
+        return self == View.whole(self.buffer, self.shape) and product(self.shape) == self.buffer.length
+
     def stride(self, axis: int) -> Expr | None:
         """None if the axis has several."""
         runs = self.axes[axis]

@@ -1,6 +1,6 @@
 """Attention over a decoder's cache: a kernel that appends to the cache, one that attends, and one that merges."""
 
-from passes.ops.attention.caches import window_stops_at_padding
+from passes.ops.attention.caches import sliding_window, window_stops_at_padding
 from passes.shapes import Expr
 from passes.symbolic.expr import extremum, product
 from workers.iree_backend.kernels.families.caching import Caching, Rotary
@@ -14,7 +14,7 @@ from workers.iree_backend.ways.kernels import KernelSite, as_float
 _PAST, _LASTS, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS, _SINK = 3, 5, 6, 7, 8, 9, 10, 11
 _ATTRIBUTES = {
     *("num_heads", "kv_num_heads", "scale", "softcap", "smooth_softmax"),
-    *("causal", "local_window_size", "do_rotary", "rotary_interleaved"),
+    *("causal", "local_window_size", "do_rotary", "rotary_interleaved", "sliding_window_cache"),
 }
 
 
@@ -29,8 +29,9 @@ def decoder_kernels(site: KernelSite) -> list[View]:
     )
     width, (total,) = static(hidden)[0] // (heads * group), site.integers(_TOTAL)
     past = tuple(_past(site, at, (batch, heads, width)) for at in (_PAST, _PAST + 1) if site.has(at))
-    room = extremum("max", [past[0].shape[2], total]) if past else new
-    turn = Turn(new, total, room, site.term(_LASTS).reshaped([batch]))
+    slides = sliding_window(site.node)
+    room = extremum("max", [past[0].shape[2], 0 if slides else total]) if past else new
+    turn = Turn(new, total, room, site.term(_LASTS).reshaped([batch]), slides)
     caching = Caching(
         cpu=planner.cpu,
         rows=batch * new * heads * group,
@@ -45,9 +46,11 @@ def decoder_kernels(site: KernelSite) -> list[View]:
     )
     shape = [batch, Expr.of(heads), new * group, Expr.of(width)]
     queries = planner.add(caching, Term("total", FLOAT), shape)
-    keys, values = (
-        planner.further(Term("total", site.result_type), [*shape[:2], room, shape[3]]) for _ in range(2)
-    )
+    caches = [
+        planner.further(Term("total", site.result_type), [*shape[:2], length, shape[3]])
+        for length in (room, room, *[turn.staged_room] * 2 * bool(slides))
+    ]
+    keys, values = caches[-2:]
     products = Term("product", FLOAT)
     decoding = Decoding(
         cpu=planner.cpu,
@@ -56,7 +59,7 @@ def decoder_kernels(site: KernelSite) -> list[View]:
         queries=queries,
         keys=as_float(load(keys)),
         values=as_float(load(values)),
-        length=room,
+        length=keys.shape[2],
         product=products,
         scores=_scores(site, products, heads, group, width),
         filler=None,
@@ -66,6 +69,7 @@ def decoder_kernels(site: KernelSite) -> list[View]:
         is_causal=bool(site.attribute("causal", 1)),
         window=window if (window := site.attribute("local_window_size", -1)) >= 0 else None,
         window_stops=window_stops_at_padding(site.node, site.result_type),
+        for_a_step=list(zip(caches[2:], caches, strict=False)),
     )
     merging = Merging(
         cpu=planner.cpu,
@@ -75,7 +79,7 @@ def decoder_kernels(site: KernelSite) -> list[View]:
         sink=_sink(site, Expr.of(heads * group)),
         total=Term("total", FLOAT),
     )
-    return [site.computed(load(planner.add(merging, merging.total, site.result_shape))), keys, values]
+    return [site.computed(load(planner.add(merging, merging.total, site.result_shape))), *caches[:2]]
 
 
 def _past(site: KernelSite, position: int, known: tuple[Expr, int, int]) -> View:

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from workers.iree_backend.mlir.elements import FLOAT, INT32, INT64
 from workers.iree_backend.ops.attention.heads import (
+    clamped,
     columns,
     join_heads,
     rotated,
@@ -127,6 +128,22 @@ def _rotary(site: RewriteSite) -> Replacement:
     return join_heads(site, y) if is_flat else y
 
 
+def _multimodal_rotary(site: RewriteSite) -> Replacement:
+    """Each pair turns by one of the token's three positions. The sections lie one after another, or take turns."""
+    op, x, sections = site.op, site[0], np.array(site.attribute("mrope_section"))
+    pairs, streams = np.arange(sections.sum()), np.repeat(np.arange(3), sections)
+    if site.attribute("mrope_layout"):
+        streams = pairs % 3 * (pairs < 3 * sections[pairs % 3])
+    is_flat, heads = site.rank(x) == 3, site.attribute("num_heads")
+    x = op("Reshape", x, [0, 0, heads, width_of(site, x) // heads]) if is_flat else x
+    own = op("Transpose", op("Gather", clamped(site, site[1], site[2]), streams, axis=0), perm=[1, 2, 0])
+    places = op("Unsqueeze", op("Add", op("Mul", own, len(pairs)), pairs), [1 + is_flat])
+    cos, sin = (site.widened(op("Gather", op("Reshape", site[table], [-1]), places)) for table in (2, 3))
+    cos, sin = (op("Mul", each, site.attribute("scale", 1.0)) for each in (cos, sin))
+    y = rotated(site, x, cos, sin, interleaved=bool(site.attribute("interleaved")))
+    return op("Reshape", y, [0, 0, width_of(site, site[0])]) if is_flat else y
+
+
 def _embedding(site: RewriteSite) -> Replacement:
     op, ids, positions = site.op, site[0], site.optional(8)
     positions = site.counting(site.size(ids, 1)) if positions is None else positions
@@ -182,6 +199,7 @@ ENTRIES = {
     "RotaryEmbedding": Entry(FunctionBody(), Iree()),
     "com.microsoft::Attention": Entry(Composite(_attention), refusal=_attention_refusal),
     "com.microsoft::EmbedLayerNormalization": Entry(Composite(_embedding)),
+    "com.microsoft::MRotaryEmbedding": Entry(Composite(_multimodal_rotary), refusal=_rotary_refusal),
     "com.microsoft::MultiHeadAttention": Entry(Composite(_multi_head_attention), refusal=_multi_head_refusal),
     "com.microsoft::QAttention": Entry(Composite(_quantised_attention), refusal=_attention_refusal),
     "com.microsoft::RotaryEmbedding": Entry(Composite(_rotary), refusal=_rotary_refusal),

@@ -3,6 +3,8 @@
 A call is a first prompt if it has as many new tokens as the total length. They then start at 0, and `seqlens_k`
 only hides the padding. In any other call, each row's new tokens end at its `seqlens_k`. The present cache is as
 long as the past one or as the total length, whichever is more, and holds zeros after the new tokens.
+
+A sliding cache keeps its length. When a token finds it full, it drops all that has left the window.
 """
 
 import math
@@ -10,7 +12,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from passes.ops.attention.caches import window_stops_at_padding
+from passes.ops.attention.caches import sliding_window, window_stops_at_padding
 from workers.iree_backend.mlir.elements import FLOAT, INT64
 from workers.iree_backend.ops.attention.decoder_kernels import decoder_kernels
 from workers.iree_backend.ops.attention.heads import (
@@ -45,8 +47,19 @@ class _Tokens:
         self._start = op("Where", self.is_first, 0, op("Sub", op("Add", self.last, 1), self._new))
         self.steps = site.along(site.counting(self._new), 2, 4)
         self.queries = op("Add", self._start, self.steps)
-        self._room = self._present_length(total)
-        self.keys = site.counting(self._room)
+        self.window = sliding_window(site.node)
+        if self.window is None:
+            self.keys = site.counting(self._present_length(total))
+        else:
+            rows = site.counting(op("Add", self._past, self._new))
+            self.keys = op("Add", rows, self._dropped(self._start))
+
+    def _dropped(self, count: ir.Value) -> ir.Value:
+        """The place of the cache's first row, after so many tokens."""
+        assert self.window
+        op = self._site.op
+        run = op("Sub", self._past, self.window - 1)
+        return op("Mul", op("Div", op("Max", op("Sub", count, self.window), 0), op("Max", run, 1)), run)
 
     def _present_length(self, total: ir.Value) -> ir.Value:
         """A valid total is either the sum or no more than the past. IREE works out a quotient on the host."""
@@ -57,14 +70,24 @@ class _Tokens:
         grows = op("Div", op("Add", total, 1), op("Add", both, 1))
         return op("Add", self._past, op("Mul", self._new, grows))
 
-    def present(self, past: ir.Value | None, new: ir.Value) -> ir.Value:
-        if past is None:
-            return new
+    def seen(self, past: ir.Value | None, new: ir.Value) -> ir.Value:
+        """A row for each of `keys`."""
+        return new if past is None else self._rows(past, new, self.keys)
+
+    def slid(self, past: ir.Value, new: ir.Value) -> ir.Value:
         site, op = self._site, self._site.op
-        places, both = site.along(self.keys, 2, 4), op("Concat", past, new, axis=2)
-        since = op("Sub", places, self._start)
-        sources = op("Where", op("Less", since, 0), places, op("Add", since, self._past))
-        shape = op("Concat", site.size(new, 0), site.size(new, 1), self._room, site.size(new, 3), axis=0)
+        return self._rows(
+            past, new, op("Add", site.counting(self._past), self._dropped(op("Add", self.last, 1)))
+        )
+
+    def _rows(self, past: ir.Value, new: ir.Value, places: ir.Value) -> ir.Value:
+        site, op = self._site, self._site.op
+        count, places = site.size(places, -1), op("Unsqueeze", places, [-1])
+        places = op("Squeeze", places, [2]) if self.window else places
+        both, since = op("Concat", past, new, axis=2), op("Sub", places, self._start)
+        earlier = op("Sub", places, self._dropped(self._start)) if self.window else places
+        sources = op("Where", op("Less", since, 0), earlier, op("Add", since, self._past))
+        shape = op("Concat", site.size(new, 0), site.size(new, 1), count, site.size(new, 3), axis=0)
         picked = op("GatherElements", both, op("Expand", clamped(site, sources, both, 2), shape), axis=2)
         return op("Where", op("Less", since, self._new), picked, 0)
 
@@ -130,10 +153,12 @@ def _as_plain_ops(site: RewriteSite) -> Replacement:
         cos, sin = (rows_at(site, site[table], positions) for table in (7, 8))
         interleaved = bool(site.attribute("rotary_interleaved"))
         q, k = (rotated(site, each, cos, sin, interleaved=interleaved) for each in (q, k))
-    present = turn.present(site.optional(3), k), turn.present(site.optional(4), v)
+    seen = turn.seen(site.optional(3), k), turn.seen(site.optional(4), v)
+    present = (turn.slid(site[3], k), turn.slid(site[4], v)) if turn.window else seen
 
-    k, v = map(site.widened, present)
-    v = op("Where", op("LessOrEqual", site.along(turn.keys, 2, 4), turn.last), v, 0)  # Padding may be NaN.
+    k, v = map(site.widened, seen)
+    if not turn.window:  # Padding may be NaN.
+        v = op("Where", op("LessOrEqual", site.along(turn.keys, 2, 4), turn.last), v, 0)
     heads, groups = site.attribute("num_heads"), site.attribute("kv_num_heads")
     if heads != groups:
         k, v = (op("Gather", each, np.arange(heads) // (heads // groups), axis=1) for each in (k, v))
@@ -150,6 +175,7 @@ def _refusal(site: Site) -> str | None:
             "a quantised cache": site.has(3) and site.dtype(site[3]) != site.dtype(site[0]),
             "norms of its own": site.has(14, 15),
             "query_seqlens": site.has(16),
+            "a bias beside a sliding cache": site.has(10) and sliding_window(site.node),
             "its scores as an output": site.wants(3),
             "a head size that is not static": site.is_dynamic(0, 1, 2, 7, 8),
             "more or fewer keys than queries": len(set(new)) > 1 and new[-1] is not None,

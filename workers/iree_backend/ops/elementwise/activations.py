@@ -15,6 +15,7 @@ from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.formulas import Formula, plain
 from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsTerm, KernelSite, unary
+from workers.iree_backend.ways.objections import first_lacking
 from workers.iree_backend.ways.rewrites import Composite, FunctionBody, Replacement, RewriteSite
 from workers.iree_backend.ways.site import Site
 
@@ -97,7 +98,7 @@ ENTRIES = {
     "Selu": Entry(Formula(_selu)),
     "Shrink": Entry(Formula(_shrink)),
     "Sigmoid": Entry(AsTerm(unary("sigmoid")), Iree()),
-    "Softplus": Entry(Formula(plain(functions.softplus))),
+    "Softplus": Entry(AsTerm(unary("softplus")), Formula(plain(functions.softplus))),
     "Softsign": Entry(Formula(plain(lambda x: x / (abs(x) + 1)))),
     "SwiGLU": Entry(Iree()),
     "Swish": Entry(FunctionBody(), Iree()),
@@ -107,6 +108,10 @@ ENTRIES = {
     ),
     "com.microsoft::FastGelu": Entry(
         Composite(lambda site: _gelu(site, site.biased(site[0], 1), approximate=True))
+    ),
+    "com.microsoft::GatedAdd": Entry(
+        Composite(lambda site: site.op("Add", site[0], site.op("Mul", site[1], site[2]))),
+        refusal=lambda site: first_lacking(site, {"a projection of its gate": site.has(3)}),
     ),
     "com.microsoft::Gelu": Entry(Composite(lambda site: _gelu(site, site[0], approximate=False))),
     "com.microsoft::QuickGelu": Entry(Composite(_quick_gelu)),

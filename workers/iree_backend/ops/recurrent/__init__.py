@@ -1,5 +1,5 @@
 """Ops that carry a state along a sequence."""
 
-from workers.iree_backend.ops.recurrent import cells
+from workers.iree_backend.ops.recurrent import causal, cells, linear
 
-ENTRIES = cells.ENTRIES
+ENTRIES = causal.ENTRIES | cells.ENTRIES | linear.ENTRIES

@@ -6,9 +6,8 @@ import onnx_ir as ir
 from passes.ops import opaque
 from workers.iree_backend.ops.recurrent.steps import recurrence
 from workers.iree_backend.ways.entry import Entry, give_entry
-from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.procedures import Procedure
-from workers.iree_backend.ways.rewrites import Composite, FunctionBody, Replacement, RewriteSite
+from workers.iree_backend.ways.rewrites import Composite, Replacement, RewriteSite
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _USUAL_FUNCTIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
@@ -82,7 +81,4 @@ def _functions(site: RewriteSite, sides: int) -> dict[str, list[str] | list[floa
     return found
 
 
-ENTRIES = {
-    **dict.fromkeys(("GRU", "LSTM", "RNN"), Entry(Composite(_projected_first))),
-    "LinearAttention": Entry(FunctionBody(), Iree()),
-}
+ENTRIES = dict.fromkeys(("GRU", "LSTM", "RNN"), Entry(Composite(_projected_first)))

@@ -8,12 +8,14 @@ import onnx_ir as ir
 from passes.shapes import Expr
 from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError, View
-from workers.iree_backend.mlir.elements import DOUBLE, FLOAT
+from workers.iree_backend.mlir.elements import BOOL, DOUBLE, FLOAT
 from workers.iree_backend.ops.reductions.folds import reduced_operand
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import AsTerm, ByKernel, KernelSite, as_float
+from workers.iree_backend.ways.objections import first_lacking
 from workers.iree_backend.ways.rewrites import Composite, FunctionBody, Replacement, Rewrite, RewriteSite
+from workers.iree_backend.ways.site import Site
 
 _LONGEST_FUSED_SOFTMAX = 4096
 
@@ -46,6 +48,16 @@ def _softmax_kernel(site: KernelSite) -> View:
     return site.planner.compute(
         (powers * (1 / apply("sum", powers))).narrowed(site.result_type), site.result_shape, axes
     )
+
+
+def _lp_norm_kernel(site: KernelSite) -> View:
+    axes = [site.attribute("axis", -1) % len(site.result_shape)]
+    x, _ = reduced_operand(site, axes)
+    site.require_kernel_before(x)
+    is_euclidean = site.attribute("p", 2) == 2
+    norm = apply("math.sqrt", apply("sum", x * x)) if is_euclidean else apply("sum", apply("math.absf", x))
+    y = x / apply("select", apply("oeq", norm, 0, result=BOOL), np.inf, norm)
+    return site.planner.compute(y.narrowed(site.result_type), site.result_shape, axes)
 
 
 def _batch_norm_term(site: KernelSite) -> Term:
@@ -176,6 +188,21 @@ def _simplified_norm(site: RewriteSite) -> Replacement:
     return _root_mean_square_norm(site, site[0], site[1], axis, epsilon)
 
 
+def _gated_norm(site: RewriteSite) -> Replacement:
+    op, (*leading, width), (size,) = site.op, site.dims(site[0]), site.dims(site[1])
+    assert width and size
+    kept, gate = [0] * len(leading), op("Sigmoid", site[2])
+    gate = gate if site.attribute("activation") == "sigmoid" else op("Mul", gate, site[2])
+    heads = op("Reshape", site[0], [*kept, width // size, size])
+    normal = _root_mean_square_norm(site, heads, site[1], -1, site.attribute("epsilon", 1e-5))
+    return op("Mul", op("Reshape", normal, [*kept, width]), gate)
+
+
+def _gated_norm_refusal(site: Site) -> str | None:
+    sizes = [*site.dims_at(0)[-1:], *site.dims_at(1)]
+    return first_lacking(site, {"a head size that is 0, or not static": not all(sizes)})
+
+
 def _skip_norm(site: RewriteSite) -> Replacement:
     if site.wants(1) or site.wants(2):
         raise UnfitError("its statistics are read")
@@ -195,13 +222,14 @@ ENTRIES = {
     "LRN": Entry(Iree()),
     "LayerNormalization": Entry(ByKernel(_layer_norm_kernel), Rewrite(_layer_norm)),
     "LogSoftmax": Entry(Rewrite(_softmax)),
-    "LpNormalization": Entry(Rewrite(_lp_norm)),
+    "LpNormalization": Entry(ByKernel(_lp_norm_kernel), Rewrite(_lp_norm)),
     "MeanVarianceNormalization": Entry(Rewrite(_mean_variance_norm)),
     "NegativeLogLikelihoodLoss": Entry(FunctionBody(), Iree()),
     "RMSNormalization": Entry(Composite(_simplified_norm), Iree()),
     "SimplifiedLayerNormalization": Entry(Composite(_simplified_norm), Iree()),
     "Softmax": Entry(ByKernel(_softmax_kernel), Rewrite(_softmax), Iree()),
     "SoftmaxCrossEntropyLoss": Entry(FunctionBody(), Iree()),
+    "com.microsoft::GatedRMSNorm": Entry(Composite(_gated_norm), refusal=_gated_norm_refusal),
     "com.microsoft::SkipLayerNormalization": Entry(Composite(_skip_norm), Iree()),
     "com.microsoft::SkipSimplifiedLayerNormalization": Entry(Composite(_skip_norm), Iree()),
 }

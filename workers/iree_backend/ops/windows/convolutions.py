@@ -16,7 +16,7 @@ from workers.iree_backend.ops.windows.geometries import of_convolution
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generated import Iree
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
-from workers.iree_backend.ways.rewrites import FunctionBody, Replacement, Rewrite, RewriteSite
+from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
 
 
 class _PaddedConv(KernelSite):
@@ -147,7 +147,6 @@ def _even_phases(
 
 
 ENTRIES = {
-    "CausalConvWithState": Entry(FunctionBody(), Iree()),
     "Conv": Entry(ByKernel(lambda site: _kernel(_with_its_pad(site))), Iree()),
     "ConvTranspose": Entry(ByKernel(_kernel), Rewrite(_by_phases), Iree()),
 }

@@ -1,9 +1,9 @@
-"""Ops that carry a state along a sequence."""
+"""RNN, GRU and LSTM."""
 
 from functools import partial
 
-from passes.ops.record.needs import Needs, at_most, below, equal, fits, multiple, stretches
-from passes.ops.record.op import BY_ONNX, LAYER_COST, MICROSOFT, NOT_COMPILED, Op
+from passes.ops.record.needs import Needs, at_most, below, fits
+from passes.ops.record.op import LAYER_COST, MICROSOFT, NOT_COMPILED, Op
 from passes.ops.record.traits import T
 from passes.ops.record.view import NodeView
 from passes.symbolic.expr import Expr, product
@@ -44,22 +44,6 @@ def _recurrence_work(view: NodeView) -> Expr:
     return product(view[0][:2]) * (product(view[1]) + product(view[2]))
 
 
-def _linear_attention_needs(view: NodeView) -> Needs:
-    """Heads, a state and a decay that fit the queries."""
-    (batch, steps, width), heads, keys = view[0], *map(view.attribute, ("q_num_heads", "kv_num_heads"))
-    size, states = width // heads, view.attribute("v_num_heads") or keys
-    yield from multiple(width, heads, "the width of the queries")
-    yield from multiple(view[2][2], states, "the width of the values")
-    yield from at_most(1, size, "a head must not be empty")
-    yield from fits(view[1], (batch, steps, keys * size))
-    yield from fits(view[3], (batch, states, size, view[2][2] // states))
-    for place in (2, 4, 5):
-        yield from fits(view[place], (batch, steps))
-    for dim in view[4][2:]:
-        yield from equal((dim - states) * (dim - states * size), 0, "the decay must be by head or by key")
-    yield from stretches(view[5][2:], [Expr.of(states)])
-
-
 def _recurrence(name: str, gates: int) -> Op:
     needs = partial(_recurrence_needs, gate_count=gates)
     return Op(name, recurrence_shape, needs, T.AMPLIFIES, cost=LAYER_COST, work=_recurrence_work)
@@ -69,6 +53,5 @@ RECORDS = (
     _recurrence("RNN", gates=1),
     _recurrence("GRU", gates=3),
     _recurrence("LSTM", gates=4),
-    Op("LinearAttention", BY_ONNX, _linear_attention_needs, T.AMPLIFIES | T.CACHES),
     Op("DynamicQuantizeLSTM", recurrence_shape, NOT_COMPILED, T.QUANTISED, domain=MICROSOFT),
 )
