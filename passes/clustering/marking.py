@@ -12,7 +12,7 @@ from passes.clustering.live import describe, live_nodes
 from passes.clustering.options import ClusteringOptions
 from passes.clustering.regions import Region, main_region
 from passes.clustering.repeats import Repeats
-from passes.clustering.splitting import halve, split
+from passes.clustering.splitting import at_routers, halve, split
 from passes.graph.collector import collector_paused
 from passes.shapes import ShapeAnalysis
 
@@ -59,12 +59,14 @@ def mark_region(
             if reason is not None:
                 outside.update((flow.nodes[node], reason) for node in nodes)
                 continue
-            pieces = split(flow, glued_to, nodes, options.largest)
+            routed = at_routers(flow, nodes)
+            pieces = [piece for each in routed for piece in split(flow, glued_to, each, options.largest)]
             if options.max_cluster_size is None:
                 pieces = [half for piece in pieces for half in halve(flow, glued_to, piece)]
             for number, piece in enumerate(pieces, 1):
                 why = part + (f'; scope "{scope}"' if scope else "")
-                why += f"; piece {number} of {len(pieces)} (max_cluster_size)" if len(pieces) > 1 else ""
+                cause = "max_cluster_size" if len(pieces) > len(routed) else "cut at a router"
+                why += f"; piece {number} of {len(pieces)} ({cause})" if len(pieces) > 1 else ""
                 for node in piece:
                     homes[flow.nodes[node]] = piece[0]
                     reasons[flow.nodes[node]] = why + _own_reason(flow, standings, node)

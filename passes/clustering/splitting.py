@@ -1,4 +1,4 @@
-"""Splits a cluster that is too large, or too slow to compile, into even pieces at narrow places."""
+"""Splits a cluster where it routes, and into even pieces if it is too large or too slow to compile."""
 
 import itertools
 import math
@@ -9,6 +9,7 @@ from passes.clustering.dataflow import NONE, Dataflow
 from passes.clustering.growing import is_counted
 from passes.clustering.widths import spans_over
 from passes.graph.edges import constant_of
+from passes.ops import Trait, record_of
 from passes.ops.record.op import PRODUCT_COST
 from passes.shards.encoding import plain_attributes
 
@@ -17,6 +18,23 @@ _FILL = 0.8
 _LEEWAY = 0.3
 _PER_CROSSING = 0.03
 """Halves may differ by this share of the work to have one result fewer cross their cut."""
+
+
+def at_routers(flow: Dataflow, nodes: list[int]) -> list[list[int]]:
+    """Starts a piece at each mixture of experts, and at any TopK that may choose for one.
+
+    Right code may round a near tie of scores the other way, and then takes another expert. With the scores as
+    a shard's input, its check has the same on both sides, and need make no allowance for that.
+    """
+    starts = {node for node in nodes if record_of(flow.nodes[node]).has(Trait.ROUTES)}
+    if not starts:
+        return [nodes]
+    starts |= {node for node in nodes if flow.nodes[node].op_type == "TopK" and node < max(starts)}
+    numbers = dict(zip(nodes, itertools.accumulate(node in starts for node in nodes), strict=True))
+    pieces: dict[int, list[int]] = {}
+    for node in nodes:
+        pieces.setdefault(numbers.get(flow.leaders[node], numbers[node]), []).append(node)
+    return [pieces[number] for number in sorted(pieces)]
 
 
 def split(flow: Dataflow, glued_to: dict[int, int], nodes: list[int], largest: int) -> list[list[int]]:

@@ -13,6 +13,7 @@ from passes.ops import (
     attention,
     control,
     elementwise,
+    experts,
     indexing,
     layout,
     opaque,
@@ -49,7 +50,7 @@ __all__ = [
 
 FAMILIES = (
     *(elementwise, reductions, indexing, layout, products, windows, attention, quantised, recurrent, control),
-    *(randomness, structured, opaque),
+    *(experts, randomness, structured, opaque),
 )
 
 

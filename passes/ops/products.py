@@ -8,7 +8,6 @@ from typing import Any
 from passes.ops.record.broadcasting import agree, broadcast
 from passes.ops.record.needs import Needs, broadcasts, equal, stretches
 from passes.ops.record.op import (
-    LAYER_COST,
     MICROSOFT,
     NOT_COMPILED,
     PRODUCT_COST,
@@ -170,5 +169,4 @@ RECORDS = (
     ),
     matrix_product("FusedGemm", _gemm_shape, NOT_COMPILED, domain=MICROSOFT, factors=2),
     Op("Inverse", like_first, NOT_COMPILED, domain=MICROSOFT),
-    Op("MoE", like_first, NOT_COMPILED, domain=MICROSOFT, cost=LAYER_COST),
 )

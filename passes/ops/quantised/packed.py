@@ -4,7 +4,7 @@ import math
 
 from passes.ops.products import matrix_product
 from passes.ops.record.needs import Needs, equal, fits
-from passes.ops.record.op import LAYER_COST, MICROSOFT, NOT_COMPILED, Op, like_first, nothing, takes
+from passes.ops.record.op import MICROSOFT, NOT_COMPILED, Op, nothing, takes
 from passes.ops.record.roles import Kind, Role
 from passes.ops.record.traits import T
 from passes.ops.record.view import NodeView, UndecidedError, describe
@@ -41,10 +41,13 @@ def _gather_shape(view: NodeView) -> Output:
     return Output(view.dtype(2), [*data[:axis], *view.shape(1), *data[axis + 1 :]])
 
 
-def _scale_role(view: NodeView) -> Role:
+def block_scale(bits: int, terms: int) -> Role:
     """A scale has either sign, as the quantisers write it."""
-    levels, terms = 1 << view.attribute("bits", 4), view.attribute("K", 1)
-    return Role(Kind.BLOCK_SCALE, typical=1 / (levels * _UNIFORM_SPREAD * math.sqrt(terms)))
+    return Role(Kind.BLOCK_SCALE, typical=1 / ((1 << bits) * _UNIFORM_SPREAD * math.sqrt(terms)))
+
+
+def _scale_role(view: NodeView) -> Role:
+    return block_scale(view.attribute("bits", 4), view.attribute("K", 1))
 
 
 def _zero_point_role(view: NodeView) -> Role:
@@ -76,5 +79,4 @@ RECORDS = (
         values={0: Kind.PACKED, 1: _row_role, 2: _scale_role, 3: _zero_point_role},
     ),
     Op("MatMulBnb4", _product_shape, NOT_COMPILED, domain=MICROSOFT),
-    Op("QMoE", like_first, NOT_COMPILED, T.QUANTISED, domain=MICROSOFT, cost=LAYER_COST),
 )

@@ -27,6 +27,8 @@ class Trait(Flag):
     """It holds a score for each query and key."""
     CACHES = auto()
     """Its further results are a cache for the next call."""
+    ROUTES = auto()
+    """Its second operand holds scores, and the highest of them choose the weights that a row meets."""
     CONTROL = auto()
     """It runs bodies."""
     RANDOM = auto()

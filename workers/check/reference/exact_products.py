@@ -2,7 +2,7 @@
 
 On x86 without VNNI it adds pairs of products with signed weights in 16 bits, which saturate. Right code would
 then look wrong on those machines alone. With unsigned operands it is exact everywhere. And where MatMulNBits may
-round its input to 8 bits, it does so on some CPUs only.
+round its input to 8 bits, it does so on some CPUs only. QMoE does so unless its scales are computed.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto
 
 from passes.ops import signature_of
+from passes.ops.experts import PROJECTIONS
 from passes.ops.record.signatures import Places, operand_at
 from workers.check.reference.editing import Nodes, all_nodes, replace_nodes
 
@@ -20,6 +21,7 @@ _INT8_LEVEL = 4
 def make_products_exact(graph: onnx.GraphProto, types: Mapping[str, int]) -> None:
     """In place. Adding 128 to both an operand and its zero point leaves their difference as it was."""
     replace_nodes(graph, lambda node: _unsigned(node, types) if may_saturate(node, types) else [node])
+    replace_nodes(graph, _unrounded)
     for node in filter(may_round_input, all_nodes(graph)):
         next(each for each in node.attribute if each.name == "accuracy_level").i = 0
 
@@ -27,6 +29,16 @@ def make_products_exact(graph: onnx.GraphProto, types: Mapping[str, int]) -> Non
 def may_round_input(node: onnx.NodeProto) -> bool:
     levels = (each.i for each in node.attribute if each.name == "accuracy_level")
     return node.op_type == "MatMulNBits" and next(levels, 0) == _INT8_LEVEL
+
+
+def _unrounded(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    if node.op_type != "QMoE":
+        return [node]
+    settings, before = {each.name: each.i for each in node.attribute}, Nodes(f"{node.output[0]}.scales")
+    if settings.get("accuracy_level") == _INT8_LEVEL or settings.get("expert_weight_bits") == 8:
+        for places in filter(lambda each: operand_at(node.input, each.scales), PROJECTIONS["QMoE"]):
+            node.input[places.scales] = before.op("Identity", node.input[places.scales])
+    return [*before, node]
 
 
 def may_saturate(node: onnx.NodeProto, types: Mapping[str, int]) -> bool:
