@@ -52,6 +52,18 @@ DECODERS: dict[str, tuple[str, dict[str, Any]]] = {
         _sizes(1024, 3584, 8, 2, *[_LINEAR] * 3, _FULL)
         | {"head_dim": 256, "linear_num_value_heads": 16, "rope_parameters": _QWEN_POSITIONS},
     ),
+    # gpt-oss 20B, with 8 of its 32 experts
+    "gpt-oss": ("GptOssForCausalLM", _sizes(2880, 2880, 64, 8, _SLIDING, _FULL) | {"num_local_experts": 8}),
+    # LFM2 8B-A1B
+    "lfm2-moe": (
+        "Lfm2MoeForCausalLM",
+        _sizes(2048, 7168, 32, 8, "conv", _FULL, "conv") | {"num_dense_layers": 1},
+    ),
+    # Qwen3.5 35B-A3B, with 64 of its 256 experts
+    "qwen3.5-moe": (
+        "Qwen3_5MoeForConditionalGeneration",
+        _sizes(2048, 512, 16, 2, _LINEAR, _FULL) | {"num_experts": 64, "rope_parameters": _QWEN_POSITIONS},
+    ),
 }
 """The class in transformers, and how the language model's config differs from the default."""
 
@@ -65,6 +77,15 @@ def _tokenizer() -> Any:
     return transformers.GPT2Tokenizer(vocabulary, [], chat_template=_CHAT, **special)
 
 
+def _add_mxfp4(experts: Any) -> None:
+    """For 4 bits, the builder reads gpt-oss's experts only in the form that they were published in."""
+    for name in ("gate_up_proj", "down_proj"):
+        count, depth, columns = getattr(experts, name).shape
+        blocks = torch.randint(256, (count, columns, depth // 32, 16), dtype=torch.uint8)
+        experts.register_buffer(f"{name}_blocks", blocks)
+        experts.register_buffer(f"{name}_scales", torch.full_like(blocks[..., 0], 120))
+
+
 def write_checkpoint(name: str, folder: Path, changes: dict[str, Any]) -> None:
     architecture, settings = DECODERS[name]
     kind = getattr(transformers, architecture)
@@ -75,9 +96,11 @@ def write_checkpoint(name: str, folder: Path, changes: dict[str, Any]) -> None:
         settings = {"text_config": settings, "vision_config": _SMALL_VISION}
     torch.manual_seed(0)
     model = kind(kind.config_class(**settings))
-    for weight in model.parameters():
-        if weight.ndim == 1:  # Gains and biases all start out equal.
-            weight.data += 0.1 * torch.randn_like(weight)
+    for key, weight in model.state_dict().items():
+        if weight.ndim == 1 or key.endswith("bias"):  # Gains and biases all start out equal.
+            weight += 0.1 * torch.randn_like(weight)
+    for layer in model.model.layers if model.config.model_type == "gpt_oss" else ():
+        _add_mxfp4(layer.mlp.experts)
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
 
