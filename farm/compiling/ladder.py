@@ -112,12 +112,12 @@ class Ladder:
             own, stand_in = await asyncio.gather(
                 self._compile(target, recipe, check=False), self._stand_in(self.context.host, recipe)
             )
-            return _vouched(own, stand_in)
+            return _vouched(own, stand_in, target)
         own = await self._compile(target, recipe, check=check)
         if own.tried.verdict and own.tried.verdict.cannot_run:
             is_host = target.flags == self.context.host.flags
             return _vouched(
-                own, await self._stand_in(baseline_target() if is_host else self.context.host, recipe)
+                own, await self._stand_in(baseline_target() if is_host else self.context.host, recipe), target
             )
         return own
 
@@ -161,7 +161,7 @@ class Ladder:
         )
 
 
-def _vouched(own: LadderResult, stand_in: LadderResult | None) -> LadderResult:
+def _vouched(own: LadderResult, stand_in: LadderResult | None, target: Target) -> LadderResult:
     """Most wrong answers come from the lowering and from the flags, which the two builds share.
 
     Code that nothing vouches for is treated as wrong: it gets the next rung, and then it is split.
@@ -174,6 +174,10 @@ def _vouched(own: LadderResult, stand_in: LadderResult | None) -> LadderResult:
     verdict = stand_in.tried.verdict if own.tried.code else None
     if verdict and verdict.cannot_run:
         verdict = Verdict(unchecked=verdict.unchecked)
+    if (
+        verdict and target.driver == "vulkan"
+    ):  # IREE's runtime refuses to give a kernel an empty tensor there.
+        verdict = verdict.model_copy(update={"handles_empty": False})
     if fault := stand_in.tried.failure:
         message = f"in a build for this machine's CPU: {fault.message}"
         verdict = Verdict(failure=fault.model_copy(update={"message": message}))

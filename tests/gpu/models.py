@@ -32,7 +32,7 @@ _ENCODER_WEIGHTS = {"table": (100, 64), "gain": (64,), "bias": (64,), "w1": (64,
 _ENCODER_WEIGHTS |= dict.fromkeys(("wq", "wk", "wv"), (64, 64))
 _CONVOLUTIONS = """g (float[2,3,12,12] x) => (float[2,10] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, w1)  b = Relu(a)  c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
-    d = Conv<pads = [1, 1, 1, 1]>(c, w2)  e = Add(c, d)
+    d = Conv<pads = [1, 1, 1, 1], group = 8>(c, w2)  e = Add(c, d)
     f = GlobalAveragePool(e)  flat = Flatten(f)  y = Gemm(flat, w3)
 }"""
 _HALVES = "g (float16[64,128] x) => (float16[64,64] y) { p = MatMul(x, w)  y = Relu(p) }"
@@ -71,7 +71,7 @@ def model_cases(*, with_float16):
         _case("decoder_of_any_length", _decoder(), [(ids(1, 1),), (ids(2, 19),)]),
         _case(
             "convolutions",
-            weighted(_CONVOLUTIONS, w1=(8, 3, 3, 3), w2=(8, 8, 3, 3), w3=(8, 10)),
+            weighted(_CONVOLUTIONS, w1=(8, 3, 3, 3), w2=(8, 1, 3, 3), w3=(8, 10)),
             [(floats(2, 3, 12, 12),)],
         ),
         _case("control", weighted(_CONTROL, w=(16, 16)), turns),

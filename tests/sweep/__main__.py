@@ -1,6 +1,6 @@
 """Compares each compiled op with onnxruntime on the values that ops are weak on.
 
-python -m tests.sweep [--op Sin,Cos] [--sample 200] [--fallbacks]
+python -m tests.sweep [--op Sin,Cos] [--sample 200] [--fallbacks] [--target vulkan]
 """
 
 import argparse
@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--fallbacks", action="store_true", help="also list the cases that are not compiled")
     parser.add_argument("--without-kernels", dest="kernels", action="store_false", help="only IREE's code")
+    parser.add_argument("--target", default="host", help="one that this machine can run")
     parser.add_argument("--keep", type=Path, default=Path("build/sweep"), help="where compiled code is kept")
     arguments = parser.parse_args()
 
@@ -30,7 +31,8 @@ def main():
     if arguments.sample:
         cases = random.Random(arguments.seed).sample(cases, min(arguments.sample, len(cases)))
     counts, limits = Counter(), Counter()
-    for outcome in sweep(cases, arguments.keep, by_op=not arguments.sample, kernels=arguments.kernels):
+    how = {"by_op": not arguments.sample, "kernels": arguments.kernels, "target": arguments.target}
+    for outcome in sweep(cases, arguments.keep, **how):
         counts[outcome.status] += 1
         limits.update(outcome.limits)
         if outcome.status == "wrong" or (arguments.fallbacks and outcome.status in ("refused", "rejected")):

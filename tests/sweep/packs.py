@@ -7,7 +7,6 @@ import re
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from functools import cache
 
 import numpy as np
 import onnx
@@ -22,9 +21,10 @@ from passes.shapes import ShapeAnalysis
 from passes.shards import encapsulate
 from tests.sweep.running import run_module
 from workers.inference import open_shard
-from workers.iree_backend.compile import subnormals
+from workers.iree_backend.compile import spirv, subnormals
 from workers.iree_backend.compile.recipes import ladder
 from workers.iree_backend.lower import lower
+from workers.iree_backend.mlir.locations import nodes_at
 from workers.iree_backend.mlir.tools import stock_compiler
 from workers.iree_backend.stages.refusing import refusal
 from workers.version import installed
@@ -44,17 +44,6 @@ class NoKernelError(Exception):
 
 class RunError(Exception):
     """The lowering raised, or the code failed or crashed on valid inputs."""
-
-
-@cache
-def host():
-    return resolve_target("host")
-
-
-def rungs(models, *, kernels):
-    """What a build tries, in its order."""
-    ops = {node.op_type for model in models for node in model.graph.node}
-    return [each for each in ladder(host(), ops, data_tiling=True, extra=()) if kernels or not each.kernels]
 
 
 def prepared(case):
@@ -103,11 +92,15 @@ def _origin(value):
     return int(number), name
 
 
+def _cases_at(nodes, use):
+    return [_origin(use.nodes[int(number)].outputs[0])[0] for number in nodes]
+
+
 class Bench:
     """`folder` keeps the compiler's answers, by the MLIR and the flags."""
 
-    def __init__(self, folder):
-        self._folder, self._process = folder, None
+    def __init__(self, folder, target):
+        self._folder, self._target, self._process = folder, resolve_target(target), None
         folder.mkdir(parents=True, exist_ok=True)
 
     def close(self):
@@ -115,18 +108,24 @@ class Bench:
             self._process.shutdown()
         self._process = None
 
+    def rungs(self, models, *, kernels):
+        """What a build tries, in its order."""
+        ops = {node.op_type for model in models for node in model.graph.node}
+        recipes = ladder(self._target, ops, data_tiling=True, extra=())
+        return [each for each in recipes if kernels or not each.kernels]
+
     def results(self, cases, models, expected, rung):
         """For each case and run, the outputs."""
         model = _merged(models)
         (use,) = encapsulate(model, ShapeAnalysis(model), [list(model.graph)])
         try:
-            lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), rung, host())
+            lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), rung, self._target)
             mlir = lowered.to_mlir()
         except NotImplementedError as error:
             raise (NoKernelError if rung.kernels else NotCompiledError)(str(error)) from error
         except Exception as error:
             raise RunError(f"it could not be lowered: {error!r}") from error
-        module = self._compiled(mlir, subnormals.kept(host(), (*host().flags, *rung.flags)), use)
+        module = self._compiled(mlir, subnormals.kept(self._target, (*self._target.flags, *rung.flags)), use)
         inputs, outputs = list(map(_origin, use.inputs)), list(map(_origin, use.outputs))
         runs = [
             [cases[number].runs[run % len(cases[number].runs)][name] for number, name in inputs]
@@ -135,7 +134,9 @@ class Bench:
         types = [expected[number][0][cases[number].outputs.index(name)].dtype for number, name in outputs]
         weights = [value.const_value.numpy() for value in use.parameters]
         complaints = lowered.complaints
-        results = self._run(module, weights, runs, [*types, *[np.dtype(np.int64)] * bool(complaints)])
+        results = self._run(
+            self._target.driver, module, weights, runs, [*types, *[np.dtype(np.int64)] * bool(complaints)]
+        )
         for report in (run.pop() for run in results if complaints):
             if report[0]:
                 raise RunError(f"a guard refused valid inputs: {complaints[report[0] - 1]}, {report[1:]}")
@@ -146,6 +147,17 @@ class Bench:
         ]
 
     def _compiled(self, mlir, flags, use):
+        """For Vulkan, in two halves as in a build."""
+        if self._target.driver != "vulkan":
+            return self._through_iree(mlir, flags, use)
+        paused = self._through_iree(mlir, (*flags, spirv.PAUSING, "--emit-mlir-bytecode"), use)
+        try:
+            mended = spirv.mended(paused.read_bytes())
+        except NotImplementedError as error:
+            raise NotCompiledError(str(error), _cases_at(nodes_at(str(error)), use)) from error
+        return self._through_iree(mended, (*flags, spirv.RESUMING), use)
+
+    def _through_iree(self, mlir, flags, use):
         key = hashlib.sha256(
             repr((installed("iree-base-compiler"), flags, subnormals.files(flags), mlir)).encode()
         ).hexdigest()
@@ -166,7 +178,7 @@ class Bench:
         if module.exists():
             return module
         text = errors.read_text(errors="replace")
-        blamed = (_origin(use.nodes[int(number)].outputs[0])[0] for number in _BLAMED.findall(text))
+        blamed = _cases_at(_BLAMED.findall(text), use)
         first = next((line for line in text.splitlines() if "error" in line), text[:200])
         raise NotCompiledError(first.partition("error: ")[2][:200] or first[:200], blamed)
 

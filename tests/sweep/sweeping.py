@@ -6,7 +6,7 @@ from typing import Literal
 
 from tests.sweep.case import Case
 from tests.sweep.judging import expected_of, judge
-from tests.sweep.packs import Bench, NoKernelError, NotCompiledError, RunError, prepared, rungs
+from tests.sweep.packs import Bench, NoKernelError, NotCompiledError, RunError, prepared
 
 PACK = 40
 
@@ -20,12 +20,12 @@ class Outcome:
     limits: frozenset = frozenset()
 
 
-def sweep(cases, folder, *, by_op=False, kernels=True):
+def sweep(cases, folder, *, by_op=False, kernels=True, target="host"):
     """Yields an outcome for each case. With `by_op`, a change to one op leaves the others' packs as they were."""
     groups = defaultdict(list)
     for case in cases:
         groups[case.op if by_op else "", case.opset].append(case)
-    bench = Bench(folder)
+    bench = Bench(folder, target)
     try:
         for group in groups.values():
             ready = []
@@ -45,7 +45,7 @@ def sweep(cases, folder, *, by_op=False, kernels=True):
 def _settled(bench, pack, kernels):
     cases, models, expected = zip(*pack, strict=True)
     failures = []
-    for rung in rungs(models, kernels=kernels):
+    for rung in bench.rungs(models, kernels=kernels):
         try:
             results = bench.results(cases, models, expected, rung)
         except NoKernelError:

@@ -31,7 +31,9 @@ class CompileStep:
     def run(self) -> Code | Failure:
         request, start = self.request, time.perf_counter()
         self._require_toolchain_of_key()
-        compiler = Compiler(self.sandbox, self.runner, self.threads, request.compiler)
+        compiler = Compiler(
+            self.sandbox, self.runner, self.threads, request.compiler, request.target.driver == "vulkan"
+        )
         outcome = self._lower()
         if isinstance(outcome, Failure):
             return with_reproducer(request, outcome, "")
@@ -42,6 +44,7 @@ class CompileStep:
         built, self.compiler_times = compiler.build(
             mlir, _flags(request), f"s{request.key[:16]}", all_kernels=lowered.is_all_kernels
         )
+        mlir = compiler.mended or mlir
         if isinstance(built, Failure):
             return with_reproducer(request, self._after_control(compiler, built), mlir)
         _proven.add(self._setup)

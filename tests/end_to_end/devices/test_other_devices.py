@@ -1,8 +1,10 @@
 """Code for other devices, run on stand-ins: aarch64 under qemu-user, and Vulkan on Mesa's software driver."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import farm
 from farm.model.source import Source
 from tests.harness.building import MINILM, command
-from tests.harness.emulation import arm_run_module, software_vulkan
+from tests.harness.emulation import NO_GPU, arm_run_module, software_vulkan
 from tests.harness.stock import assert_stock_agrees
 
 pytestmark = pytest.mark.slow
@@ -92,13 +94,40 @@ def test_vulkan_with_odd_sizes_of_bools_and_a_fallback_between_clusters(shop, me
         y = Softmax(turned)
     }"""
     built = shop.build(text, targets="vulkan", variants=[{"n": 5}, {}], options={"opt_out": ["Neg"]})
-    # IREE reads an input's bytes in whole words, and Mesa gives 0 for the last word of 15. The check must see that.
-    assert [sorted(each.op for each in v.fallbacks) for v in built.report.jobs[0].variants] == [
-        ["Neg", "Where"]
-    ] * 2
+    assert [[each.op for each in v.fallbacks] for v in built.report.jobs[0].variants] == [["Neg"]] * 2
     verified = command("verify", built.bundle)
     assert verified.returncode == 0, verified.stdout + verified.stderr
     assert verified.stdout.count("agrees") == 2
+
+
+def built_with_no_gpu(lab, text, target):
+    lab.prelude = f"import os\nos.environ.update({NO_GPU!r})"
+    with mock.patch.dict(os.environ, NO_GPU):
+        built = lab.build(text, targets=[target])
+    assert {shard.check for shard in built.variant.shards} == {"passed_on_host"}
+    return built
+
+
+def test_vulkan_code_that_was_built_with_no_gpu_is_given_no_empty_tensor(lab, mesa, tmp_path):
+    built = built_with_no_gpu(lab, "g (float[n,3] x) => (float[n,3] y) { y = Neg(x) }", "vulkan")
+    np.savez(tmp_path / "in.npz", x=np.zeros((0, 3), np.float32))
+    ran = command("run", built.bundle, "--input", tmp_path / "in.npz", "--output", tmp_path / "out.npz")
+    assert ran.returncode == 0, ran.stderr
+    assert np.load(tmp_path / "out.npz")["y"].shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("target", "reasons"), [("vulkan", ()), ("vulkan-baseline", ("float16", "whole words"))]
+)
+def test_vulkan_code_that_was_built_with_no_gpu_is_right_on_one(lab, mesa, target, reasons):
+    text = """g (float16[1,3,7,7] x, float[3,1,3,3] w, bool[3,5,5] keep) => (float[1,3,5,5] y) <float zero = {0}> {
+        wide = Cast<to = 1>(x)  c = Conv<group = 3>(wide, w)  y = Where(keep, c, zero)
+    }"""
+    built = built_with_no_gpu(lab, text, target)
+    for fallback, reason in zip(built.variant.fallbacks, reasons, strict=True):
+        assert reason in fallback.reason
+    verified = command("verify", built.bundle)
+    assert verified.returncode == 0 and "agrees" in verified.stdout, verified.stdout + verified.stderr
 
 
 def test_results_stay_on_a_vulkan_device_and_are_fed_back(shop, mesa):

@@ -10,7 +10,7 @@ from farm_runtime.records import Record
 from passes.runner import PassRunner
 from workers.host.isolation import Ended, Sandbox
 from workers.host.lifetime import guarded_folder
-from workers.iree_backend.compile import front_end, kernel_origins, subnormals
+from workers.iree_backend.compile import front_end, kernel_origins, spirv, subnormals
 from workers.iree_backend.link.piece.relocate import ShardModule
 from workers.iree_backend.mlir.tools import stock_compiler
 from workers.messages.results import Failure, Kernel, Piece, SetupError
@@ -27,6 +27,7 @@ func.func @main(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32> {
 }
 """
 """A program that any working compiler takes."""
+_TO_VM = "--compile-to=vm"
 _VERIFY_ONCE = "--verify=false"
 """The input and the output are still verified as they are parsed, but not the whole module after each pass."""
 
@@ -43,6 +44,9 @@ class Compiler:
     runner: PassRunner
     threads: int
     executable: str | None = None
+    is_for_vulkan: bool = False
+    mended: str = ""
+    """For Vulkan, what `build` made of the shard's MLIR halfway, and went on from."""
 
     def to_mlir(self, importing: Callable[[], str]) -> str | Failure:
         with self.runner.running("import_to_mlir"):
@@ -58,7 +62,10 @@ class Compiler:
         """Also returns the seconds of IREE's own passes."""
         with guarded_folder() as folder:
             with self.runner.running("iree_compile"):
-                ended = self._compile(mlir, flags, folder, all_kernels=all_kernels)
+                until = spirv.PAUSING if self.is_for_vulkan else _TO_VM
+                ended = self._compile(mlir, (*flags, until), folder, all_kernels=all_kernels)
+                if self.is_for_vulkan and not ended.trouble:
+                    ended = self._mend_and_resume(ended, flags, folder)
             if ended.trouble:
                 return _failure(ended), {}
             with self.runner.running("relocate"):
@@ -77,14 +84,14 @@ class Compiler:
         Raises SetupError if it does not and the stock one does, and OSError if neither works on this machine.
         """
         with self.runner.running("control_compile"), guarded_folder() as folder:
-            ended = self._run(self.executable, _CONTROL, (*target_flags, *user_flags), folder)
+            ended = self._run(self.executable, _CONTROL, (*target_flags, *user_flags, _TO_VM), folder)
             if not ended.trouble:
                 return None
             failure = _failure(ended)
             if failure.owner == "machine":
                 return failure
             chosen = {"compiler": self.executable, "compiler_flags": " ".join(user_flags)}
-            if not any(chosen.values()) or self._run(None, _CONTROL, target_flags, folder).trouble:
+            if not any(chosen.values()) or self._run(None, _CONTROL, (*target_flags, _TO_VM), folder).trouble:
                 raise OSError(f"its iree-compile can compile nothing: {failure.message}")
         options = " and ".join(f'{name}="{value}"' for name, value in chosen.items() if value)
         raise SetupError(f"nothing can be compiled with {options}: {failure.message}")
@@ -104,14 +111,21 @@ class Compiler:
                 return ended
         return self._run(self.executable, mlir.encode(), flags, folder)
 
+    def _mend_and_resume(self, paused: Ended, flags: tuple[str, ...], folder: str) -> Ended:
+        ended = self.sandbox.call(lambda: spirv.mended(paused.value).encode(), _is_from_iree)
+        if not ended.trouble:
+            self.mended = ended.value.decode()
+            ended = self._run(self.executable, ended.value, (*flags, spirv.RESUMING, _TO_VM), folder)
+        return ended if ended.trouble else replace(ended, output=paused.output + ended.output)
+
     def _run(self, executable: str | None, mlir: bytes, flags: tuple[str, ...], folder: str) -> Ended:
-        """Its value is the module in IREE's VM dialect."""
+        """Its value is the module as MLIR's bytecode, at the stage that `flags` name."""
         Path(folder, "shard.mlir").write_bytes(mlir)
         for name, content in subnormals.files(flags).items():
             Path(folder, name).write_bytes(content)
         command = [
             *(executable or stock_compiler(), "shard.mlir", *kernel_origins.FLAGS, *flags),
-            *("--compile-to=vm", "--emit-mlir-bytecode", "-o", "shard.vm"),
+            *("--emit-mlir-bytecode", "-o", "shard.vm"),
             *("--mlir-timing", "--mlir-timing-display=tree", "--mlir-print-op-on-diagnostic=false"),
             *(["--mlir-disable-threading"] if self.threads == 1 else []),
         ]

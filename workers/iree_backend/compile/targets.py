@@ -53,14 +53,14 @@ _UNKNOWN_TO_IREE = {
         "iree.encoding.resolver = #iree_gpu.gpu_encoding_resolver<>",
         'ukernels = "none"',
     ),
-    # IREE's baseline, plus the 64-bit integers that every ONNX model's ids and masks are.
+    # IREE's baseline, plus the types of ONNX models' ids, masks and weights. A kernel asks only for those that it uses.
     "vulkan": _device(
         "vulkan",
         '"vulkan-spirv", "vulkan-spirv-fb"',
         _VULKAN_BASELINE,
         "spirv:v1.3,cap:Shader",
-        "compute = fp32|int64|int32, storage = b64|b32, subgroup = none, subgroup_size_choices = [64],"
-        " max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128,"
+        "compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = none,"
+        " subgroup_size_choices = [64], max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128,"
         " max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]",
     ),
 }

@@ -7,13 +7,14 @@ from collections import Counter
 import onnx_ir as ir
 import pytest
 
+from farm.targets import resolve_target
 from passes.folding import fold_shapes
 from passes.runner import PassRunner
 from passes.shards import encapsulate
 from tests.harness.building import parse
 from tests.sweep.cases import all_cases
 from tests.sweep.judging import expected_of
-from tests.sweep.packs import host, prepared
+from tests.sweep.packs import prepared
 from tests.workers.iree_backend.kernels.cases import FAMILIES, Cases
 from workers.host.isolation import Sandbox
 from workers.inference import open_shard
@@ -34,9 +35,9 @@ def imported(proto, ops=()):
     """The MLIR of the first recipe for `ops`, its flags, and whether it is all kernels."""
     model = ir.serde.deserialize_model(proto)
     (use,) = encapsulate(model, fold_shapes(model), [list(model.graph)])
-    recipe = ladder(host(), ops, data_tiling=True, extra=())[0]
-    lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, host())
-    flags = (*host().flags, *recipe.flags)
+    recipe = ladder(resolve_target("host"), ops, data_tiling=True, extra=())[0]
+    lowered = lower(use.shard, open_shard(use.shard)[0], PassRunner(), recipe, resolve_target("host"))
+    flags = (*resolve_target("host").flags, *recipe.flags)
     return lowered.to_mlir(), flags, lowered.is_all_kernels
 
 
@@ -87,7 +88,7 @@ def test_a_refusal_is_the_compilers_own(op):
 def tidied(module):
     """As the compiler's next passes see it, but for the order of its constants."""
     command = [stock_compiler(), "-", "--compile-to=preprocessing", "--mlir-disable-threading"]
-    flags = ["--iree-input-demote-f64-to-f32=false", *host().flags]
+    flags = ["--iree-input-demote-f64-to-f32=false", *resolve_target("host").flags]
     done = subprocess.run([*command, *flags], input=module, capture_output=True)
     lines = done.stdout.splitlines()
     return done.returncode, sorted(lines, key=lambda line: line if b" = arith.constant " in line else b"")

@@ -1,4 +1,4 @@
-"""Reads and makes operations of IREE's VM dialect, through MLIR's generic bindings."""
+"""Reads and makes operations, mostly of IREE's VM dialect, through MLIR's generic bindings."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +14,14 @@ DISPATCH = "hal.command_buffer.dispatch"
 
 def children(op: mlir.Operation) -> list[mlir.Operation]:
     return [child.operation for block in op.regions[0].blocks for child in block.operations]
+
+
+def nested(op: mlir.Operation, name: str = "") -> Iterator[mlir.Operation]:
+    """At any depth, and all of them if no name is given."""
+    for child in (each.operation for region in op.regions for block in region for each in block):
+        if name in ("", child.name):
+            yield child
+        yield from nested(child, name)
 
 
 def calls_in(function: mlir.Operation) -> Iterator[tuple[str, mlir.Operation]]:
