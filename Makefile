@@ -32,7 +32,7 @@ CUDA ?= cuda-sm_80
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
 .PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
 .PHONY: test-bad-calls test-ray test-earlier-ray bench-running bench-precision bench-building bench-passes bench-scaling
-.PHONY: test-cuda test-cuda-build test-cuda-run test-vulkan
+.PHONY: test-cuda test-cuda-build test-cuda-run test-vulkan bench-architectures
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -140,6 +140,13 @@ bench-running: $(VENV)/.installed models $(DECODERS)
 bench-precision: $(VENV)/.installed $(PRETRAINED) $(MODELS)/samples/.written
 	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python -m benchmarks.precision --models $(MODELS)
+
+# It goes on where it stopped. Remove build/architectures to measure afresh.
+bench-architectures: $(VENV)/.installed $(EXPORT_VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps openvino
+	$(EXPORT_VENV)/bin/pip install --quiet timm
+	$(EXPORT_VENV)/bin/python -m benchmarks.architectures.export -o $(MODELS)/architectures
+	$(BIN)/python -m benchmarks.architectures build time --models $(MODELS)/architectures
 
 bench-building: $(VENV)/.installed models
 	$(BIN)/python -m benchmarks cold changes batch lengths footprint --models $(MODELS) --chart docs/reference/depth.svg

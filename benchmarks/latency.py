@@ -104,16 +104,22 @@ def _phonemes() -> Feeds:
 
 def _measured(name: str, bundle: Path, model: Path, feeds: Feeds) -> Latency:
     verdict = "agrees" if farm.verify(bundle, inputs=feeds).ok else "**differs**"
+    return Latency(name, verdict, beside_peers(bundle, model, feeds, list(PEERS), _SECONDS_OF_A_MODEL))
+
+
+def beside_peers(
+    bundle: Path, model: Path, feeds: Feeds, peers: Sequence[str], seconds: float
+) -> dict[str, Samples]:
     session = farm.load(bundle)
     runners: dict[str, Runner] = {"farm": lambda: session.run(None, feeds)}
-    for peer, start in PEERS.items():
+    for peer in peers:
         try:
-            runners[peer] = start(model, feeds)
+            runners[peer] = PEERS[peer](model, feeds)
             runners[peer]()
         except (ImportError, RuntimeError) as error:
             runners.pop(peer, None)
-            print(f"{peer} did not run {name}: {str(error)[:300]}", file=sys.stderr)
-    return Latency(name, verdict, take_turns(runners))
+            print(f"{peer} did not run {model.name}: {str(error)[:300]}", file=sys.stderr)
+    return take_turns(runners, seconds)
 
 
 def _onnxruntime(model: Path, feeds: Feeds) -> Runner:
@@ -140,12 +146,12 @@ def openvino_request(model: Path, feeds: Feeds) -> Any:
 PEERS = {"onnxruntime": _onnxruntime, "OpenVINO": _openvino}
 
 
-def take_turns(runners: Mapping[str, Runner]) -> dict[str, Samples]:
+def take_turns(runners: Mapping[str, Runner], seconds: float = _SECONDS_OF_A_MODEL) -> dict[str, Samples]:
     """A short call gets one more before it, which wakes the threads and refills the CPU's caches."""
     first = next(iter(runners))
     calls = int(_SECONDS_OF_A_TURN / min(timeit.repeat(runners[first], number=1, repeat=2)))
     medians: dict[str, list[float]] = {label: [] for label in runners}
-    order, end = random.Random(0), time.perf_counter() + _SECONDS_OF_A_MODEL
+    order, end = random.Random(0), time.perf_counter() + seconds
     while len(medians[first]) < _LEAST_ROUNDS or time.perf_counter() < end:
         for label in order.sample(list(runners), len(runners)):
             time.sleep(_SPINNING_SECONDS)
