@@ -21,15 +21,16 @@ _PER_CROSSING = 0.03
 
 
 def at_routers(flow: Dataflow, nodes: list[int]) -> list[list[int]]:
-    """Starts a piece at each mixture of experts, and at any TopK that may choose for one.
+    """Makes each mixture of experts a piece of its own, and starts one at any TopK that may choose for it.
 
     Right code may round a near tie of scores the other way, and then takes another expert. With the scores as
     a shard's input, its check has the same on both sides, and need make no allowance for that.
     """
-    starts = {node for node in nodes if record_of(flow.nodes[node]).has(Trait.ROUTES)}
-    if not starts:
+    mixtures = {node for node in nodes if record_of(flow.nodes[node]).has(Trait.ROUTES)}
+    if not mixtures:
         return [nodes]
-    starts |= {node for node in nodes if flow.nodes[node].op_type == "TopK" and node < max(starts)}
+    starts = mixtures | {after for node, after in itertools.pairwise(nodes) if node in mixtures}
+    starts |= {node for node in nodes if flow.nodes[node].op_type == "TopK" and node < max(mixtures)}
     numbers = dict(zip(nodes, itertools.accumulate(node in starts for node in nodes), strict=True))
     pieces: dict[int, list[int]] = {}
     for node in nodes:

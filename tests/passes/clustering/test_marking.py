@@ -273,3 +273,11 @@ def test_a_deep_graph_needs_no_deep_stack():
 def test_impossible_options_are_errors(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         ClusteringOptions(**options)
+
+
+def test_a_mixture_of_experts_stands_alone_and_its_scores_enter_from_outside():
+    body = """w = Constant<value = float16[2,2,2] {0, 0, 0, 0, 0, 0, 0, 0}>()  one = Constant<value_ints = [1]>()
+        a = Relu(x)  b = Sigmoid(a)  c, i = TopK(b, one)  s = ScatterElements<axis = 1>(b, i, c)
+        up = Cast<to = 1>(w)  m = com.microsoft.MoE(a, s, up, "", up)  n = Add(m, x)  y, j = TopK(n, one)"""
+    clusters = mark(graph(body, opsets='"" : 18, "com.microsoft" : 1'))
+    assert compiled(clusters) == ["a b", "c one s", "m up w", "n y"]
