@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import transformers
 
-VOCABULARY = 4096
-"""A real one would hide the few layers behind the last product."""
+VOCABULARY = 4000
+"""A real one would hide the few layers behind the last product. The builder takes any layer this wide for that."""
 _CONTEXT = 8192
 _END = "<|end|>"
 _CHAT = "{% for message in messages %}{{ message.role }}: {{ message.content }}" + _END + "{% endfor %}"
