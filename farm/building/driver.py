@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import errno
-import gc
 import time
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from farm.building.away.placing import Placing
 from farm.building.guarded_listener import GuardedListener
 from farm.building.job.auto import require_searchable
 from farm.building.job.failures import first_of
+from farm.building.job.garbage import collecting_seldom
 from farm.building.job.job_build import JobBuild
 from farm.cache import Cache
 from farm.compiling.driver_context import DriverContext
@@ -31,8 +31,6 @@ from farm.stores.address import Address, no_temporary_room
 from farm_runtime.errors import FarmError, UsageError
 from workers.messages.results import SetupError
 from workers.version import __version__
-
-_OBJECTS_PER_COLLECTION = 200_000
 
 Action = Callable[[JobBuild, Placing], Awaitable[None]]
 _Work = Callable[[JobBuild], Awaitable[None]]
@@ -191,18 +189,7 @@ class Driver:
         return f"internal error ({type(error).__name__}: {error}); --verbose shows where"
 
 
-@contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Graphs and plans are many objects that stay alive for a while, and by default each is scanned over and over."""
-    usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_PER_COLLECTION), *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_collecting_seldom()
+@collecting_seldom()
 def _wait_for(running: Awaitable[Report]) -> Report:
     reports = []
 

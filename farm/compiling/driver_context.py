@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from farm.cache import Cache
+from farm.compiling import keys
 from farm.compiling.context import LEAST_IN_FLIGHT, PASS_OF_STEP, BuildContext, Errand, ShardWork
 from farm.compiling.in_flight import InFlight
 from farm.compiling.memo import Memo
@@ -33,7 +34,7 @@ _KEPT_ERRANDS = 4
 _WRITES_AT_ONCE = 4
 
 
-class NotCachedError(Exception):
+class _NotCachedError(Exception):
     """A job was left on the driver only for the case that its plans are cached."""
 
 
@@ -44,13 +45,14 @@ class DriverContext(BuildContext):
         self.abilities = Abilities(dispatcher)
         self.jobs = InFlight(lambda: max(LEAST_IN_FLIGHT, min(dispatcher.jobs_wanted, self.most_in_flight())))
         dispatcher.on_hunger += [self.jobs.look_again, self.variants.look_again]
-        self.may_plan = True
+        self._may_plan = True
         # Graph passes hold the GIL, so a second thread would only make the first job late.
         self._planner = PlannerThread()
         # In the loop's own pool, a few long copies would hold up every look-up in the cache.
         self._writers = ThreadPoolExecutor(_WRITES_AT_ONCE, "writer")
         self._errands: Counter[str] = Counter()
         self._exporting = asyncio.Lock()
+        self._digests: dict[str, str] = {}
 
     @cached_property
     def host(self) -> Target:
@@ -62,6 +64,22 @@ class DriverContext(BuildContext):
 
         return Runner(self.memo, self.dispatcher, self.abilities, self.ledger, self.listener, self.compiling)
 
+    def digest_of(self, job: Job) -> str:
+        if job.name not in self._digests:
+            self._digests[job.name] = keys.job_digest(job, self.host)
+        return self._digests[job.name]
+
+    async def ends_from_cache(self, making: Awaitable[None]) -> bool:
+        """For a build's only job. It is given up at its first need to plan or to export."""
+        self._may_plan, has_ended = False, True
+        try:
+            await making
+        except* _NotCachedError:
+            has_ended = False
+        finally:
+            self._may_plan = True
+        return has_ended
+
     async def can_run(self, target: Target) -> bool:
         """`farm plan` joins no Ray, so it answers for this machine."""
         return await (self.abilities.runs_somewhere if self.compiling else self.abilities.runs_here)(target)
@@ -71,8 +89,8 @@ class DriverContext(BuildContext):
             with self.ledger.passes.timed(PASS_OF_STEP[step]):
                 pool = self._writers if step in ("copy", "write") else None
                 return await asyncio.get_running_loop().run_in_executor(pool, work)
-        if not self.may_plan:
-            raise NotCachedError
+        if not self._may_plan:
+            raise _NotCachedError
         if self.compiling:  # A graph is opened only when its plan is not cached, so shards may follow.
             self.dispatcher.prepare()
         return await self._planner.run(work)
@@ -82,8 +100,8 @@ class DriverContext(BuildContext):
         """A private Ray's slots are this machine's. Without those, exports take turns."""
         from workers.tasks.core_usage import Meter
 
-        if not self.may_plan:
-            raise NotCachedError
+        if not self._may_plan:
+            raise _NotCachedError
         if not (self.compiling and self.dispatcher.is_private):
             async with self._exporting:
                 yield 1

@@ -6,7 +6,6 @@ from farm.building.job.failures import first_of
 from farm.building.job.order import JobOrder, Made
 from farm.checkpoints.exporting import MissingExtraError
 from farm.compiling import keys
-from farm.manifest import Job
 from farm.model.access import Readers
 from farm.model.stamp import Stamp
 from farm.stores.address import StoreError
@@ -79,8 +78,8 @@ class Commission(Record):
     """It ran out of memory before, so each of its steps is to have the node to itself."""
 
 
-def digest_to_match(job: Job, host: Target) -> str:
-    return keys.job_digest(job, host) + keys.digest(repr(keys.measurer()))
+def digest_to_match(job_digest: str) -> str:
+    return job_digest + keys.digest(repr(keys.measurer()))
 
 
 class Outcome(Record):

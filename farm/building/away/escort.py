@@ -3,27 +3,23 @@
 import asyncio
 import contextlib
 import contextvars
-import os
 import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import msgpack
 
 from farm import events
 from farm.building.away.commission import (
-    CHUNK_BYTES,
     Commission,
-    LentModel,
     Outcome,
     Slot,
     Trouble,
-    UnfitWorkerError,
     digest_to_match,
 )
+from farm.building.away.courier import Courier
 from farm.building.away.read_ahead import ReadAhead
 from farm.building.job.desk import DriverDesk
 from farm.building.job.order import JobOrder
@@ -33,11 +29,6 @@ from farm.compiling.ledger import shard_id
 from farm.compiling.memo import noting_use
 from farm.compiling.shelf import Outwait
 from farm.dispatch.work import Work
-from farm.model.access import Readers
-from farm.model.source import Source
-from farm.model.stamp import Stamp
-from farm.output.staging import BUNDLE
-from farm.output.store import Upload
 from farm.reporting.report import CoreRecord
 from farm.scheduling import Node
 from farm_runtime.bundle.target import Target
@@ -53,11 +44,12 @@ class JobLostError(Exception):
 
 
 class Escort:
-    """Each method that starts with `on_` answers the calls with that verb."""
+    """Each method that starts with `on_` answers the calls with that verb. Those about files are the courier's."""
 
     def __init__(self, context: DriverContext, ahead: ReadAhead, desk: DriverDesk, order: JobOrder) -> None:
         self._ahead, self._first_read = ahead, list[Key]()
-        self._context, self._desk, self._order, self._job = context, desk, order, order.job
+        self._context, self._order, self._job = context, order, order.job
+        self._courier = Courier(order.job, desk, context.ledger)
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[Outcome] = self._loop.create_future()
         self._loan: asyncio.Future[None] = self._loop.create_future()
@@ -67,13 +59,13 @@ class Escort:
         self._claims: dict[int, tuple[contextlib.ExitStack, Outwait]] = {}
         self._unanswered: Counter[str] = Counter()
         self._unsent, self._is_urgent, self._is_alone = bytearray(), False, False
-        self._lent: set[str] = set()
         self.node: Node | None = None
 
     async def run(self, nodes: frozenset[str], *, wants_all: bool) -> Outcome:
         """On one of `nodes`, or on any if there are none."""
         context, job, lines = self._context, self._job, self._context.dispatcher.lines
-        files = await asyncio.to_thread(self._files)
+        # On the driver's own machine, downloads go to the user's cache of them.
+        files = await asyncio.to_thread(self._courier.offered, may_fetch=not context.dispatcher.is_private)
         line = outcome = None
         try:
             self._borrow("read", nodes, alone=wants_all)
@@ -81,7 +73,7 @@ class Escort:
             commission = Commission(
                 order=replace(self._order, job=replace(job, inputs=(), in_memory=None)),
                 host=context.host,
-                digest=digest_to_match(job, context.host),
+                digest=digest_to_match(context.digest_of(job)),
                 slot=slot,
                 wants_all=wants_all,
                 **files,
@@ -152,103 +144,6 @@ class Escort:
         await asyncio.shield(asyncio.gather(*self._writes))
         self._claims.pop(number)[0].close()
 
-    async def on_lend(self, is_reference: bool) -> bytes:
-        return (await asyncio.to_thread(self._lend_model, is_reference)).pack()
-
-    async def on_lend_data(self, is_reference: bool, location: str) -> list[bytes]:
-        def lend() -> tuple[Stamp, Stamp]:
-            source = self._model(is_reference)
-            return self._lend_file(source, source.data_file(location))
-
-        return [stamp.pack() for stamp in await asyncio.to_thread(lend)]
-
-    async def on_sample(self, number: int) -> bytes:
-        from farm.verifying.arrays import packed_arrays, read_arrays
-
-        packed = await asyncio.to_thread(lambda: packed_arrays(read_arrays(str(self._job.inputs[number]))))
-        self._context.ledger.relayed_bytes += len(packed)
-        return packed
-
-    async def on_get(self, path: str, offset: int) -> bytes:
-        def read() -> bytes:
-            with Path(path).open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), CHUNK_BYTES, offset)
-
-        if path not in self._lent:
-            raise UnfitWorkerError(f"it asked for {path}, which is not the job's")
-        self._context.ledger.relayed_bytes += len(chunk := await asyncio.to_thread(read))
-        return chunk
-
-    async def on_stage(self, readers: tuple[int, int]) -> list[str]:
-        """Its folder. For an upload, also its address and its proof."""
-        folder, staged = await self._desk.stage(Readers(*readers)), self._desk.staged
-        return list(
-            map(str, (folder, staged.address, staged.proof) if isinstance(staged, Upload) else [folder])
-        )
-
-    async def on_uploaded(self, sizes: dict[str, int]) -> None:
-        assert isinstance(self._desk.staged, Upload)
-        self._desk.staged.sizes = sizes
-
-    async def on_put(self, name: str, chunk: bytes) -> None:
-        def append(folder: Path) -> None:
-            with (folder / name).open("ab") as file:
-                file.write(chunk)
-
-        if not (self._desk.staged and BUNDLE.has_name(name)):
-            raise UnfitWorkerError(f"it sent {name}, which is no file of a bundle")
-        self._context.ledger.relayed_bytes += len(chunk)
-        await asyncio.to_thread(append, self._desk.staged.folder)
-
-    def _files(self) -> dict[str, Any]:
-        """On the driver's own machine, downloads go to the user's cache of them."""
-        may_fetch = not self._context.dispatcher.is_private
-        is_fetched = may_fetch and Source.is_fetched(self._job.model)
-        samples = tuple(map(self._lend_sample, self._job.inputs))
-        return {
-            "samples": samples,
-            "model": None if is_fetched else self._lend_model(False),
-            "may_fetch": may_fetch,
-        }
-
-    def _lend_sample(self, sample: Path | str | Mapping[str, object]) -> Stamp | str | bytes:
-        if isinstance(sample, str):
-            return sample
-        if isinstance(sample, Path):
-            return self._lend(sample)
-        from farm.verifying.arrays import packed_arrays
-
-        return packed_arrays(sample)
-
-    def _model(self, is_reference: bool) -> Source:
-        source = self._desk.reference if is_reference else self._desk.source
-        assert source is not None
-        return source
-
-    def _lend_model(self, is_reference: bool) -> LentModel:
-        source = self._model(is_reference)
-        file, origin = self._lend_file(source, source.path)
-        return LentModel(
-            name=source.name,
-            lasting_name=source.lasting_name,
-            is_on_hub=source.on_hub is not None,
-            readers=source.readers,
-            file=file,
-            origin=origin,
-            folder=None if source.on_hub or source.download else Stamp.of(source.path.resolve().parent),
-            files=source.files,
-        )
-
-    def _lend_file(self, source: Source, path: Path) -> tuple[Stamp, Stamp]:
-        """Its stamp, and its origin's."""
-        stamp = self._lend(path)
-        return stamp, source.stamp(path) if source.download else stamp
-
-    def _lend(self, path: Path) -> Stamp:
-        stamp = Stamp.of_model(path)
-        self._lent.add(stamp.path)
-        return stamp
-
     def _borrow(self, step: str, nodes: frozenset[str], *, alone: bool) -> None:
         async def slot(work: Work) -> Slot:
             done = await self._context.dispatcher.run(self._job.name, work)
@@ -275,7 +170,8 @@ class Escort:
     async def _answer(self, ticket: int | None, verb: str, arguments: list[Any]) -> None:
         trouble = value = None
         try:
-            value = await getattr(self, f"on_{verb}")(*arguments)
+            answer = getattr(self._courier, f"on_{verb}", None) or getattr(self, f"on_{verb}")
+            value = await answer(*arguments)
         except Exception as error:
             trouble = Trouble.of(error)
             if ticket is None and not self._ended.done():

@@ -8,7 +8,7 @@ from farm.building.away.read_ahead import ReadAhead
 from farm.building.job.desk import DriverDesk
 from farm.building.job.making import Making
 from farm.building.job.order import JobOrder, Made
-from farm.compiling.driver_context import DriverContext, NotCachedError
+from farm.compiling.driver_context import DriverContext
 from farm.dispatch.dispatcher import MAX_ATTEMPTS
 from farm.dispatch.work import NodesGoneError
 from farm.events import Notice
@@ -56,25 +56,24 @@ class Placing:
         if not job.options.share_weights:
             self._kept_private += 1
             return await self._follow([None], desk, order, made)
-        is_download = any(is_url(name) for name in (job.model, job.expect.reference) if name)
-        if self._jobs == 1 and not (order.is_timed or is_download) and await self._can_measure_here(order):
-            context.may_plan = False  # With nothing to compile, it is done before Ray has answered.
-            is_done = False
-            try:
-                if not self._dispatcher.is_started:
-                    await self._follow([None], desk, order, made)
-                    is_done = True
-            except* NotCachedError:
-                pass
-            finally:
-                context.may_plan = True
-            if is_done:
-                return None
+        if await self._is_done_before_ray(desk, order, made):
+            return None
         self._dispatcher.foresee(self._jobs - context.ledger.ended_jobs)
         try:
             return await self._follow(await self._route(order), desk, order, made)
         finally:
             self._dispatcher.foresee(self._jobs - context.ledger.ended_jobs - 1)
+
+    async def _is_done_before_ray(self, desk: DriverDesk, order: JobOrder, made: Made) -> bool:
+        """Tries a lone job on the driver. With nothing to compile, it is done before Ray has answered."""
+        is_download = any(is_url(name) for name in (order.job.model, order.job.expect.reference) if name)
+        return (
+            self._jobs == 1
+            and not (order.is_timed or is_download)
+            and await self._can_measure_here(order)
+            and not self._dispatcher.is_started
+            and await self._context.ends_from_cache(self._follow([None], desk, order, made))
+        )
 
     def _is_faster_on_workers(self, job: Job) -> bool:
         """On the driver's own machine, by what its first jobs have cost it. Workers only spread that over the cores."""

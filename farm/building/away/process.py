@@ -21,6 +21,7 @@ from farm.building.away.commission import Commission, Outcome, Trouble, UnfitWor
 from farm.building.away.scratch import scratch_of_job, sweep_scratch
 from farm.building.away.worker_context import WorkerContext
 from farm.building.away.worker_desk import WorkerDesk
+from farm.building.job.garbage import collecting_seldom
 from farm.building.job.making import Making
 from farm.building.job.order import Made
 from farm.compiling import keys
@@ -38,9 +39,9 @@ _LATE_IMPORTS = (
 )
 _READ_BYTES = 1 << 22
 _MEMORY_POLL_SECONDS = 0.2
-_OBJECTS_PER_COLLECTION = 200_000
 
 
+@collecting_seldom()
 def serve(door: socket.socket) -> None:
     _get_ready()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the jobs.
@@ -62,7 +63,6 @@ def _get_ready() -> None:
         record.model_rebuild(raise_errors=False)
     keys.measurer(), keys.PLANNER.digest
     gc.freeze()
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.enable()
 
 
@@ -114,7 +114,7 @@ async def _converse(line: socket.socket, scratch: Path) -> None:
 
 async def _work(caller: Caller, commission: Commission, scratch: Path) -> Outcome:
     job, made = commission.order.job, Made()
-    if digest_to_match(job, commission.host) != commission.digest:
+    if digest_to_match(keys.job_digest(job, commission.host)) != commission.digest:
         raise UnfitWorkerError(
             "its compile-farm, a library or a file that the options name is not the driver's"
         )

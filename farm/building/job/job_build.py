@@ -105,7 +105,8 @@ class JobBuild:
             order = replace(order, findings=kept.findings)
         is_same = (
             receipt is not None
-            and (kept.receipt, kept.settings) == (keys.digest(receipt.pack()), self._settings())
+            and (kept.receipt, kept.settings)
+            == (keys.digest(receipt.pack()), self.context.digest_of(self.job))
             and kept.model.holds_for(model)
             # Reading them keeps them from being pruned, and a cache that lacks one is filled again.
             and all(map(self.context.shelf.holds, kept.entries))
@@ -120,9 +121,6 @@ class JobBuild:
             model = name if Source.is_fetched(name) else Source.locate(name)
             return isinstance(model, Source | str) and measured.holds_for(model)
         return False
-
-    def _settings(self) -> str:
-        return keys.job_digest(self.job, self.context.host)
 
     async def _stands(self, kept: Kept, order: JobOrder) -> bool:
         """Not if there is anything to measure, or code that has never run and now could."""
@@ -182,7 +180,7 @@ class JobBuild:
         has_diagnostics = made.reproducers or self.job.options.dump_pass_ir
         kept = Kept(
             receipt=keys.digest(receipt.pack()),
-            settings="" if has_diagnostics else self._settings(),
+            settings="" if has_diagnostics else self.context.digest_of(self.job),
             model=made.model.model_copy(update={"files": files}),
             entries=tuple(sorted({*made.entries})),
             variants=made.variants,
