@@ -5,7 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from farm.api import DEFAULT_OUTPUT
-from farm.cli.flags import CacheFlag, Dims, Gates, Jobs, Json, Padding, Pins, Settings, Source, Targets
+from farm.cli.flags import (
+    CacheFlag,
+    Dims,
+    Gates,
+    Jobs,
+    Json,
+    Padding,
+    Pins,
+    Samples,
+    Settings,
+    Source,
+    Targets,
+)
 from farm.cli.streams import show, show_result, silence_libraries
 from farm_runtime.errors import UsageError
 
@@ -23,6 +35,7 @@ def build(
     settings: Settings = None,
     expect: Gates = None,
     padding: Padding = None,
+    inputs: Samples = None,
     job: Jobs = None,
     output: Annotated[
         str, Option("--output", "-o", metavar="DIR|URL", help="Where the bundles and the report go.")
@@ -56,7 +69,10 @@ def build(
         from farm.cli.summary import build_summary
         from farm.stores.address import place_of
 
-        jobs, place = _jobs(source, dim, pin, target, settings, expect, padding, job), place_of(output)
+        jobs, place = (
+            _jobs(source, dim, pin, target, settings, expect, padding, inputs, job),
+            place_of(output),
+        )
         with progress(quiet=quiet, live=not verbose) as listener:
             driver = Driver(
                 jobs,
@@ -81,6 +97,7 @@ def plan(
     settings: Settings = None,
     expect: Gates = None,
     padding: Padding = None,
+    inputs: Samples = None,
     job: Jobs = None,
     output: Annotated[str | None, Option("--output", "-o", metavar="DIR", help=_IGNORED)] = None,
     cache: CacheFlag = None,
@@ -92,7 +109,7 @@ def plan(
     from farm.cli.progress import progress
     from farm.cli.summary import plan_summary
 
-    jobs = _jobs(source, dim, pin, target, settings, expect, padding, job)
+    jobs = _jobs(source, dim, pin, target, settings, expect, padding, inputs, job)
     with progress(quiet=True) as listener:
         report = Driver(jobs, listener, cache=cache).plan()
     show_result(report, as_json, plan_summary(report, _tuned(jobs)))
@@ -148,6 +165,7 @@ def _jobs(
     settings: list[str] | None,
     gates: list[str] | None,
     padding: str | None,
+    inputs: list[str] | None,
     only: list[str] | None,
 ) -> tuple["Job", ...]:
     from farm.manifest import parse_dim_flags, parse_expect_flags, parse_pin_flags, parse_set_flags, read_jobs
@@ -162,6 +180,7 @@ def _jobs(
         options=options,
         expect=expect,
         padding=padding,
+        inputs=inputs or (),
         only=only or (),
     ).jobs
 

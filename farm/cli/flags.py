@@ -27,6 +27,15 @@ Gates = Annotated[
     list[str] | None,
     Option("--expect", metavar="KEY=VALUE", help="Set a gate, such as max_fallback_nodes=0."),
 ]
+Samples = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="IN.npz",
+        help="Sample inputs to verify on and for gates; repeat it for more.",
+    ),
+]
 Padding = Annotated[
     str | None, Option("--padding", metavar="INPUT", help="Skip the positions where this mask is 0.")
 ]

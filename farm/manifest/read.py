@@ -38,11 +38,12 @@ def read_jobs(
     options: Mapping[str, object] = {},
     expect: Mapping[str, object] = {},
     padding: str | None = None,
+    inputs: Sequence[str] = (),
     only: Sequence[str] = (),
     name: str | None = None,
 ) -> Batch:
     """`source` is a manifest, or one model whose job gets `name`. `dims`, `pins`, `targets`, `options`,
-    `expect` and `padding` override every job's.
+    `expect`, `padding` and `inputs` override every job's.
 
     `only` chooses jobs by name or glob pattern. Raises one UsageError, with a line for each problem.
     """
@@ -63,7 +64,7 @@ def read_jobs(
     _check_names(drafts, problems)
 
     maker = JobMaker(custom_targets, problems)
-    flags = _flag_layers(dims, pins, targets, options, expect, padding, problems)
+    flags = _flag_layers(dims, pins, targets, options, expect, padding, inputs, problems)
     for layer in (layer for draft in drafts for layer in draft.layers):
         if "targets" in layer.settings.model_fields_set:
             maker.targets(layer)  # A mistyped one is refused even where another overrides it.
@@ -112,6 +113,7 @@ def _flag_layers(
     options: object,
     expect: object,
     padding: object,
+    inputs: Sequence[str],
     problems: Problems,
 ) -> list[Layer]:
     """The pins and the dims come last, since they override a job's `variants` too."""
@@ -119,6 +121,7 @@ def _flag_layers(
         Located({"options": options}, "--set"),
         Located({"expect": expect}, "--expect"),
         Located({"padding": padding}, "--padding"),
+        Located({"inputs": inputs or None}, "--input"),
         Located({"targets": targets or None}, "--target"),
         Located({"pins": pins}, "--pin"),
         Located({"dims": dims}, "--dim"),

@@ -27,7 +27,8 @@ def require_searchable(jobs: Sequence[Job]) -> None:
     problems = []
     for job in jobs:
         lacks = [
-            *["sample inputs like those that it will serve (inputs: FILE.npz)"] * (not job.inputs),
+            *["sample inputs like those that it will serve (--input FILE.npz, or inputs: FILE.npz)"]
+            * (not job.inputs),
             *["an accuracy gate (such as expect: {max_relative_error: 1.5%})"]
             * (not job.expect.accuracy_gates),
         ]

@@ -121,6 +121,7 @@ def test_no_changed_byte_gives_a_traceback_or_an_internal_error(cli, seed):
         ("build model.onnx --target vulcan", ['did you mean "vulkan"?']),
         ("build model.onnx --job modle", ['did you mean "model"?']),
         ("build model.onnx --dims batch=1", ["--dims"]),
+        ("build model.onnx --input in.npz --input lost.npz", ["--input", "lost.npz"]),
         ("build model.onnx --slots 0", ["--slots"]),
         ("build model.onnx --dim batch=1 -o in.npz", ["in.npz"]),
         ("build jobs.yaml", ["jobs.yaml"]),

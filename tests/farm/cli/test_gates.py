@@ -206,6 +206,25 @@ def test_verify_gives_the_figures_that_numpy_does(build, cli, built):
         assert cli(*verify, "--max-relative-error", relative * factor).status == status
 
 
+def test_the_command_line_gives_samples_in_place_of_a_manifest_s(build):
+    Path("jobs").mkdir()
+    Path("jobs/farm.yaml").write_text("jobs: [{model: ../model.onnx, inputs: ../misnamed.npz}]")
+    np.savez("misnamed.npz", z=sample_input())
+    np.savez("more, larger.npz", x=sample_input() * 2)
+    how = {"source": "jobs/farm.yaml", "max_relative_error": "1%"}
+    ran = build("--input", "in.npz", "-i", "more, larger.npz", **how)
+    assert (ran.status, verdicts()) == (0, {"max_relative_error": True}), ran.err
+    for flags in (("-i", "in.npz", "-i", "misnamed.npz"), ("-i", "misnamed.npz", "-i", "in.npz"), ()):
+        ran = build(*flags, **how)
+        assert ran.status and "misnamed.npz" in ran.out + ran.err
+
+
+def test_a_mix_of_precisions_needs_no_manifest(build):
+    assert "--input FILE.npz" in build("--set", "precision=auto", max_relative_error="5%").err
+    ran = build("--set", "precision=auto", "--input", "in.npz", max_relative_error="5%")
+    assert (ran.status, verdicts()) == (0, {"max_relative_error": True}), ran.err
+
+
 def test_a_lossy_build_shows_its_error_or_why_there_is_none(build):
     ran = build("--set", "precision=bf16", "--target", "host", "--target", OTHER_CPU)
     assert (ran.status, variant()["verified"], "agrees" in ran.out) == (0, None, False)
