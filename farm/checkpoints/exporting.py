@@ -91,7 +91,7 @@ class Exporting:
             raise kind(f"{name}: its export failed: {ended.output.strip().rpartition(chr(10))[2]}")
         answer = ExportAnswer.unpack((folder / ANSWER).read_bytes())
         if answer.refusal:
-            raise UsageError(f"{name}: {answer.refusal}")
+            raise UsageError(f"{name}: {answer.refusal.replace(str(folder / CHECKPOINT), name)}")
         return answer
 
     def source(self, graph: ExportedGraph) -> ExportedSource:

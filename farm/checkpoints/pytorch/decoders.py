@@ -27,6 +27,8 @@ def build_decoder(checkpoint: Path, weights: DecoderWeights, folder: Path, *, tr
     flags = ["hf_token=false", f"hf_remote={trust_code}", "exclude_embeds=false", "exclude_mtp=true"]
     try:
         builder.create_model(*arguments, **builder.parse_extra_options(*arguments, flags))
+    except NotImplementedError as error:
+        raise NotImplementedError(str(error).replace(f"The {source} model", "this architecture")) from None
     except KeyError:
         # Some of its models look for each kind of layer's rotary settings where transformers 4 had them.
         options = builder.parse_extra_options(*arguments, flags)

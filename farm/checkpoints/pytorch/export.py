@@ -21,7 +21,7 @@ from farm.checkpoints.pytorch.exporters import by_torch, by_transformers, export
 from farm.checkpoints.pytorch.network import Network
 from farm.checkpoints.pytorch.saved_again import forms_of
 from farm.checkpoints.tensor_files import NUMPY_TYPES
-from farm.checkpoints.tracing import Tracer, write_decoy
+from farm.checkpoints.tracing import BareModel, UntracedError, write_decoy
 from farm.model.unsaved import DATA_FILE, MODEL_FILE
 from farm_runtime.engines.reference import Reference
 from farm_runtime.errors import UsageError
@@ -31,12 +31,7 @@ _BUILDER = "onnxruntime-genai"
 _FROM_FORWARD = {"torch": by_torch, "transformers": by_transformers}
 _MOST_ERROR = {"float32": 1e-3, "int4": 0.75}
 """In root mean square, over that of PyTorch's output. Unrelated outputs would have 1.4."""
-_ALIGNMENT = 64
 _DECODED_TOKENS = 48
-
-
-class _UntracedError(Exception):
-    pass
 
 
 class _DisagreementError(Exception):
@@ -97,7 +92,7 @@ class Export:
             warnings=tuple(warnings),
         )
         if self._may_be_traced():
-            with contextlib.suppress(_UntracedError, _DisagreementError):
+            with contextlib.suppress(UntracedError, _DisagreementError):
                 return self._of_decoy(exporter, graph, scratch / "decoy")
             shutil.rmtree(scratch / "decoy")
         model = self._graph(exporter, self._real, scratch / "real")
@@ -118,32 +113,34 @@ class Export:
         network = self._load(decoy)
         network.left_out = self._real.left_out
         model = self._graph(exporter, network, scratch / "graph")
-        tensors = {
-            name: value.const_value.numpy()
-            for name, value in model.graph.initializers.items()
-            if value.const_value
-        }
+        used = model.graph.initializers
         needed = {
-            n: each.numpy() for n, each in network.weights().items() if exporter == _BUILDER or n in tensors
+            n: each.numpy() for n, each in network.weights().items() if exporter == _BUILDER or n in used
         }
-        traces = _traces(decoy, tensors, needed)
-        offsets = _take_out(model, traces)
-        graph = graph.model_copy(update={"model": ir.to_proto(model).SerializeToString()})
+        bare = BareModel(model, decoy, needed)
 
-        def serving(form: Checkpoint, traces: Mapping[str, Trace]) -> ExportedGraph:
-            placed = {offset: traces[name] for name, offset in offsets.items()}
-            return graph.model_copy(update={"checkpoint": form.identity, "traces": placed})
+        def serving(form: Checkpoint, traces: Mapping[int, Trace]) -> ExportedGraph:
+            return graph.model_copy(
+                update={"checkpoint": form.identity, "model": bare.onnx, "traces": traces}
+            )
 
-        graphs = [serving(self.checkpoint, traces)]
+        graphs = [serving(self.checkpoint, bare.traces)]
         (self.folder / DATA_FILE).unlink(missing_ok=True)
         ExportedSource.in_folder(self.folder, graphs[0], self.checkpoint).data_file(DATA_FILE)
         error = self._error(exporter, model)
         (self.folder / DATA_FILE).unlink()
         with contextlib.suppress(Exception):  # These only spare a later export.
             for forms in forms_of(network, decoy, self._examples, scratch / "again", self.request.trust_code):
-                again = _traces(forms[0], tensors, needed)
+                again = (
+                    bare.traces
+                    if forms[0].tensors.keys() == decoy.tensors.keys()
+                    else bare.traces_in(forms[0])
+                )
                 graphs += [serving(form, again) for form in forms]
-        return ExportAnswer(graphs=tuple(graphs), relative_error=error)
+        distinct = {each.checkpoint: each for each in reversed(graphs)}
+        return ExportAnswer(
+            graphs=(distinct.pop(graphs[0].checkpoint), *distinct.values()), relative_error=error
+        )
 
     def _graph(self, exporter: str, network: Network, scratch: Path) -> ir.Model:
         if exporter != _BUILDER:
@@ -167,35 +164,6 @@ class Export:
         if errors[worst] > _MOST_ERROR[self._weights]:
             raise _DisagreementError(f"its {worst} is {errors[worst]:.2%} off PyTorch's")
         return errors[worst]
-
-
-def _traces(decoy: Checkpoint, tensors: Mapping[str, Any], needed: Mapping[str, Any]) -> dict[str, Trace]:
-    """Of those of a graph's `tensors` that are weights. They must cover all that PyTorch makes `needed` of."""
-    tracer = Tracer(decoy)
-    traces = {name: trace for name, each in tensors.items() if (trace := tracer.trace(each))}
-    used = {origin for trace in traces.values() for origin, _, _ in trace.runs}
-    for name, each in needed.items():
-        trace = (
-            traces.get(name) if name in tensors and tensors[name].shape == each.shape else tracer.trace(each)
-        )
-        if each.size and (trace is None or not used.issuperset(origin for origin, _, _ in trace.runs)):
-            raise _UntracedError
-    return traces
-
-
-def _take_out(model: ir.Model, weights: Mapping[str, Trace]) -> dict[str, int]:
-    """Gives each weight an offset in the file of external data. The other tensors go into the graph itself."""
-    offsets, end = {}, 0
-    for name, value in model.graph.initializers.items():
-        tensor = value.const_value
-        assert tensor is not None
-        if name in weights:
-            offsets[name], end = end, end + -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-            place = (DATA_FILE, offsets[name], tensor.nbytes, tensor.dtype)
-            value.const_value = ir.ExternalTensor(*place, shape=ir.Shape(tensor.shape.numpy()), name=name)
-        else:
-            value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=name)
-    return offsets
 
 
 def _relative_error(given: Any, wanted: Any) -> float:

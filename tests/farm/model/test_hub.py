@@ -20,6 +20,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
         self.send_header("X-Repo-Commit", self.server.head)
         self.send_header("ETag", self.server.head)
+        self.send_header("X-Error-Code", getattr(self.server, "error_code", ""))
         self.send_header("Content-Length", "40")
         self.end_headers()
 
@@ -85,3 +86,26 @@ def test_offline_the_branch_is_where_it_was_last_seen(hub, monkeypatch):
 def test_a_hub_that_fails_between_two_requests_gives_no_older_commit(hub):
     hub.statuses = [200, 503]
     assert content(URI) == SECOND
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [
+        (403, "GatedRepo", "gated; accept its terms.*HF_TOKEN"),
+        (404, "RepoNotFound", "no such repository, or it is private or gated; check its name"),
+        (404, "RevisionNotFound", 'no revision "v2"'),
+        (404, "EntryNotFound", "has no config.json; name an .onnx file"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_had_gets_advice(hub, status, code, advice):
+    hub.statuses, hub.error_code = [status], code
+    with pytest.raises(farm.UsageError, match=advice):
+        Source.find("hf://owner/repo@v2")
+
+
+def test_only_a_named_commit_or_offline_mode_trusts_a_partial_download(hub, monkeypatch):
+    with pytest.raises(farm.UsageError, match="does not list its files"):
+        Source.find("hf://owner/repo")
+    assert Source.find(f"hf://owner/repo@{SECOND}").files == ("config.json",)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Source.find("hf://owner/repo/").lasting_name == f"hf://owner/repo@{SECOND}"
