@@ -32,7 +32,7 @@ CUDA ?= cuda-sm_80
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
 .PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
 .PHONY: test-bad-calls test-ray test-earlier-ray bench-running bench-precision bench-building bench-passes bench-scaling
-.PHONY: test-cuda test-cuda-build test-cuda-run test-vulkan bench-architectures
+.PHONY: test-checkpoints test-cuda test-cuda-build test-cuda-run test-vulkan bench-architectures
 
 demo: $(VENV)/.installed
 	$(BIN)/farm build jobs/minilm.yaml -o build
@@ -79,6 +79,9 @@ test-models: $(VENV)/.installed $(EXPORT_VENV)/.installed models
 
 test-shipped: $(VENV)/.installed $(SHIPPED)
 	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/end_to_end/models/test_shipped_models.py
+
+test-checkpoints: $(EXPORT_VENV)/.installed
+	$(EXPORT_VENV)/bin/pytest -m slow tests/farm/checkpoints
 
 test-faults: $(VENV)/.installed $(WEED)
 	WEED=$(abspath $(WEED)) $(BIN)/pytest -m slow tests/farm/cache tests/farm/dispatch tests/end_to_end/faults
@@ -231,7 +234,7 @@ $(RAY_VENVS)/%/.installed: pyproject.toml
 
 $(EXPORT_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(EXPORT_VENV)
-	$(EXPORT_VENV)/bin/pip install --quiet --editable '.[export]'
+	$(EXPORT_VENV)/bin/pip install --quiet --editable '.[export]' pytest
 	touch $@
 
 # optimum-onnx needs an older transformers than the extra `export` has.
