@@ -12,25 +12,13 @@ from workers.iree_backend.kernels.families.kernel import (
     loads,
     typical,
 )
+from workers.iree_backend.kernels.families.rotary import Angles, Rotary, put_head
 from workers.iree_backend.kernels.families.turn import Turn
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import Buffer, View
 from workers.iree_backend.mlir.llvm import Pointer
 from workers.iree_backend.mlir.sizes import Index, greater, lesser
-from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.mlir.vectors import Span, unwoven, woven
-
-
-@dataclass(frozen=True)
-class Rotary:
-    cos: Term
-    sin: Term
-    """Both have a row for each position."""
-    shape: tuple[Expr, int]
-    is_interleaved: bool
-    positions: Term | None
-    """By batch and token. Without them, a token's position is its place in the cache."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +46,18 @@ class Caching(Sealed):
     past: tuple[View, ...]
     turn: Turn
     rotary: Rotary | None
+    """Its positions are by batch and token. Without them, a token's position is its place in the cache."""
     batch: Expr
     heads: int
     group: int
 
     def operands(self) -> Sequence[Term]:
-        tables = [self.rotary.cos, self.rotary.sin, self.rotary.positions] if self.rotary else []
-        return [*self.new, *loads(*self.past), self.turn.lasts, *filter(None, tables)]
+        return [
+            *self.new,
+            *loads(*self.past),
+            self.turn.lasts,
+            *(self.rotary.operands if self.rotary else ()),
+        ]
 
     def sizes(self) -> Iterator[Expr]:
         yield from (*super().sizes(), *self.turn.sizes, *(self.rotary.shape[:1] if self.rotary else ()))
@@ -102,11 +95,11 @@ class Caching(Sealed):
                     for token in code.range(greater(present.origin - start, 0), new):
                         self._append(frame, present, token, start)
         for token in code.range(block * self._tokens, lesser((block + 1) * self._tokens, new)):
-            position = self._position(frame, token, start)
+            turning, width = self._turning(frame, token, start), typical(self.columns)
             for member in code.range(0, self.group):
                 row = ((batch * self.heads + head) * new + token) * self.group + member
                 query = (batch, token, head * self.group + member)
-                self._put(frame, self.new[0], query, position, queries + row * typical(self.columns))
+                put_head(frame, self.new[0], query, queries + row * width, width, self.cpu.lanes, turning)
             with code.when(is_wanted):
                 self._append(frame, shared, token, start)
 
@@ -120,11 +113,12 @@ class Caching(Sealed):
 
     def _append(self, frame: Frame, rows: _Rows, token: Index, start: Index) -> None:
         (_, head, batch), row = frame.workgroup, frame.code.number(start + token - rows.origin)
+        width, turnings = typical(self.columns), (self._turning(frame, token, start), None)
         with frame.code.when(row < rows.room):
-            for first, term, position in zip(
-                rows.starts, self.new[1:], (self._position(frame, token, start), None), strict=True
-            ):
-                self._put(frame, term, (batch, token, head), position, first + row * typical(self.columns))
+            for first, term, turning in zip(rows.starts, self.new[1:], turnings, strict=True):
+                put_head(
+                    frame, term, (batch, token, head), first + row * width, width, self.cpu.lanes, turning
+                )
 
     def _carry_over(self, frame: Frame, rows: _Rows, start: Index) -> None:
         """In new memory, what follows the new tokens is 0."""
@@ -144,39 +138,13 @@ class Caching(Sealed):
                             code.constant(0, first.element, span.lanes)
                         )
 
-    def _position(self, frame: Frame, token: Index, start: Index) -> Index | None:
+    def _turning(self, frame: Frame, token: Index, start: Index) -> tuple[Rotary, Angles] | None:
         """A first prompt counts on from the very first of the positions that are given."""
         if self.rotary is None:
             return None
-        code, position, given = frame.code, start + token, self.rotary.positions
+        position, given = start + token, self.rotary.positions
         if given is not None:
             first = frame.element(given, 0, 0) + token
             own = frame.element(given, frame.workgroup[2], token)
             position = self.turn.is_first(frame).choose(first, own)
-        return lesser(greater(position, 0), code.size(self.rotary.shape[0]) - 1)
-
-    def _put(
-        self, frame: Frame, term: Term, row: Sequence[Index], position: Index | None, place: Pointer
-    ) -> None:
-        code, rotary = frame.code, self.rotary
-        half = rotary.shape[1] if rotary and position is not None else 0
-
-        def given(start: Index, lanes: int) -> Value:
-            return Evaluation(frame, *row, span=Span(start, lanes)).vector(term)
-
-        def put(start: Index, line: Value) -> None:
-            (place + start).store(line.to(place.element))
-
-        for span in code.spans(0, half, self.cpu.lanes):
-            assert rotary and position is not None
-            at, lanes, tables = span.start, span.lanes, Evaluation(frame, position, span=span)
-            cos, sin = tables.vector(rotary.cos), tables.vector(rotary.sin)
-            if rotary.is_interleaved:
-                x, y = unwoven(given(2 * at, 2 * lanes), 2)
-                put(2 * at, woven([x * cos - y * sin, y * cos + x * sin]))
-            else:
-                x, y = given(at, lanes), given(at + half, lanes)
-                put(at, x * cos - y * sin)
-                put(at + half, y * cos + x * sin)
-        for span in code.spans(2 * half, typical(self.columns) - 2 * half, 2 * self.cpu.lanes):
-            put(span.start, given(span.start, span.lanes))
+        return self.rotary, self.rotary.at(frame, position)

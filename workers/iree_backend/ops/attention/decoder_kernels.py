@@ -3,8 +3,9 @@
 from passes.ops.attention.caches import sliding_window, window_stops_at_padding
 from passes.shapes import Expr
 from passes.symbolic.expr import extremum, product
-from workers.iree_backend.kernels.families.caching import Caching, Rotary
+from workers.iree_backend.kernels.families.caching import Caching
 from workers.iree_backend.kernels.families.decoding import Decoding, Merging
+from workers.iree_backend.kernels.families.rotary import Rotary
 from workers.iree_backend.kernels.families.turn import Turn
 from workers.iree_backend.kernels.writing.terms import Term, apply, load, number
 from workers.iree_backend.kernels.writing.views import UnfitError, View, static

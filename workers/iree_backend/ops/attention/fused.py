@@ -1,14 +1,12 @@
-"""The fused ops of encoders: attention, rotary positions and embeddings, as the plain ops that torch would write."""
+"""The fused ops of encoders: attention and embeddings, as the plain ops that torch would write."""
 
 import numpy as np
 import onnx_ir as ir
 
 from workers.iree_backend.mlir.elements import FLOAT, INT32, INT64
 from workers.iree_backend.ops.attention.heads import (
-    clamped,
     columns,
     join_heads,
-    rotated,
     rows_at,
     score_scale,
     split_heads,
@@ -116,34 +114,6 @@ def _multi_head_attention(site: RewriteSite) -> Replacement:
     return _attended(site, q, k, v, earlier, site.optional(4), site.optional(5)), k, v
 
 
-def _rotary(site: RewriteSite) -> Replacement:
-    op, x, positions = site.op, site[0], site[1]
-    if is_flat := site.rank(x) == 3:
-        heads = site.attribute("num_heads") or width_of(site, x) // (2 * width_of(site, site[2]))
-        x = split_heads(site, x, heads)
-    if site.rank(positions) < 2:
-        positions = op("Unsqueeze", op("Add", site.counting(site.size(x, 2)), positions), [0])
-    cos, sin = (rows_at(site, site[table], op("Unsqueeze", positions, [1])) for table in (2, 3))
-    y = rotated(site, x, cos, sin, interleaved=bool(site.attribute("interleaved")))
-    return join_heads(site, y) if is_flat else y
-
-
-def _multimodal_rotary(site: RewriteSite) -> Replacement:
-    """Each pair turns by one of the token's three positions. The sections lie one after another, or take turns."""
-    op, x, sections = site.op, site[0], np.array(site.attribute("mrope_section"))
-    pairs, streams = np.arange(sections.sum()), np.repeat(np.arange(3), sections)
-    if site.attribute("mrope_layout"):
-        streams = pairs % 3 * (pairs < 3 * sections[pairs % 3])
-    is_flat, heads = site.rank(x) == 3, site.attribute("num_heads")
-    x = op("Reshape", x, [0, 0, heads, width_of(site, x) // heads]) if is_flat else x
-    own = op("Transpose", op("Gather", clamped(site, site[1], site[2]), streams, axis=0), perm=[1, 2, 0])
-    places = op("Unsqueeze", op("Add", op("Mul", own, len(pairs)), pairs), [1 + is_flat])
-    cos, sin = (site.widened(op("Gather", op("Reshape", site[table], [-1]), places)) for table in (2, 3))
-    cos, sin = (op("Mul", each, site.attribute("scale", 1.0)) for each in (cos, sin))
-    y = rotated(site, x, cos, sin, interleaved=bool(site.attribute("interleaved")))
-    return op("Reshape", y, [0, 0, width_of(site, site[0])]) if is_flat else y
-
-
 def _embedding(site: RewriteSite) -> Replacement:
     op, ids, positions = site.op, site[0], site.optional(8)
     positions = site.counting(site.size(ids, 1)) if positions is None else positions
@@ -190,17 +160,11 @@ def _multi_head_refusal(site: Site) -> str | None:
     )
 
 
-def _rotary_refusal(site: Site) -> str | None:
-    return first_lacking(site, {"a head size that is not static": site.is_dynamic(0, 2, 3)})
-
-
 ENTRIES = {
     "Attention": Entry(FunctionBody(), Iree()),
     "RotaryEmbedding": Entry(FunctionBody(), Iree()),
     "com.microsoft::Attention": Entry(Composite(_attention), refusal=_attention_refusal),
     "com.microsoft::EmbedLayerNormalization": Entry(Composite(_embedding)),
-    "com.microsoft::MRotaryEmbedding": Entry(Composite(_multimodal_rotary), refusal=_rotary_refusal),
     "com.microsoft::MultiHeadAttention": Entry(Composite(_multi_head_attention), refusal=_multi_head_refusal),
     "com.microsoft::QAttention": Entry(Composite(_quantised_attention), refusal=_attention_refusal),
-    "com.microsoft::RotaryEmbedding": Entry(Composite(_rotary), refusal=_rotary_refusal),
 }
