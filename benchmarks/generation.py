@@ -13,21 +13,20 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import farm_runtime
 from benchmarks.measure import Samples
-from examples.generate import Decoder, InPlaceDecoder
+from examples.generate import Decoder, InPlaceDecoder, window_of
 from farm_runtime.engines.cores import usable_cores
 
 Generate = Callable[[Sequence[int]], Iterator[int]]
-_TOKENS = 30
-_TEXT = "The harbour town woke slowly. Fishermen checked their nets, and the baker opened her shutters. "
 _SPINNING_SECONDS = 0.2
 """A peer's threads go on spinning after a call, at the cost of whatever runs next."""
 
@@ -36,12 +35,15 @@ _SPINNING_SECONDS = 0.2
 class Model:
     export: Path
     bundle: Path
+    tokens: int
+    """How many each round makes."""
 
-    @property
-    def head_size(self) -> int:
-        return int(
-            json.loads((self.export / "genai_config.json").read_bytes())["model"]["decoder"]["head_size"]
-        )
+    def decoder(self, kind: type[Decoder], session: Any, room: int) -> Decoder:
+        return kind(session, self.settings["decoder"]["head_size"], room, window_of(self.settings))
+
+    @cached_property
+    def settings(self) -> Any:
+        return json.loads((self.export / "genai_config.json").read_bytes())["model"]
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,13 @@ class Round:
 
 def _in_place(model: Model) -> Generate:
     session = farm_runtime.load(model.bundle)
-    return lambda prompt: InPlaceDecoder(session, model.head_size, len(prompt) + _TOKENS).greedy(prompt)
+    return lambda prompt: model.decoder(InPlaceDecoder, session, len(prompt) + model.tokens).greedy(prompt)
 
 
 def _plain(model: Model, *, is_ours: bool) -> Generate:
     open_session = farm_runtime.load if is_ours else importlib.import_module("onnxruntime").InferenceSession
     session = open_session(model.bundle if is_ours else model.export / "model.onnx")
-    return lambda prompt: Decoder(session, model.head_size).greedy(prompt)
+    return lambda prompt: model.decoder(Decoder, session, 0).greedy(prompt)
 
 
 def _genai(model: Model, *, on_all_cores: bool) -> Generate:
@@ -74,7 +76,9 @@ def _genai(model: Model, *, on_all_cores: bool) -> Generate:
 
     def generate(prompt: Sequence[int]) -> Iterator[int]:
         settings = genai.GeneratorParams(loaded)
-        settings.set_search_options(max_length=len(prompt) + _TOKENS, do_sample=False)
+        # It cuts a sliding cache to this length, which onnxruntime refuses if that is less than the window.
+        length = max(len(prompt) + model.tokens, 2 * window_of(model.settings))
+        settings.set_search_options(max_length=length, do_sample=False)
         generator = genai.Generator(loaded, settings)
         generator.append_tokens(np.array(prompt, np.int32))
         while not generator.is_done():
@@ -101,7 +105,7 @@ def _serve(side: str, model: Model, prompt: Sequence[int], requests: Connection)
         start = time.perf_counter()
         tokens = generate(prompt)
         first, middle = next(tokens), time.perf_counter()
-        rest, end = list(islice(tokens, _TOKENS - 1)), time.perf_counter()
+        rest, end = list(islice(tokens, model.tokens - 1)), time.perf_counter()
         del tokens
         peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
         requests.send(
@@ -142,7 +146,8 @@ def _rows(length: int, rounds: dict[str, list[Round]]) -> Iterator[str]:
             speeds = Samples(tuple(getattr(each, phase) for each in own))
             cells.append(speeds.shown("/s") + ("" if own is ours else f", **{ratio:.2f}x**"))
         same = sum(a == b for a, b in zip(own[-1].tokens, reference[-1].tokens, strict=False))
-        yield f"| {length:,} | {side} | {' | '.join(cells)} | {own[-1].peak_bytes / 1e6:.0f} MB | {same} of {_TOKENS} |"
+        cells += [f"{own[-1].peak_bytes / 1e6:.0f} MB", f"{same} of {len(reference[-1].tokens)}"]
+        yield f"| {length:,} | {side} | {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -151,10 +156,11 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--prompts", type=int, nargs="+", default=(32, 1024), help="their lengths")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=30, help="how many each round makes")
     arguments = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    genai, model = importlib.import_module("onnxruntime_genai"), Model(arguments.export, arguments.bundle)
-    text = genai.Tokenizer(genai.Model(str(model.export))).encode(_TEXT * max(arguments.prompts)).tolist()
+    model = Model(arguments.export, arguments.bundle, arguments.tokens)
+    text = random.Random(0).choices(range(model.settings["vocab_size"]), k=max(arguments.prompts))
     print(f"| Prompt | Side | Prefill | Decoding | Peak memory | Tokens like onnxruntime's |\n|{'---|' * 6}")
     for length in arguments.prompts:
         print(*_rows(length, _take_turns(model, text[:length], arguments.rounds)), sep="\n", flush=True)
