@@ -40,7 +40,7 @@ demo: $(VENV)/.installed
 
 chat: $(VENV)/.installed $(MODELS)/smollm2-int4/model.onnx
 	$(BIN)/farm build $(MODELS)/smollm2-int4/model.onnx -o build/chat
-	$(EXPORT_VENV)/bin/python examples/generate.py build/chat/model $(MODELS)/smollm2-int4 \
+	$(EXPORT_VENV)/bin/python examples/generate.py build/chat/model \
 		"Why is the sky blue?" "And why is it red at sunset?"
 
 # Each process has a Ray of its own. A file stays whole, because its tests share builds.
