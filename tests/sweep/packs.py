@@ -21,7 +21,7 @@ from passes.shapes import ShapeAnalysis
 from passes.shards import encapsulate
 from tests.sweep.running import run_module
 from workers.inference import open_shard
-from workers.iree_backend.compile import spirv, subnormals
+from workers.iree_backend.compile import gpu_kernels, subnormals
 from workers.iree_backend.compile.recipes import ladder
 from workers.iree_backend.lower import lower
 from workers.iree_backend.mlir.locations import nodes_at
@@ -147,15 +147,15 @@ class Bench:
         ]
 
     def _compiled(self, mlir, flags, use):
-        """For Vulkan, in two halves as in a build."""
-        if self._target.driver != "vulkan":
+        """For a GPU, in two halves as in a build."""
+        if self._target.is_cpu:
             return self._through_iree(mlir, flags, use)
-        paused = self._through_iree(mlir, (*flags, spirv.PAUSING, "--emit-mlir-bytecode"), use)
+        paused = self._through_iree(mlir, (*flags, gpu_kernels.PAUSING, "--emit-mlir-bytecode"), use)
         try:
-            mended = spirv.mended(paused.read_bytes())
+            mended = gpu_kernels.mended(paused.read_bytes())
         except NotImplementedError as error:
             raise NotCompiledError(str(error), _cases_at(nodes_at(str(error)), use)) from error
-        return self._through_iree(mended, (*flags, spirv.RESUMING), use)
+        return self._through_iree(mended, (*flags, gpu_kernels.RESUMING), use)
 
     def _through_iree(self, mlir, flags, use):
         key = hashlib.sha256(

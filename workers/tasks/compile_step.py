@@ -32,7 +32,7 @@ class CompileStep:
         request, start = self.request, time.perf_counter()
         self._require_toolchain_of_key()
         compiler = Compiler(
-            self.sandbox, self.runner, self.threads, request.compiler, request.target.driver == "vulkan"
+            self.sandbox, self.runner, self.threads, request.compiler, not request.target.is_cpu
         )
         outcome = self._lower()
         if isinstance(outcome, Failure):

@@ -10,7 +10,7 @@ from farm_runtime.records import Record
 from passes.runner import PassRunner
 from workers.host.isolation import Ended, Sandbox
 from workers.host.lifetime import guarded_folder
-from workers.iree_backend.compile import front_end, kernel_origins, spirv, subnormals
+from workers.iree_backend.compile import front_end, gpu_kernels, kernel_origins, subnormals
 from workers.iree_backend.link.piece.relocate import ShardModule
 from workers.iree_backend.mlir.tools import stock_compiler
 from workers.messages.results import Failure, Kernel, Piece, SetupError
@@ -44,9 +44,9 @@ class Compiler:
     runner: PassRunner
     threads: int
     executable: str | None = None
-    is_for_vulkan: bool = False
+    is_for_gpu: bool = False
     mended: str = ""
-    """For Vulkan, what `build` made of the shard's MLIR halfway, and went on from."""
+    """For a GPU, what `build` made of the shard's MLIR halfway, and went on from."""
 
     def to_mlir(self, importing: Callable[[], str]) -> str | Failure:
         with self.runner.running("import_to_mlir"):
@@ -62,9 +62,9 @@ class Compiler:
         """Also returns the seconds of IREE's own passes."""
         with guarded_folder() as folder:
             with self.runner.running("iree_compile"):
-                until = spirv.PAUSING if self.is_for_vulkan else _TO_VM
+                until = gpu_kernels.PAUSING if self.is_for_gpu else _TO_VM
                 ended = self._compile(mlir, (*flags, until), folder, all_kernels=all_kernels)
-                if self.is_for_vulkan and not ended.trouble:
+                if self.is_for_gpu and not ended.trouble:
                     ended = self._mend_and_resume(ended, flags, folder)
             if ended.trouble:
                 return _failure(ended), {}
@@ -112,10 +112,10 @@ class Compiler:
         return self._run(self.executable, mlir.encode(), flags, folder)
 
     def _mend_and_resume(self, paused: Ended, flags: tuple[str, ...], folder: str) -> Ended:
-        ended = self.sandbox.call(lambda: spirv.mended(paused.value).encode(), _is_from_iree)
+        ended = self.sandbox.call(lambda: gpu_kernels.mended(paused.value).encode(), _is_from_iree)
         if not ended.trouble:
             self.mended = ended.value.decode()
-            ended = self._run(self.executable, ended.value, (*flags, spirv.RESUMING, _TO_VM), folder)
+            ended = self._run(self.executable, ended.value, (*flags, gpu_kernels.RESUMING, _TO_VM), folder)
         return ended if ended.trouble else replace(ended, output=paused.output + ended.output)
 
     def _run(self, executable: str | None, mlir: bytes, flags: tuple[str, ...], folder: str) -> Ended:

@@ -1,7 +1,8 @@
 """Keeps the threads of a GPU's kernel from reading what another thread has yet to write.
 
-IREE's plainest pipeline gives the threads the leading loops of each op in a kernel, and puts no barrier between the
-ops. That is right only if a tensor that two ops share lies along the same leading loops in both.
+IREE's plainest pipelines divide each op of a kernel among the threads, and put no barrier between the ops. For Vulkan
+the threads get the leading loops, which is right if a tensor that two ops share lies along the same ones in both. For
+CUDA and HIP each op is divided in its own way, or run whole by every thread.
 """
 
 import re
@@ -10,7 +11,7 @@ from iree.compiler import ir as mlir
 
 from workers.iree_backend.link.piece.operations import children, maker, nested
 
-_PLAINEST = "pipeline<BaseDistribute>"
+_FOR_VULKAN, _FOR_OTHERS = "pipeline<BaseDistribute>", "pipeline<Distribute>"
 _GENERIC, _FILL = "linalg.generic", "linalg.fill"
 
 _Loops = list[int]
@@ -22,10 +23,10 @@ def mend_races(kernel: mlir.Operation) -> None:
     if "translation_info" not in kernel.attributes:
         return
     plan = str(kernel.attributes["translation_info"])
-    if _PLAINEST not in plan:
+    if _FOR_VULKAN not in plan and _FOR_OTHERS not in plan:
         return
     ops = [op for op in children(kernel) if op.name.startswith(("linalg.", "iree_linalg_ext."))]
-    if (divided := _divided_loops(ops)) is not None:
+    if _FOR_VULKAN in plan and (divided := _divided_loops(ops)):
         for op, loops in divided.items():
             _move_outermost(op, loops)
     elif len(ops) > 1:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm_runtime.bundle.parameters import SCOPE, ArchiveLayout
-from workers.iree_backend.compile import spirv, subnormals
+from workers.iree_backend.compile import gpu_kernels, subnormals
 from workers.iree_backend.link.conventions import REPORT_LENGTH
 
 _MAX_DATA_BYTES = 8 << 20
@@ -56,7 +56,7 @@ def reproducer(
         run = run | {_RUN_FLAGS: run[_RUN_FLAGS] + f"--expected_output={REPORT_LENGTH}xi64=0\n".encode()}
     lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"']
     if mlir:
-        resuming = [spirv.RESUMING] if driver == "vulkan" and spirv.is_mended(mlir) else []
+        resuming = [gpu_kernels.RESUMING] if gpu_kernels.is_mended(mlir) else []
         lines.append(shlex.join(["iree-compile", "shard.mlir", *flags, *resuming, "-o", "shard.vmfb"]))
     else:
         lines.append("iree-import-onnx shard.onnx -o shard.mlir")

@@ -1,4 +1,4 @@
-"""The kernels that IREE gets wrong for Vulkan. Those that are mended are run on Mesa's software driver."""
+"""The kernels that IREE gets wrong for a GPU. Those for Vulkan are run on Mesa's software driver."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from farm.targets import resolve_target
 from tests.harness.emulation import software_vulkan
 from tests.sweep.case import Case
 from tests.sweep.sweeping import sweep
-from workers.iree_backend.compile import spirv
+from workers.iree_backend.compile import gpu_kernels
 from workers.iree_backend.compile.probe import compile_program
 
 RANDOM = np.random.default_rng(0)
@@ -98,6 +98,31 @@ def test_an_op_that_reads_a_reduction_runs_along_the_same_leading_loops():
       } -> !x
       return %y : !x
     }"""
-    paused, apart = compile_program(program, [*resolve_target("vulkan").flags, spirv.PAUSING]), "-> (d0, d2)>"
-    mended = spirv.mended(paused)
+    paused, apart = (
+        compile_program(program, [*resolve_target("vulkan").flags, gpu_kernels.PAUSING]),
+        "-> (d0, d2)>",
+    )
+    mended = gpu_kernels.mended(paused)
     assert apart in paused.decode() and apart not in mended and "workgroup_size = [1, 1, 1]" not in mended
+
+
+@pytest.mark.parametrize("target", ["cuda-sm_80", "hip-gfx942"])
+def test_a_running_sum_that_every_thread_would_repeat_gets_one_thread(target):
+    program = """
+    func.func @main(%x: tensor<100x60xf32>) -> tensor<100x60xf32> {
+      %zero = arith.constant 0.0 : f32
+      %all = tensor.empty() : tensor<100x60xf32>
+      %each = tensor.empty() : tensor<100xf32>
+      %sums = linalg.fill ins(%zero : f32) outs(%all : tensor<100x60xf32>) -> tensor<100x60xf32>
+      %last = linalg.fill ins(%zero : f32) outs(%each : tensor<100xf32>) -> tensor<100xf32>
+      %y:2 = iree_linalg_ext.scan dimension(1) inclusive(true)
+          ins(%x : tensor<100x60xf32>) outs(%sums, %last : tensor<100x60xf32>, tensor<100xf32>) {
+        ^body(%a: f32, %b: f32): %sum = arith.addf %a, %b : f32  iree_linalg_ext.yield %sum : f32
+      } -> tensor<100x60xf32>, tensor<100xf32>
+      return %y#0 : tensor<100x60xf32>
+    }"""
+    flags, alone = resolve_target(target).flags, "workgroup_size = [1, 1, 1]"
+    paused = compile_program(program, [*flags, gpu_kernels.PAUSING])
+    mended = gpu_kernels.mended(paused)
+    assert alone not in paused.decode() and alone in mended
+    assert compile_program(mended, [*flags, gpu_kernels.RESUMING])

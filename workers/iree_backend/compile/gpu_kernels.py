@@ -1,4 +1,4 @@
-"""Looks over a shard's kernels for Vulkan, once IREE has chosen how to tile each and before it writes their SPIR-V.
+"""Looks over a shard's kernels for a GPU, once IREE has chosen how to tile each and before it writes their code.
 
 IREE gets some of them wrong on every device, which a stand-in for a CPU cannot show. They are mended or refused here.
 """
