@@ -140,4 +140,11 @@ def _glue(
                     glue.append((source, i))
         if node.op_type in ("DequantizeLinear", "DynamicQuantizeLinear") and len(readers[i]) == 1:
             glue.append((i, readers[i][0]))
+        if node.op_type == "InstanceNormalization":  # Between two reshapes, it is one group norm.
+            glue += [
+                (source, i)
+                for source in sources[i][:1]
+                if source != NONE and nodes[source].op_type == "Reshape"
+            ]
+            glue += [(i, reader) for reader in readers[i] if nodes[reader].op_type == "Reshape"]
     return glue

@@ -15,6 +15,7 @@ from passes.opsets.expansion import has_function_body
 from passes.shards import Use
 from workers.planning.cutting.bisect import Bisection
 from workers.planning.cutting.cut import Cut, cut
+from workers.planning.cutting.layouts import with_channels_last
 from workers.planning.cutting.placed import Inside, Outside
 from workers.planning.loading.load import Loading
 from workers.planning.merging.merge import Part, merge, require_runnable
@@ -52,7 +53,10 @@ class Planner:
         loading.upgrade()
         graph = prepare(loading, order.job, order.dims, order.pins)
         while True:
-            results = yield from self._settle(graph, cut(graph, order.clustering, runner))
+            cuts = cut(graph, order.clustering, runner)
+            results = yield from self._settle(
+                graph, with_channels_last(graph, cuts) if order.has_kernels else cuts
+            )
             if not self._reshape_around_failures(graph, results):
                 break
         parts = [self._placed(part) if isinstance(part, Inside) else part for part in results]

@@ -17,6 +17,7 @@ from farm_runtime.bundle.format import describe_variant
 from farm_runtime.bundle.target import Target
 from passes.clustering import ClusteringOptions
 from passes.shards import Shard
+from workers import backend
 from workers.planning.last_resort import plan_whole
 from workers.planning.plan import FirstCut, Plan
 from workers.planning.protocol.failures import PlanningError
@@ -58,6 +59,7 @@ def _order(tasks: Tasks, dims: Mapping[str, int], pins: Pins, target: Target) ->
         clustering=ClusteringOptions(**{f.name: getattr(options, f.name) for f in fields(ClusteringOptions)}),
         allowances=allowances(options),
         device=target.driver,
+        has_kernels=options.data_tiling and backend.has_kernels(target),
         loads_fallback=tasks.context.compiling,
         dump=options.dump_pass_ir,
     )

@@ -22,8 +22,9 @@ class Pointer:
         if offset == 0:
             return self
         steps = offset if isinstance(offset, Value) else constant(self.address.block, offset, INT64)
-        types = f"({ADDRESS}, {steps.type}) -> {type_of(ADDRESS, steps.lanes)}, {type_of(self.element)}"
-        moved = steps.made(f"llvm.getelementptr {self.address}[{steps}] : {types}", ADDRESS)
+        lanes = steps.lanes or self.address.lanes
+        types = f"({self.address.type}, {steps.type}) -> {type_of(ADDRESS, lanes)}, {type_of(self.element)}"
+        moved = steps.made(f"llvm.getelementptr {self.address}[{steps}] : {types}", ADDRESS, lanes)
         return Pointer(moved, self.element, self.is_constant)
 
     def of(self, element: Element) -> Pointer:

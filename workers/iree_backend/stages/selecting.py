@@ -1,6 +1,7 @@
 """Offers each node to the kernels, and then keeps the kernels and the nodes that the shard's outputs need."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -8,7 +9,9 @@ import onnx_ir as ir
 from passes.graph.edges import operands
 from passes.shapes import ShapeAnalysis, Symbol
 from workers.iree_backend.kernels.families.kernel import CpuKernel, Sealed
+from workers.iree_backend.kernels.families.product import Product
 from workers.iree_backend.kernels.families.rows import RowKernel
+from workers.iree_backend.kernels.families.window import Window
 from workers.iree_backend.kernels.selection.planner import KernelPlanner, NarrowedProduct
 from workers.iree_backend.kernels.writing.terms import Term, load, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
@@ -76,7 +79,23 @@ def _needed(graph: ir.Graph, planner: KernelPlanner, computed: dict[ir.Value, Vi
             kernel.lengthen_rows()
     handed_over = {value: view for value, view in computed.items() if value in seen}
     narrowed = [each for each in planner.narrowed if each.codes in seen]
-    return Selected([kernel for kernel in kernels if kernel.results], handed_over, kept, narrowed)
+    live = _with_makers([kernel for kernel in kernels if kernel.results], handed_over.values())
+    return Selected(live, handed_over, kept, narrowed)
+
+
+def _with_makers(kernels: list[CpuKernel], handed_over: Iterable[View]) -> list[CpuKernel]:
+    """Offers each window the product whose result nothing else reads."""
+    readers = Counter(view.buffer for view in handed_over)
+    readers.update(buffer for kernel in kernels for buffer in {view.buffer for view in kernel.views()})
+    products = {
+        result: kernel
+        for kernel in kernels
+        for result in kernel.results
+        if isinstance(kernel, Product) and len(kernel.results) == readers[result] == 1
+    }
+    kernels = [each.with_maker(products) if isinstance(each, Window) else each for each in kernels]
+    taken = [each.maker for each in kernels if isinstance(each, Window)]
+    return [each for each in kernels if each not in taken]
 
 
 def _reads(kernel: CpuKernel, result: Buffer) -> Iterator[ir.Value | Buffer]:

@@ -229,7 +229,14 @@ def reshaped(site: KernelSite) -> Term:
 
 
 def follows_kernel(term: Term) -> bool:
-    return any(view.buffer.source is None and not view.buffer.is_constant for view in term.views())
+    return any(map(is_laid_out, term.views()))
+
+
+def is_laid_out(view: View) -> bool:
+    """Whether a kernel made it, or it came with its channels last, as it does from a kernel in another cluster."""
+    order = view.order() if view.buffer.source else None
+    has_channels_last = order is not None and len(order) > 2 and order[-1] == 1
+    return not view.buffer.is_constant and (view.buffer.source is None or has_channels_last)
 
 
 def as_float(term: Term) -> Term:

@@ -19,6 +19,8 @@ class PlanOrder(Record):
     allowances: Allowances
     device: str
     """The target's driver, which goes into the names of reproducers."""
+    has_kernels: bool = False
+    """The target gets the farm's own kernels."""
     loads_fallback: bool
     """Make sure that onnxruntime takes each step that falls back."""
     dump: bool = False

@@ -7,11 +7,14 @@ import pytest
 
 from tests.harness.emulation import arm_run_module
 from tests.harness.stock import RUN_MODULE
-from tests.workers.iree_backend.kernels.cases import FAMILIES, Cases, everything
+from tests.workers.iree_backend.kernels import image_cases
+from tests.workers.iree_backend.kernels.cases import FAMILIES as OF_OPS
+from tests.workers.iree_backend.kernels.cases import Cases, everything
 from tests.workers.iree_backend.kernels.compiled import expected_of, lowered
 from workers.check.compare import TOLERANCES, difference
 from workers.iree_backend.kernels import cpus
 
+FAMILIES = OF_OPS | image_cases.FAMILIES
 LIGHT = {"Add", "Identity", "Mul", "Neg", "Transpose"}
 """All that these graphs may leave to IREE: a change of layout, and arithmetic that follows no kernel."""
 

@@ -1,11 +1,12 @@
 """Concatenation along the innermost axis, so that a chain keeps its layout, and what follows can be fused."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from workers.iree_backend.kernels.families.kernel import InRowBlocks
+from workers.iree_backend.kernels.families.kernel import InRowBlocks, typical
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
+from workers.iree_backend.mlir.elements import FLOAT
 
 
 @dataclass(eq=False, kw_only=True)
@@ -20,11 +21,13 @@ class Joining(InRowBlocks):
         return [part for part, _ in self.parts]
 
     def write(self, frame: Frame) -> None:
+        """A row is put together on the stack, so that the code of the results stands once."""
+        code, lanes, columns = frame.code, 2 * self.cpu.lanes, typical(self.columns)
+        whole = code.scratch(FLOAT, columns)
         for row in self.own_rows(frame):
             start = 0
             for part, width in self.parts:
-                for span in frame.code.spans(0, width, 2 * self.cpu.lanes):
-                    known = {self.total: Evaluation(frame, row, span=span)(part)}
-                    moved = replace(span, start=span.start + start)
-                    self.store(Evaluation(frame, row, span=moved, known=known))
+                for span in code.spans(0, width, lanes):
+                    (whole + start + span.start).store(Evaluation(frame, row, span=span).vector(part))
                 start += width
+            self.finish(frame, row, code.spans(0, columns, lanes), {self.total: whole})

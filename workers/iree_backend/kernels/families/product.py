@@ -11,18 +11,21 @@ from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel,
 from workers.iree_backend.kernels.families.packing import Panels
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE, LONGEST_SUM, Sweep
+from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
-from workers.iree_backend.mlir.elements import ADDRESS, INT32, UINT8, bytes_of
+from workers.iree_backend.mlir.elements import ADDRESS, FLOAT, INT32, INT64, UINT8, bytes_of
 from workers.iree_backend.mlir.llvm import Pointer, frozen
-from workers.iree_backend.mlir.sizes import Index, lesser, unravel
+from workers.iree_backend.mlir.sizes import Index, ceiling, greater, lesser, unravel
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.mlir.vectors import over_lanes
+from workers.iree_backend.mlir.vectors import listed, over_lanes
 
 _WORKGROUP_STEPS = 1 << 14
 """Steps of a tile's loop in one workgroup: about 30 microseconds, against a fraction of one to start it."""
 _LEAST_WORKGROUPS = 8
+_ADDRESSES = 4
+"""In one vector. A load from the upper half of a wider store would wait until that has reached the cache."""
 _WEIGHTS_THAT_STAY_CACHED = 128 << 10
 
 
@@ -60,7 +63,7 @@ class Product(CpuKernel):
     """One of `LEANINGS` changes the blocking."""
 
     def __post_init__(self) -> None:
-        if self._scratch_bytes(Blocking(1, 1, False)) > STACK_BYTES:
+        if self.scratch_bytes(1, 1) > STACK_BYTES:
             raise UnfitError("the window is too large")
 
     def operands(self) -> Sequence[Term]:
@@ -68,9 +71,7 @@ class Product(CpuKernel):
 
     def sizes(self) -> Iterator[Expr]:
         yield from super().sizes()
-        yield from (
-            size for slide in self.slides for size in (slide.length, slide.places, slide.result_length)
-        )
+        yield from (size for slide in self.slides for size in slide.sizes)
 
     def grid(self) -> Grid:
         return -(-self.panels.count // self.blocking.panels), self._blocks, self.panels.sections
@@ -96,7 +97,7 @@ class Product(CpuKernel):
         def is_too_large(blocking: Blocking) -> bool:
             count = -(-tiles // blocking.tiles) * -(-panels.count // blocking.panels) * panels.sections
             is_worth_sharing = blocking.tiles * blocking.panels * steps > _WORKGROUP_STEPS // 8
-            return self._scratch_bytes(blocking) > STACK_BYTES or (
+            return self.scratch_bytes(blocking.tiles, blocking.panels) > STACK_BYTES or (
                 count < _LEAST_WORKGROUPS and is_worth_sharing
             )
 
@@ -120,84 +121,142 @@ class Product(CpuKernel):
         overhangs = any(slide.overhangs for slide in self.slides)
         return (self.panels.groups * self.panels.depth + 2 * CACHE_LINE) * overhangs
 
-    def _scratch_bytes(self, blocking: Blocking) -> int:
+    def scratch_bytes(self, tiles: int, panels: int) -> int:
+        """Of a block."""
         tile = self.panels.tile
-        sums = 4 * (blocking.panels + self.panels.is_corrected) * tile.width
+        sums = 4 * (panels + self.panels.is_corrected) * tile.width
         padding = self._padding_length * bytes_of(tile.dot.activations)
-        return (blocking.tiles + 1) * tile.rows * (sums + 8 * taps_of(self.slides)) + padding
+        addresses = 8 * (tiles * tile.rows + _ADDRESSES) * taps_of(self.slides)
+        return (tiles + 1) * tile.rows * sums + addresses + padding
 
     def write(self, frame: Frame) -> None:
-        _Workgroup(self, frame).write()
-
-
-class _Workgroup:
-    """Finds each row's inputs, multiplies panel by panel into scratch, then finishes the results row by row."""
-
-    def __init__(self, kernel: Product, frame: Frame) -> None:
-        self.kernel, self.frame, self.code, self.panels = kernel, frame, frame.code, kernel.panels
-        code, blocking, (across, down, self.section) = frame.code, kernel.blocking, frame.workgroup
-        places, blocks, tile = code.size(kernel._places), code.size(kernel._blocks), kernel.panels.tile
+        """Multiplies a block, then finishes its results row by row."""
+        code, panels, blocking, (across, down, section) = (
+            frame.code,
+            self.panels,
+            self.blocking,
+            frame.workgroup,
+        )
+        places, blocks, width = code.size(self._places), code.size(self._blocks), panels.tile.width
         if isinstance(places, int) and isinstance(blocks, int) and places % blocks == 0:
-            self.first_row: Index = down * (places // blocks)
-            self.rows: Index = places // blocks
-            tile = replace(tile, rows=min(self.rows, tile.rows))
+            first_row: Index = down * (places // blocks)
+            rows: Index = places // blocks
         else:
-            self.first_row = down * places // blocks
-            self.rows = (down + 1) * places // blocks - self.first_row
-        self.tile, self.taps = tile, taps_of(kernel.slides)
-        self.first_panel = across * blocking.panels
-        is_even = self.panels.count % blocking.panels == 0
-        self.count = (
-            blocking.panels if is_even else lesser(self.panels.count - self.first_panel, blocking.panels)
+            first_row = down * places // blocks
+            rows = (down + 1) * places // blocks - first_row
+        first_panel, is_even = across * blocking.panels, panels.count % blocking.panels == 0
+        count = blocking.panels if is_even else lesser(panels.count - first_panel, blocking.panels)
+        block = ProductBlock(self, frame, blocking.tiles, blocking.panels, section, blocking.prefetches)
+        start = block.group * panels.columns + first_panel * width
+        block.multiply(
+            first_row, rows, first_panel, count, [frame.address(v, first_row, start) for v in self._streams()]
         )
-        self.group, *self.phases = unravel(self.section, self.panels.phases)
-        most_rows = (blocking.tiles + 1) * kernel.panels.tile.rows
-        self.pitch = (blocking.panels + self.panels.is_corrected) * tile.width
-        self.inputs = code.scratch(ADDRESS, most_rows * self.taps)
-        self.sums = code.scratch(tile.dot.total, most_rows * self.pitch) + (
-            self.panels.is_corrected * tile.width
-        )
+        count = count * width
+        if panels.columns % width:
+            count = lesser(count, panels.columns - first_panel * width)
+        lanes = panels.tile.lanes * (2 if panels.tile.vectors % 2 == 0 else 1)
+        for row in code.range(0, rows):
+            result_row, is_inside = self._destination(code, first_row + row, block.phases)
+            with code.when(is_inside):
+                sums = {self.total: block.sums + (row * block.pitch - start)}
+                self.finish(
+                    frame, result_row, code.spans(start, count, lanes, ragged=panels.columns % lanes), sums
+                )
 
-    def write(self) -> None:
+    def _streams(self) -> list[View]:
+        """The floats that finishing writes and reads. They are none or two, so that more products share a sweep."""
+        views = [
+            *map(self.place, self.results),
+            *(view for term in self.results.values() for view in term.views()),
+        ]
+        dense = [
+            view for view in views if view.axes == self.place(view.buffer).axes and view.buffer.dtype == FLOAT
+        ]
+        is_in_order = all(slide.results is None for slide in self.slides)
+        return dense[:1] + dense[-1:] if is_in_order and typical(self.rows) >= self.panels.tile.rows else []
+
+    def _destination(
+        self, code: KernelCode, row: Index, phases: Sequence[Index]
+    ) -> tuple[Index, Value | None]:
+        slides = self.slides
+        if all(slide.results is None for slide in slides):
+            return row, None
+        row, *places = unravel(row, [code.size(slide.places) for slide in slides])
+        is_inside = None
+        for slide, place, phase in zip(slides, places, phases, strict=True):
+            result, length = place * slide.phases + phase + slide.shift, code.size(slide.result_length)
+            row, is_inside = row * length + result, both(is_inside, code.number(result).is_within(length))
+        return row, is_inside
+
+
+class ProductBlock:
+    """The sums of up to so many tiles and panels of a product, on the stack, in rows that are `pitch` apart."""
+
+    def __init__(
+        self,
+        kernel: Product,
+        frame: Frame,
+        tiles: int,
+        panels: int,
+        section: Index = 0,
+        prefetches: bool = False,
+    ) -> None:
+        self.kernel, self.frame, self.code, self.panels = kernel, frame, frame.code, kernel.panels
+        self.tile, self.taps, self.section = self.panels.tile, taps_of(kernel.slides), section
+        self.group, *self.phases = unravel(section, self.panels.phases)
+        most_rows, spare = (tiles + 1) * self.tile.rows, self.panels.is_corrected * self.tile.width
+        self.pitch = panels * self.tile.width + spare
+        self.listed = tiles * self.tile.rows + _ADDRESSES
+        self.inputs = self.code.scratch(ADDRESS, self.listed * self.taps)
+        self.sums = self.code.scratch(self.tile.dot.total, most_rows * self.pitch) + spare
+        self.padding = self._padding() if kernel._padding_length else None
+        is_many = min(-(-typical(kernel._places, 1) // self.tile.rows), tiles) >= 4
+        self.prefetches = prefetches * (4 if is_many else 2)
+
+    def multiply(
+        self, first_row: Index, rows: Index, first_panel: Index, count: Index, streams: Sequence[Pointer] = ()
+    ) -> None:
         code, panels, width = self.code, self.panels, self.tile.width
-        self._find_inputs()
+        self._find_inputs(first_row, rows)
         # The panel of ones goes into the place before the first, and only if a weight has a zero point.
-        for number in code.range(self._first_needed() if panels.is_corrected else 0, self.count):
-            source = self.first_panel + number
+        for number in code.range(self._first_needed(first_panel, count) if panels.is_corrected else 0, count):
+            source = first_panel + number
             if panels.is_corrected:
                 source = (code.number(number) < 0).choose(panels.count, source)
-            self._multiply(self._panel(source), self.sums + number * width)
+            self._sweep(
+                rows, self._panel(source), self.sums + number * width, [s + number * width for s in streams]
+            )
             if panels.is_corrected:
                 with code.when(code.number(number) >= 0):
-                    self._correct(self._panel(source), self.sums + number * width)
-        start = self.group * panels.columns + self.first_panel * width
-        count = self.count * width
-        if panels.columns % width:
-            count = lesser(count, panels.columns - self.first_panel * width)
-        lanes = self.tile.lanes * (2 if self.tile.vectors % 2 == 0 else 1)
-        for row in code.range(0, self.rows):
-            result_row, is_inside = self._destination(self.first_row + row)
-            with code.when(is_inside):
-                sums = {self.kernel.total: self.sums + (row * self.pitch - start)}
-                spans = code.spans(start, count, lanes, ragged=panels.columns % lanes)
-                self.kernel.finish(self.frame, result_row, spans, sums)
+                    self._correct(rows, self._panel(source), self.sums + number * width)
 
     def _panel(self, number: Index) -> Pointer:
         return self.panels.panel(self.frame.address(self.kernel.packed), self.section, number)
 
-    def _find_inputs(self) -> None:
-        """For each row and tap, the address of its channels. Outside the input, that of a row of padding."""
+    def _find_inputs(self, first_row: Index, rows: Index) -> None:
+        """For each tap and row, the address of its channels. Outside the input, that of a row of padding.
+
+        It takes the rows line by line, in vectors. The last row is repeated, for a tile that overhangs.
+        """
         code, kernel, slides = self.code, self.kernel, self.kernel.slides
-        padding = self._padding() if kernel._padding_length else None
-        for row in code.range(0, self.rows):
-            batch, *places = unravel(self.first_row + row, [code.size(slide.places) for slide in slides])
-            for tap, sources, is_inside in self._taps(places):
-                address = self.frame.address(
-                    kernel.source, batch, *sources, self.group * self.panels.depth
-                ).address
-                if padding and is_inside:
-                    address = is_inside.choose(address, padding.address)
-                (self.inputs + (row * self.taps + tap)).store(address)
+        *lengths, width = [code.size(slide.places) for slide in slides] or [first_row + rows]
+        overhang = ceiling(rows, self.tile.rows) * self.tile.rows - rows
+        first_line = first_row // width if slides else 0
+        for line in code.range(first_line, ceiling(first_row + rows, width) if slides else 1):
+            left = greater(first_row - line * width, 0)
+            right, done = lesser(first_row + rows - line * width, width), line * width - first_row
+            spare = code.number(done + right).equals(rows).choose(overhang, 0)
+            for at in code.range(left, right + spare, _ADDRESSES):
+                across = lesser(listed(code, range(_ADDRESSES), INT64) + at, right - 1)
+                batch, *places = [*unravel(line, lengths), across] if slides else [across]
+                for tap, sources, is_inside in self._taps(places):
+                    found = self.frame.address(kernel.source, batch, *sources, self.group * self.panels.depth)
+                    address = (found + code.constant(0, INT64, _ADDRESSES)).address
+                    if self.padding and is_inside:
+                        address = is_inside.choose(
+                            address, (self.padding + code.constant(0, INT64, _ADDRESSES)).address
+                        )
+                    (self.inputs + (tap * self.listed + done + at)).store(address)
 
     def _taps(self, places: Sequence[Index]) -> Iterator[tuple[Index, list[Index], Value | None]]:
         """A nest of loops, one for each axis."""
@@ -208,7 +267,7 @@ class _Workgroup:
         slide, size = self.kernel.slides[axis], self.panels.filters[axis]
         for outer, sources, is_inside in self._taps(places[:-1]):
             for tap in self.code.range(0, slide.taps):
-                source = slide.source(places[-1], tap)
+                source = slide.source(self.code, places[-1], tap)
                 within = self.code.number(source).is_within(self.code.size(slide.length))
                 if size % slide.phases:  # The zeros that fill up the filter would make NaN of an infinity.
                     within &= self.code.number(tap * slide.phases + self.phases[axis]) < size
@@ -223,61 +282,55 @@ class _Workgroup:
         code.fill(padding, self.kernel._padding_length - lanes, zero)
         return padding
 
-    def _multiply(self, panel: Pointer, sums: Pointer) -> None:
+    def _sweep(self, rows: Index, panel: Pointer, sums: Pointer, streams: Sequence[Pointer]) -> None:
         code, kernel, words = self.code, self.kernel, self.panels.words
         stride = code.size(kernel.source.stride(-1) or ZERO) * self.tile.dot.group
         # LLVM would regroup the separate adds of several steps, and then run out of registers.
         unrolls = (4, 3, 2, 1) if self.tile.dot.accumulates else (1,)
         unroll = next(count for count in unrolls if words % count == 0)
         sweep = Sweep(
-            self.tile,
+            replace(self.tile, rows=min(rows, self.tile.rows)) if isinstance(rows, int) else self.tile,
             stride=stride if isinstance(stride, int) else None,
             unroll=unroll,
             is_short=words == unroll,
             is_long=words * self.taps > LONGEST_SUM and self.tile.dot.total != INT32,
-            prefetches=self._prefetches(),
+            prefetches=self.prefetches,
             may_be_few=kernel._places.constant is None and not kernel._places.is_known_not_one(),
         )
         following = (panel + self.panels.length).of(UINT8)
         code.call(
-            sweep.write, self.inputs, self.rows, self.taps, words, stride, panel, following, sums, self.pitch
+            sweep.write,
+            self.inputs,
+            self.listed,
+            rows,
+            self.taps,
+            words,
+            stride,
+            panel,
+            following,
+            sums,
+            self.pitch,
+            code.size(kernel.columns),
+            *streams,
         )
 
-    def _prefetches(self) -> int:
-        """How many tiles are sure to share the fetching of the next panel, or 0 for no fetching."""
-        if not self.kernel.blocking.prefetches:
-            return 0
-        tiles = min(-(-typical(self.kernel._places, 1) // self.tile.rows), self.kernel.blocking.tiles)
-        return 4 if tiles >= 4 else 2
-
-    def _first_needed(self) -> Value:
+    def _first_needed(self, first_panel: Index, count: Index) -> Value:
         code, lanes = self.code, self.tile.lanes
         seen = [code.constant(0, INT32, lanes)]
-        for number in code.range(0, self.count, carried=seen):
-            _, zero_points = self.panels.corrections(self._panel(self.first_panel + number))
+        for number in code.range(0, count, carried=seen):
+            _, zero_points = self.panels.corrections(self._panel(first_panel + number))
             for vector in range(self.tile.vectors):
                 seen[0] |= (zero_points + vector * lanes).load(lanes)
         return over_lanes(seen[0], operator.or_).equals(0).choose(0, -1)
 
-    def _correct(self, panel: Pointer, sums: Pointer) -> None:
+    def _correct(self, rows: Index, panel: Pointer, sums: Pointer) -> None:
         """Σ (x - a)(w - b) = Σ xw - a Σ w - b Σ (x - a). Where b is 0, the row's sum is not there and not needed."""
         assert self.kernel.zero_point
         code, width = self.code, self.tile.width
         column_sums, zero_points = (each.load(width) for each in self.panels.corrections(panel))
         zero = self.frame.element(self.kernel.zero_point.cast(INT32))
-        for row in code.range(0, self.rows):
+        for row in code.range(0, rows):
             own = (self.sums + (row * self.pitch - width)).load()
             centred = frozen(own) - zero * (self.taps * self.panels.depth)
             place = sums + row * self.pitch
             place.store(place.load(width) - column_sums * zero - zero_points * centred)
-
-    def _destination(self, row: Index) -> tuple[Index, Value | None]:
-        code, slides = self.code, self.kernel.slides
-        if all(slide.results is None for slide in slides):
-            return row, None
-        row, *places = unravel(row, [code.size(slide.places) for slide in slides])
-        is_inside = None
-        for slide, place, phase in zip(slides, places, self.phases, strict=True):
-            result, length = place * slide.phases + phase + slide.shift, code.size(slide.result_length)
-            row, is_inside = row * length + result, both(is_inside, code.number(result).is_within(length))
-        return row, is_inside

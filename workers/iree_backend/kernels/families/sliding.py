@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr
-from workers.iree_backend.mlir.sizes import Index
+from passes.symbolic.expr import ZERO
+from workers.iree_backend.mlir.block import Block
+from workers.iree_backend.mlir.sizes import Index, ceiling, greater, lesser
 from workers.iree_backend.mlir.value import Value
 
 
@@ -21,7 +23,7 @@ class Slide:
     taps: int
     step: int = 1
     dilation: int = 1
-    origin: int = 0
+    origin: Expr = ZERO
     overhangs: bool = False
     """Some taps fall outside the input."""
     results: Expr | None = None
@@ -32,8 +34,21 @@ class Slide:
     def result_length(self) -> Expr:
         return self.places if self.results is None else self.results
 
-    def source(self, place: Index, tap: Index) -> Index:
-        return place * self.step + tap * self.dilation + self.origin
+    @property
+    def sizes(self) -> tuple[Expr, ...]:
+        return self.length, self.places, self.origin, self.result_length
+
+    def source(self, code: Block, place: Index, tap: Index) -> Index:
+        return place * self.step + tap * self.dilation + code.size(self.origin)
+
+    def inside(self, code: Block, place: Index) -> Index:
+        """How many of a place's taps read the input."""
+        first = self.source(code, place, 0)
+        before, up_to_end = (
+            lesser(ceiling(greater(edge - first, 0), self.dilation), self.taps)
+            for edge in (0, code.size(self.length))
+        )
+        return up_to_end - before
 
 
 def taps_of(slides: Sequence[Slide]) -> int:

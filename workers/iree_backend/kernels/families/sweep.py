@@ -1,12 +1,13 @@
 """One panel of weights times a block of rows. A shard's products share this function, and so its compile time."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.writing.code import KernelCode
-from workers.iree_backend.mlir.elements import bytes_of
+from workers.iree_backend.mlir.elements import UINT8, bytes_of
 from workers.iree_backend.mlir.llvm import Pointer
 from workers.iree_backend.mlir.sizes import Index, ceiling, greater, lesser
 from workers.iree_backend.mlir.value import Value
@@ -37,6 +38,7 @@ class Sweep:
         self,
         code: KernelCode,
         inputs: Pointer,
+        listed: Value,
         rows: Value,
         taps: Value,
         words: Value,
@@ -45,18 +47,26 @@ class Sweep:
         following: Pointer,
         sums: Pointer,
         pitch: Value,
+        columns: Value,
+        *streams: Pointer,
     ) -> None:
-        """`inputs` has the address of each row's words, tap by tap. `sums` needs room for an overhanging tile."""
+        """`inputs` has the address of each row's words, `listed` for each tap. It and `sums` allow for an overhang.
+
+        Each tile first asks for its place in the `streams`, whose rows are `columns` apart, to come into the cache.
+        """
         tile = self.tile
         step, count = stride if self.stride is None else self.stride, self.unroll if self.is_short else words
         chunk, line = LONGEST_SUM // 4 // self.unroll * self.unroll, tile.line * bytes_of(panel.element)
         share = ceiling(line, greater(ceiling(rows, tile.rows), self.prefetches or 1))
         fetches = self.prefetches and math.ceil(line * self.unroll / self.prefetches / CACHE_LINE)
         for number, first, height in self._cover(code, rows):
-            tables = [inputs + lesser(first + row, rows - 1) * taps for row in range(height)]
+            for row in code.range(first, first + height) if streams else ():
+                for stream, at in itertools.product(streams, range(0, 4 * tile.width, CACHE_LINE)):
+                    ((stream + row * columns).of(UINT8) + at).prefetch()
             totals = tile.zeros(code, height)
             for tap in code.range(0, taps, carried=totals):
-                starts = [Pointer((table + tap).load(), tile.dot.activations) for table in tables]
+                table = inputs + (tap * listed + first)
+                starts = [Pointer((table + row).load(), tile.dot.activations) for row in range(height)]
                 for start in code.range(0, count, chunk, totals) if self.is_long else [0]:
                     done = tap * count + start
                     steps = lesser(count - start, chunk) if self.is_long else count

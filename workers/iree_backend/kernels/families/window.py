@@ -1,34 +1,54 @@
-"""Windows that keep channels apart: depthwise convolutions and pools. The lanes are channels."""
+"""Windows whose lanes are channels: pools, and convolutions that are depthwise or in narrow groups.
 
+A workgroup takes a slab of the channels, a stretch of a line, and a band of such lines. It computes each line of the
+input once, onto the stack and with its padding, so the loop over the taps tests no bounds.
+"""
+
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from passes.shapes import Expr
 from passes.symbolic.expr import product
-from workers.iree_backend.kernels.families.kernel import CpuKernel, Grid, ceil, typical
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel, Grid, ceil, loads, typical
+from workers.iree_backend.kernels.families.product import Product, ProductBlock
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of
+from workers.iree_backend.kernels.families.stencil import Combining, Stencil
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
-from workers.iree_backend.mlir.elements import FLOAT, INT32
-from workers.iree_backend.mlir.fast_functions import above, fma, keeping_nan
-from workers.iree_backend.mlir.sizes import Index, greater, lesser, unravel
+from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
+from workers.iree_backend.mlir.elements import ADDRESS, FLOAT
+from workers.iree_backend.mlir.llvm import Pointer
+from workers.iree_backend.mlir.sizes import Index, ceiling, greater, leftover, lesser, ravel, unravel
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.mlir.vectors import Span
 
-_MOST_UNROLLED_TAPS = 7
-_SCRATCH_FLOATS = 4096
-_LONGEST_STRETCH = 64
+SLAB = 64
+"""The most channels of a workgroup, and so of a group."""
+_PIXELS, _LONGEST_STRETCH = 8, 64
+_BYTES_THAT_STAY_CACHED = 44 << 10
+_DEEPEST_MAKER = 128
+"""Each slab reads its input again, and each band computes its margins again. Past this that outweighs the gain."""
 
-Combining = Literal["sum", "mean", "greatest"]
-"""A mean is of the taps that are inside the input."""
+
+@dataclass(frozen=True)
+class Share:
+    """Of one workgroup."""
+
+    stencil: Stencil
+    slab: int
+    stretch: int
+
+    @property
+    def line(self) -> int:
+        """The most floats in a line of the input."""
+        return self.slab * self.stencil.reach(self.stretch)
 
 
 @dataclass(eq=False, kw_only=True)
 class Window(CpuKernel):
-    """`source` has the axes batch, one for each slide, and channel. `weights` has tap and channel."""
+    """`source` has the axes batch, one for each slide, and channel; or with a `maker`, those of its results."""
 
     family = "window"
 
@@ -36,106 +56,187 @@ class Window(CpuKernel):
     source: Term
     batch: Expr
     slides: tuple[Slide, ...]
-    weights: Term | None = None
     total: Term
+    depth: int = 1
+    averages: bool = False
+    """Each total is divided by the number of its taps that are inside the input."""
+    weights: View | None = None
+    """Packed in panels of one vector."""
+    maker: Product | None = None
+    """It computes the input's lines as they are needed, so that they never leave the cache."""
+    share: Share = field(init=False)
+
+    def __post_init__(self) -> None:
+        fitting = (share for share in self._shares() if self._scratch_bytes(share) <= STACK_BYTES)
+        if (widest := next(fitting, None)) is None:
+            raise UnfitError("the window is too large")
+        longer = range(
+            widest.stretch, min(typical(self.slides[-1].places) + _PIXELS, _LONGEST_STRETCH + 1), _PIXELS
+        )
+        shares = [replace(widest, stretch=stretch) for stretch in longer if widest.stretch % _PIXELS == 0]
+        self.share = [widest, *(s for s in shares if self._scratch_bytes(s) <= _BYTES_THAT_STAY_CACHED)][-1]
+
+    def _shares(self) -> Iterator[Share]:
+        """With ever less scratch."""
+        *outer, last = self.slides
+        lanes, pixels = self.cpu.lanes, min(typical(last.places), _PIXELS)
+        # A dilated window may miss the input altogether, and onnxruntime then gives the lowest finite float.
+        least = float(FLOAT.min) if any(slide.dilation > 1 for slide in self.slides) else -math.inf
+        first = least if self.how == "greatest" else 0
+        stencil = Stencil(
+            self.how, lanes, pixels, taps_of(outer), last.taps, last.step, last.dilation, self.depth, first
+        )
+        unit = math.lcm(self.depth, self.maker.panels.tile.width if self.maker else lanes)
+        widest = min(max(SLAB // unit, 1), math.ceil(typical(self.columns) / unit)) * unit
+        for slab in range(widest, 0, -unit):
+            yield Share(stencil, slab, pixels * (2 if typical(last.places) > _PIXELS else 1))
+        yield Share(replace(stencil, pixels=1), unit, 1)
+        for narrow in (4, 1) if self.how != "product" and not self.maker else ():
+            yield Share(replace(stencil, pixels=1, lanes=narrow), narrow, 1)
+
+    def _scratch_bytes(self, share: Share) -> int:
+        made = self.maker.scratch_bytes(*self._made(share)) if self.maker else 0
+        return share.stencil.lines * (4 * share.line + 8) + 4 * share.slab * share.stretch + made
+
+    def _made(self, share: Share) -> tuple[int, int]:
+        """The tiles and the panels of a line."""
+        assert self.maker
+        tile = self.maker.panels.tile
+        return math.ceil(share.line // share.slab / tile.rows), share.slab // tile.width
+
+    def with_maker(self, products: Mapping[Buffer, Product]) -> "Window":
+        """As one kernel with the product before it, if that is among `products`, by their results, and it pays."""
+        if len(self.slides) > 2 or any(slide.dilation > 1 for slide in self.slides):
+            return self
+        later = {view.buffer for term in self.results.values() for view in term.views()}
+        for buffer in (view.buffer for view in self.source.views() if view.buffer not in later):
+            if (maker := products.get(buffer)) and self._is_worth_making(maker):
+                with contextlib.suppress(UnfitError):
+                    source = maker.inlined(self.source.reshaped((maker.rows, maker.columns)))
+                    nodes = [*maker.nodes, *self.nodes]
+                    joined = replace(self, source=source, maker=maker, nodes=nodes, signature=maker.signature)
+                    joined.require_room(source)
+                    return joined
+        return self
+
+    def _is_worth_making(self, maker: Product) -> bool:
+        is_plain = maker.panels.sections == 1 and all(slide.results is None for slide in maker.slides)
+        is_shallow = taps_of(maker.slides) * maker.panels.depth <= _DEEPEST_MAKER
+        return is_plain and is_shallow and maker.columns == self.columns
 
     def operands(self) -> Sequence[Term]:
-        return [self.source, *([self.weights] if self.weights else [])]
+        return [
+            self.source,
+            *loads(*filter(None, [self.weights])),
+            *(self.maker.operands() if self.maker else ()),
+        ]
 
     def sizes(self) -> Iterator[Expr]:
         yield from super().sizes()
-        yield from (size for slide in self.slides for size in (slide.length, slide.places))
+        yield from (size for slide in self.slides for size in slide.sizes)
+        yield from self.maker.sizes() if self.maker else ()
+
+    @property
+    def band(self) -> int:
+        return 16 if self.maker else 8
 
     def grid(self) -> Grid:
-        lines = self.batch * product(slide.places for slide in self.slides[:-1])
-        return ceil(self.columns, self._width), ceil(self.slides[-1].places, self._stretch), lines
-
-    @cached_property
-    def _pixels(self) -> int:
-        """Side by side in the registers, where they share their loads."""
-        places = typical(self.slides[-1].places)
-        return min((7, 8, 6, 5, 4), key=lambda count: -(-places // count) * (count + 1))
-
-    @cached_property
-    def _stretch(self) -> int:
-        tiles = -(-typical(self.slides[-1].places) // self._pixels)
-        return -(-tiles // -(-tiles * self._pixels // _LONGEST_STRETCH)) * self._pixels
-
-    @cached_property
-    def _width(self) -> int:
-        vector = 2 * self.cpu.lanes
-        vectors = -(-typical(self.columns) // vector)
-        return -(-vectors // -(-vectors * vector * self._stretch // _SCRATCH_FLOATS)) * vector
+        *outer, last = self.slides
+        bands = product(
+            [*(slide.places for slide in outer[:-1]), *(ceil(s.places, self.band) for s in outer[-1:])]
+        )
+        return ceil(last.places, self.share.stretch), self.batch * bands, ceil(self.columns, self.share.slab)
 
     def write(self, frame: Frame) -> None:
-        code, (across, along, line), lanes = frame.code, frame.workgroup, self.cpu.lanes
-        columns, places = typical(self.columns), code.size(self.slides[-1].places)
-        start, first = across * self._width, along * self._stretch
-        count = self._width if columns % self._width == 0 else lesser(columns - start, self._width)
-        stretch = lesser(places - first, self._stretch)
-        sums = code.scratch(FLOAT, self._stretch * self._width) + (0 - start)
-        for pixel in code.range(0, stretch, self._pixels):
-            for span in code.spans(start, count, lanes, ragged=columns % lanes):
-                for number, total in enumerate(self._totals(frame, line, first + pixel, span)):
-                    (sums + ((pixel + number) * self._width + span.start)).store(total)
-        for pixel in code.range(0, stretch):
-            spans = code.spans(start, count, 2 * lanes, ragged=columns % (2 * lanes))
-            self.finish(frame, line * places + first + pixel, spans, {self.total: sums + pixel * self._width})
+        _Workgroup(self, frame).write()
 
-    def _totals(self, frame: Frame, line: Index, first: Index, span: Span) -> list[Value]:
-        code, (*outer, last) = frame.code, self.slides
-        batch, *places = unravel(line, [code.size(slide.places) for slide in outer])
-        unrolled = last.taps if last.taps <= _MOST_UNROLLED_TAPS else 1
-        # A dilated window may miss the input altogether, and onnxruntime then gives the lowest finite float.
-        least = float(FLOAT.min) if any(slide.dilation > 1 for slide in self.slides) else -math.inf
-        neutral = least if self.how == "greatest" else 0
-        carried = [code.constant(neutral, FLOAT, span.lanes)] * self._pixels
-        carried += [code.constant(0, FLOAT)] * (self._pixels * (self.how == "mean"))
 
-        def clamped(slide: Slide, source: Index) -> tuple[Index, Value]:
-            length = code.size(slide.length)
-            return greater(lesser(source, length - 1), 0), code.number(source).is_within(length)
+class _Workgroup:
+    def __init__(self, kernel: Window, frame: Frame) -> None:
+        self.kernel, self.frame, self.code, self.stencil = kernel, frame, frame.code, kernel.share.stencil
+        code, share, (along, self.band, across) = frame.code, kernel.share, frame.workgroup
+        columns, last = typical(kernel.columns), kernel.slides[-1]
+        self.start, self.first = across * share.slab, along * share.stretch
+        self.count = share.slab if columns % share.slab == 0 else lesser(columns - self.start, share.slab)
+        self.pixels = lesser(code.size(last.places) - self.first, share.stretch)
+        self.whole = ceiling(self.pixels, self.stencil.pixels) * self.stencil.pixels
+        self.reach, self.left = self.stencil.reach(self.whole), last.source(code, self.first, 0)
+        self.vectors = ceiling(self.count, self.stencil.lanes)
+        self.length = self.vectors * self.reach * self.stencil.lanes
+        self.lines = code.scratch(FLOAT, self.stencil.lines * share.line)
+        self.table = code.scratch(ADDRESS, self.stencil.lines)
+        self.sums = code.scratch(FLOAT, share.slab * share.stretch)
+        self.filler = code.constant(-math.inf if kernel.how == "greatest" else 0, FLOAT, self.stencil.lanes)
+        self.made = kernel.maker and ProductBlock(kernel.maker, frame, *kernel._made(share))
 
-        for tap in code.range(0, taps_of(self.slides), unrolled, carried):
-            _, *taps, last_tap = unravel(tap, [slide.taps for slide in self.slides])
-            last_tap = 0 if unrolled > 1 else last_tap
-            sources, line_is_inside = [], None
-            for slide, place, own in zip(outer, places, taps, strict=True):
-                source, is_inside = clamped(slide, slide.source(place, own))
-                sources.append(source)
-                line_is_inside = both(line_is_inside, is_inside)
-            weights = [
-                Evaluation(frame, tap + more, span=span).vector(self.weights) if self.weights else None
-                for more in range(unrolled)
-            ]
-            readers: dict[int, list[tuple[int, Value | None]]] = {}
-            for pixel in range(self._pixels):
-                for more, weight in enumerate(weights):
-                    readers.setdefault(pixel * last.step + more * last.dilation, []).append((pixel, weight))
-            for offset, reading in sorted(readers.items()):
-                source, is_inside = clamped(last, last.source(first, last_tap) + offset)
-                is_inside = both(line_is_inside, is_inside)
-                value = Evaluation(frame, batch, *sources, source, span=span).vector(self.source)
-                if any(slide.overhangs for slide in self.slides):
-                    value = self._or_neutral(value, is_inside)
-                for pixel, weight in reading:
-                    carried[pixel] = self._combined(carried[pixel], value, weight)
-                    if self.how == "mean":
-                        carried[self._pixels + pixel] += is_inside.to(FLOAT)
-        totals, counts = carried[: self._pixels], carried[self._pixels :]
-        return [total / count for total, count in zip(totals, counts, strict=True)] if counts else totals
+    def write(self) -> None:
+        code, kernel, stencil = self.code, self.kernel, self.stencil
+        *outer, last = kernel.slides
+        lengths = [code.size(slide.places) for slide in outer]
+        batch, *places = unravel(self.band, [*lengths[:-1], *(ceiling(n, kernel.band) for n in lengths[-1:])])
+        top = places[-1] * kernel.band if outer else 0
+        weights = self.frame.address(kernel.weights) if kernel.weights else self.sums
+        code.fill(self.lines, stencil.lines * self.length, self.filler)
+        for number in code.range(0, lesser(lengths[-1] - top, kernel.band) if outer else 1):
+            places[-1:] = [top + number] if outer else []
+            self._advance(batch, places, number)
+            own = weights + self.start * (stencil.weights // stencil.lanes)
+            code.call(stencil.write, self.table, self.vectors, self.whole, own, self.sums)
+            line = ravel([batch, *places], [0, *lengths]) * code.size(last.places)
+            for span, sums in self._spans(self.sums, self.whole):
+                for pixel in code.range(0, self.pixels):
+                    total = (sums + pixel * stencil.lanes).load(span.lanes)
+                    if kernel.averages:
+                        axes = zip(kernel.slides, [*places, self.first + pixel], strict=True)
+                        total /= code.number(math.prod(slide.inside(code, at) for slide, at in axes)).to(
+                            FLOAT
+                        )
+                    row = line + self.first + pixel
+                    kernel.store(Evaluation(self.frame, row, span=span, known={kernel.total: total}))
 
-    def _or_neutral(self, value: Value, is_inside: Value) -> Value:
-        """By the bits, because LLVM would branch on a scalar condition."""
-        keep = is_inside.converted("extsi", INT32)
-        bits = value.bits_as(INT32) & keep
-        if self.how == "greatest":
-            bits |= ~keep & -(1 << 23)  # The bits of -inf.
-        return bits.bits_as(FLOAT)
+    def _spans(self, line: Pointer, pixels: Index) -> Iterator[tuple[Span, Pointer]]:
+        """The slab's vectors, each with its part of a line."""
+        lanes = self.stencil.lanes
+        for span in self.code.spans(0, self.count, lanes, ragged=typical(self.kernel.columns) % lanes):
+            yield replace(span, start=self.start + span.start), line + span.start * pixels
 
-    def _combined(self, total: Value, value: Value, weight: Value | None) -> Value:
-        if weight is not None:
-            return fma(value, weight, total)
-        if self.how == "greatest":
-            return keeping_nan(above(total, value), value)
-        return total + value
+    def _advance(self, batch: Index, places: Sequence[Index], number: Index) -> None:
+        """Lists the input's lines under the band's line `number`. New ones take the room of those left behind."""
+        code, outer = self.code, self.kernel.slides[:-1]
+        height = outer[-1].taps if outer else 1
+        shift = min(outer[-1].step, height) if outer and outer[-1].dilation == 1 else height
+        for tap in code.range(0, self.stencil.lines):
+            taps = unravel(tap, [slide.taps for slide in outer])[1:]
+            down = leftover(tap, height)
+            line = self.lines + (tap - down + leftover(number * shift + down, height)) * self.length
+            (self.table + tap).store(line.address)
+            sources = [slide.source(code, *at) for slide, *at in zip(outer, places, taps, strict=True)]
+            is_inside: Value | None = None
+            for slide, source in zip(outer, sources, strict=True):
+                if slide.overhangs:
+                    is_inside = both(is_inside, code.number(source).is_within(code.size(slide.length)))
+            is_new = code.number(number).equals(0) | (code.number(down) >= height - shift)
+            with code.when(is_new if shift < height else None):
+                with code.when(is_inside):
+                    self._stage(line, [batch, *sources])
+                if is_inside:
+                    with code.when(~is_inside):
+                        code.fill(line, self.length, self.filler)
+
+    def _stage(self, line: Pointer, place: Sequence[Index]) -> None:
+        code, kernel, lanes = self.code, self.kernel, self.stencil.lanes
+        lengths = [code.size(slide.length) for slide in kernel.slides]
+        low = greater(self.left, 0)
+        count = lesser(self.left + self.stencil.reach(self.pixels), lengths[-1]) - low
+        indices, row = place, low
+        if self.made:
+            indices, row, width = [], ravel([*place, low], [0, *lengths]), self.made.tile.width
+            self.made.multiply(row, greater(count, 0), self.start // width, ceiling(self.count, width))
+        for span, staged in self._spans(line + (low - self.left) * lanes, self.reach):
+            for pixel in code.range(0, count):
+                known = {}
+                if self.made:
+                    sums = self.made.sums + (span.start - self.start) + pixel * self.made.pitch
+                    known[self.made.kernel.total] = sums.load(span.lanes)
+                evaluate = Evaluation(self.frame, *indices, row + pixel, span=span, known=known)
+                (staged + pixel * lanes).store(evaluate.vector(kernel.source))

@@ -87,7 +87,7 @@ class _Transform(CpuKernel):
 
     def sizes(self) -> Iterator[Expr]:
         yield from super().sizes()
-        yield from (size for slide in self.slides for size in (slide.length, slide.places))
+        yield from (size for slide in self.slides for size in slide.sizes)
 
     def grid(self) -> Grid:
         return (self.batch * ceil(self.slides[0].places, self.scheme.step),)
@@ -113,7 +113,7 @@ class _Transform(CpuKernel):
         """The input's pixels, from the first one that the result at `corner` reads."""
         code = frame.code
         ys, xs = (
-            [slide.source(first, more) for more in range(side)]
+            [slide.source(code, first, more) for more in range(side)]
             for slide, first in zip(self.slides, corner, strict=True)
         )
 

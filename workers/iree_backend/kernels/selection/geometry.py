@@ -39,9 +39,9 @@ class Geometry:
         return rows, Expr.of(self.groups * self.columns)
 
     @property
-    def is_depthwise(self) -> bool:
-        is_plain = bool(self.slides) and all(slide.results is None for slide in self.slides)
-        return is_plain and self.depth == self.columns == 1 < self.groups
+    def slides_plainly(self) -> bool:
+        """It is a pool, or a convolution that is not transposed."""
+        return bool(self.slides) and all(slide.results is None for slide in self.slides)
 
     @property
     def products(self) -> int:

@@ -4,12 +4,14 @@ import hashlib
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from passes.shapes import Expr
-from passes.symbolic.expr import ONE, ZERO, product
+from passes.symbolic.expr import ONE, ZERO, extremum, product
 from workers.iree_backend.kernels.cpus import FLOATS, Dot
 from workers.iree_backend.kernels.families import winograd
+from workers.iree_backend.kernels.families.bordering import FEW_CHANNELS, Border, Bordering
 from workers.iree_backend.kernels.families.kernel import typical
 from workers.iree_backend.kernels.families.packing import Packing, Panels
 from workers.iree_backend.kernels.families.product import LEANINGS, Product
@@ -17,11 +19,10 @@ from workers.iree_backend.kernels.families.sliding import Slide
 from workers.iree_backend.kernels.families.tile import Tile
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
-from workers.iree_backend.kernels.writing.terms import Term, load
-from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.kernels.writing.terms import Term, load, number
+from workers.iree_backend.kernels.writing.views import Shape, View
 from workers.iree_backend.mlir.elements import FLOAT
 
-_FEW_CHANNELS = 4
 _SCHEMES = {"direct": None, "winograd-4x4": winograd.SMALL, "winograd-6x6": winograd.LARGE}
 _WORTH_TRANSFORMING = 32
 """Channels. With fewer, the transforms cost more than the products that they save."""
@@ -66,15 +67,75 @@ def multiplied(planner: KernelPlanner, shape: Geometry, operands: Factors) -> Te
         tile = tiles.get(choice, best)
         if scheme := _SCHEMES.get(choice, _SCHEMES[untuned]):
             return load(shape.result(_by_transforms(planner, shape, operands, scheme, tile, choice)))
-        is_padded = any(slide.overhangs for slide in shape.slides)
-        strided = dot.group == 1 and not is_padded and shape.depth <= _FEW_CHANNELS
-        source = planner.in_memory(
-            operands.x, shape.source_shape, strided=strided, own=shape.depth % dot.group != 0
-        )
         layout = _simplified(
-            _Arrangement(source, shape.slides, shape.groups, shape.filters, shape.depth, shape.columns)
+            _Arrangement(
+                *_source(planner, shape, operands), shape.groups, shape.filters, shape.depth, shape.columns
+            )
         )
         return load(shape.result(_product(planner, layout, operands, shape.result_shape[0], tile, choice)))
+
+
+def _source(planner: KernelPlanner, shape: Geometry, operands: Factors) -> tuple[View, tuple[Slide, ...]]:
+    """A product's input in memory. With few channels it gets its padding too, so that its taps form longer runs."""
+    x, group, slides = operands.x, operands.dot.group, shape.slides
+    is_shallow, is_padded = shape.depth <= FEW_CHANNELS, any(slide.overhangs for slide in slides)
+    if not (
+        is_shallow
+        and shape.slides_plainly
+        and shape.groups == 1
+        and (is_padded or shape.products > shape.depth > 1)
+    ):
+        strided = group == 1 and is_shallow and not is_padded
+        return planner.in_memory(x, shape.source_shape, strided=strided, own=shape.depth % group != 0), slides
+    borders = [
+        Border(
+            -s.origin,
+            s.length,
+            extremum("max", [s.length - s.origin, (s.places - 1) * s.step + (s.taps - 1) * s.dilation + 1]),
+        )
+        for s in slides
+    ]
+    filler = operands.zero_points[0] if operands.zero_points else number(0, x.dtype)
+    return bordered(planner, x, shape.source_shape, borders, filler), tuple(
+        replace(slide, length=border.whole, origin=ZERO, overhangs=False)
+        for slide, border in zip(slides, borders, strict=True)
+    )
+
+
+def bordered(
+    planner: KernelPlanner,
+    x: Term,
+    shape: Shape,
+    borders: Sequence[Border],
+    filler: Term,
+    mode: str = "constant",
+) -> View:
+    """`x` has the axes batch, one for each border, and channel."""
+    whole = (shape[0], *(border.whole for border in borders), shape[-1])
+    kernel = Bordering(
+        cpu=planner.cpu,
+        rows=product(whole[:-1]),
+        columns=shape[-1],
+        source=x,
+        batch=shape[0],
+        borders=tuple(borders),
+        mode=mode,
+        filler=filler,
+    )
+    return planner.add(kernel, Term("total", x.dtype), whole)
+
+
+def packed(planner: KernelPlanner, panels: Panels, weights: Term, zero_point: Term | None = None) -> View:
+    axes = [Expr.of(size) for size in (panels.groups, *panels.filters, panels.depth, panels.columns)]
+    packing = Packing(
+        cpu=planner.cpu,
+        rows=ONE,
+        columns=Expr.of(panels.total_length),
+        panels=panels,
+        weights=weights.reshaped(axes),
+        zero_point=zero_point and zero_point.reshaped(axes),
+    )
+    return planner.add(packing, Term("total", panels.tile.dot.weights), [packing.columns])
 
 
 def _signature(shape: Geometry, dot: Dot) -> str:
@@ -111,16 +172,9 @@ def _product(
     panels = Panels(
         tile, layout.groups, layout.filters, phases, layout.depth, layout.columns, bool(operands.zero_points)
     )
-    length, columns = Expr.of(panels.total_length), Expr.of(layout.groups * layout.columns)
-    axes = [Expr.of(size) for size in (layout.groups, *layout.filters, layout.depth, layout.columns)]
-    x_zero, weights_zero = operands.zero_points or (None, None)
-    packing = Packing(
-        cpu=planner.cpu,
-        rows=ONE,
-        columns=length,
-        panels=panels,
-        weights=operands.weights.reshaped(axes),
-        zero_point=weights_zero and weights_zero.reshaped(axes),
+    columns, (x_zero, weights_zero) = (
+        Expr.of(layout.groups * layout.columns),
+        operands.zero_points or (None, None),
     )
     kernel = Product(
         cpu=planner.cpu,
@@ -128,7 +182,7 @@ def _product(
         columns=columns,
         source=layout.source,
         slides=layout.slides,
-        packed=planner.add(packing, Term("total", tile.dot.weights), [length]),
+        packed=packed(planner, panels, operands.weights, weights_zero),
         panels=panels,
         total=Term("total", tile.dot.total),
         zero_point=x_zero,

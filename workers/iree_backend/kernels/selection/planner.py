@@ -10,7 +10,7 @@ from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.cpus import Cpu
 from workers.iree_backend.kernels.families.kernel import CpuKernel
 from workers.iree_backend.kernels.families.rows import RowKernel
-from workers.iree_backend.kernels.writing.terms import Term, walk
+from workers.iree_backend.kernels.writing.terms import Term, load, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View, inverse
 
 
@@ -27,7 +27,7 @@ class NarrowedProduct:
 
 
 class KernelPlanner:
-    """A term joins only the last kernel that it depends on, so the kernels can always run in the order of making."""
+    """A term joins only the last kernel that it depends on, weights apart, so the kernels never form a cycle."""
 
     def __init__(
         self, cpu: Cpu, choices: Mapping[str, str], precision: Precision, projecting: Collection[str]
@@ -84,9 +84,9 @@ class KernelPlanner:
         )
         term = term.transposed(order).reshaped(physical)
         kept = [ONE if collapses and axis in over else shape[axis] for axis in order]
-        level = max((view.buffer.level for view in term.views()), default=-1)
-        fused = None
-        if level >= 0 and all(view.buffer.level < level or not view.buffer.source for view in term.views()):
+        read = [view.buffer for view in term.views() if not view.buffer.is_constant]
+        level, fused = max((buffer.level for buffer in read), default=-1), None
+        if level >= 0 and all(buffer.level < level or not buffer.source for buffer in read):
             with contextlib.suppress(UnfitError):
                 fused = self.kernels[level].fused(term, physical, reduced)
         if fused is None:
@@ -108,6 +108,15 @@ class KernelPlanner:
         return self.once("copy", term, shape, lambda: (self.compute(term, shape, order=range(len(shape))),))[
             0
         ]
+
+    def at_load(self, term: Term) -> Term:
+        """A term of weights alone is computed once, and only along the axes that it varies along."""
+        if not (term.is_constant and term.operands and term.views()):
+            return term
+        shape = term.views()[0].shape
+        kept = [axis for axis in range(len(shape)) if not term.is_even_along(axis)]
+        small = [size if axis in kept else ONE for axis, size in enumerate(shape)]
+        return load(self.compute(term.corner(kept).reshaped(small), small)).broadcast(shape)
 
     def once(
         self, what: str, term: Term, shape: Sequence[Expr], make: Callable[[], tuple[View, ...]]

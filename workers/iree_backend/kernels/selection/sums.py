@@ -1,18 +1,21 @@
 """The sums of a geometry, in floats or in integers: as a product's kernels, or as a kernel that slides a window."""
 
-import math
+import contextlib
 
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.cpus import FLOATS, HALF_WEIGHTS
-from workers.iree_backend.kernels.families.window import Combining, Window
+from workers.iree_backend.kernels.families.packing import Panels
+from workers.iree_backend.kernels.families.stencil import Combining
+from workers.iree_backend.kernels.families.tile import Tile
+from workers.iree_backend.kernels.families.window import SLAB, Window
 from workers.iree_backend.kernels.selection.geometry import Geometry
-from workers.iree_backend.kernels.selection.multiplying import Factors, multiplied
+from workers.iree_backend.kernels.selection.multiplying import Factors, multiplied, packed
 from workers.iree_backend.kernels.selection.narrowing import narrowed_product
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
 from workers.iree_backend.kernels.selection.quantisation import BYTES, Quantised
 from workers.iree_backend.kernels.writing.terms import Term, load
-from workers.iree_backend.kernels.writing.views import View
+from workers.iree_backend.kernels.writing.views import UnfitError, View
 from workers.iree_backend.mlir.elements import FLOAT, INT32
 
 _MOST_BYTE_PRODUCTS = (1 << 31) // 255**2
@@ -29,8 +32,9 @@ def sums_of_floats(planner: KernelPlanner, shape: Geometry, x: Term, weights: Te
 
 
 def _product_of_floats(planner: KernelPlanner, shape: Geometry, x: Term, weights: Term) -> Term:
-    if shape.is_depthwise:
-        return over_windows(planner, shape, "sum", x, weights)
+    if _is_narrow(shape, planner.cpu.lanes):
+        with contextlib.suppress(UnfitError):
+            return over_windows(planner, shape, "product", x, weights)
     narrow, is_half = (
         planner.cpu.bfloats,
         weights.op == "cast" and weights.operands[0].dtype == HALF_WEIGHTS.weights,
@@ -68,8 +72,10 @@ def _spread(term: Term, shape: Geometry) -> Term:
 
 def sums_of_integers(planner: KernelPlanner, shape: Geometry, x: Quantised, weights: Quantised) -> Term:
     dot = planner.cpu.integers
-    if shape.is_depthwise and shape.products <= _MOST_BYTE_PRODUCTS_IN_A_FLOAT:
-        return over_windows(planner, shape, "sum", x.centred, weights.centred).narrowed(INT32)
+    is_exact = shape.products <= _MOST_BYTE_PRODUCTS_IN_A_FLOAT
+    if _is_narrow(shape, planner.cpu.lanes) and shape.depth < planner.cpu.lanes and is_exact:
+        with contextlib.suppress(UnfitError):
+            return over_windows(planner, shape, "product", x.centred, weights.centred).narrowed(INT32)
     if dot.activations in BYTES:
         (source, zero), (stored, own_zero) = x.stored_as(dot.activations), weights.stored_as(dot.weights)
         operands = Factors(dot, source, stored, (zero.corner([]), own_zero))
@@ -78,26 +84,44 @@ def sums_of_integers(planner: KernelPlanner, shape: Geometry, x: Quantised, weig
     return multiplied(planner, shape, operands)
 
 
+def _is_narrow(shape: Geometry, lanes: int) -> bool:
+    """Whether its groups are too narrow for a product's tiles, and fit a window's vectors."""
+    depth = shape.depth
+    fits = depth <= SLAB and shape.columns % depth == 0 and (lanes % depth == 0 or depth % lanes == 0)
+    return shape.slides_plainly and shape.groups > 1 and fits and shape.columns <= max(depth, lanes)
+
+
 def over_windows(
-    planner: KernelPlanner, shape: Geometry, how: Combining, x: Term, weights: Term | None = None
+    planner: KernelPlanner,
+    shape: Geometry,
+    how: Combining,
+    x: Term,
+    weights: Term | None = None,
+    *,
+    averages: bool = False,
 ) -> Term:
-    rows, columns = shape.result_shape
+    (rows, columns), (*image, _) = shape.result_shape, shape.source_shape
     if not all(view.stride(-1) in (ZERO, ONE) for view in x.views()):
         x = load(planner.in_memory(x, shape.source_shape))
-    if weights is not None:
-        taps = Expr.of(math.prod(shape.filters))
-        weights = load(
-            planner.in_memory(weights.reshaped((columns, taps)).transposed((1, 0)), (taps, columns))
-        )
+    # A group with more results than inputs is several groups, which read the same inputs.
+    groups, copies, depth = map(Expr.of, (shape.groups, shape.columns // shape.depth, shape.depth))
+    x = x.reshaped((*image, groups, ONE, depth)).broadcast((*image, groups, copies, depth))
     kernel = Window(
         cpu=planner.cpu,
         rows=rows,
         columns=columns,
         how=how,
-        source=x,
+        source=x.reshaped((*image, columns)),
         batch=shape.batch,
         slides=shape.slides,
-        weights=weights,
         total=Term("total", FLOAT),
+        depth=shape.depth,
+        averages=averages,
     )
+    if weights is not None:
+        count, tile = len(shape.filters), Tile(FLOATS, planner.cpu.lanes, 1, 1)
+        panels = Panels(
+            tile, 1, shape.filters, (1,) * count, shape.depth, shape.groups * shape.columns, False
+        )
+        kernel.weights = packed(planner, panels, weights.transposed([*range(1, count + 2), 0, count + 2]))
     return load(shape.result(planner.add(kernel, kernel.total, shape.result_shape)))

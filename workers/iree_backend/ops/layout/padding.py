@@ -3,16 +3,55 @@
 import numpy as np
 import onnx_ir as ir
 
-from workers.iree_backend.kernels.writing.views import UnfitError
+from passes.symbolic.expr import ONE, ZERO
+from workers.iree_backend.kernels.families.bordering import MODES, Border
+from workers.iree_backend.kernels.selection.multiplying import bordered
+from workers.iree_backend.kernels.writing.terms import number
+from workers.iree_backend.kernels.writing.views import UnfitError, View, inverse, static
 from workers.iree_backend.mlir.arrays import Array
+from workers.iree_backend.mlir.elements import BOOL
 from workers.iree_backend.mlir.procedure import LARGEST_DIM
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.axes import by_axis, read_axes
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generated import Iree
+from workers.iree_backend.ways.kernels import ByKernel, KernelSite, is_laid_out
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
+
+
+def _kernel(site: KernelSite) -> View:
+    """Around an image whose channels are last, and stay so."""
+    x, shape, pads, mode = (
+        site.term(0),
+        site.shape_of(0),
+        site.integers(1),
+        site.attribute("mode", "constant"),
+    )
+    rank, filler = len(shape), site.term(2).corner([]) if site.has(2) else number(0, x.dtype)
+    site.require_kernel_before(x)
+    if (
+        site.has(3)
+        or mode not in MODES
+        or x.dtype == BOOL
+        or not all(pad.is_known_nonnegative() for pad in pads)
+    ):
+        raise UnfitError("it names its axes, wraps around, or may take elements away")
+    dense = [
+        a for a in range(1, rank) if all(view.stride(a) == ONE for view in filter(is_laid_out, x.views()))
+    ]
+    if (
+        rank < 3
+        or not dense
+        or any(pads[axis] != ZERO or pads[rank + axis] != ZERO for axis in (0, dense[0]))
+    ):
+        raise UnfitError("it pads the batch or the channels")
+    order = [*(axis for axis in range(rank) if axis != dense[0]), dense[0]]
+    borders = [Border(pads[axis], shape[axis], site.result_shape[axis]) for axis in order[1:-1]]
+    static(shape[dense[0]])
+    own = tuple(shape[axis] for axis in order)
+    return bordered(site.planner, x.transposed(order), own, borders, filler, mode).transposed(inverse(order))
 
 
 def _as_plain_pad(site: RewriteSite) -> Replacement:
@@ -100,5 +139,10 @@ def _pad(w: NodeWriter) -> Array:
 
 
 ENTRIES = {
-    "Pad": Entry(Rewrite(_as_plain_pad, unless=by_data(1, 3)), Iree(unless=by_data(1, 3)), Procedure(_pad))
+    "Pad": Entry(
+        ByKernel(_kernel),
+        Rewrite(_as_plain_pad, unless=by_data(1, 3)),
+        Iree(unless=by_data(1, 3)),
+        Procedure(_pad),
+    )
 }

@@ -6,8 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.shapes import Expr
-from workers.iree_backend.kernels.writing.terms import Term, apply
-from workers.iree_backend.kernels.writing.views import UnfitError, View
+from passes.symbolic.expr import ONE, product
+from workers.iree_backend.kernels.selection.standardising import standardised
+from workers.iree_backend.kernels.writing.terms import Term, apply, load
+from workers.iree_backend.kernels.writing.views import UnfitError, View, static
 from workers.iree_backend.mlir.elements import BOOL, DOUBLE, FLOAT
 from workers.iree_backend.ops.reductions.folds import reduced_operand
 from workers.iree_backend.ways.entry import Entry
@@ -32,6 +34,23 @@ def _layer_norm_kernel(site: KernelSite) -> View:
     return site.planner.compute(
         (y + site.real(2) if site.has(2) else y).narrowed(site.result_type), site.result_shape, axes
     )
+
+
+def _image_norm_kernel(site: KernelSite) -> View | Term:
+    """A group norm, or an instance norm. Exporters write the first as the second, on flattened groups."""
+    x, (batch, given, *_) = as_float(site.term(0)), site.result_shape
+    runs = [run for view in x.views()[:1] for axis in view.axes[2:] for run in axis]
+    width = runs[0][0] if len(runs) > 1 and runs[0][1] == ONE else ONE
+    shape = (batch, given * width, product(site.result_shape[2:]) // width)
+    if site.shape_of(1) != (given,):
+        raise UnfitError("it has a scale for each group")
+    scale, bias = (as_float(site.along(at, 0, (given, width))).reshaped(shape[1:2]) for at in (1, 2))
+    groups, epsilon = site.attribute("num_groups") or static(given)[0], site.attribute("epsilon", 1e-5)
+    y = standardised(site.planner, x.reshaped(shape), shape, groups, epsilon, scale, bias)
+    view = site.planner.compute(y.narrowed(site.result_type), shape, order=(0, 2, 1)).reshaped(
+        site.result_shape
+    )
+    return view if view.order() else load(view)  # Flattened groups lie in no order that IREE could read.
 
 
 def _instance_norm_kernel(site: KernelSite) -> View:
@@ -66,9 +85,8 @@ def _batch_norm_term(site: KernelSite) -> Term:
     scale, bias, mean, variance = (
         as_float(site.along(position, 1, site.result_shape)) for position in range(1, 5)
     )
-    return (site.real(0) - mean) * (
-        scale / apply("math.sqrt", variance + site.attribute("epsilon", 1e-5))
-    ) + bias
+    factor = scale / apply("math.sqrt", variance + site.attribute("epsilon", 1e-5))
+    return (site.real(0) - mean) * site.planner.at_load(factor) + bias
 
 
 def _moments(site: RewriteSite, x: ir.Value, axes: Sequence[int]) -> tuple[ir.Value, ir.Value, ir.Value]:
@@ -217,8 +235,10 @@ def _skip_norm(site: RewriteSite) -> Replacement:
 
 ENTRIES = {
     "BatchNormalization": Entry(AsTerm(_batch_norm_term), Rewrite(_batch_norm), Iree()),
-    "GroupNormalization": Entry(Rewrite(_group_norm), Iree()),
-    "InstanceNormalization": Entry(ByKernel(_instance_norm_kernel), Rewrite(_instance_norm)),
+    "GroupNormalization": Entry(ByKernel(_image_norm_kernel), Rewrite(_group_norm), Iree()),
+    "InstanceNormalization": Entry(
+        ByKernel(_image_norm_kernel), ByKernel(_instance_norm_kernel), Rewrite(_instance_norm)
+    ),
     "LRN": Entry(Iree()),
     "LayerNormalization": Entry(ByKernel(_layer_norm_kernel), Rewrite(_layer_norm)),
     "LogSoftmax": Entry(Rewrite(_softmax)),

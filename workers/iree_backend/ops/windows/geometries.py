@@ -1,17 +1,16 @@
 """Reads a convolution or a pool as the `Geometry` that its kernel is built from."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from passes.shapes import Expr
 from passes.symbolic.expr import ZERO
-from workers.iree_backend.kernels.families.sliding import Slide, taps_of
+from workers.iree_backend.kernels.families.sliding import Slide
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, inverse, static
 from workers.iree_backend.ways.kernels import KernelSite
-
-_MOST_POOLED = 1 << 14
 
 
 def of_convolution(site: KernelSite, weights_at: int) -> Geometry:
@@ -30,8 +29,6 @@ def of_convolution(site: KernelSite, weights_at: int) -> Geometry:
 def of_pool(site: KernelSite) -> Geometry:
     filters, (channels,) = site.attribute("kernel_shape"), static(site.result_shape[1])
     slides = [_within_reach(slide) for slide in _sliding(site, filters)]
-    if taps_of(slides) > _MOST_POOLED:
-        raise UnfitError("its window may be far larger than its input")
     return _channels_last(site, slides, channels, filters, 1, 1, lambda weights: weights)
 
 
@@ -40,9 +37,9 @@ def _within_reach(slide: Slide) -> Slide:
 
     An input that is shorter than the window, by less than a stride, still has one result.
     """
-    if slide.length.constant is None:
+    if (room := (slide.length - slide.origin).constant) is None:
         return replace(slide, overhangs=slide.overhangs or min(slide.step, slide.taps) > 1)
-    return replace(slide, taps=min(slide.taps, -((slide.origin - slide.length.constant) // slide.dilation)))
+    return replace(slide, taps=min(slide.taps, math.ceil(room / slide.dilation)))
 
 
 def _channels_last(
@@ -78,16 +75,17 @@ def _sliding(site: KernelSite, filters: Sequence[int]) -> list[Slide]:
     slides, mode = [], site.attribute("auto_pad", "NOTSET")
     for before, after, taps, step, dilation, pad in _settings(site, filters):
         excess = (after - 1) * step + (taps - 1) * dilation + 1 - before
+        head = Expr.of(pad)
         if mode.startswith("SAME"):
-            if excess.constant is None or excess.constant < 0 or dilation > 1:
-                raise UnfitError("its pads depend on the input's size, or runtimes disagree on them")
-            pad = (excess.constant + (mode == "SAME_LOWER")) // 2
+            if dilation > 1 or not (taps >= step or excess.is_known_nonnegative()):
+                raise UnfitError("runtimes disagree on its pads")
+            head = (excess + int(mode == "SAME_LOWER")) // 2
         is_unpadded = mode in ("NOTSET", "VALID") and not any(site.attribute("pads", ()))
         if mode == "VALID" and not is_unpadded:
             raise UnfitError("it is padded and not padded")
-        is_inside = (is_unpadded and not site.attribute("ceil_mode")) or (pad == 0 and excess == ZERO)
+        is_inside = (is_unpadded and not site.attribute("ceil_mode")) or (head == excess == ZERO)
         is_inside &= excess.constant is None or excess.constant <= 0
-        slides.append(Slide(before, after, taps, step, dilation, -pad, not is_inside))
+        slides.append(Slide(before, after, taps, step, dilation, -head, not is_inside))
     return slides
 
 
@@ -101,5 +99,7 @@ def _spreading(site: KernelSite, filters: Sequence[int]) -> list[Slide]:
             raise UnfitError("its phases have unlike taps")
         first, last = pad // stride, (after + (pad - 1)) // stride
         taps, shift = -(-size // stride), first * stride - pad
-        slides.append(Slide(before, last - first + 1, taps, 1, -dilation, first, True, after, stride, shift))
+        slides.append(
+            Slide(before, last - first + 1, taps, 1, -dilation, Expr.of(first), True, after, stride, shift)
+        )
     return slides

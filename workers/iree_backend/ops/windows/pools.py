@@ -37,7 +37,7 @@ def _kernel(site: KernelSite) -> View:
     if site.node.op_type == "MaxPool":
         return site.computed(over_windows(site.planner, shape, "greatest", x))
     if (taps := _counted_taps(site, shape)) is None:
-        return site.computed(over_windows(site.planner, shape, "mean", x))
+        return site.computed(over_windows(site.planner, shape, "sum", x, averages=True))
     return site.computed(over_windows(site.planner, shape, "sum", x) / Term("size", FLOAT, size=taps))
 
 
