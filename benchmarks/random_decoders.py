@@ -38,11 +38,20 @@ def _sizes(hidden: int, inner: int, heads: int, key_heads: int, *layers: str) ->
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _QWEN_POSITIONS = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
 _QWEN_POSITIONS |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+_PHI_POSITIONS = {"type": "longrope", "rope_type": "longrope", "partial_rotary_factor": 0.75}
+_PHI_POSITIONS |= {"short_factor": [1.0] * 48, "long_factor": [1.0 + pair for pair in range(48)]}
 DECODERS: dict[str, tuple[str, dict[str, Any]]] = {
     # Gemma 3 1B
     "gemma3": (
         "Gemma3ForCausalLM",
         _sizes(1152, 6912, 4, 1, *[_SLIDING] * 5, _FULL) | {"head_dim": 256, "sliding_window": 512},
+    ),
+    # Gemma 2 2B, which caps its scores
+    "gemma2": ("Gemma2ForCausalLM", _sizes(2304, 9216, 8, 4, _SLIDING, _FULL)),
+    # Phi-4-mini, which changes its rotary tables as the text grows long
+    "phi4": (
+        "Phi3ForCausalLM",
+        _sizes(3072, 8192, 24, 8, _FULL, _FULL) | {"rope_parameters": _PHI_POSITIONS},
     ),
     # LFM2 1.2B
     "lfm2": ("Lfm2ForCausalLM", _sizes(2048, 12288, 32, 8, "conv", "conv", _FULL, "conv")),
@@ -66,6 +75,13 @@ DECODERS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 """The class in transformers, and how the language model's config differs from the default."""
+_NARROW = {
+    **{"hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96},
+    **{"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"sliding_window": 16, "original_max_position_embeddings": 64},
+}
+"""For tests. A model takes those that its config has."""
 
 
 def _tokenizer() -> Any:
@@ -86,13 +102,17 @@ def _add_mxfp4(experts: Any) -> None:
         experts.register_buffer(f"{name}_scales", torch.full_like(blocks[..., 0], 120))
 
 
-def write_checkpoint(name: str, folder: Path, changes: dict[str, Any]) -> None:
+def write_checkpoint(name: str, folder: Path, changes: dict[str, Any], *, is_narrow: bool) -> None:
     architecture, settings = DECODERS[name]
     kind = getattr(transformers, architecture)
     settings = settings | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
     settings |= {"vocab_size": VOCABULARY, "max_position_embeddings": _CONTEXT, "tie_word_embeddings": False}
-    settings |= changes
-    if "text_config" in kind.config_class.sub_configs:
+    language = kind.config_class.sub_configs.get("text_config")
+    usual = (language or kind.config_class)()
+    settings |= {
+        key: size for key, size in _NARROW.items() if is_narrow and getattr(usual, key, None)
+    } | changes
+    if language:
         settings = {"text_config": settings, "vision_config": _SMALL_VISION}
     torch.manual_seed(0)
     model = kind(kind.config_class(**settings))
@@ -120,12 +140,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=DECODERS)
     parser.add_argument("--precision", nargs="+", choices=("int4", "fp32"), default=["int4"])
+    parser.add_argument("--narrow", action="store_true", help="with small widths and windows")
     parser.add_argument("--config", type=json.loads, default={}, help="other settings, as a JSON object")
     parser.add_argument("-o", "--output", type=Path, default=Path("models"))
     arguments = parser.parse_args()
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as checkpoint:
-            write_checkpoint(name, Path(checkpoint), arguments.config)
+            write_checkpoint(name, Path(checkpoint), arguments.config, is_narrow=arguments.narrow)
             for precision in arguments.precision:
                 export(Path(checkpoint), precision, arguments.output / f"{name}-{precision}")
 
