@@ -81,9 +81,12 @@ class ShardGuards:
         if not self._tests:
             return ()
         values, tests, complaints = zip(*self._tests.values(), strict=True)
-        graph.append(
-            node := self._node(opaque.REPORT, values, self._measures, partial(report, tests=tests), now)
-        )
+        node = self._node(opaque.REPORT, values, self._measures, partial(report, tests=tests), now)
+        # IREE submits the work before the report's allocation apart, so there had better be none.
+        if all(value.is_graph_input() for value in operands(node)):
+            graph[0].prepend(node)
+        else:
+            graph.append(node)
         graph.outputs.append(node.outputs[0])
         return complaints
 

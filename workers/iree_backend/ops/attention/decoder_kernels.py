@@ -104,8 +104,10 @@ def _new(site: KernelSite, heads: int, group: int, width: int) -> tuple[Term, Te
 
 
 def _rotary(site: KernelSite, width: int) -> Rotary:
-    positions, half = site.shape_of(_COS)[0], static(site.shape_of(_COS)[1])[0]
-    if 2 * half > width or site.shape_of(_SIN) != site.shape_of(_COS):
+    """Where an `If` chooses the tables, only a guard knows that they are equally long."""
+    positions = extremum("min", [site.shape_of(table)[0] for table in (_COS, _SIN)])
+    half = static(site.shape_of(_COS)[1])[0]
+    if 2 * half > width or site.shape_of(_SIN)[1:] != site.shape_of(_COS)[1:]:
         raise UnfitError("the tables do not fit the heads")
     return Rotary(
         cos=as_float(site.term(_COS)),
