@@ -24,6 +24,9 @@ def passed_on(node: ir.Node, analysis: ShapeAnalysis, opset: int) -> ir.Value | 
         inference = opset >= 7 and (mode is None or known_condition(analysis.info(mode)) is False)
         mask_used = any(map(is_read, node.outputs[1:]))
         return data if inference and not mask_used else None
+    if op == "Pad" and len(node.inputs) > 1 and node.inputs[1] is not None:
+        pads = analysis.info(node.inputs[1]).integers()
+        return data if pads is not None and all(each.is_constant(0) for each in pads) else None
     if op == "Transpose":
         order = list(node.attributes.get_ints("perm") or ())
         return data if order and order == sorted(order) else None

@@ -50,6 +50,11 @@ def is_read(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def element_readers(value: ir.Value) -> int:
+    """How many of its uses read more than its shape."""
+    return sum(use.node.op_type != "Shape" for use in value.uses())
+
+
 def operands(node: ir.Node) -> list[ir.Value]:
     """A node's inputs, skipped ones left out, then its captured values."""
     inputs = [value for value in node.inputs if value is not None]

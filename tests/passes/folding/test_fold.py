@@ -294,3 +294,11 @@ def test_a_wide_sum_is_folded_in_linear_time():
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(1000) < 15 * calls(100)
+
+
+@pytest.mark.parametrize(("pads", "left"), [("0, 0", ["Neg"]), ("1, -1", ["Pad", "Neg"])])
+def test_a_pad_goes_only_if_it_adds_and_removes_nothing(pads, left):
+    assert (
+        ops(fold(f"g (float[4] x) => (float[4] y) <int64[2] p = {{{pads}}}> {{ a = Pad(x, p) y = Neg(a) }}"))
+        == left
+    )

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from passes.shapes import Expr
-from passes.symbolic.expr import ONE, product
+from passes.symbolic.expr import ONE, ZERO, product
+from workers.iree_backend.kernels.cpus import FLOATS
 from workers.iree_backend.kernels.selection.geometry import Geometry
+from workers.iree_backend.kernels.selection.multiplying import Factors, multiplied
 from workers.iree_backend.kernels.selection.sums import sums_of_floats
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View, static
@@ -22,6 +24,7 @@ from workers.iree_backend.ways.site import Site
 
 LONGEST_NARROW_SUM = 32768
 """Above the widths of language models, whose products must stay fast."""
+_SWAP = (0, 2, 1, 3)
 
 
 def of_matrices(site: KernelSite, weights_at: int) -> Geometry:
@@ -49,6 +52,42 @@ def of_matrices(site: KernelSite, weights_at: int) -> Geometry:
 
 def _by_weights(site: KernelSite) -> Term:
     return sums_of_floats(site.planner, of_matrices(site, 1), as_float(site.term(0)), as_float(site.term(1)))
+
+
+def _by_weights_of_heads(site: KernelSite) -> View:
+    """A matrix of weights for each head, which the batch repeats, is a product with groups."""
+    site.require_weights(1)
+    left, right, shape = site.shape_of(0), site.shape_of(1), site.result_shape
+    if min(len(left), len(right)) < 3 or left[:-2] != shape[:-2] or left[-1] != right[-2]:
+        raise UnfitError("its operands are not two stacks of matrices that are known to fit")
+    count, rows, depth, columns = product(shape[:-2]), shape[-2], *right[-2:]
+    weights = (
+        as_float(site.term(1)).broadcast((*shape[:-2], depth, columns)).reshaped((count, depth, columns))
+    )
+    heads = next(
+        (view.axes[0][-1][0] for view in weights.views() if view.axes[0] and view.axes[0][-1][1] != ZERO), ONE
+    )
+    batch = count // heads
+    weights = weights.reshaped((batch, heads, depth, columns))
+    if not weights.is_even_along(0):
+        raise UnfitError("the weights differ along the batch")
+    groups, *matrix = static(heads, depth, columns)
+    geometry = Geometry(
+        *(batch * rows, (), groups, (), matrix[0], matrix[1]),
+        source=lambda x: (
+            x.reshaped((batch, heads, rows, depth)).transposed(_SWAP).reshaped((batch * rows, heads * depth))
+        ),
+        weights=lambda term: term.corner((1, 2, 3)),
+        result=lambda view: view.reshaped((batch, rows, heads, columns)).transposed(_SWAP).reshaped(shape),
+        channel_axis=-1,
+    )
+    return site.computed(
+        multiplied(
+            site.planner,
+            geometry,
+            Factors(FLOATS, geometry.source(as_float(site.term(0))), geometry.weights(weights)),
+        )
+    )
 
 
 def _gemm_kernel(site: KernelSite) -> View:
@@ -144,6 +183,7 @@ ENTRIES = {
     "MatMul": Entry(
         ByKernel(attention_kernel),
         ByKernel(lambda site: site.computed(_by_weights(site))),
+        ByKernel(_by_weights_of_heads),
         Rewrite(_matmul),
         Iree(),
         takes_old_opsets=True,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from passes.folding.editor import Editor, detach
+from passes.graph.edges import element_readers
 from passes.ops import opaque
 from passes.shapes import Expr, Symbol
 from workers.iree_backend.kernels.families.kernel import CpuKernel
@@ -36,12 +37,14 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir
     graph, names = model.graph, Editor(model).names
     weights = {value: number for number, value in enumerate(graph.inputs[inputs:])}
     given = {
-        v: n for n, v in enumerate(graph.inputs[:inputs]) if _readers(v) == 1 and not v.is_graph_output()
+        v: n
+        for n, v in enumerate(graph.inputs[:inputs])
+        if element_readers(v) == 1 and not v.is_graph_output()
     }
     returned = {
         selected.handed_over[value].buffer: number
         for number, value in enumerate(graph.outputs)
-        if value in selected.handed_over and not _readers(value)
+        if value in selected.handed_over and not element_readers(value)
     }
     shapes = {
         view.buffer: [view.shape[axis] for axis in _order(view)] for view in selected.handed_over.values()
@@ -107,11 +110,6 @@ def _named(wired: Sequence[_Wired]) -> str:
             each.node, Entry(call if each.weights is None else PackedAtLoad(name, number, each.weights))
         )
     return executable(routines)
-
-
-def _readers(value: ir.Value) -> int:
-    """Of its elements."""
-    return sum(use.node.op_type != "Shape" for use in value.uses())
 
 
 def _order(view: View) -> tuple[int, ...]:

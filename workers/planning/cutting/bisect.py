@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from passes.graph.edges import post_order
 from passes.shards import Use
 from workers.messages.results import Failure
 from workers.planning.cutting.placed import Inside
@@ -57,10 +58,12 @@ class Bisection:
         return [self._leaves(whole) for whole in self._wholes]
 
     def _split(self, pieces: Sequence[_Split], failure: Failure) -> list[list[_Split]]:
-        spans = list(itertools.pairwise(_cuts(pieces[0].use.nodes, failure)))
-        uses = iter(self._encapsulate([piece.use.nodes[a:b] for piece in pieces for a, b in spans]))
+        parts = _parts(pieces[0].use.nodes, failure)
+        uses = iter(
+            self._encapsulate([[each.use.nodes[at] for at in part] for each in pieces for part in parts])
+        )
         for piece in pieces:
-            piece.parts = [_Split(next(uses), failure) for _ in spans]
+            piece.parts = [_Split(next(uses), failure) for _ in parts]
         return _alike([part for piece in pieces for part in piece.parts])
 
     def _leaves(self, piece: _Split) -> list[Inside]:
@@ -74,6 +77,17 @@ def _alike(pieces: Sequence[_Split]) -> list[list[_Split]]:
     for piece in pieces:
         by_shard.setdefault(piece.use.shard.digest, []).append(piece)
     return list(by_shard.values())
+
+
+def _parts(nodes: Sequence[ir.Node], failure: Failure) -> list[Sequence[int]]:
+    """If a node took none of the indices that the check's values led to, they become inputs, which are drawn valid."""
+    if failure.kind == "unchecked" and failure.culprit is not None and failure.culprit < len(nodes):
+        settings = [value for value in nodes[failure.culprit].inputs[1:] if value is not None]
+        if before := set(post_order(settings, set(nodes))):
+            return [
+                [at for at, node in enumerate(nodes) if (node in before) == side] for side in (True, False)
+            ]
+    return list(itertools.starmap(range, itertools.pairwise(_cuts(nodes, failure))))
 
 
 def _cuts(nodes: Sequence[ir.Node], failure: Failure) -> list[int]:

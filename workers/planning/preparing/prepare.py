@@ -10,6 +10,7 @@ import onnx_ir as ir
 from farm_runtime.bundle.padding import Padding
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.folding import fold_shapes
+from passes.folding.copies import copy_for_readers
 from passes.graph.edges import GraphError
 from passes.needs.agreements import equalities
 from passes.opsets.widening import widen_float16
@@ -74,6 +75,9 @@ def prepare(
             shapes = fold_shapes(model)
             if widen_float16(model, shapes):  # Before the cuts, so that none of them rounds a value.
                 shapes = fold_shapes(model)
+            if copy_for_readers(model):
+                limits, shapes = shapes.limits, fold_shapes(model)
+                shapes.limits.update(limits)
             return VariantGraph(model, shapes, constants.reads, branch_inputs, padding)
         except GraphError as error:
             raise InvalidModelError(f"{outline.name}: not a valid model: {error}") from None

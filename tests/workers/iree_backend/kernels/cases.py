@@ -257,6 +257,54 @@ def attention(c):
     c.output(c.op("MatMul", weights, repeated(width)))
 
 
+def relative_attention(c):
+    """As in DeBERTa: the scores gain terms that are looked up by distance, in products with each head's own weights."""
+    batch, heads, tokens, reach, width = (
+        c.size(1, 2),
+        c.size(1, 3),
+        c.size(2, 70),
+        c.size(2, 40),
+        c.pick(8, 24),
+    )
+    names = c.dynamic(0, 1)
+
+    def operand():
+        x = c.input((batch, tokens, heads, width), dynamic=names)
+        sizes = c.op("Concat", [-1], c.op("Shape", x, start=1, end=2), [width], axis=0)
+        return x, c.op("Reshape", c.op("Transpose", x, perm=[0, 2, 1, 3]), sizes)
+
+    (x, q), (_, k), (_, v) = operand(), operand(), operand()
+    repeats = c.op("Concat", c.op("Shape", x, end=1), [1, 1], axis=0)
+    by_distance = c.op("MatMul", q, c.op("Tile", c.array((heads, width, reach)), repeats))
+    distances = c.random.integers(-reach, reach, (tokens, tokens))
+    distances = c.input(distances.shape, np.int64, names and {0: names[1], 1: names[1]}, distances)
+    scores = c.op("MatMul", q, c.op("Transpose", k, perm=[0, 2, 1]))
+    bias = c.op("GatherElements", by_distance, c.op("Expand", distances, c.op("Shape", scores)), axis=-1)
+    bias = c.pick(lambda: bias, lambda: c.op("Transpose", bias, perm=[0, 2, 1]))()
+    c.output(c.op("MatMul", c.op("Softmax", c.op("Mul", c.op("Add", scores, bias), 0.2)), v))
+
+
+def resize(c):
+    """After a convolution the channels are innermost, and else an axis that is resized."""
+    channels, sizes = c.size(1, 40), [c.size(1, 12), c.size(2, 40)]
+    x = c.input((c.size(1, 2), channels, *sizes), dynamic=c.dynamic(0, 2, 3))
+    x = c.pick(lambda: x, lambda: c.op("Conv", x, c.array((channels, channels, 1, 1))))()
+    how = {
+        "mode": c.pick("linear", "linear", "nearest"),
+        "nearest_mode": c.pick("ceil", "floor", "round_prefer_ceil", "round_prefer_floor"),
+        "coordinate_transformation_mode": c.pick(
+            "align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel"
+        ),
+    }
+    if c.pick(True, False):
+        y = c.op("Resize", x, "", np.array([1, 1, c.pick(1, 2), c.pick(0.5, 16)], np.float32), **how)
+    else:
+        y = c.op(
+            "Resize", x, "", "", c.op("Concat", c.op("Shape", x, end=2), [c.size(1, 30), 45], axis=0), **how
+        )
+    c.output(_finished(c, y))
+
+
 def standard_attention(c):
     """ONNX's own op, which needs opset 23."""
     batch, heads, shared, width = c.size(1, 2), c.size(1, 2), c.pick(1, 3), c.pick(16, 24, 64)
@@ -367,6 +415,8 @@ FAMILIES = {
         integers,
         dynamic_quantisation,
         attention,
+        relative_attention,
+        resize,
         norm,
         codes,
         decoder,

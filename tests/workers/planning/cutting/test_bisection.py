@@ -1,8 +1,11 @@
 """The bisection, with a worker that fails on the ops that a test chooses."""
 
 import random
+from functools import partial
+from unittest.mock import Mock
 
 import onnx
+import onnx_ir as ir
 import pytest
 
 from farm.building.plans.planning import plan_variant
@@ -10,9 +13,13 @@ from farm.events import ShardEnded, ShardsFound
 from farm.model.skeleton import read_skeleton
 from farm.model.source import Source
 from farm.targets import resolve_target
+from passes.shapes import ShapeAnalysis
+from passes.shards import encapsulate
 from tests.farm.compiling.scripted import Scripted
 from tests.harness.building import parse
 from tests.harness.fake_worker import fails, ops
+from workers.messages.results import Failure
+from workers.planning.cutting.bisect import Bisection
 
 SOUND = ["Abs", "Neg", "Exp", "Log", "Cos", "Tan", "Erf", "Sqrt", "Tanh", "Ceil", "Floor", "Sign"]
 
@@ -114,3 +121,18 @@ def test_exactly_the_failing_nodes_are_found_in_few_compiles(splitter, seed):
     assert len(splitter.requests) <= 1 + 2 * len(bad) * len(cluster).bit_length()
     found = sum(event.count for event in splitter.events if isinstance(event, ShardsFound))
     assert found == sum(isinstance(event, ShardEnded) for event in splitter.events)
+
+
+def test_indices_that_the_check_could_not_reach_are_cut_off_from_their_reader():
+    model = ir.from_onnx_text(
+        """<ir_version: 10, opset_import: ["" : 21]> g (float[9] x, int64[2] i) => (float[2] y) {
+            a = Exp(x)  j = Abs(i)  k = Mul(j, j)  b = Gather(a, k)  y = Neg(b)
+        }"""
+    )
+    outcomes = {}
+    bisection = Bisection([list(model.graph)], partial(encapsulate, model, ShapeAnalysis(model)), outcomes)
+    (whole,) = bisection.unsettled()
+    culprit = [node.op_type for node in whole.nodes].index("Gather")
+    outcomes[whole.shard.digest] = Mock(failure=Failure(kind="unchecked", message="", culprit=culprit))
+    parts = [[node.op_type for node in use.nodes] for use in bisection.unsettled()]
+    assert parts == [["Abs", "Mul"], ["Exp", "Gather", "Neg"]]

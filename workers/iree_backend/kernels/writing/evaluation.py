@@ -111,6 +111,8 @@ class Evaluation:
             return looked_up(term.table, code.number(self._indices[0]))
         if term.op == "size":
             return code.number(code.size(term.size)).to(FLOAT)
+        if term.op in ("place", "look_up"):
+            return self._at_place(term)
         operands = [self(operand) for operand in term.operands]
         if term.op in ("cast", "narrow"):
             return _cast(operands[0], term.dtype)
@@ -119,14 +121,30 @@ class Evaluation:
             operands[0] = fenced(operands[0])
         return _OPERATIONS[term.op](*operands)
 
-    def _loaded(self, view: View) -> Value:
+    def _loaded(self, view: View, further: Index = 0) -> Value:
+        """`further` is added to each element's offset."""
         frame, span = self._frame, self._span
-        if view.stride(-1) == ZERO:
-            return frame.address(view, *self._indices).load()
-        if view.stride(-1) == ONE or not span.lanes:
-            return frame.address(view, *self._indices, span.start).load(span.lanes, span.mask)
-        offsets = frame.offset(view.axes[-1], listed(frame.code, range(span.lanes), INT64) + span.start)
-        return (frame.address(view, *self._indices) + offsets).load(span.lanes, span.mask)
+        start = frame.address(view, *self._indices)
+        is_scattered = isinstance(further, Value) and further.lanes
+        if view.stride(-1) == ZERO and not is_scattered:
+            return (start + further).load()
+        if (view.stride(-1) == ONE and not is_scattered) or not span.lanes:
+            return (frame.address(view, *self._indices, span.start) + further).load(span.lanes, span.mask)
+        return (start + (frame.offset(view.axes[-1], self._columns) + further)).load(span.lanes, span.mask)
+
+    @property
+    def _columns(self) -> Index:
+        span = self._span
+        return listed(self._frame.code, range(span.lanes), INT64) + span.start if span.lanes else span.start
+
+    def _at_place(self, term: Term) -> Value:
+        """Its first operand is not loaded. It only has the view."""
+        frame, (view,) = self._frame, term.operands[0].views()
+        if term.op == "look_up":
+            return self._loaded(view, self(term.operands[1]))
+        offsets = [frame.offset(axis, index) for axis, index in zip(view.axes, self._indices, strict=False)]
+        offsets += [] if view.stride(-1) == ZERO else [frame.offset(view.axes[-1], self._columns)]
+        return frame.code.number(sum(offsets, frame.code.size(view.offset)))
 
 
 def _cast(value: Value, target: DataType) -> Value:

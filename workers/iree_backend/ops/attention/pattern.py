@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from passes.graph.edges import element_readers
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.families.attention import Attention, Filler
@@ -83,7 +84,7 @@ def _maker(known: Knowledge, value: ir.Value) -> KernelSite:
 def _softmax_behind(known: Knowledge, weights: ir.Value) -> tuple[KernelSite, Filler | None]:
     """With what torch's exports put in the place of NaN, or ONNX's Attention in a row that is all masked."""
     filler, readers = None, 1
-    while len(weights.uses()) == readers:
+    while element_readers(weights) == readers:
         step, readers = _maker(known, weights), 1
         op, shape = step.node.op_type, step.result_shape
         if op == "Softmax" and step.attribute("axis", -1) % len(shape) == len(shape) - 1:
@@ -120,7 +121,7 @@ def _path_from_product(
     """The product, and each step from it to `scores` with the operand that it has from the step before."""
     step = _maker(known, scores)
     op = step.node.op_type
-    if len(scores.uses()) == 1 and step.result_type.is_floating_point():
+    if element_readers(scores) == 1 and step.result_type.is_floating_point():
         if op == "MatMul":
             return step, []
         is_step = step.entry.way(AsTerm) is not None or op in _KEEPING_VALUES

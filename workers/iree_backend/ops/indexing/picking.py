@@ -1,15 +1,18 @@
 """Gathers and scatters. The shard's guards have already brought their indices into range."""
 
+from passes.ops import opaque
 from passes.shapes import Expr
-from workers.iree_backend.kernels.writing.terms import Term
+from passes.symbolic.expr import ZERO
+from workers.iree_backend.kernels.writing.lookups import Lookup
+from workers.iree_backend.kernels.writing.terms import Term, apply
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
-from workers.iree_backend.mlir.elements import INT64
+from workers.iree_backend.mlir.elements import BOOL, FLOAT, INT64
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ops.layout.parts import part_of
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generated import Iree
-from workers.iree_backend.ways.kernels import AsView, KernelSite
+from workers.iree_backend.ways.kernels import AsView, ByKernel, KernelSite
 from workers.iree_backend.ways.objections import by_data
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure, widened
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
@@ -27,6 +30,22 @@ def _gather_view(site: KernelSite) -> Term:
     return part_of(site.term(0), axis, size * (indices[0] < 0) + indices[0], Expr.of(1)).reshaped(
         site.result_shape
     )
+
+
+def _looked_up(site: KernelSite) -> Term:
+    """A GatherElements, which its reader's kernel takes in. It keeps its indices in range by itself."""
+    shape, data, guard = site.result_shape, site.term(0), site[1].producer()
+    site.require_kernel_before(data)
+    axis = site.attribute("axis", 0) % len(shape)
+    if data.view is None or data.dtype != FLOAT or guard is None or guard.op_type != opaque.KEEP:
+        raise UnfitError("its data are no floats in memory, or its indices need no guard")
+    view, index = data.view, KernelSite(guard, site.knowledge).term(0).cast(INT64)
+    for other in (at for at, size in enumerate(shape) if at != axis and size != view.shape[at]):
+        view = view.sliced(other, ZERO, shape[other])
+    lookup = Lookup(view, [axis], shape)
+    length = lookup.size(view.shape[axis])
+    index = apply("select", apply("slt", index, 0, result=BOOL), index + length, index)
+    return lookup.element([lookup.offset(axis, apply("max", apply("min", index, length - 1), 0))])
 
 
 def _into_a_copy(site: RewriteSite) -> Replacement:
@@ -91,7 +110,8 @@ def _tensor_scatter(w: NodeWriter) -> Array:
 
 ENTRIES = {
     "Gather": Entry(AsView(_gather_view), Iree()),
-    **dict.fromkeys(("GatherElements", "GatherND", "ReverseSequence"), Entry(Iree())),
+    "GatherElements": Entry(ByKernel(_looked_up), Iree()),
+    **dict.fromkeys(("GatherND", "ReverseSequence"), Entry(Iree())),
     "OneHot": Entry(Iree(unless=by_data(1)), Procedure(_one_hot)),
     **dict.fromkeys(
         ("ScatterElements", "ScatterND"), Entry(Rewrite(_into_a_copy), Iree(), refusal=_lacking_reduction)

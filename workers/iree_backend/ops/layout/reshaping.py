@@ -1,5 +1,9 @@
 """Ops that give the same elements another shape or order, or repeat them."""
 
+from collections.abc import Sequence
+
+from passes.shapes import Expr
+from passes.symbolic.expr import ONE
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError
 from workers.iree_backend.mlir.arrays import Array
@@ -17,6 +21,16 @@ from workers.iree_backend.ways.rewrites import Operand, Replacement, Rewrite, Re
 
 def _transposed(site: KernelSite) -> Term:
     return site.term(0).transposed(site.attribute("perm") or range(len(site.result_shape))[::-1])
+
+
+def repeated(term: Term, shape: Sequence[Expr], counts: Sequence[Expr], *, in_turn: bool) -> Term:
+    """Along each axis so many times: the whole `in_turn`, or else each element by itself."""
+
+    def woven(times: Sequence[Expr]) -> list[Expr]:
+        return [size for pair in zip(shape, times, strict=True) for size in pair[:: -1 if in_turn else 1]]
+
+    spread = term.reshaped(woven([ONE] * len(shape))).broadcast(woven(counts))
+    return spread.reshaped([size * count for size, count in zip(shape, counts, strict=True)])
 
 
 def _flattened_first(site: RewriteSite) -> Replacement:
@@ -119,7 +133,11 @@ ENTRIES = {
         takes_old_opsets=True,
     ),
     "Squeeze": Entry(AsView(reshaped), Iree(unless=by_data(1)), Procedure(_squeeze), takes_narrow_types=True),
-    "Tile": Entry(Iree(unless=by_data(1)), Procedure(_tile)),
+    "Tile": Entry(
+        AsView(lambda site: repeated(site.term(0), site.shape_of(0), site.integers(1), in_turn=True)),
+        Iree(unless=by_data(1)),
+        Procedure(_tile),
+    ),
     "Transpose": Entry(AsView(_transposed), Iree(), takes_narrow_types=True),
     "Unsqueeze": Entry(
         AsView(reshaped), Iree(unless=by_data(1)), Procedure(_unsqueeze), takes_narrow_types=True

@@ -1,20 +1,24 @@
-"""Resize: as a view if it only repeats elements, by gathers in its usual forms, and by a procedure in all others."""
+"""Resize: a view if it only repeats elements, a kernel or gathers in its usual forms, and else a procedure."""
 
+import itertools
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
 import onnx_ir as ir
 
 from passes.graph.edges import constant_of
-from passes.symbolic.expr import ONE
-from workers.iree_backend.kernels.writing.terms import Term
-from workers.iree_backend.kernels.writing.views import UnfitError
+from workers.iree_backend.kernels.writing.lookups import Lookup
+from workers.iree_backend.kernels.writing.terms import Term, apply
+from workers.iree_backend.kernels.writing.views import UnfitError, View
 from workers.iree_backend.mlir.arrays import Array
-from workers.iree_backend.mlir.elements import DOUBLE, FLOAT, INT64
+from workers.iree_backend.mlir.elements import BOOL, DOUBLE, FLOAT, INT64
 from workers.iree_backend.mlir.value import Value
+from workers.iree_backend.ops.layout.reshaping import repeated
 from workers.iree_backend.ways.axes import around
 from workers.iree_backend.ways.entry import Entry
 from workers.iree_backend.ways.generated import Iree
-from workers.iree_backend.ways.kernels import AsView, KernelSite
+from workers.iree_backend.ways.kernels import AsView, ByKernel, KernelSite
 from workers.iree_backend.ways.objections import in_old_opset
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure, whole, working_type
 from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
@@ -53,38 +57,88 @@ def _repeated(site: KernelSite) -> Term:
         "keep_aspect_ratio_policy", "stretch"
     ) != "stretch":
         raise UnfitError("its factors are not known")
-    pairs = [size for pair in zip(before, factors, strict=True) for size in pair]
-    apart = [ONE if place % 2 else size for place, size in enumerate(pairs)]
-    return site.term(0).reshaped(apart).broadcast(pairs).reshaped(site.result_shape)
+    return repeated(site.term(0), before, factors, in_turn=False).reshaped(site.result_shape)
+
+
+def _kernel(site: KernelSite) -> View | Term:
+    """Each element from its nearest ones, in the layout that the operand has."""
+    before, after, scales = site.shape_of(0), site.result_shape, _stated_scales(site)
+    moved = [
+        axis
+        for axis, scale in scales.items()
+        if (before[axis] != after[axis] if scale is None else scale != 1)
+    ]
+    if not moved:
+        return site.term(0)
+    if site.result_type != FLOAT or site.term(0).is_constant:
+        raise UnfitError("it is not of float32, or IREE can work it out at load")
+    data = site.term(0).view or site.planner.compute(site.term(0), before)
+    lookup = Lookup(data, moved, after)
+    taps = [_taps(site, lookup, axis, scales[axis]) for axis in moved]
+    shares = []
+    for corner in itertools.product(*taps):
+        element = lookup.element([offset for offset, _ in corner])
+        shares.append(reduce(operator.mul, [*filter(None, (weight for _, weight in corner)), element]))
+    return site.planner.compute(reduce(operator.add, shares), after, order=data.order())
+
+
+def _taps(
+    site: KernelSite, lookup: Lookup, axis: int, stated: float | None
+) -> list[tuple[Term, Term | None]]:
+    """Offsets with their weights. It rounds as `_sources` and `_sample` do."""
+    old, new = (lookup.size(shape[axis]).cast(FLOAT) for shape in (site.shape_of(0), site.result_shape))
+    at, scale = lookup.position(axis).cast(FLOAT), new / old if stated is None else stated
+    source = {
+        "asymmetric": at / scale,
+        "align_corners": at * (old - 1) / apply("above", new - 1, 1),
+        "half_pixel": (centred := (at + 0.5) / scale - 0.5),
+        "pytorch_half_pixel": centred * apply("below", new - 1, 1),
+    }[site.attribute("coordinate_transformation_mode", "half_pixel")]
+    source = apply("below", apply("at_least", source, 0), old - 1)
+    low, last = apply("math.floor", source), lookup.size(site.shape_of(0)[axis] - 1)
+    first = low.cast(INT64)
+    # A float32 may round a long axis' end upward.
+    here, following = (lookup.offset(axis, apply("min", index, last)) for index in (first, first + 1))
+    if site.attribute("mode", "nearest") == "nearest":
+        bound = _ROUNDS_UP_ABOVE[site.attribute("nearest_mode", "round_prefer_floor")]
+        return [(apply("select", apply("olt", bound, source - low, result=BOOL), following, here), None)]
+    past = apply("select", apply("eq", here, following, result=BOOL), 0.5, source - low)
+    return [(here, 1 - past), (following, past)]
+
+
+def _stated_scales(site: Site) -> dict[int, float | None]:
+    """For each axis that it may change. None where the node has sizes instead."""
+    has_sizes = site.has(3) and site.dims(site[3]) != [0]
+    scales = None if has_sizes else site.known(site[2])
+    if not _is_plain_resize(site) or (site.comes_from_data(3) if has_sizes else scales is None):
+        raise UnfitError("it is no plain form, or the data give its sizes")
+    axes = (axis % site.rank(site[0]) for axis in site.attribute("axes", range(site.rank(site[0]))))
+    return {axis: None if scales is None else float(scales[place]) for place, axis in enumerate(axes)}
 
 
 def _by_gathers(site: RewriteSite) -> Replacement:
     """One axis after another, by gathering. IREE takes few ranks and modes, and ignores a stated scale."""
-    op, x, rank = site.op, site[0], site.rank(site[0])
+    op, x, scales = site.op, site[0], _stated_scales(site)
     coordinates = site.attribute("coordinate_transformation_mode", "half_pixel")
-    sizes = site.optional(3) if site.has(3) and site.dims(site[3]) != [0] else None
-    scales = site.known(site[2]) if sizes is None else None
-    if not _is_plain_resize(site) or (scales is None if sizes is None else site.comes_from_data(3)):
-        raise UnfitError("it is no plain form, or the data give its sizes")
     before, after = site.symbolic(x), site.symbolic(site.result)
-    for place, axis in enumerate(axis % rank for axis in site.attribute("axes", range(rank))):
-        if before[axis] == after[axis] if scales is None else scales[place] == 1:
+    for place, (axis, stated) in enumerate(scales.items()):
+        if before[axis] == after[axis] if stated is None else stated == 1:
             continue
         old = site.cast(site.size(x, axis), FLOAT)
         if (static := after[axis].constant) is not None:
             count = site.constant([static])
-        elif scales is None:
-            count = op("Gather", sizes, [place])
+        elif stated is None:
+            count = op("Gather", site[3], [place])
         else:
-            count = site.cast(op("Mul", old, float(scales[place])), INT64)
+            count = site.cast(op("Mul", old, stated), INT64)
         new = site.cast(count, FLOAT)
-        scale = op("Div", new, old) if scales is None else site.constant(scales[place], FLOAT)
+        scale = op("Div", new, old) if stated is None else site.constant(stated, FLOAT)
         at = site.cast(site.counting(count), FLOAT)
         x = _sample(site, x, axis, _sources(site, coordinates, at, scale, old, new), op("Sub", old, 1))
     return op("Identity", x)
 
 
-def _is_plain_resize(site: RewriteSite) -> bool:
+def _is_plain_resize(site: Site) -> bool:
     """The other forms are a procedure."""
     return (
         site.attribute("mode") != "cubic"
@@ -325,7 +379,11 @@ def _interpolates_integers(site: Site) -> str | None:
 
 ENTRIES = {
     "Resize": Entry(
-        AsView(_repeated), Rewrite(_by_gathers), Procedure(_by_taps), refusal=_interpolates_integers
+        AsView(_repeated),
+        ByKernel(_kernel),
+        Rewrite(_by_gathers),
+        Procedure(_by_taps),
+        refusal=_interpolates_integers,
     ),
     "Upsample": Entry(Iree(), refusal=in_old_opset),  # Upgrading the model makes a Resize of it.
 }
