@@ -8,7 +8,7 @@ from tests.sweep.values import F16, F32, I32, U8, ints, normal, whole_range
 
 
 def cases():
-    for family in (_products, _gathers):
+    for family in (_products, _gathers, _mixtures):
         yield from family()
 
 
@@ -53,3 +53,13 @@ def _gathers():
         nodes = f"y = com.microsoft.GatherBlockQuantized{how}(w, i, s{', z' * has_zero_points})"
         indices = [ints(0, 8, -1, -9, 3, 3).reshape(2, 3), ints(9, -10, 1, 2, 2**40, 4).reshape(2, 3)]
         yield Case(nodes, {"i": indices}, constants, dynamic=has_zero_points)
+
+
+def _mixtures():
+    feeds = {"x": normal(11, 32), "scores": normal(11, 5)}
+    floats = {"u": normal(5, 9, 32), "b": normal(5, 9), "d": normal(5, 32, 9)}
+    yield Case("y = com.microsoft.MoE<k = 2>(x, scores, u, b, d)", feeds, floats, True, cancels=True)
+    codes = {"u": whole_range(5, 32, 16, dtype=U8), "us": normal(5, 32, 2, spread=0.1)}
+    codes |= {"d": whole_range(5, 32, 8, dtype=U8), "ds": normal(5, 32, 1, spread=0.1)}
+    how = '<k = 3, block_size = 16, activation_type = "swiglu", swiglu_fusion = 1>'
+    yield Case(f'y = com.microsoft.QMoE{how}(x, scores, u, us, "", d, ds)', feeds, codes, True, cancels=True)

@@ -62,8 +62,9 @@ class Rerounded:
         if all(each.domain for each in noisy.opset_import):  # It holds only onnxruntime's own ops.
             noisy.opset_import.add(domain="", version=21)
         quantises = any(_quantises(node) and node.output[0] not in steady for node in all_nodes(model.graph))
-        self.leans = (*_LEANS, *(_FURTHER_LEANS if quantises or precision != "exact" else ()))
-        """One for each run. How far coarse rounding strays is a matter of chance, so it gets more runs."""
+        routes = any(record_of(node).has(Trait.ROUTES) for node in all_nodes(model.graph))
+        self.leans = (*_LEANS, *(_FURTHER_LEANS if quantises or routes or precision != "exact" else ()))
+        """One for each run. How far coarse rounding strays, and a near tie of experts falls, is a matter of chance."""
         self._precision, self._weights = (
             precision,
             _constant_values(noisy.graph) if precision == "int8" else (),
