@@ -118,6 +118,52 @@ def test_a_mask_that_does_not_fit_the_cache_is_refused_and_leaves_it_whole(built
     np.testing.assert_equal(decoder._cache, before)
 
 
+HYBRID = """
+g (int64[b, new] input_ids, int64[b, total] attention_mask,
+    float[b, 32, 3] "past.0.conv", float[b, 2, 16, 16] "past.0.recurrent",
+    float[b, 1, sliding, 16] "past.1.key", float[b, 1, sliding, 16] "past.1.value")
+    => (logits, "present.0.conv", "present.0.recurrent", "present.1.key", "present.1.value")
+    <int64 one = {1}, int64[1] axis = {1}>
+{
+    count = ReduceSum<keepdims = 0>(attention_mask, axis)  last = Sub(count, one)  lasts = Cast<to = 6>(last)
+    shape = Shape(attention_mask)  length = Gather(shape, one)  total = Cast<to = 6>(length)
+    x = Gather(table, input_ids)  across = Transpose<perm = [0, 2, 1]>(x)
+    mixed, "present.0.conv" = com.microsoft.CausalConvWithState(across, taps, "", "past.0.conv")
+    along = Transpose<perm = [0, 2, 1]>(mixed)  keys = LpNormalization(along)  gates = MatMul(x, gating)
+    decay, rate = com.microsoft.LinearAttentionGate(gates, biases, scales, gates)
+    read, "present.0.recurrent" = com.microsoft.LinearAttention<q_num_heads = 2, kv_num_heads = 2>
+        (along, keys, x, "past.0.recurrent", decay, rate)
+    normal = com.microsoft.GatedRMSNorm(read, gains, x)  qkv = MatMul(normal, projection)
+    logits, "present.1.key", "present.1.value" = com.microsoft.GroupQueryAttention
+        <num_heads = 2, kv_num_heads = 1, local_window_size = 5, sliding_window_cache = 1>
+        (qkv, "", "", "past.1.key", "past.1.value", lasts, total)
+}"""
+
+
+def test_states_and_a_sliding_cache_are_updated_in_place(lab, monkeypatch):
+    weights = {"table": floats(32, 32), "taps": floats(32, 1, 4), "gating": floats(32, 2) / 4}
+    weights |= {"biases": floats(2), "scales": -abs(floats(2)), "gains": floats(16)}
+    built = lab.build(with_weights(HYBRID, projection=floats(32, 64) / 4, **weights), verify=True)
+    assert built.report.ok and {(each.recipe, each.check) for each in built.variant.shards} == {
+        ("kernels", "passed")
+    }
+    monkeypatch.setattr("examples.generate._SLACK", 2)
+    session, peer = (
+        farm.load(built.bundle),
+        Decoder(onnxruntime.InferenceSession(built.model), HEAD, window=5),
+    )
+    plain, bound = Decoder(session, HEAD, window=5), InPlaceDecoder(session, HEAD, 0, window=5)
+    monkeypatch.delattr("farm_runtime.serving.fallback.FallbackRunner.run")
+    for count in (3, *[1] * 9, 12, 1, 2, 4, 1):
+        expected = peer.read(tokens := RANDOM.integers(32, size=count))
+        for decoder in (plain, bound):
+            np.testing.assert_allclose(decoder.read(tokens), expected, atol=1e-4)
+    (caches,) = bound._binding._caches.get().values()
+    assert caches.inputs.keys() == bound._cache.keys()
+    with pytest.raises(farm.InputError, match="room for its window of 5"):
+        Decoder(session, HEAD, window=2).read([1])
+
+
 def nibbles(dtype, *shape):
     return RANDOM.integers(ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max + 1, shape).astype(dtype)
 
