@@ -9,6 +9,8 @@ from passes.symbolic.expr import Expr
 from passes.symbolic.info import DT, Output
 
 DOMAIN, OP = "farm.backend", "Opaque"
+MARK = "mark"
+"""The attribute of an opaque node that only allocates, by which relocation finds the allocation."""
 RECURRENCE = "Recurrence"
 """The time steps of an RNN, GRU or LSTM, whose inputs are already projected."""
 REQUIRE, KEEP, REPORT = "Require", "Keep", "Report"

@@ -62,6 +62,7 @@ def _multimodal_rotary_needs(view: NodeView) -> Needs:
     yield from exactly(view, 1, (3, batch, length))
     for place in (2, 3):
         yield from exactly(view, place, (view[2][0], sum(sections)))
+    yield from at_most(length, view[2][0], "the sequence is longer than the tables")
     yield from below(1, view[2][0], "position")
 
 

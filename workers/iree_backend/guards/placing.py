@@ -82,9 +82,9 @@ class ShardGuards:
             return ()
         values, tests, complaints = zip(*self._tests.values(), strict=True)
         node = self._node(opaque.REPORT, values, self._measures, partial(report, tests=tests), now)
-        # IREE submits the work before the report's allocation apart, so there had better be none.
+        # IREE submits the work before an allocation apart. So the report's follows the others, ahead of all work.
         if all(value.is_graph_input() for value in operands(node)):
-            graph[0].prepend(node)
+            next(each for each in graph if opaque.MARK not in each.attributes).prepend(node)
         else:
             graph.append(node)
         graph.outputs.append(node.outputs[0])

@@ -13,7 +13,8 @@ from passes.shapes import Expr, Symbol
 from workers.iree_backend.kernels.families.kernel import CpuKernel
 from workers.iree_backend.kernels.routine import Routine, executable, routine
 from workers.iree_backend.kernels.writing.views import Buffer, View, inverse
-from workers.iree_backend.stages.calling import KernelCall, PackedAtLoad, WitnessRoom
+from workers.iree_backend.link.conventions import WITNESS_MARK, succession_mark
+from workers.iree_backend.stages.calling import KernelCall, PackedAtLoad, Room
 from workers.iree_backend.stages.selecting import Selected, symbols_of
 from workers.iree_backend.ways.entry import Entry, give_entry
 
@@ -28,8 +29,7 @@ class _Wired:
     node: ir.Node
     operands: int
     weights: tuple[int, ...] | None
-    successions: dict[int, tuple[int, int]]
-    has_room: bool
+    rooms: Sequence[int]
 
 
 def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir.Value]]:
@@ -60,22 +60,25 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir
         dims = [shapes.get(result, [_length(result)]) for result in kernel.results]
         outputs = {result: values[result] for result in kernel.results}
         node = _node(f"kernel{number}", operands, symbols, dims, outputs)
-        if has_room := (first := next(iter(outputs))) in witnesses:
-            room = _node(f"room{number}", [], symbols, dims[:1], {first: ir.Value(name=names.take("room"))})
-            give_entry(room, Entry(WitnessRoom()))
-            graph[0].prepend(room)
-            node.resize_inputs(len(node.inputs) + 1)
-            node.replace_input_with(len(node.inputs) - 1, room.outputs[0])
-        graph.append(node)
-        packs = len(dims) == 1 and not symbols and operands and weights.keys() >= set(operands)
-        packed = tuple(weights[value] for value in operands) if packs else None
-        successions = {
-            list(kernel.results).index(result): (given[past.source], returned[result])
+        marks = dict.fromkeys(witnesses, WITNESS_MARK) | {
+            result: succession_mark(given[past.source], returned[result])
             for result, past in kernel.successions().items()
             if result in returned and past.source in given
         }
-        text = routine(kernel, reads, symbols, [0] if has_room else successions)
-        wired.append(_Wired(kernel, text, node, len(operands), packed, successions, has_room))
+        rooms = {place: result for place, result in enumerate(outputs) if result in marks}
+        for place, result in rooms.items():
+            memory = ir.Value(name=names.take("room"))
+            room = _node(f"room{number}_{place}", [], symbols, [dims[place]], {result: memory})
+            room.attributes.add(ir.AttrString(opaque.MARK, marks[result]))
+            give_entry(room, Entry(Room()))
+            graph[0].prepend(room)
+            node.resize_inputs(len(node.inputs) + 1)
+            node.replace_input_with(len(node.inputs) - 1, memory)
+        graph.append(node)
+        packs = len(dims) == 1 and not symbols and operands and weights.keys() >= set(operands)
+        packed = tuple(weights[value] for value in operands) if packs else None
+        text = routine(kernel, reads, symbols, rooms)
+        wired.append(_Wired(kernel, text, node, len(operands), packed, list(rooms)))
     for value, view in selected.handed_over.items():
         _hand_over(graph, value, values[view.buffer], _order(view))
     for node in unneeded:
@@ -105,7 +108,7 @@ def _named(wired: Sequence[_Wired]) -> str:
             [each.kernel.family, *own, f"k{digest[:8]}"] if each.weights is None else ["pack", digest[:24]]
         )
         routines[name] = each.text
-        call = KernelCall(name, each.operands, each.successions, each.has_room)
+        call = KernelCall(name, each.operands, each.rooms)
         give_entry(
             each.node, Entry(call if each.weights is None else PackedAtLoad(name, number, each.weights))
         )

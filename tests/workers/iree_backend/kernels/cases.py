@@ -402,6 +402,56 @@ def decoder(c):
     c.output(_finished(c, y), *present)
 
 
+def sliding(c):
+    """A prompt, a step or a later turn, before or after the cache has dropped tokens. The queries are turned apart."""
+    (heads, group, width), window = c.pick((1, 4, 64), (2, 1, 48)), c.pick(1, 9, 140)
+    batch, new, earlier = c.pick(
+        (2, c.size(2, 200), 0), (2, 1, c.size(1, 400)), (1, c.size(2, 50), c.size(1, 300))
+    )
+    total, room, names = earlier + new, window + c.pick(0, 1, 20), c.dynamic(1)
+    q, k, v = (c.input((batch, new, heads * count * width), dynamic=names) for count in (group, 1, 1))
+    angles, sections = c.array((200, 20)), {"mrope_section": [9, 6, 5], "mrope_layout": c.pick(0, 1)}
+    places = c.random.integers(200, size=(3, batch, new))
+    positions = c.input(places.shape, np.int64, {2: names[1]} if names else {}, places)
+    how = {"num_heads": heads * group, "domain": "com.microsoft"}
+    tables = np.cos(angles), np.sin(angles)
+    q = c.op("MRotaryEmbedding", q, positions, *tables, rotary_embedding_dim=40, **sections, **how)
+    rooms = c.dynamic(2)
+    past = [c.input((batch, heads, room, width), dynamic=rooms) for _ in range(2)]
+    lasts = c.input([batch], np.int32, values=[total - 1, c.size(new, total) - 1][:batch])
+    how |= {"kv_num_heads": heads, "local_window_size": window, "sliding_window_cache": 1}
+    c.output(*c.op("GroupQueryAttention", q, k, v, *past, lasts, c.weight(total, np.int32), results=3, **how))
+
+
+def states(c):
+    """A convolution, and linear attention over its channels."""
+    (queries, heads), depth, width = c.pick((2, 2), (1, 3), (4, 2)), c.pick(5, 32, 128), c.pick(3, 70, 128)
+    batch, tokens, taps, names = c.size(1, 2), c.pick(1, 2, c.size(3, 40)), c.size(2, 4), c.dynamic(1)
+    parts, how = [queries * depth, min(queries, heads) * depth, heads * width], {"domain": "com.microsoft"}
+    x = c.op("Transpose", c.input((batch, tokens, sum(parts)), dynamic=names), perm=[0, 2, 1])
+    operands = (
+        c.array((sum(parts), 1, taps)) / 2,
+        c.pick("", c.array(sum(parts))),
+        c.input((batch, sum(parts), taps - 1)),
+    )
+    y, history = c.op(
+        "CausalConvWithState", x, *operands, results=2, activation=c.pick("none", "silu"), **how
+    )
+    q, k, v = c.op("Split", c.op("Transpose", y, perm=[0, 2, 1]), parts, axis=2, results=3)
+    k = c.op("Reshape", c.op("LpNormalization", c.op("Reshape", k, [0, 0, -1, depth])), [0, 0, -1])
+    shares = c.random.random((2, batch, tokens, heads))
+    gates = [c.input(each.shape, dynamic=names, values=each) for each in (np.log(shares[0]), shares[1])]
+    how |= {
+        "q_num_heads": queries,
+        "kv_num_heads": heads,
+        "update_rule": c.pick("gated_delta", "gated", "delta"),
+    }
+    y, state = c.op(
+        "LinearAttention", q, k, v, c.input((batch, heads, depth, width)), *gates, results=2, **how
+    )
+    c.output(_finished(c, y), history, state)
+
+
 FAMILIES = {
     each.__name__: each
     for each in (
@@ -420,6 +470,8 @@ FAMILIES = {
         norm,
         codes,
         decoder,
+        sliding,
+        states,
     )
 }
 
