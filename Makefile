@@ -9,6 +9,7 @@ MODELS ?= models
 WEED ?= $(or $(shell command -v weed),build/seaweedfs/bin/weed)
 
 DECODERS := $(MODELS)/smollm2-int4/model.onnx $(MODELS)/smollm2-fp32/model.onnx
+RANDOM_DECODERS := $(foreach name,gemma3 lfm2 qwen3.5 gpt-oss lfm2-moe qwen3.5-moe,$(MODELS)/$(name)-int4/model.onnx)
 SHIPPED := $(DECODERS) $(addprefix $(MODELS)/,smollm2-int4-3l/model.onnx whisper-tiny/decoder_model_merged.onnx \
 	detr/model.onnx bert-optimised.onnx silero/silero_vad mpnet-dynamo.onnx flan-t5-small/decoder_model_merged.onnx)
 BUILDER := $(EXPORT_VENV)/bin/python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -75,7 +76,10 @@ test-models: $(VENV)/.installed $(EXPORT_VENV)/.installed models
 	FARM_TEST_MODELS=$(MODELS) FARM_TEST_EXPORT_VENV=$(EXPORT_VENV) \
 		$(BIN)/pytest -m slow tests/passes tests/runtime tests/farm/building tests/farm/model tests/farm/targets \
 		tests/end_to_end/devices tests/end_to_end/graphs tests/end_to_end/models \
-		--ignore tests/end_to_end/models/test_shipped_models.py
+		--ignore tests/end_to_end/models/test_shipped_models.py --ignore tests/end_to_end/models/test_random_decoders.py
+
+test-decoders: $(VENV)/.installed $(EXPORT_VENV)/.installed
+	FARM_TEST_EXPORT_VENV=$(EXPORT_VENV) $(BIN)/pytest -m slow tests/end_to_end/models/test_random_decoders.py
 
 test-shipped: $(VENV)/.installed $(SHIPPED)
 	FARM_TEST_MODELS=$(MODELS) $(BIN)/pytest -m slow tests/end_to_end/models/test_shipped_models.py
@@ -126,7 +130,7 @@ test-perfetto: $(VENV)/.installed
 bench:
 	$(MAKE) --jobs 1 --keep-going bench-running bench-precision bench-building bench-passes bench-scaling
 
-bench-running: $(VENV)/.installed models $(DECODERS)
+bench-running: $(VENV)/.installed models $(DECODERS) $(RANDOM_DECODERS)
 	$(BIN)/pip install --quiet --no-deps openvino onnxruntime-genai  # Without OpenVINO's telemetry package.
 	$(BIN)/python -m benchmarks latency --models $(MODELS)
 	if grep -qw avx512_bf16 /proc/cpuinfo; then \
@@ -135,8 +139,8 @@ bench-running: $(VENV)/.installed models $(DECODERS)
 	fi
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.serving
-	for export in $(dir $(DECODERS)); do \
-		$(BIN)/farm build --quiet $$export/model.onnx -o build/generation \
+	for export in $(dir $(DECODERS) $(RANDOM_DECODERS)); do \
+		$(BIN)/farm build --quiet $$export/model.onnx --expect max_fallback_nodes=0 -o build/generation \
 			&& $(BIN)/python -m benchmarks.generation $$export build/generation/model || exit; \
 	done
 
@@ -189,6 +193,9 @@ $(MODELS)/.exported: | $(EXPORT_VENV)/.installed
 
 $(DECODERS): $(MODELS)/smollm2-%/model.onnx: | $(EXPORT_VENV)/.installed
 	$(BUILDER) -p $* -o $(@D) --extra_options hf_token=false
+
+$(RANDOM_DECODERS): $(MODELS)/%-int4/model.onnx: | $(EXPORT_VENV)/.installed
+	$(EXPORT_VENV)/bin/python -m benchmarks.random_decoders $* -o $(MODELS)
 
 $(MODELS)/smollm2-int4-3l/model.onnx: | $(EXPORT_VENV)/.installed
 	$(BUILDER) -p int4 -o $(@D) --extra_options hf_token=false num_hidden_layers=3
