@@ -31,7 +31,7 @@ OPS ?= 40
 CUDA ?= cuda-sm_80
 
 .PHONY: demo test lint test-operators test-sweep test-differential test-kernels test-models test-faults
-.PHONY: test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
+.PHONY: test-decoders test-shipped test-cluster test-install test-perfetto fuzz-readers bench picture models chat clean
 .PHONY: test-bad-calls test-ray test-earlier-ray bench-running bench-precision bench-building bench-passes bench-scaling
 .PHONY: test-checkpoints test-cuda test-cuda-build test-cuda-run test-vulkan bench-architectures
 
