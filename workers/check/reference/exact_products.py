@@ -2,7 +2,7 @@
 
 On x86 without VNNI it adds pairs of products with signed weights in 16 bits, which saturate. Right code would
 then look wrong on those machines alone. With unsigned operands it is exact everywhere. And where MatMulNBits may
-round its input to 8 bits, it does so on some CPUs only. QMoE does so unless its scales are computed.
+round its input to 8 bits, it does so on some CPUs only. QMoE does so unless its weights are computed.
 """
 
 from collections.abc import Mapping
@@ -34,10 +34,10 @@ def may_round_input(node: onnx.NodeProto) -> bool:
 def _unrounded(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     if node.op_type != "QMoE":
         return [node]
-    settings, before = {each.name: each.i for each in node.attribute}, Nodes(f"{node.output[0]}.scales")
+    settings, before = {each.name: each.i for each in node.attribute}, Nodes(f"{node.output[0]}.weights")
     if settings.get("accuracy_level") == _INT8_LEVEL or settings.get("expert_weight_bits") == 8:
-        for places in filter(lambda each: operand_at(node.input, each.scales), PROJECTIONS["QMoE"]):
-            node.input[places.scales] = before.op("Identity", node.input[places.scales])
+        for places in PROJECTIONS["QMoE"]:
+            node.input[places.weights] = before.op("Identity", node.input[places.weights])
     return [*before, node]
 
 

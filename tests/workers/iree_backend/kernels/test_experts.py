@@ -49,7 +49,7 @@ def mixture(c, tokens=(23,), width=40, inner=24, *, bits=0, block=0, extras="", 
 def usual_forms():
     c = Cases(0)
     mixture(c, (7,), extras="biases dynamic", **CLAMPED)
-    mixture(c, (2, 9), 160, 96, bits=4, block=32, extras="biases zeros", **GATED)
+    mixture(c, (2, 9), 160, 96, bits=4, block=32, extras="biases zeros", accuracy_level=4, **GATED)
     return c
 
 
