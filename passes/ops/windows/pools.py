@@ -32,7 +32,8 @@ def _window_count(view: NodeView, length: Expr, excess: Expr, stride: int) -> Ex
     """onnxruntime rounds toward zero, so a window that is a little too large still gives one result."""
     if stride == 1:
         return length - excess + 1
-    if length.constant is not None or (excess.constant or 0) > stride:
+    may_fall_short = (excess.constant or 0) > stride and not view.nonnegative(length - excess + stride - 1)
+    if length.constant is not None or may_fall_short:
         steps = truncated(view, length - excess, Expr.of(stride))
         return None if steps is None else steps + 1
     count = (length - excess) // stride + 1  # it refuses an empty signal, so the length is at least 1

@@ -1,7 +1,8 @@
 """The ways of the nodes that stand for kernels: a dispatch in each call, or one when the module loads."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from farm_runtime.bundle.parameters import parameter_key
@@ -77,20 +78,40 @@ def _measured(block: Block, site: CodeSite, number: int) -> tuple[str, list[Inde
 
 
 @dataclass(frozen=True)
-class PackedAtLoad(CodeWay):
-    """For a kernel that reads nothing but weights."""
+class Preparation:
+    """A kernel that reads nothing but weights, given by their numbers, and what other such kernels make of them."""
 
     kernel: str
+    operands: tuple["int | Preparation", ...]
+    result_type: str
+
+    def weights(self) -> list[int]:
+        found = (each.weights() if isinstance(each, Preparation) else [each] for each in self.operands)
+        return list(dict.fromkeys(itertools.chain(*found)))
+
+    def write(self, code: Listing, types: Mapping[int, str]) -> tuple[str, str]:
+        """Returns its result, with the type of that."""
+        operands = [
+            each.write(code, types)
+            if isinstance(each, Preparation)
+            else (code.pure(f"util.global.load @{parameter_key(each)} : {types[each]}"), types[each])
+            for each in self.operands
+        ]
+        (made,) = dispatch(code, f"@{EXECUTABLE}::@{self.kernel}", [], operands, [("", self.result_type)])
+        return made, self.result_type
+
+
+@dataclass(frozen=True)
+class PackedAtLoad(CodeWay):
+    """The node's operands are the preparation's weights."""
+
+    preparation: Preparation
     number: int
-    weights: tuple[int, ...]
 
     def apply(self, site: CodeSite) -> NodeCode:
-        code, name, result = Listing(f"p{self.number}"), f"@packed{self.number}", site.type_of(site.result)
-        operands = [
-            (code.pure(f"util.global.load @{parameter_key(number)} : {kind}"), kind)
-            for number, kind in zip(self.weights, site.arguments.values(), strict=True)
-        ]
-        (packed,) = dispatch(code, f"@{EXECUTABLE}::@{self.kernel}", [], operands, [("", result)])
+        code, name = Listing(f"p{self.number}"), f"@packed{self.number}"
+        types = dict(zip(self.preparation.weights(), site.arguments.values(), strict=True))
+        packed, result = self.preparation.write(code, types)
         # The barrier keeps each packed weight in a buffer of its own, which variants can then share.
         apart = code.add(f"util.optimization_barrier {packed} : {result}")
         code.line(f"util.global.store {apart}, {name} : {result}")

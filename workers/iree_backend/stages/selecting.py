@@ -9,14 +9,12 @@ import onnx_ir as ir
 from passes.graph.edges import operands
 from passes.shapes import ShapeAnalysis, Symbol
 from workers.iree_backend.kernels.families.kernel import CpuKernel, Sealed
-from workers.iree_backend.kernels.families.product import Product
 from workers.iree_backend.kernels.families.rows import RowKernel
-from workers.iree_backend.kernels.families.window import Window
 from workers.iree_backend.kernels.selection.planner import KernelPlanner, NarrowedProduct
 from workers.iree_backend.kernels.writing.terms import Term, load, walk
 from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 from workers.iree_backend.ops import entry_of
-from workers.iree_backend.ways.kernels import KernelSite, KernelWay, Knowledge
+from workers.iree_backend.ways.kernels import KernelSite, KernelWay, Knowledge, follows_kernel
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,16 @@ def select(graph: ir.Graph, inputs: int, shapes: ShapeAnalysis, planner: KernelP
             known.leave(node)
             continue
         for value, result in zip(node.outputs, results, strict=False):
+            if (
+                value.is_graph_output()
+                and isinstance(result, Term)
+                and (view := result.view)
+                and view.is_whole
+            ):
+                is_unnamed = view.buffer.source is None and all(
+                    view.buffer is not v.buffer for v in computed.values()
+                )
+                computed |= {value: view} if is_unnamed else {}
             known.terms[value] = load(result) if isinstance(result, View) else result
             computed |= {value: result} if isinstance(result, View) else {}
     return _needed(graph, planner, computed)
@@ -50,6 +58,13 @@ def select(graph: ir.Graph, inputs: int, shapes: ShapeAnalysis, planner: KernelP
 def _described(site: KernelSite) -> list[View | Term]:
     site.result_shape, site.result_type  # noqa: B018  (They raise, for what no kernel can hold.)
     results = site.entry.attempt(KernelWay, site)
+    if (
+        isinstance(results, Term)
+        and results.operands
+        and site.result.is_graph_output()
+        and follows_kernel(results)
+    ):
+        return [site.planner.compute(results, site.result_shape, order=range(len(site.result_shape)))]
     return [results] if isinstance(results, View | Term) else list(results)
 
 
@@ -84,18 +99,22 @@ def _needed(graph: ir.Graph, planner: KernelPlanner, computed: dict[ir.Value, Vi
 
 
 def _with_makers(kernels: list[CpuKernel], handed_over: Iterable[View]) -> list[CpuKernel]:
-    """Offers each window the product whose result nothing else reads."""
+    """Offers each kernel, from the last, those whose one result nothing else reads."""
     readers = Counter(view.buffer for view in handed_over)
     readers.update(buffer for kernel in kernels for buffer in {view.buffer for view in kernel.views()})
-    products = {
+    makers = {
         result: kernel
         for kernel in kernels
         for result in kernel.results
-        if isinstance(kernel, Product) and len(kernel.results) == readers[result] == 1
+        if len(kernel.results) == readers[result] == 1 and not result.is_constant
     }
-    kernels = [each.with_maker(products) if isinstance(each, Window) else each for each in kernels]
-    taken = [each.maker for each in kernels if isinstance(each, Window)]
-    return [each for each in kernels if each not in taken]
+    joined: list[CpuKernel] = []
+    taken: set[Buffer] = set()
+    for kernel in reversed(kernels):
+        if taken.isdisjoint(kernel.results):
+            joined.append(whole := kernel.with_maker(makers))
+            taken.update(whole.maker.results if whole.maker else ())
+    return joined[::-1]
 
 
 def _reads(kernel: CpuKernel, result: Buffer) -> Iterator[ir.Value | Buffer]:

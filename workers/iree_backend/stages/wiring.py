@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from passes.folding.editor import Editor, detach
+from passes.folding.editor import Editor, detach, discard
 from passes.graph.edges import element_readers
 from passes.ops import opaque
 from passes.shapes import Expr, Symbol
@@ -14,9 +14,11 @@ from workers.iree_backend.kernels.families.kernel import CpuKernel
 from workers.iree_backend.kernels.routine import Routine, executable, routine
 from workers.iree_backend.kernels.writing.views import Buffer, View, inverse
 from workers.iree_backend.link.conventions import WITNESS_MARK, succession_mark
-from workers.iree_backend.stages.calling import KernelCall, PackedAtLoad, Room
+from workers.iree_backend.mlir.elements import tensor_type
+from workers.iree_backend.stages.calling import KernelCall, PackedAtLoad, Preparation, Room
 from workers.iree_backend.stages.selecting import Selected, symbols_of
 from workers.iree_backend.ways.entry import Entry, give_entry
+from workers.iree_backend.ways.narrow import held_as
 
 _SLACK = 4
 """Elements past the end of a narrow operand, into which a product's last word may reach."""
@@ -28,14 +30,12 @@ class _Wired:
     text: Routine
     node: ir.Node
     operands: int
-    weights: tuple[int, ...] | None
     rooms: Sequence[int]
 
 
 def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir.Value]]:
     """Returns the kernels' executable, and the witnesses. The graph's inputs past the first `inputs` are weights."""
     graph, names = model.graph, Editor(model).names
-    weights = {value: number for number, value in enumerate(graph.inputs[inputs:])}
     given = {
         v: n
         for n, v in enumerate(graph.inputs[:inputs])
@@ -75,10 +75,8 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir
             node.resize_inputs(len(node.inputs) + 1)
             node.replace_input_with(len(node.inputs) - 1, memory)
         graph.append(node)
-        packs = len(dims) == 1 and not symbols and operands and weights.keys() >= set(operands)
-        packed = tuple(weights[value] for value in operands) if packs else None
         text = routine(kernel, reads, symbols, rooms)
-        wired.append(_Wired(kernel, text, node, len(operands), packed, list(rooms)))
+        wired.append(_Wired(kernel, text, node, len(operands), list(rooms)))
     for value, view in selected.handed_over.items():
         _hand_over(graph, value, values[view.buffer], _order(view))
     for node in unneeded:
@@ -86,10 +84,10 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir
         graph.remove(node)
     graph.sort()
     model.opset_imports[opaque.DOMAIN] = 1
-    return _named(wired), [values[rows] for rows in witnesses]
+    return _named(wired, graph.inputs[inputs:]), [values[rows] for rows in witnesses]
 
 
-def _named(wired: Sequence[_Wired]) -> str:
+def _named(wired: Sequence[_Wired], weights: Sequence[ir.Value]) -> str:
     """Equal kernels are one, named for all their nodes so that a profile can tell what it does.
 
     One that packs weights is named for its text alone: a session shares what such kernels make of one weight.
@@ -97,21 +95,32 @@ def _named(wired: Sequence[_Wired]) -> str:
     nodes: dict[tuple[Routine, str], dict[str, None]] = {}
     for each in wired:
         nodes.setdefault((each.text, each.kernel.signature), {}).update(dict.fromkeys(each.kernel.nodes))
-    routines = {}
+    routines, prepared = {}, []
+    known: dict[ir.Value | None, int | Preparation] = {value: number for number, value in enumerate(weights)}
     for number, each in enumerate(wired):
-        digest, signature = (
-            hashlib.sha256((each.text.export + each.text.function).encode()).hexdigest(),
-            each.kernel.signature,
-        )
-        own = [*filter(str.isalnum, nodes[each.text, signature]), *([f"t{signature}"] if signature else [])]
-        name = "_".join(
-            [each.kernel.family, *own, f"k{digest[:8]}"] if each.weights is None else ["pack", digest[:24]]
-        )
+        digest = hashlib.sha256((each.text.export + each.text.function).encode()).hexdigest()
+        node, signature, (result, *others) = each.node, each.kernel.signature, each.kernel.results
+        if not others and each.operands == len(node.inputs) > 0 and known.keys() >= set(node.inputs):
+            name, dims = f"pack_{digest[:24]}", node.attributes["shapes"].as_strings()[0].split(";")
+            kind = tensor_type([int(dim) for dim in dims if dim], held_as(result.dtype))
+            preparation = Preparation(name, tuple(known[value] for value in node.inputs), kind)
+            known[node.outputs[0]] = preparation
+            node.resize_inputs(len(preparation.weights()))
+            for place, weight in enumerate(preparation.weights()):
+                node.replace_input_with(place, weights[weight])
+            give_entry(node, Entry(PackedAtLoad(preparation, number)))
+            prepared.append(node)
+        else:
+            own = [
+                *filter(str.isalnum, nodes[each.text, signature]),
+                *([f"t{signature}"] if signature else []),
+            ]
+            name = "_".join([each.kernel.family, *own, f"k{digest[:8]}"])
+            give_entry(node, Entry(KernelCall(name, each.operands, each.rooms)))
         routines[name] = each.text
-        call = KernelCall(name, each.operands, each.rooms)
-        give_entry(
-            each.node, Entry(call if each.weights is None else PackedAtLoad(name, number, each.weights))
-        )
+    for node in prepared:
+        if not node.outputs[0].uses():  # It is only a step of other preparations.
+            discard(node)
     return executable(routines)
 
 

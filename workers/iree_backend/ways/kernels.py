@@ -208,7 +208,8 @@ class AsTerm(KernelWay):
         is_short = sum(1 for _ in walk([term])) <= _MOST_RECOMPUTED_TERMS
         if self.is_cheap and is_short and self.is_cheap(site, term) and not is_stored_anyway:
             return term.narrowed(dtype)
-        site.require_kernel_before(term)
+        if not (term.is_constant and any(view.buffer.source is None for view in term.views())):
+            site.require_kernel_before(term)
         return site.computed(term)
 
 

@@ -60,10 +60,29 @@ def group_norm(c):
 
 def dense_block(c):
     widths = [c.size(1, 40) for _ in range(c.pick(2, 7, 30))]
-    x, total = image(c, sum(widths), (3, 4)), sum(widths)
+    x, total = image(c, sum(widths), (7, 11)), sum(widths)
     parts = c.op("Split", x, widths, axis=1, results=len(widths))
     statistics = *(c.array(total) for _ in range(3)), np.abs(c.array(total))
-    c.output(_finished(c, c.op("BatchNormalization", c.op("Concat", *parts[::-1], axis=1), *statistics)))
+    y = _finished(c, c.op("BatchNormalization", c.op("Concat", *parts[::-1], axis=1), *statistics))
+    c.output(_grouped(c, y, 1, total, c.size(1, 70), (1, 1)) if c.pick(True, True, False) else y)
+
+
+def standardised_weights(c):
+    """As each of torch's exporters writes them."""
+    columns, depth = c.size(2, 40), c.size(2, 20)
+    flat, ones = (
+        c.op("Reshape", c.array((columns, depth, 3, 3)), [1, columns, -1]),
+        np.ones(columns, np.float32),
+    )
+    if c.pick(True, False):
+        weights, *_ = c.op("BatchNormalization", flat, ones, ones / 9, ones, ones, training_mode=1, results=3)
+    else:
+        centred = c.op("Sub", flat, c.op("ReduceMean", flat, [0, 2]))
+        moments = (
+            c.op("ReduceMean", each, [0, 2], keepdims=0) for each in (flat, c.op("Mul", centred, centred))
+        )
+        weights = c.op("BatchNormalization", flat, ones, ones / 9, *moments)
+    c.output(c.op("Conv", image(c, depth, (4, 5)), c.op("Reshape", weights, [columns, depth, 3, 3])))
 
 
 def border(c):
@@ -74,5 +93,6 @@ def border(c):
 
 
 FAMILIES = {
-    each.__name__: each for each in (narrow_groups, stem, bottleneck, group_norm, dense_block, border)
+    each.__name__: each
+    for each in (narrow_groups, stem, bottleneck, group_norm, dense_block, standardised_weights, border)
 }

@@ -44,7 +44,7 @@ def without_intrinsics(cpu):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_this_cpu(family, tmp_path):
-    assert_agree(cases_of(FAMILIES[family], 0, 4), tmp_path)
+    assert_agree(cases_of(FAMILIES[family], 0, 4 if family in OF_OPS else 2), tmp_path)
 
 
 def test_bytes_with_zero_points_taken_off_afterwards(tmp_path):

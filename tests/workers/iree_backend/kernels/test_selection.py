@@ -5,6 +5,7 @@ import pytest
 
 from tests.workers.iree_backend.kernels.cases import Cases
 from tests.workers.iree_backend.kernels.compiled import lowered
+from tests.workers.iree_backend.kernels.image_cases import standardised_weights
 
 
 def selected(cases):
@@ -50,7 +51,7 @@ def test_a_chain_of_convolutions_changes_its_layout_only_at_its_ends():
     y = c.op("Relu", c.op("Add", c.op("Conv", y, c.array((16, 16, 1, 1))), x))
     c.output(c.op("MaxPool", y, kernel_shape=[2, 2]))
     code = selected(c)
-    assert code.families == ["rows", "product", "window", "window"]
+    assert code.families == ["product", "window", "window"]
     assert code.left_to_iree <= {"Identity", "Transpose"}
 
 
@@ -60,6 +61,14 @@ def test_a_window_takes_in_the_product_that_only_it_reads(is_output):
     x = c.op("Relu", c.op("Conv", c.input((1, 3, 20, 20)), c.array((16, 3, 3, 3)), pads=[1] * 4))
     c.output(c.op("Conv", x, c.array((16, 4, 3, 3)), group=4), *[x] * is_output)
     assert selected(c).families == ["border", *["product"] * is_output, "window"]
+
+
+def test_weights_are_standardised_at_load():
+    c = Cases(0)
+    for _ in range(4):
+        standardised_weights(c)
+    code = selected(c)
+    assert set(code.families) <= {"product", "border"} and code.left_to_iree <= {"Identity", "Transpose"}
 
 
 def test_weights_are_packed_alike_for_any_length():

@@ -1,12 +1,13 @@
 """Concatenation along the innermost axis, so that a chain keeps its layout, and what follows can be fused."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from workers.iree_backend.kernels.families.kernel import InRowBlocks, typical
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.mlir.elements import FLOAT
+from workers.iree_backend.mlir.sizes import Index
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,10 +22,13 @@ class Joining(InRowBlocks):
         return [part for part, _ in self.parts]
 
     def write(self, frame: Frame) -> None:
+        self.write_rows(frame, self.own_rows(frame))
+
+    def write_rows(self, frame: Frame, rows: Iterable[Index]) -> None:
         """A row is put together on the stack, so that the code of the results stands once."""
         code, lanes, columns = frame.code, 2 * self.cpu.lanes, typical(self.columns)
         whole = code.scratch(FLOAT, columns)
-        for row in self.own_rows(frame):
+        for row in rows:
             start = 0
             for part, width in self.parts:
                 for span in code.spans(0, width, lanes):

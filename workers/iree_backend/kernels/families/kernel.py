@@ -1,6 +1,6 @@
 """What all kernels share: results of so many rows and columns, each a term that later nodes can extend."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -37,6 +37,12 @@ class CpuKernel:
     nodes: list[str] = field(default_factory=list)
     signature: str = ""
     """Under which tuning knows it, if it can be tuned."""
+    maker: "CpuKernel | None" = None
+    """A kernel whose result this one computes piece by piece as it needs it, so that it never leaves the cache."""
+
+    def with_maker(self, makers: Mapping[Buffer, "CpuKernel"]) -> "CpuKernel":
+        """As one kernel with one of `makers`, which are given by their only results, if that pays."""
+        return self
 
     def grid(self) -> Grid:
         """How many workgroups it has along each of up to three axes."""

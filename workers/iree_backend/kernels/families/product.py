@@ -1,20 +1,23 @@
 """Products with weights. A convolution is one too: its rows are pixels, and each tap points at other inputs."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from passes.shapes import Expr
 from passes.symbolic.expr import ZERO, product
+from workers.iree_backend.kernels.families.joining import Joining
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel, Grid, ceil, loads, typical
 from workers.iree_backend.kernels.families.packing import Panels
+from workers.iree_backend.kernels.families.rows import RowKernel
 from workers.iree_backend.kernels.families.sliding import Slide, both, taps_of
 from workers.iree_backend.kernels.families.sweep import CACHE_LINE, LONGEST_SUM, Sweep
 from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
-from workers.iree_backend.kernels.writing.views import UnfitError, View
+from workers.iree_backend.kernels.writing.views import Buffer, UnfitError, View
 from workers.iree_backend.mlir.elements import ADDRESS, FLOAT, INT32, INT64, UINT8, bytes_of
 from workers.iree_backend.mlir.llvm import Pointer, frozen
 from workers.iree_backend.mlir.sizes import Index, ceiling, greater, lesser, unravel
@@ -27,6 +30,7 @@ _LEAST_WORKGROUPS = 8
 _ADDRESSES = 4
 """In one vector. A load from the upper half of a wider store would wait until that has reached the cache."""
 _WEIGHTS_THAT_STAY_CACHED = 128 << 10
+_WEIGHTS_FOR_A_MAKER, _ROWS_FOR_A_MAKER = 288 << 10, 64
 
 
 @dataclass(frozen=True)
@@ -59,19 +63,52 @@ class Product(CpuKernel):
     total: Term
     zero_point: Term | None = None
     """Of the source, where it has not been taken off already."""
+    has_pixels: bool = False
+    """Its rows are those of an image, and so seldom few."""
     leaning: str = ""
     """One of `LEANINGS` changes the blocking."""
+    maker: Joining | RowKernel | None = None
 
     def __post_init__(self) -> None:
         if self.scratch_bytes(1, 1) > STACK_BYTES:
             raise UnfitError("the window is too large")
 
+    def with_maker(self, makers: Mapping[Buffer, CpuKernel]) -> CpuKernel:
+        """A workgroup then takes all the panels, so they must be few."""
+        panels, buffer, (rows, *_, depth) = self.panels, self.source.buffer, self.source.shape
+        maker, later = (
+            makers.get(buffer),
+            [view.buffer for term in self.results.values() for view in term.views()],
+        )
+        is_small = (
+            panels.sections == 1 and panels.count * panels.words * panels.line_bytes <= _WEIGHTS_FOR_A_MAKER
+        )
+        if (
+            not (is_small and self.source.is_whole and typical(rows) >= _ROWS_FOR_A_MAKER)
+            or self.slides
+            or buffer in later
+        ):
+            return self
+        with contextlib.suppress(UnfitError):
+            if isinstance(maker, RowKernel) and not maker.reduces:
+                results = {buffer: maker.results[buffer].reshaped((rows, depth))}
+                maker = replace(maker, rows=rows, columns=depth, results=results)
+            elif not (isinstance(maker, Joining) and maker.columns == depth):
+                return self
+            joined = replace(self, maker=maker, nodes=[*self.nodes, *maker.nodes])
+            joined.require_room(maker.results[buffer])
+            if joined.scratch_bytes(2, panels.count) <= STACK_BYTES:
+                return joined
+        return self
+
     def operands(self) -> Sequence[Term]:
-        return [*loads(self.source, self.packed), *([self.zero_point] if self.zero_point else [])]
+        source = [*self.maker.operands(), *self.maker.results.values()] if self.maker else loads(self.source)
+        return [*source, *loads(self.packed), *([self.zero_point] if self.zero_point else [])]
 
     def sizes(self) -> Iterator[Expr]:
         yield from super().sizes()
         yield from (size for slide in self.slides for size in slide.sizes)
+        yield from self.maker.sizes() if self.maker else ()
 
     def grid(self) -> Grid:
         return -(-self.panels.count // self.blocking.panels), self._blocks, self.panels.sections
@@ -80,7 +117,7 @@ class Product(CpuKernel):
     def blocking(self) -> Blocking:
         panels, tiles = self.panels, -(-typical(self._places) // self.panels.tile.rows)
         steps = taps_of(self.slides) * panels.words
-        if panels.count * steps * panels.line_bytes <= _WEIGHTS_THAT_STAY_CACHED:
+        if self.maker or panels.count * steps * panels.line_bytes <= _WEIGHTS_THAT_STAY_CACHED:
             # Whole rows at a time, so that inputs and results stream through memory in order.
             blocking = Blocking(max(_WORKGROUP_STEPS // (steps * panels.count), 1), panels.count, False)
         else:
@@ -90,8 +127,9 @@ class Product(CpuKernel):
                 rows, max(_WORKGROUP_STEPS // (steps * rows), 2 + 6 * bool(self.zero_point)), True
             )
         blocking = LEANINGS[self.leaning](blocking) if self.leaning in LEANINGS else blocking
+        count = panels.count if self.maker else min(blocking.panels, panels.count)
         blocking = replace(
-            blocking, tiles=min(blocking.tiles, tiles), panels=min(blocking.panels, panels.count)
+            blocking, tiles=min(max(blocking.tiles, 2 * bool(self.maker)), tiles), panels=count
         )
 
         def is_too_large(blocking: Blocking) -> bool:
@@ -102,7 +140,9 @@ class Product(CpuKernel):
             )
 
         while is_too_large(blocking) and blocking.tiles * blocking.panels > 1:
-            if blocking.panels > 1 and (blocking.prefetches or blocking.tiles <= 2):
+            if self.maker and blocking.tiles <= 2:
+                break
+            if not self.maker and blocking.panels > 1 and (blocking.prefetches or blocking.tiles <= 2):
                 blocking = replace(blocking, panels=-(-blocking.panels // 2))
             else:
                 blocking = replace(blocking, tiles=-(-blocking.tiles // 2))
@@ -127,7 +167,8 @@ class Product(CpuKernel):
         sums = 4 * (panels + self.panels.is_corrected) * tile.width
         padding = self._padding_length * bytes_of(tile.dot.activations)
         addresses = 8 * (tiles * tile.rows + _ADDRESSES) * taps_of(self.slides)
-        return (tiles + 1) * tile.rows * sums + addresses + padding
+        made = 4 * (tiles * tile.rows + 1) * self.panels.depth * bool(self.maker)
+        return (tiles + 1) * tile.rows * sums + addresses + padding + made
 
     def write(self, frame: Frame) -> None:
         """Multiplies a block, then finishes its results row by row."""
@@ -146,6 +187,14 @@ class Product(CpuKernel):
             rows = (down + 1) * places // blocks - first_row
         first_panel, is_even = across * blocking.panels, panels.count % blocking.panels == 0
         count = blocking.panels if is_even else lesser(panels.count - first_panel, blocking.panels)
+        if self.maker:
+            made = code.scratch(
+                panels.tile.dot.activations, blocking.tiles * panels.tile.rows * panels.depth + 4
+            )
+            frame = replace(
+                frame, pointers={**frame.pointers, self.source.buffer: made + first_row * -panels.depth}
+            )
+            self.maker.write_rows(frame, code.range(first_row, first_row + rows))
         block = ProductBlock(self, frame, blocking.tiles, blocking.panels, section, blocking.prefetches)
         start = block.group * panels.columns + first_panel * width
         block.multiply(
@@ -295,7 +344,9 @@ class ProductBlock:
             is_short=words == unroll,
             is_long=words * self.taps > LONGEST_SUM and self.tile.dot.total != INT32,
             prefetches=self.prefetches,
-            may_be_few=kernel._places.constant is None and not kernel._places.is_known_not_one(),
+            may_be_few=not (
+                kernel.has_pixels or kernel._places.is_known_not_one() or kernel._places.constant
+            ),
         )
         following = (panel + self.panels.length).of(UINT8)
         code.call(

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr
@@ -128,6 +128,11 @@ class RowKernel(CpuKernel):
             self._store(Evaluation(frame, row, span=Span(0, 0), known=known), reduced=True)
             for span in code.spans(start, columns, lanes, ragged=ragged) if self._has_full_result else ():
                 self._store(Evaluation(frame, row, span=span, known=known), reduced=False)
+
+    def write_rows(self, frame: Frame, rows: Iterable[Index]) -> None:
+        """For another kernel, if this one reduces nothing."""
+        for row in rows:
+            self.finish(frame, row, frame.code.spans(0, frame.code.size(self.columns), self._lanes), {})
 
     @property
     def _has_full_result(self) -> bool:

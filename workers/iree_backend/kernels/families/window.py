@@ -28,7 +28,7 @@ SLAB = 64
 """The most channels of a workgroup, and so of a group."""
 _PIXELS, _LONGEST_STRETCH = 8, 64
 _BYTES_THAT_STAY_CACHED = 44 << 10
-_DEEPEST_MAKER = 128
+_DEEPEST_MAKER = 160
 """Each slab reads its input again, and each band computes its margins again. Past this that outweighs the gain."""
 
 
@@ -63,7 +63,6 @@ class Window(CpuKernel):
     weights: View | None = None
     """Packed in panels of one vector."""
     maker: Product | None = None
-    """It computes the input's lines as they are needed, so that they never leave the cache."""
     share: Share = field(init=False)
 
     def __post_init__(self) -> None:
@@ -104,13 +103,12 @@ class Window(CpuKernel):
         tile = self.maker.panels.tile
         return math.ceil(share.line // share.slab / tile.rows), share.slab // tile.width
 
-    def with_maker(self, products: Mapping[Buffer, Product]) -> "Window":
-        """As one kernel with the product before it, if that is among `products`, by their results, and it pays."""
+    def with_maker(self, makers: Mapping[Buffer, CpuKernel]) -> CpuKernel:
         if len(self.slides) > 2 or any(slide.dilation > 1 for slide in self.slides):
             return self
         later = {view.buffer for term in self.results.values() for view in term.views()}
         for buffer in (view.buffer for view in self.source.views() if view.buffer not in later):
-            if (maker := products.get(buffer)) and self._is_worth_making(maker):
+            if isinstance(maker := makers.get(buffer), Product) and self._is_worth_making(maker):
                 with contextlib.suppress(UnfitError):
                     source = maker.inlined(self.source.reshaped((maker.rows, maker.columns)))
                     nodes = [*maker.nodes, *self.nodes]
@@ -122,7 +120,7 @@ class Window(CpuKernel):
     def _is_worth_making(self, maker: Product) -> bool:
         is_plain = maker.panels.sections == 1 and all(slide.results is None for slide in maker.slides)
         is_shallow = taps_of(maker.slides) * maker.panels.depth <= _DEEPEST_MAKER
-        return is_plain and is_shallow and maker.columns == self.columns
+        return is_plain and is_shallow and not maker.maker and maker.columns == self.columns
 
     def operands(self) -> Sequence[Term]:
         return [

@@ -9,13 +9,14 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numpy.polynomial.polynomial import polyfromroots
 
 from passes.shapes import Expr
 from passes.symbolic.expr import product
-from workers.iree_backend.kernels.families.kernel import CpuKernel, Grid, ceil, loads, typical
+from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel, Grid, ceil, loads, typical
+from workers.iree_backend.kernels.families.packing import Panels
 from workers.iree_backend.kernels.families.sliding import Slide, both
 from workers.iree_backend.kernels.writing.code import KernelCode
 from workers.iree_backend.kernels.writing.evaluation import Evaluation, Frame
@@ -127,21 +128,32 @@ class _Transform(CpuKernel):
 
         return [[pixel(y, x) for x in xs] for y in ys]
 
+    def _into_points(
+        self,
+        frame: Frame,
+        image: Index,
+        corner: Sequence[Index],
+        padding: Pointer,
+        first: Pointer,
+        pitch: int,
+    ) -> None:
+        """Stores a patch's points `pitch` apart."""
+        pixels = self._square(frame, image, corner, self.scheme.points, padding)
+        for span in frame.code.spans(0, typical(self.source.shape[3]), self.cpu.lanes):
+            patch = [[(each + span.start).load(span.lanes) for each in line] for line in pixels]
+            for point, value in enumerate(_transformed(self.scheme.inputs, patch)):
+                (first + span.start + point * pitch).store(value)
+
 
 @dataclass(eq=False, kw_only=True)
 class IntoPoints(_Transform):
     """A result's row has a patch's channels, point by point."""
 
     def write(self, frame: Frame) -> None:
-        code, channels = frame.code, typical(self.source.shape[3])
-        padding, (result,) = self._padding(code), self.results
+        padding, (result,) = self._padding(frame.code), self.results
         for number, image, corner in self._patches(frame):
-            pixels = self._square(frame, image, corner, self.scheme.points, padding)
             row = frame.address(self.place(result), number)
-            for span in code.spans(0, channels, self.cpu.lanes):
-                patch = [[(each + span.start).load(span.lanes) for each in line] for line in pixels]
-                for point, value in enumerate(_transformed(self.scheme.inputs, patch)):
-                    (row + span.start + point * channels).store(value)
+            self._into_points(frame, image, corner, padding, row, typical(self.source.shape[3]))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -161,25 +173,32 @@ class FromPoints(_Transform):
         return [*loads(self.source, self.products), self.weights]
 
     def write(self, frame: Frame) -> None:
-        code, lanes, channels, step = frame.code, self.cpu.lanes, typical(self.columns), self.scheme.step
-        height, width = (code.size(slide.places) for slide in self.slides)
-        sums = code.scratch(FLOAT, step * step * channels)
-        for number, image, (top, left) in self._patches(frame):
-            total = self._transform(code, frame.address(self.products, number), sums)
-            with code.when((total - total).compared("uno", 0)):
-                self._convolve(frame, image, top, left, sums)
-            for y in code.range(0, lesser(height - top, step)):
-                for x in code.range(0, lesser(width - left, step)):
-                    own = {self.total: sums + (y * step + x) * channels}
-                    row = (image * height + top + y) * width + left + x
-                    self.finish(frame, row, code.spans(0, channels, 2 * lanes), own)
+        for number, image, corner in self._patches(frame):
+            self._from_points(
+                frame, image, corner, frame.address(self.products, number), typical(self.columns)
+            )
 
-    def _transform(self, code: KernelCode, row: Pointer, sums: Pointer) -> Value:
+    def _from_points(
+        self, frame: Frame, image: Index, corner: Sequence[Index], first: Pointer, pitch: int
+    ) -> None:
+        code, lanes, channels, step = frame.code, self.cpu.lanes, typical(self.columns), self.scheme.step
+        (top, left), (height, width) = corner, (code.size(slide.places) for slide in self.slides)
+        sums = code.scratch(FLOAT, step * step * channels)
+        total = self._transform(code, first, pitch, sums)
+        with code.when((total - total).compared("uno", 0)):
+            self._convolve(frame, image, top, left, sums)
+        for y in code.range(0, lesser(height - top, step)):
+            for x in code.range(0, lesser(width - left, step)):
+                own = {self.total: sums + (y * step + x) * channels}
+                row = (image * height + top + y) * width + left + x
+                self.finish(frame, row, code.spans(0, channels, 2 * lanes), own)
+
+    def _transform(self, code: KernelCode, first: Pointer, pitch: int, sums: Pointer) -> Value:
         """Returns the sum of all the results, which is finite only if each of them is."""
         lanes, channels = self.cpu.lanes, typical(self.columns)
         points, total = self.scheme.points, [code.constant(0, FLOAT, lanes)]
         for span in code.spans(0, channels, lanes, total):
-            values = [(row + span.start + point * channels).load(span.lanes) for point in range(points**2)]
+            values = [(first + span.start + point * pitch).load(span.lanes) for point in range(points**2)]
             patch = [values[first : first + points] for first in range(0, points**2, points)]
             results = _transformed(self.scheme.results, patch)
             for pixel, value in enumerate(results):
@@ -205,6 +224,61 @@ class FromPoints(_Transform):
                     ]
             for pixel, total in enumerate(totals):
                 (sums + span.start + pixel * channels).store(total)
+
+
+@dataclass(eq=False, kw_only=True)
+class ThroughPoints(FromPoints):
+    """All three steps for one tile of patches, on the stack. `products` are the weights, in a section for each point.
+
+    The stack has a slot for each point, and one more: a point's sums go where the inputs of the one before it were.
+    """
+
+    panels: Panels
+
+    def grid(self) -> Grid:
+        return (ceil(patches(self.batch, self.slides, self.scheme), self.panels.tile.rows),)
+
+    def write(self, frame: Frame) -> None:
+        code, panels, tile, step = frame.code, self.panels, self.panels.tile, self.scheme.step
+        pitch, sides = _pitch(panels), [code.size(ceil(slide.places, step)) for slide in self.slides]
+        slot, first = tile.rows * pitch, frame.workgroup[0] * tile.rows
+        count = lesser(code.size(patches(self.batch, self.slides, self.scheme)) - first, tile.rows)
+        slots, padding = code.scratch(FLOAT, (panels.sections + 1) * slot), self._padding(code)
+
+        def own() -> Iterator[tuple[Pointer, Index, list[Index]]]:
+            for number in code.range(0, count):
+                image, *places = unravel(first + number, sides)
+                yield slots + number * pitch, image, [place * step for place in places]
+
+        for row, image, corner in own():
+            self._into_points(frame, image, corner, padding, row + slot, slot)
+        for point in code.range(0, panels.sections):
+            inputs = [
+                slots + ((point + 1) * slot + lesser(row, count - 1) * pitch) for row in range(tile.rows)
+            ]
+            for number in code.range(0, panels.count):
+                sums, panel = (
+                    tile.zeros(code, tile.rows),
+                    panels.panel(frame.address(self.products), point, number),
+                )
+                tile.multiply(code, sums, inputs, 1, panel, panels.words, 2 - panels.words % 2)
+                places = tile.places(slots + (point * slot + number * tile.width), tile.rows, pitch)
+                for place, total in zip(places, sums, strict=True):
+                    place.store(total)
+        for row, image, corner in own():
+            self._from_points(frame, image, corner, row, slot)
+
+
+def _pitch(panels: Panels) -> int:
+    lanes = panels.tile.lanes
+    return max(math.ceil(panels.depth / lanes) * lanes, panels.count * panels.tile.width)
+
+
+def on_the_stack(panels: Panels, scheme: Scheme) -> Panels | None:
+    """With as many rows as `ThroughPoints` has room for, unless they are too few to hide the weights' loads."""
+    slots = STACK_BYTES // (4 * _pitch(panels)) - scheme.step**2 - 3
+    rows = min(slots // (panels.sections + 1), panels.tile.rows)
+    return replace(panels, tile=replace(panels.tile, rows=rows)) if rows >= min(6, panels.tile.rows) else None
 
 
 def patches(batch: Expr, slides: Sequence[Slide], scheme: Scheme) -> Expr:

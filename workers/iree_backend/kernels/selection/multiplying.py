@@ -4,8 +4,10 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from passes.shapes import Expr
 from passes.symbolic.expr import ONE, ZERO, extremum, product
@@ -48,6 +50,7 @@ class _Arrangement:
     filters: tuple[int, ...]
     depth: int
     columns: int
+    has_pixels: bool
 
 
 def multiplied(planner: KernelPlanner, shape: Geometry, operands: Factors) -> Term:
@@ -69,7 +72,12 @@ def multiplied(planner: KernelPlanner, shape: Geometry, operands: Factors) -> Te
             return load(shape.result(_by_transforms(planner, shape, operands, scheme, tile, choice)))
         layout = _simplified(
             _Arrangement(
-                *_source(planner, shape, operands), shape.groups, shape.filters, shape.depth, shape.columns
+                *_source(planner, shape, operands),
+                shape.groups,
+                shape.filters,
+                shape.depth,
+                shape.columns,
+                sum(slide.places != ONE for slide in shape.slides) > 1,
             )
         )
         return load(shape.result(_product(planner, layout, operands, shape.result_shape[0], tile, choice)))
@@ -186,6 +194,7 @@ def _product(
         panels=panels,
         total=Term("total", tile.dot.total),
         zero_point=x_zero,
+        has_pixels=layout.has_pixels,
         leaning=leaning,
     )
     return planner.add(kernel, kernel.total, (rows, columns))
@@ -208,16 +217,6 @@ def _by_transforms(
 ) -> View:
     """Each point of a patch is a group of one product."""
     points, patches = scheme.points**2, winograd.patches(shape.batch, shape.slides, scheme)
-    into = winograd.IntoPoints(
-        cpu=planner.cpu,
-        rows=patches,
-        columns=Expr.of(points * shape.depth),
-        scheme=scheme,
-        source=planner.in_memory(operands.x, shape.source_shape),
-        batch=shape.batch,
-        slides=shape.slides,
-    )
-    source = planner.add(into, Term("total", FLOAT), (into.rows, into.columns))
     axes = [Expr.of(size) for size in (points, shape.depth, shape.columns)]
 
     def share(y: int, x: int) -> Term:
@@ -227,20 +226,26 @@ def _by_transforms(
         return tap.reshaped(axes[1:]).broadcast(axes) * Term("table", FLOAT, table=factors)
 
     first, *rest = itertools.starmap(share, itertools.product(range(3), repeat=2))
-    layout = _Arrangement(source, (), points, (), shape.depth, shape.columns)
-    rows, columns = shape.result_shape
-    back = winograd.FromPoints(
-        cpu=planner.cpu,
-        rows=rows,
-        columns=columns,
-        scheme=scheme,
-        source=into.source,
-        products=_product(
-            planner, layout, replace(operands, weights=sum(rest, first)), patches, tile, leaning
-        ),
-        weights=operands.weights,
-        batch=shape.batch,
-        slides=shape.slides,
-        total=Term("total", FLOAT),
+    weights, source = sum(rest, first), planner.in_memory(operands.x, shape.source_shape)
+    common: dict[str, Any] = {
+        "cpu": planner.cpu,
+        "scheme": scheme,
+        "source": source,
+        "batch": shape.batch,
+        "slides": shape.slides,
+    }
+    (rows, columns), total = shape.result_shape, Term("total", FLOAT)
+    last: Callable[..., winograd.FromPoints] = winograd.FromPoints
+    if panels := winograd.on_the_stack(
+        Panels(tile, points, (), (), shape.depth, shape.columns, False), scheme
+    ):
+        last, products = partial(winograd.ThroughPoints, panels=panels), packed(planner, panels, weights)
+    else:
+        into = winograd.IntoPoints(rows=patches, columns=Expr.of(points * shape.depth), **common)
+        inputs = planner.add(into, Term("total", FLOAT), (into.rows, into.columns))
+        layout = _Arrangement(inputs, (), points, (), shape.depth, shape.columns, True)
+        products = _product(planner, layout, replace(operands, weights=weights), patches, tile, leaning)
+    back = last(
+        rows=rows, columns=columns, products=products, weights=operands.weights, total=total, **common
     )
-    return planner.add(back, back.total, shape.result_shape)
+    return planner.add(back, total, shape.result_shape)

@@ -84,7 +84,8 @@ class KernelPlanner:
         )
         term = term.transposed(order).reshaped(physical)
         kept = [ONE if collapses and axis in over else shape[axis] for axis in order]
-        read = [view.buffer for view in term.views() if not view.buffer.is_constant]
+        at_load = term.is_constant
+        read = [view.buffer for view in term.views() if at_load or not view.buffer.is_constant]
         level, fused = max((buffer.level for buffer in read), default=-1), None
         if level >= 0 and all(buffer.level < level or not buffer.source for buffer in read):
             with contextlib.suppress(UnfitError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from passes.ops import Trait, record_of
 from passes.symbolic.expr import ONE, product
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.selection.quantisation import BYTES, Quantised, requantised
@@ -23,7 +24,10 @@ def quantise(site: KernelSite) -> View:
     scale, zero = _scale_and_zero(site)
     if site.real(0).is_constant:
         raise UnfitError("it runs once")
-    return site.computed(requantised(site.real(0) / scale, zero, site.result_type))
+    # A division takes as long as a shallow sum, whose order already decides how its ties round.
+    is_of_sums = (maker := site[0].producer()) is not None and record_of(maker).has(Trait.CONVOLVES)
+    steps = site.real(0) * (1 / scale) if is_of_sums else site.real(0) / scale
+    return site.computed(requantised(steps, zero, site.result_type))
 
 
 def dequantise(site: KernelSite) -> Term:

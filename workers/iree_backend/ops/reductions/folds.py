@@ -43,8 +43,6 @@ def mean_or_sum(site: KernelSite) -> View:
         raise UnfitError("it reduces nothing")
     axes = {axis % len(before) for axis in listed or range(2 * op.startswith("Global"), len(before))}
     x, _ = reduced_operand(site, axes)
-    if x.is_constant:
-        raise UnfitError("it runs once")
     total = apply("sum" if op == "ReduceSum" else "mean", x)
     return site.planner.compute(total.narrowed(site.result_type), before, axes, collapses=True).reshaped(
         site.result_shape

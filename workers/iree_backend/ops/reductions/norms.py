@@ -54,7 +54,11 @@ def _image_norm_kernel(site: KernelSite) -> View | Term:
 
 
 def _instance_norm_kernel(site: KernelSite) -> View:
-    axes = range(2, len(site.result_shape))
+    """Or a batch norm that learns its statistics, which is how some networks standardise their weights."""
+    is_batch_norm = site.node.op_type == "BatchNormalization"
+    if is_batch_norm and not site.attribute("training_mode"):
+        raise UnfitError("its statistics are given")
+    axes = [*[0] * is_batch_norm, *range(2, len(site.result_shape))]
     scale, bias = (as_float(site.along(position, 1, site.result_shape)) for position in (1, 2))
     y = _standardised(*reduced_operand(site, axes), site.attribute("epsilon", 1e-5)) * scale + bias
     return site.planner.compute(y.narrowed(site.result_type), site.result_shape, axes)
@@ -234,7 +238,9 @@ def _skip_norm(site: RewriteSite) -> Replacement:
 
 
 ENTRIES = {
-    "BatchNormalization": Entry(AsTerm(_batch_norm_term), Rewrite(_batch_norm), Iree()),
+    "BatchNormalization": Entry(
+        AsTerm(_batch_norm_term), ByKernel(_instance_norm_kernel), Rewrite(_batch_norm), Iree()
+    ),
     "GroupNormalization": Entry(ByKernel(_image_norm_kernel), Rewrite(_group_norm), Iree()),
     "InstanceNormalization": Entry(
         ByKernel(_image_norm_kernel), ByKernel(_instance_norm_kernel), Rewrite(_instance_norm)
