@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from farm.checkpoints.sentences import SentenceModule, module_of
 from farm.checkpoints.tensor_files import SavedTensor, tensors_in
 from farm.model.hub import CONFIG
 from farm.model.source import Source
@@ -36,13 +37,22 @@ class Checkpoint:
         return _without(_NAMES_CODE_OR_FILES, self.settings(CONFIG))  # type: ignore[no-any-return]
 
     @cached_property
-    def modules(self) -> list[tuple[str, str]]:
-        """What sentence-transformers runs after the model: the kind of each module, and its folder."""
+    def modules(self) -> list[SentenceModule]:
+        """What sentence-transformers runs after the model."""
         try:
             listed = self._json(MODULES) if MODULES in self.source.files else []
-            return [(each["type"].rpartition(".")[2], str(each["path"])) for each in listed[1:]]
+            places = [(each["type"].rpartition(".")[2], str(each["path"])) for each in listed[1:]]
+            return [
+                module_of(kind, folder, self.settings(f"{folder}/{CONFIG}"), is_first=not number)
+                for number, (kind, folder) in enumerate(places)
+            ]
         except (TypeError, KeyError, AttributeError):
-            raise UsageError(f"{self.name}: its {MODULES} is no list of modules") from None
+            raise UsageError(f"{self.name}: its {MODULES} is no list of modules with configs") from None
+
+    @property
+    def pooling(self) -> list[SentenceModule]:
+        """Those modules, if they can all be exported."""
+        return self.modules if all(each.is_known for each in self.modules) else []
 
     @cached_property
     def tensors(self) -> dict[str, SavedTensor]:
@@ -62,7 +72,7 @@ class Checkpoint:
             own = sorted(set(map(str, places.values())))
         else:
             raise UsageError(f'{self.name}: its {SHARD_INDEX} has no "weight_map"')
-        wanted = own + [f"{folder}/{WEIGHTS}" for kind, folder in self.modules if kind == "Dense"]
+        wanted = own + [f"{each.folder}/{WEIGHTS}" for each in self.pooling if each.kind == "Dense"]
         for file in wanted:
             if file not in files or not file.endswith(".safetensors"):
                 raise UsageError(
@@ -89,7 +99,7 @@ class Checkpoint:
             {name: (tensor.kind, tensor.shape) for name, tensor in self.tensors.items()},
             [TOKENIZER in files, tokenizer.get("tokenizer_class"), tokenizer.get("model_input_names")],
             list(map(self.settings, PROCESSORS)),
-            [(kind, folder, self.settings(f"{folder}/{CONFIG}")) for kind, folder in self.modules],
+            self.modules,
             {file: self._content(file).hex() for file in files if file.endswith(".py") and self.own_code},
         ]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()

@@ -18,6 +18,10 @@ def find_onnx(name: str, known: ExportedGraph | None = None) -> Source:
     )
     if known and known.model and known.checkpoint == exporting.checkpoint.identity:
         return exporting.source(known)
-    if cached := Cache(None, read_only=True, warn=lambda _: None).get(exporting.key()):
+    cache, key = Cache(None, warn=lambda _: None), exporting.key()
+    if cached := cache.get(key):
         return exporting.source(ExportedGraph.unpack(cached))
-    return exporting.source(exporting.run(Sandbox(Limits(memory_bytes=default_cap(1)))).graphs[0])
+    graphs = exporting.run(Sandbox(Limits(memory_bytes=default_cap(1)))).graphs
+    for graph in (each for each in graphs if each.model):
+        cache.put(exporting.key(graph.checkpoint), graph.pack())
+    return exporting.source(graphs[0])

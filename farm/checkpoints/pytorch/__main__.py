@@ -1,7 +1,6 @@
 """Answers the request in the current folder."""
 
 import os
-import sys
 from pathlib import Path
 
 from farm.checkpoints.checkpoint import Checkpoint
@@ -16,7 +15,6 @@ def main() -> None:
     if not request.trust_code:
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_MODULES_CACHE"] = str(Path("modules").absolute())
-    sys.stdin.close()  # transformers would ask there whether to trust a model's code.
     from farm.checkpoints.pytorch.export import Export
 
     try:

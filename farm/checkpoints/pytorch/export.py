@@ -20,6 +20,7 @@ from farm.checkpoints.pytorch.examples import examples_for
 from farm.checkpoints.pytorch.exporters import by_torch, by_transformers, export_forward
 from farm.checkpoints.pytorch.network import Network
 from farm.checkpoints.pytorch.saved_again import forms_of
+from farm.checkpoints.sentences import EMBEDDING
 from farm.checkpoints.tensor_files import NUMPY_TYPES
 from farm.checkpoints.tracing import BareModel, UntracedError, write_decoy
 from farm.model.unsaved import DATA_FILE, MODEL_FILE
@@ -83,6 +84,10 @@ class Export:
 
     def _by(self, exporter: str, scratch: Path, failures: list[str]) -> ExportAnswer:
         warnings = [f"its output {name} is left out, since {self._lacks}" for name in self._real.left_out]
+        if strange := [each.kind for each in self.checkpoint.modules if not each.is_known]:
+            warnings.append(
+                f"it has no output {EMBEDDING}, since the farm cannot export its module {strange[0]}"
+            )
         if self._real.is_decoder and failures:
             warnings.append(f"it has no cache, so each call reads the whole text; {failures[0]}")
         graph = ExportedGraph(

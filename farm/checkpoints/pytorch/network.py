@@ -10,9 +10,8 @@ import transformers
 
 from farm.checkpoints.checkpoint import Checkpoint
 from farm.checkpoints.pytorch.pooling import sentence_modules
+from farm.checkpoints.sentences import EMBEDDING
 from farm_runtime.errors import UsageError
-
-EMBEDDING = "sentence_embedding"
 
 
 class Network(torch.nn.Module):  # type: ignore[misc]

@@ -20,10 +20,11 @@ def forms_of(
     network: Network, decoy: Checkpoint, examples: Sequence[Inputs], scratch: Path, trust_code: bool
 ) -> Iterator[list[Checkpoint]]:
     """Those of one list have the same tensors."""
-    if network.left_out or decoy.own_code:  # What was made up is saved too, and gives more outputs.
+    # What was made up is saved too, and gives more outputs.
+    if network.left_out or decoy.own_code or decoy.modules != decoy.pooling:
         return
     network.model.save_pretrained(saved := scratch / "model")
-    for folder in {folder for _, folder in decoy.modules if (network.folder / folder).is_dir()}:
+    for folder in {each.folder for each in decoy.pooling if (network.folder / each.folder).is_dir()}:
         shutil.copytree(network.folder / folder, saved / folder)
     processors = [network.folder, scratch / "processor", scratch / "none"]
     if TOKENIZER in decoy.source.files or set(PROCESSORS) & set(decoy.source.files):
