@@ -10,7 +10,7 @@ from farm_runtime.errors import FarmError, UsageError
 
 _CHUNK = 1 << 20
 _LONGEST_VARINT = 10
-_COLUMNS_AT_ONCE = 64
+_TILE = 128
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -130,19 +130,26 @@ class Rearranged:
                 yield from (self._converted(np.frombuffer(each, dtype)).tobytes() for each in run.chunks())
             return
         matrices = [
-            np.memmap(run.path, dtype, "r", run.offset, run.length // int(dtype[2:])).reshape(-1, width)
+            np.asarray(
+                np.memmap(run.path, dtype, "r", run.offset, (run.length // int(dtype[2:]) // width, width))
+            )
             for run, dtype in self.runs
         ]
-        for start in range(0, width, _COLUMNS_AT_ONCE):
-            columns = np.concatenate(
-                [self._converted(m[:, start : start + _COLUMNS_AT_ONCE]) for m in matrices]
-            )
-            yield np.ascontiguousarray(columns.T).tobytes()
+        bands = [each[top : top + _TILE] for each in matrices for top in range(0, len(each), _TILE)]
+        for left in range(0, width, _TILE):
+            # Each tile is gathered first, so that it is transposed within the CPU's cache.
+            rows, done = np.empty((min(_TILE, width - left), sum(map(len, bands))), self.dtype), 0
+            for band in bands:
+                rows[:, done : done + len(band)] = self._converted(band[:, left : left + _TILE]).T
+                done += len(band)
+            yield rows.tobytes()
 
     def _converted(self, numbers: Any) -> Any:
+        import numpy as np
+
         if numbers.dtype == "<u2":
-            numbers = (numbers.astype("<u4") << 16).view("<f4")
-        numbers = numbers.astype(self.dtype, copy=False)
+            numbers = np.left_shift(numbers, 16, dtype="<u4").view("<f4")
+        numbers = np.ascontiguousarray(numbers, self.dtype)
         return numbers + self.added if self.added else numbers
 
 

@@ -36,7 +36,7 @@ COMPUTED = {
 
 def checkpoints(folder, seed):
     random = np.random.default_rng(seed)
-    rows, width = random.integers(4, 90), random.integers(3, 150)
+    rows, width = random.integers(4, 300), random.integers(3, 300)
     dtype = (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)[seed % 4]
     shapes = {"q": (rows, width), "k": (2, width), "first": (rows,), "second": (rows,), "scale": ()}
     tensors = {
