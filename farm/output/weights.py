@@ -15,6 +15,7 @@ from workers.planning.plan import Constant
 
 _CHUNK = 32 << 20
 _SAMPLE = 256
+_SMALLEST_WORTH_FLUSHING = 1 << 20
 _SMALLEST_WORTH_SHARING = 1 << 16
 
 
@@ -37,10 +38,12 @@ class WeightArchive:
                     for offset, run in runs:
                         archive.seek(offset)
                         _send(run, source.fileno(), archive.fileno(), cancelled)
+                        _start_flush(archive.fileno(), offset, run.length)
             for tensor, offset in self._offsets.items():
                 if not isinstance(tensor, Extent):
                     archive.seek(offset)
                     _decode(tensor, archive.fileno(), cancelled)
+                    _start_flush(archive.fileno(), offset, tensor.length)
         if not cancelled.is_set():
             sync(path)  # Now, so that the swap need not wait for the disk.
 
@@ -133,6 +136,12 @@ def _send(extent: Extent, source: int, archive: int, cancelled: threading.Event)
         if not sent:
             raise FarmError(f"{extent.path} was cut short during the build")
         done += sent
+
+
+def _start_flush(archive: int, offset: int, length: int) -> None:
+    """So that the disk works while the next tensor is made. Linux keeps the pages, since they are not yet clean."""
+    if length >= _SMALLEST_WORTH_FLUSHING:
+        os.posix_fadvise(archive, offset, length, os.POSIX_FADV_DONTNEED)
 
 
 def _decode(tensor: Stored, archive: int, cancelled: threading.Event) -> None:
