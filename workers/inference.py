@@ -1,12 +1,15 @@
 """What a worker works out about its shard before compiling it: every shape, and the memory that it needs."""
 
+from collections.abc import Mapping
+
 import onnx
 import onnx_ir as ir
 
 from passes.analyses import Allowances, Step, plan_memory
 from passes.graph.edges import operands
 from passes.runner import PassRunner
-from passes.shapes import Expr, ShapeAnalysis, Unknown
+from passes.shapes import Expr, Facts, ShapeAnalysis, Unknown
+from passes.shapes.least_sizes import learn_least_sizes
 from passes.shapes.sizes import byte_size
 from passes.shards import Shard
 from workers.messages.results import Inferred, Spent
@@ -20,7 +23,13 @@ def open_shard(shard: Shard) -> tuple[ir.Model, ShapeAnalysis]:
 
 def analyse_from_inputs(shard: Shard, model: ir.Model) -> ShapeAnalysis:
     given = zip(model.graph.inputs, (*shard.inputs, *shard.parameters), strict=True)
-    return ShapeAnalysis(model, {value: facts for value, facts in given if facts is not None})
+    return analyse_from(model, {value: facts for value, facts in given if facts is not None})
+
+
+def analyse_from(model: ir.Model, given: Mapping[ir.Value, Facts]) -> ShapeAnalysis:
+    shapes = ShapeAnalysis(model, given)
+    learn_least_sizes(list(model.graph), shapes)
+    return shapes
 
 
 def infer(

@@ -9,13 +9,14 @@ from passes.folding.operands import is_symbolic, rebuild_operands, settle_reshap
 from passes.graph.edges import bodies, canonical_order, constant_of, is_read, nested_nodes, operands
 from passes.ops import Trait, op_name, record_of
 from passes.shapes import ShapeAnalysis
-from passes.shapes.least_sizes import least_sizes
+from passes.shapes.least_sizes import assume_that_pools_fit, learn_least_sizes
 
 
-def fold_shapes(model: ir.Model) -> ShapeAnalysis:
+def fold_shapes(model: ir.Model, earlier: ShapeAnalysis | None = None) -> ShapeAnalysis:
     """Removes what shapes alone decide, in place, and returns an analysis of the result.
 
-    Raises ShapeError if a node's operands cannot fit it.
+    It keeps the limits of an `earlier` one, on which the graph may rest. Raises ShapeError if a node's operands
+    cannot fit it.
     """
     graph = model.graph
     if model.ir_version < 4:  # where initializers had to be inputs too, yet could not be fed
@@ -24,17 +25,17 @@ def fold_shapes(model: ir.Model) -> ShapeAnalysis:
         graph.inputs.extend(fed)
         model.ir_version = 4
     analysis, editor = ShapeAnalysis(model), Editor(model)
+    analysis.limits.update(earlier.limits if earlier else {})
     while True:
         order = canonical_order(graph)
         for node in order:
             analysis.info(node.outputs[0])
-        # Only a graph with sizes that nothing explains is worth a second look.
-        least = least_sizes(order, analysis) if analysis.has_data_dependent_sizes() else {}
-        if least and not analysis.least:
-            analysis.least = least
-        elif not inline_known_branches(order, analysis, editor):
+        learn_least_sizes(order, analysis)
+        if not inline_known_branches(order, analysis, editor):
             break
         analysis.reset()
+    if analysis.has_data_dependent_sizes():
+        assume_that_pools_fit(order, analysis)
     _Sweep(analysis, editor).run(graph, order)
     if not _is_sorted(graph):
         graph.sort()

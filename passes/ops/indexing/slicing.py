@@ -9,10 +9,11 @@ from passes.ops.record.op import BY_ONNX, NOT_COMPILED, Op, nothing
 from passes.ops.record.roles import Kind, axes_of_data
 from passes.ops.record.traits import T
 from passes.ops.record.view import MisfitError, NodeView
-from passes.symbolic.expr import ONE, ZERO, Expr
+from passes.symbolic.expr import ONE, ZERO, Expr, extremum
 from passes.symbolic.info import Output
 
 _FAR = 2**31 - 1  # exporters write this, or more, for "to the end"
+_LONG_TABLE = 1024
 _MAX_COMPLEXITY = 24  # clamping longer expressions is slow, and gives nothing that anyone could use
 
 
@@ -70,6 +71,11 @@ def _position(view: NodeView, index: Expr, dim: Expr) -> Expr:
     if index.constant is not None and abs(index.constant) >= _FAR and dim.constant is None:
         return dim if index.constant > 0 else -ONE
     if view.nonnegative(index):
+        return index
+    is_foreseen = not any(each.source is not None and each.source.producer() for each in index.symbols())
+    if dim.constant and is_foreseen and dict(index.terms).get((), 0) >= _LONG_TABLE:
+        # A window around the middle of a table of positions. The table's length limits the input's.
+        view.inferrer.symbols.limits.setdefault((extremum("min", [index, 0]), 0), view.node)
         return index
     return index + dim * view.is_positive(-index)
 

@@ -1,8 +1,10 @@
 """Matrix products."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import onnx_ir as ir
 
@@ -144,6 +146,49 @@ def _gemm(site: RewriteSite) -> Replacement:
     return _in_doubles_if_long(site, terms, **site.attributes())
 
 
+def _as_matmul(site: RewriteSite) -> Replacement:
+    """An Einsum of two operands that sums what both have. Its transposes cost a kernel nothing."""
+    terms = re.fullmatch(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)", site.attribute("equation").replace(" ", ""))
+    if terms is None or site.dtype(site[0]) != FLOAT:
+        raise UnfitError("it is no plain product of two floats")
+    left, right, result = terms.groups()
+    dims = {
+        (each, dim) for at in (0, 1) for each, dim in zip(terms[at + 1], site.symbolic(site[at]), strict=True)
+    }
+    has_repeats = any(len(set(term)) < len(term) for term in (left, right))
+    if has_repeats or len(dims) > len(set(left + right)) or not set(left) ^ set(right) <= set(result):
+        raise UnfitError("it takes a diagonal, may broadcast, or sums one operand alone")
+    stacks = [each for each in result if each in left and each in right]
+    rows, columns = ("".join(each for each in result if each not in other) for other in (right, left))
+    summed = "".join(each for each in left if each not in result)
+
+    def size(letters: str) -> ir.Value:
+        sizes = (
+            site.size(site[0], left.index(c)) if c in left else site.size(site[1], right.index(c))
+            for c in letters
+        )
+        return reduce(partial(site.op, "Mul"), sizes, site.constant([1]))
+
+    def regrouped(value: ir.Value, before: Sequence[str], after: Sequence[str]) -> ir.Value:
+        """Each dim stands for some letters."""
+        if list(before) == list(after):
+            return value
+        return site.op("Reshape", value, site.op("Concat", *map(size, after), axis=0), allowzero=1)
+
+    def ordered(value: ir.Value, before: str, after: str) -> ir.Value:
+        return value if before == after else site.op("Transpose", value, perm=list(map(before.index, after)))
+
+    def matrices(position: int, *last: str) -> ir.Value:
+        order = "".join((*stacks, *last))
+        return regrouped(ordered(site[position], terms[position + 1], order), order, [*stacks, *last])
+
+    made, order = (
+        site.op("MatMul", matrices(0, rows, summed), matrices(1, summed, columns)),
+        [*stacks, rows, columns],
+    )
+    return ordered(regrouped(made, order, "".join(order)), "".join(order), result)
+
+
 def _einsum(site: RewriteSite) -> Replacement:
     """IREE takes a result that is not stated for a scalar."""
     operands, arrow, result = site.attribute("equation").replace(" ", "").partition("->")
@@ -178,7 +223,7 @@ def _fused_matmul(site: RewriteSite) -> Replacement:
 
 
 ENTRIES = {
-    "Einsum": Entry(Rewrite(_einsum), Iree()),
+    "Einsum": Entry(Composite(_as_matmul), Rewrite(_einsum), Iree()),
     "Gemm": Entry(ByKernel(_gemm_kernel), Rewrite(_gemm), Iree(), takes_old_opsets=True),
     "MatMul": Entry(
         ByKernel(attention_kernel),

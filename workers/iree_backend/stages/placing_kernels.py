@@ -9,6 +9,7 @@ from farm_runtime.bundle.target import Target
 from passes.opsets.upgrade import OLDEST_OPSET
 from passes.shapes import Expr, Facts, ShapeAnalysis
 from passes.shards import Shard
+from workers.inference import analyse_from
 from workers.iree_backend.kernels.cpus import Dot, cpu_for
 from workers.iree_backend.kernels.families.product import Product
 from workers.iree_backend.kernels.selection.planner import KernelPlanner
@@ -65,7 +66,7 @@ def _analysis(shard: Shard, model: ir.Model) -> ShapeAnalysis:
         for number, (text, dim) in enumerate(dims.items())
         if any(symbol.name not in dims for symbol in dim.symbols())
     }
-    return ShapeAnalysis(
+    return analyse_from(
         model,
         {
             value: Facts(facts.dtype, tuple(own.get(text, text) for text in facts.shape), facts.value)

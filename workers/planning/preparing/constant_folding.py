@@ -42,6 +42,5 @@ def _fold(prepared: VariantGraph, outside: Collection[ir.Node]) -> bool:
     }
     if tensors:
         replace_with_constants(model.graph, tensors)
-        limits, prepared.shapes = prepared.shapes.limits, fold_shapes(model)
-        prepared.shapes.limits.update(limits)
+        prepared.shapes = fold_shapes(model, prepared.shapes)
     return bool(tensors)

@@ -74,10 +74,9 @@ def prepare(
             _copy_constant_outputs(model.graph)
             shapes = fold_shapes(model)
             if widen_float16(model, shapes):  # Before the cuts, so that none of them rounds a value.
-                shapes = fold_shapes(model)
+                shapes = fold_shapes(model, shapes)
             if copy_for_readers(model):
-                limits, shapes = shapes.limits, fold_shapes(model)
-                shapes.limits.update(limits)
+                shapes = fold_shapes(model, shapes)
             return VariantGraph(model, shapes, constants.reads, branch_inputs, padding)
         except GraphError as error:
             raise InvalidModelError(f"{outline.name}: not a valid model: {error}") from None

@@ -284,6 +284,23 @@ def relative_attention(c):
     c.output(c.op("MatMul", c.op("Softmax", c.op("Mul", c.op("Add", scores, bias), 0.2)), v))
 
 
+def einsum(c):
+    """With weights, or as an attention."""
+    sizes, names = {letter: c.size(1, 20) for letter in "bqkhde"}, c.dynamic(*"bqk")
+
+    def given(letters):
+        dynamic = {axis: names[letter] for axis, letter in enumerate(letters) if letter in names}
+        return c.input([sizes[letter] for letter in letters], dynamic=dynamic)
+
+    if equation := c.pick("", "qbe,ehd->qbhd", "qbhd,ehd->bqe", "bhqd,hde->bhqe", "qe,de->dq"):
+        x, weights = equation.partition("->")[0].split(",")
+        y = c.op("Einsum", given(x), c.array([sizes[letter] for letter in weights]), equation=equation)
+    else:
+        scores = c.op("Einsum", given("bqhd"), given("bkhd"), equation="bqhd,bkhd->bhqk")
+        y = c.op("Einsum", c.op("Softmax", scores), given("bkhe"), equation="bhqk, bkhe -> bqhe")
+    c.output(c.op("Relu", y))
+
+
 def resize(c):
     """After a convolution the channels are innermost, and else an axis that is resized."""
     channels, sizes = c.size(1, 40), [c.size(1, 12), c.size(2, 40)]
@@ -467,6 +484,7 @@ FAMILIES = {
         attention,
         relative_attention,
         resize,
+        einsum,
         norm,
         codes,
         decoder,
