@@ -97,7 +97,7 @@ def _mixture(name: str, traits: T, **attributes: list[object] | None) -> Op:
         *(name, like_first, _mixture_needs, T.ROUTES | T.TAKES_FLOAT32 | traits),
         domain=MICROSOFT,
         attributes=shared | attributes,
-        values=up | down,
+        values={1: Kind.SCORE} | up | down,
         cost=LAYER_COST,
         work=_work,
     )

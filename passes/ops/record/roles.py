@@ -59,6 +59,8 @@ class Kind(Enum):
     """It is added to the scores of a softmax that is then tested for NaN, as a row of minus infinity gives."""
     MASKED_OUT = auto()
     """What a Where puts into such a mask to hide a score."""
+    SCORE = auto()
+    """The highest in each row choose its experts."""
     OFFSET = auto()
     """An index is computed from it, and no range is known to be valid. 0 is the best guess."""
 

@@ -5,9 +5,11 @@ import onnx
 import pytest
 
 from tests.harness.building import parse
+from tests.workers.check.drawing.test_valid_inputs import tried
 from tests.workers.check.impostors import Compiler, outcome
+from workers.check.drawing.values import Style
 
-EXPERTS = 32
+EXPERTS = 128
 
 
 def mixture():
@@ -51,6 +53,12 @@ FAULTS = {
 
 def test_right_code_passes():
     assert outcome(Compiler().verdict(mixture())) == "passed"
+
+
+def test_experts_get_one_token_and_several_even_when_the_tokens_are_few():
+    scores = [trial.inputs[1] for trial in tried(mixture()) if trial.style is Style.ORDINARY]
+    counts = {count for each in scores for count in np.bincount(np.argsort(each)[:, -4:].ravel())}
+    assert counts >= {1, 2, 3, 4} and max(map(len, scores)) < 10
 
 
 @pytest.mark.parametrize("fault", FAULTS)

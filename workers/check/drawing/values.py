@@ -65,6 +65,8 @@ class Generator:
                 rows[0] = -np.inf
             elif dtype.kind in "biu" and role is None:
                 rows[0] = 0
+        elif style is Style.ORDINARY and role is not None and role.kind is Kind.SCORE and array.ndim > 1:
+            array += 3 * array[:1]  # Even a few rows then share some of many experts.
         elif style is Style.EXACT and dtype == np.float32 and role is None:
             array = np.asarray(np.round(array * 256) / 256)  # Many of these are halfway between two steps.
         return array
