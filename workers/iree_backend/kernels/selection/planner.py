@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from farm_runtime.bundle.precision import Precision
 from passes.shapes import Expr
-from passes.symbolic.expr import ONE, product
+from passes.symbolic.expr import ONE, ZERO, product
 from workers.iree_backend.kernels.cpus import Cpu
 from workers.iree_backend.kernels.families.kernel import CpuKernel
 from workers.iree_backend.kernels.families.rows import RowKernel
@@ -141,7 +141,8 @@ def _order(term: Term, shape: Sequence[Expr], over: Collection[int]) -> Sequence
     """Reduced axes must be neighbours in it."""
     views = sorted(term.views(), key=lambda view: (view.buffer.source is not None, -view.buffer.level))
     # A slice has gaps, and so no order, but its dense axis had better stay the last.
-    by_density = (sorted(range(len(shape)), key=lambda axis: view.stride(axis) == ONE) for view in views[:1])
+    slices = (view for view in views if all(stride != ZERO for axis in view.axes for _, stride in axis))
+    by_density = (sorted(range(len(shape)), key=lambda axis: view.stride(axis) == ONE) for view in slices)
     for order in (*filter(None, map(View.order, views)), *by_density, range(len(shape))):
         marks = "".join("r" if axis in over else "." for axis in order if shape[axis] != ONE)
         if "." not in marks.strip("."):
