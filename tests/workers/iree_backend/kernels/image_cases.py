@@ -25,7 +25,7 @@ def narrow_groups(c):
 
 def stem(c):
     """Few channels, with pads that may follow from the image's size, or in patches."""
-    depth, size, stride = c.size(1, 4), c.pick(2, 3, 7), c.pick(1, 2)
+    depth, size, stride = c.size(1, 4), c.pick(1, 2, 3, 7), c.pick(1, 2)
     x = c.input((c.size(1, 2), depth, c.size(7, 20), c.size(7, 40)), dynamic=c.dynamic(0, 2, 3))
     how = c.pick({"pads": [size // 2] * 4}, {"auto_pad": c.pick("SAME_UPPER", "SAME_LOWER")}, {})
     y = _grouped(c, x, 1, depth, c.size(2, 40), (size, size), strides=[stride if how else size] * 2, **how)

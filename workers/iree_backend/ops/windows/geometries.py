@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from passes.shapes import Expr
-from passes.symbolic.expr import ZERO
+from passes.symbolic.expr import ZERO, extremum
 from workers.iree_backend.kernels.families.sliding import Slide
 from workers.iree_backend.kernels.selection.geometry import Geometry
 from workers.iree_backend.kernels.writing.terms import Term
@@ -77,9 +77,9 @@ def _sliding(site: KernelSite, filters: Sequence[int]) -> list[Slide]:
         excess = (after - 1) * step + (taps - 1) * dilation + 1 - before
         head = Expr.of(pad)
         if mode.startswith("SAME"):
-            if dilation > 1 or not (taps >= step or excess.is_known_nonnegative()):
+            if dilation > 1 or not (taps + 1 >= step or (excess + 1).is_known_nonnegative()):
                 raise UnfitError("runtimes disagree on its pads")
-            head = (excess + int(mode == "SAME_LOWER")) // 2
+            head = extremum("max", [excess + int(mode == "SAME_LOWER"), 0]) // 2
         is_unpadded = mode in ("NOTSET", "VALID") and not any(site.attribute("pads", ()))
         if mode == "VALID" and not is_unpadded:
             raise UnfitError("it is padded and not padded")
