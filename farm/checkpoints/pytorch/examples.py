@@ -18,7 +18,8 @@ _CALLS = 3
 _BATCHES, _WORDS, _SECONDS = (2, 1, 3), (9, 1, 150), (1.3, 0.7, 2.1)
 _PICTURES, _USUAL_SIDE = ((300, 420), (256, 256), (390, 270)), 224
 _TEXT = "the quick brown fox jumps over a lazy dog and then runs far away into some old green wood"
-_DIMS = {"pixel_values": ("height", "width"), "decoder_input_ids": ("decoder_sequence_length",)}
+_DIMS = {"pixel": ("height", "width"), "decoder": ("decoder_sequence_length",)}
+"""By the first word of an input's name."""
 
 
 def examples_for(network: Network, checkpoint: Checkpoint, *, trust_code: bool) -> list[Inputs]:
@@ -61,7 +62,7 @@ def dynamic_dims(examples: Sequence[Inputs]) -> dict[str, dict[int, str]]:
     dims: dict[str, dict[int, str]] = {name: {} for name in examples[0]}
     for name in dims:
         shapes = [each[name].shape for each in examples]
-        inner = iter(_DIMS.get(name, ("sequence_length",)))
+        inner = iter(_DIMS.get(name.partition("_")[0], ("sequence_length",)))
         for axis, sizes in enumerate(zip(*shapes, strict=True)):
             if len(set(sizes)) > 1:
                 usual = next(inner, f"size_{axis}") if axis else "batch_size"
@@ -103,7 +104,8 @@ def _pictures(processor: Any, config: Any, call: int) -> Inputs:
         pictures = torch.randint(256, (_BATCHES[call], *_PICTURES[call], 3), dtype=torch.uint8)
         return _tensors(processor(images=list(pictures.numpy()), return_tensors="pt"))
     config = getattr(config, "vision_config", config)
-    sides = np.broadcast_to(getattr(config, "image_size", None) or _USUAL_SIDE, 2)
+    of_timm = (getattr(config, "pretrained_cfg", None) or {}).get("input_size", ())[1:]
+    sides = np.broadcast_to(of_timm or getattr(config, "image_size", None) or _USUAL_SIDE, 2)
     return {"pixel_values": torch.randn(_BATCHES[call], getattr(config, "num_channels", 3), *sides)}
 
 

@@ -74,6 +74,8 @@ def _class_of(config: Any, *, is_pooled: bool, trust_code: bool) -> Any:
     saved_by, own = (config.architectures or [None])[0], getattr(config, "auto_map", None) or {}
     if is_pooled and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
         return transformers.AutoModelForTextEncoding
+    if saved_by is None and getattr(config, "pretrained_cfg", None) and config.num_labels:  # timm saved it.
+        return transformers.AutoModelForImageClassification
     if is_pooled or saved_by is None:
         return transformers.AutoModel
     loaders = [loader for loader, place in own.items() if str(place).endswith(f".{saved_by}")]
