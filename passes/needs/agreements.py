@@ -10,6 +10,11 @@ from passes.ops.record.broadcasting import may_stretch
 from passes.shapes import Expr, ShapeAnalysis
 from passes.symbolic.expr import extremum
 
+_LIMITED_BY = {
+    **dict.fromkeys(("AveragePool", "MaxPool"), "an input is too short for a pool's window"),
+    "Slice": "an input is too long for its table",
+}
+
 
 def agreements(nodes: Iterable[ir.Node], shapes: ShapeAnalysis) -> dict[SizeAgreement, list[ir.Node]]:
     """Each with the nodes that need it."""
@@ -57,6 +62,10 @@ def may_broadcast_unforeseen(node: ir.Node, shapes: ShapeAnalysis, inputs: Conta
 def limits(shapes: ShapeAnalysis) -> dict[SizeAgreement, list[ir.Node]]:
     """The limits that the analysis has assumed, each as a size that must agree with its clamped self."""
     return {
-        SizeAgreement(size, extremum("max", [extremum("min", [size, largest]), -largest])): [node]
+        SizeAgreement(
+            size,
+            extremum("max", [extremum("min", [size, largest]), -largest]),
+            rule=_LIMITED_BY.get(node.op_type, ""),
+        ): [node]
         for (size, largest), node in shapes.limits.items()
     }

@@ -301,6 +301,12 @@ def einsum(c):
     c.output(c.op("Relu", y))
 
 
+def unit_rows(c):
+    depth, columns = c.size(1, 30), c.size(2, 90)
+    x = c.op("MatMul", c.input((c.size(2, 20), depth), dynamic=c.dynamic(0)), c.array((depth, columns)))
+    c.output(c.op("Div", x, c.op(c.pick("ReduceL1", "ReduceL2", "ReduceSumSquare"), x, [c.pick(0, 1, 1)])))
+
+
 def resize(c):
     """After a convolution the channels are innermost, and else an axis that is resized."""
     channels, sizes = c.size(1, 40), [c.size(1, 12), c.size(2, 40)]
@@ -485,6 +491,7 @@ FAMILIES = {
         relative_attention,
         resize,
         einsum,
+        unit_rows,
         norm,
         codes,
         decoder,

@@ -25,7 +25,7 @@ from workers.iree_backend.ways.generated import CodeSite, Iree, Loops
 from workers.iree_backend.ways.kernels import ByKernel, KernelSite, as_float
 from workers.iree_backend.ways.objections import by_data, on_sizes
 from workers.iree_backend.ways.procedures import NodeWriter, Procedure, widened
-from workers.iree_backend.ways.rewrites import Replacement, Rewrite, RewriteSite
+from workers.iree_backend.ways.rewrites import Composite, Replacement, Rewrite, RewriteSite
 from workers.iree_backend.ways.site import Site
 
 
@@ -207,7 +207,10 @@ _PLAINER = Rewrite(_as_plain_reduction)
 ENTRIES = {
     "CumProd": Entry(Procedure(_running)),
     "CumSum": Entry(Rewrite(_shifted_sum, unless=by_data(1)), Iree(unless=by_data(1)), Procedure(_running)),
-    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"), Entry(_PLAINER, Iree())),
+    **dict.fromkeys(
+        ("ReduceL1", "ReduceL2", "ReduceSumSquare"), Entry(Composite(_as_plain_reduction), Iree())
+    ),
+    "ReduceLogSum": Entry(_PLAINER, Iree()),
     "ReduceLogSumExp": Entry(_PLAINER, Iree(), refusal=_on_integers),
     "ReduceMax": Entry(_PLAINER, _fold(Value.maximum), Iree(), takes_old_opsets=True),
     "ReduceMin": Entry(_PLAINER, _fold(Value.minimum), Iree(), takes_old_opsets=True),
