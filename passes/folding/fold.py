@@ -10,6 +10,7 @@ from passes.graph.edges import bodies, canonical_order, constant_of, is_read, ne
 from passes.ops import Trait, op_name, record_of
 from passes.shapes import ShapeAnalysis
 from passes.shapes.least_sizes import assume_that_pools_fit, learn_least_sizes
+from passes.symbolic.expr import ONE
 
 
 def fold_shapes(model: ir.Model, earlier: ShapeAnalysis | None = None) -> ShapeAnalysis:
@@ -82,6 +83,13 @@ class _Sweep:
             node.op_type = "Cast"
             node.resize_inputs(1)
             node.attributes.add(ir.AttrInt64("to", int(dtype)))
+        elif op == "Where" and self._steps_down(node):
+            condition, _, quotient = node.inputs
+            step = editor.add(node, "Cast", [condition], to=int(ir.DataType.INT64))
+            node.op_type = "Sub"
+            node.resize_inputs(2)
+            node.replace_input_with(0, quotient)
+            node.replace_input_with(1, step)
         elif op == "Reshape":
             settle_reshape(node, analysis, editor)
         elif record.has(Trait.RESIZES):
@@ -94,6 +102,21 @@ class _Sweep:
         if not all(is_symbolic(analysis.info(output)) for output in node.outputs):
             rebuild_operands(node, analysis, editor)
         return False
+
+    def _steps_down(self, node: ir.Node) -> bool:
+        """TorchScript's floor division ends in `Where(c, q - 1, q)`. No mask leads a chain of those down each side."""
+        _, lower, quotient = node.inputs
+        maker, info = lower.producer() if lower else None, self._analysis.info
+        if (
+            maker is None
+            or op_name(maker) != "Sub"
+            or maker.inputs[0] is not quotient
+            or maker.inputs[1] is None
+        ):
+            return False
+        step, result = info(maker.inputs[1]), info(node.outputs[0])
+        is_one = step.shape == () and step.integers() == (ONE,)
+        return is_one and result.dtype == ir.DataType.INT64 and not is_symbolic(result)
 
     def _lift(self, node: ir.Node) -> bool:
         output = node.outputs[0]

@@ -302,3 +302,11 @@ def test_a_pad_goes_only_if_it_adds_and_removes_nothing(pads, left):
         ops(fold(f"g (float[4] x) => (float[4] y) <int64[2] p = {{{pads}}}> {{ a = Pad(x, p) y = Neg(a) }}"))
         == left
     )
+
+
+@pytest.mark.parametrize(("step", "left"), [(1, ["Less", "Cast", "Sub"]), (2, ["Less", "Sub", "Where"])])
+def test_the_last_step_of_a_floor_division_has_no_sides(step, left):
+    text = f"""g (int64[n] q) => (int64[n] y) <int64 one = {{1}}, int64 step = {{{step}}}> {{
+        c = Less(q, one)  lower = Sub(q, step)  y = Where(c, lower, q)
+    }}"""
+    assert ops(fold(text)) == left
