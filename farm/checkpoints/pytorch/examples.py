@@ -80,6 +80,10 @@ def _texts(tokenizer: Any, network: Network, batch: int, words: int) -> Inputs:
     lengths = torch.tensor([max(length - 3 * item, 2) for item in range(batch)])
     mask = (torch.arange(length) < lengths[:, None]).long()
     ids = _ids(config, batch, length)
+    if (end := getattr(config, "eos_token_id", None)) in range(
+        config.vocab_size
+    ):  # Some heads read that token.
+        ids[range(batch), lengths - 1] = end
     for item, own in enumerate(lengths.tolist() if tokenizer else ()):
         text = " ".join(np.resize(_TEXT.split()[item:], own))
         tokens = tokenizer(text, truncation=True, max_length=own)["input_ids"]

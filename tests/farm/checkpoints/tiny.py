@@ -23,6 +23,7 @@ SETTINGS = {
     "ModernBertForTokenClassification": TEXT | {"cls_token_id": 1, "sep_token_id": 2},
     "T5EncoderModel": T5,
     "T5ForConditionalGeneration": T5,
+    "BartForSequenceClassification": BOTH | {"vocab_size": 300},
     "GPT2LMHeadModel": TEXT,
     "CLIPModel": {"text_config": TEXT, "vision_config": PICTURE},
     "Dinov2Model": PICTURE,
