@@ -140,9 +140,13 @@ class ShardTask:
 
     def _build_probe(self, probe: Shard) -> Loader | Failure:
         """Compiles a changed copy of the shard for the check. Nothing of it is kept."""
-        recipe = self._request.recipe.model_copy(update={"precision": "exact"})
-        request = self._request.model_copy(update={"shard": probe, "recipe": recipe})
-        code = CompileStep(request, self._sandbox, PassRunner(), self._threads).run()
+        # It ends at its paths, so it may have lost every node that a kernel fits.
+        for kernels in dict.fromkeys((self._request.recipe.kernels, False)):
+            recipe = self._request.recipe.model_copy(update={"precision": "exact", "kernels": kernels})
+            request = self._request.model_copy(update={"shard": probe, "recipe": recipe})
+            code = CompileStep(request, self._sandbox, PassRunner(), self._threads).run()
+            if not (isinstance(code, Failure) and code.kind == "refused" and code.in_lowering):
+                break
         return code if isinstance(code, Failure) else self._loader(probe, code)
 
     def _measure(self, rivals: Sequence[Code]) -> Result:
