@@ -111,13 +111,18 @@ class Schedule:
         if self.coverage.unseen:
             yield from filter(self._shows_more, self.source.drawn([Style.MASKED], weights))
         seeking = self.source.drawn(_SEEKING, weights)
-        while not all(path.is_constant for path in self.coverage.unseen) and (trial := next(seeking, None)):
+        while self._is_worth_seeking() and (trial := next(seeking, None)):
             yield from filter(self._shows_more, [trial])
         # A branch that one draw happened on gets every style and size too.
         for scalars in list(self._branching.values())[:_MOST_PINNED]:
             self.source.pinned = scalars
             yield from self._observed(self.source.valid(weights))
         self.source.pinned = {}
+
+    def _is_worth_seeking(self) -> bool:
+        return not all(
+            path.is_constant or path in self.coverage.left_to_probe for path in self.coverage.unseen
+        )
 
     def _usual(self, weights: Sequence[Array]) -> Iterator[Trial]:
         yield from self._observed(self.source.valid(weights))

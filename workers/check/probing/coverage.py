@@ -29,6 +29,8 @@ class Coverage:
         self._graph, self._types, self._threads = graph, dict(types), threads
         self._switches = {path.choice: f"path{number}" for number, path in enumerate(paths)}
         self.unseen = list(paths)
+        self.left_to_probe: set[Path] = set()
+        """Those of `unseen` for which further trials are not worth their time."""
 
     def observe(
         self,
@@ -56,10 +58,11 @@ class Coverage:
 
         ran = [path for path in self.unseen if (*path.within, path.choice)[0] in taken]
         seen = [path for path in ran if path.is_constant and not path.within]
-        doubtful = [path for path in ran if path not in seen]
+        doubtful = [path for path in ran if path not in seen and path not in self.left_to_probe]
         if doubtful and self._can_disturb and (len(doubtful) < 3 or matter(doubtful)):
             seen += [path for path in doubtful if matter([path])]
         self.unseen = [path for path in self.unseen if path not in seen]
+        self.left_to_probe.update(path for path in doubtful if path.is_of_weights and path not in seen)
         return seen
 
     @functools.cached_property

@@ -30,6 +30,8 @@ class Path:
     """In the shard, of the node that it is part of."""
     is_constant: bool = False
     """It is an operand that is a constant or a weight, so there is nothing to compare if no input selects it."""
+    is_of_weights: bool = False
+    """Its node reads no input, so every trial takes it alike."""
 
     def __str__(self) -> str:
         return _SIDES[self.op][self.choice[1]] + (", inside a body" if self.within else "")
@@ -41,6 +43,9 @@ def find_paths(graph: ir.Graph, shapes: ShapeAnalysis, weights: Collection[ir.Va
         return []
     fixed = _fixed_values(graph, shapes)
     constants = fixed.union(weights)
+    of_weights = set(constants)
+    for node in graph:
+        of_weights.update(node.outputs if of_weights.issuperset(operands(node)) else ())
 
     def paths_of(node: ir.Node, within: tuple[Choice, ...], place: int) -> Iterator[Path]:
         op = node.op_type
@@ -48,7 +53,7 @@ def find_paths(graph: ir.Graph, shapes: ShapeAnalysis, weights: Collection[ir.Va
             choice = (first_result(node), side)
             if op in ("Loop", "Scan") or node.inputs[0] not in fixed:
                 is_constant = op == "Where" and _is_constant(node.inputs[1 if side else 2], constants)
-                yield Path(op, choice, within, place, is_constant)
+                yield Path(op, choice, within, place, is_constant, node.outputs[0] in of_weights)
             for inner in () if op == "Where" else node.attributes[body_name(op, side)].value:
                 yield from paths_of(inner, (*within, choice), place)
 
