@@ -58,3 +58,15 @@ def test_a_weight_of_over_two_gigabytes(lab):
     with (lab.folder / "w.bin").open("wb") as file:
         file.truncate(size := 4 * rows * columns)
     peak_of_passing(lab.build(model, shard_memory_limit=int(1.2 * size)))
+
+
+def test_a_side_that_a_later_where_hides_is_probed_although_no_kernel_is_left_in_the_probe(lab):
+    """Swin masks its windows in this way."""
+    built = lab.build(
+        """g (float[n, 2] x) => (float[n, 2] y)
+            <float[2, 2] w = {1, 2, 3, 4}, float[2] zones = {0, 1}, float zero = {0}, float low = {-100}> {
+            gaps = Floor(zones)  same = Equal(gaps, zero)  other = Not(same)  hidden = Where(other, low, gaps)
+            mask = Where(same, zero, hidden)  scores = MatMul(x, w)  y = Add(scores, mask)
+        }"""
+    )
+    assert [(each.recipe, each.check) for each in built.variant.shards] == [("kernels", "passed")]
