@@ -16,6 +16,7 @@ from workers.messages.requests import Recipe
 
 RECIPE = Recipe(name="any", flags=("--a",))
 OTHER_VALUES = {
+    "decoder_weights": "int4",
     "precision": "bf16",
     "min_cluster_size": 9,
     "max_cluster_size": 9,

@@ -149,6 +149,7 @@ def with_controls(**changes):
         | {
             "format": 3,
             "weights_checksum": DIGEST[:32],
+            "graph": DIGEST,
             "parameters": [each | {"narrowed_axis": None} for each in INDEX["parameters"]],
             "model": SECOND["model"] | {"weight_names": ["w"]},
             "variants": [INDEX["variants"][0] | {"program": program}],

@@ -53,10 +53,12 @@ def test_a_grid_past_16_bits(family):
     assert assert_repeats(c, 70_000).families
 
 
-def test_more_groups_than_16_bits_count():
+@pytest.mark.parametrize(("family", "depth", "columns"), [("window", 1, 2), ("product", 2, 3)])
+def test_more_groups_than_16_bits_count(family, depth, columns):
     c, groups = Cases(0), 66_000
-    c.output(c.op("Conv", items(c, groups, 1), c.array((2 * groups, 1, 1)), group=groups))
-    assert "product" in assert_repeats(c, ITEMS).families
+    x, weights = items(c, depth * groups, 1), c.array((columns * groups, depth, 1))
+    c.output(c.op("Conv", x, weights, group=groups))
+    assert family in assert_repeats(c, ITEMS).families
 
 
 def test_a_grid_that_is_longer_than_the_runtime_can_count():
