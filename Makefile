@@ -44,8 +44,10 @@ chat: $(VENV)/.installed $(MODELS)/smollm2-int4/model.onnx
 	$(EXPORT_VENV)/bin/python examples/generate.py build/chat/model \
 		"Why is the sky blue?" "And why is it red at sunset?"
 
-# Each process has a Ray of its own. A file stays whole, because its tests share builds.
+# Each process has a Ray of its own. A file stays whole, because its tests share builds. The tests start hundreds of
+# processes, each of which would compile the sources anew where Python is told to keep no bytecode.
 test: lint
+	$(BIN)/python -m compileall -q farm passes runtime workers
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed
