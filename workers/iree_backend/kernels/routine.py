@@ -1,7 +1,7 @@
 """A kernel as MLIR: its function, and how many workgroups run it."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr, Symbol
@@ -21,7 +21,10 @@ from workers.iree_backend.mlir.value import Value
 EXECUTABLE = "kernels"
 _NAME = "KERNEL"
 """Stands for the kernel's name, so that equal kernels have equal text."""
-MOST_WORKGROUPS = 1 << 30
+MOST_SHARES = 256
+"""Of a grid: a few for each thread of the largest pool."""
+_CLAIM = 8
+"""A thread of the runtime takes so many workgroups at once, so two threads would split 24 of them 16 to 8."""
 _SMALL_SCRATCH_BYTES = 1 << 10
 """For the few numbers that a family keeps beside the blocks that it has sized."""
 _BYTES = "memref<1xi8, strided<[1], offset: ?>>"
@@ -43,7 +46,7 @@ def routine(
     for (name, _), symbol in zip(indices, sizes, strict=True):
         counting.sizes[symbol.name] = Value(counting, name, INDEX)
         code.sizes[symbol.name] = Value(code, name, INDEX).to(INT64)
-    launched = counting.number(lesser(math.prod(_grid(counting, kernel)), MOST_WORKGROUPS))
+    launched = counting.number(lesser(math.prod(_grid(counting, kernel)), MOST_SHARES) * _CLAIM)
 
     results = sorted(enumerate(kernel.results), key=lambda pair: pair[0] not in tied)
     buffers = [*operands, *(result for _, result in results)]
@@ -71,16 +74,20 @@ def _grid(block: Block, kernel: CpuKernel) -> list[Index]:
 def _workgroups(code: KernelCode, grid: Sequence[Index]) -> Iterator[tuple[Value, Value, Value]]:
     """The places in the grid that one of the runtime's workgroups takes.
 
-    The runtime's third id has 16 bits and its count of workgroups 32, so the grid is laid along its first axis,
-    and a workgroup takes several places of a grid that is longer than that can be.
+    Only the first workgroup of each claim takes any, so a thread that is free gets one share of the grid.
     """
-    own = Value(code, code.add(WORKGROUP), INDEX).to(INT64)
+    share, within = unravel(Value(code, code.add(WORKGROUP), INDEX).to(INT64), [_CLAIM])
     total = math.prod(grid)
-    fits = isinstance(total, int) and total <= MOST_WORKGROUPS
-    for number in [own] if fits else code.range(own, total, MOST_WORKGROUPS):
-        places = [*reversed(unravel(number, grid[-2::-1])), 0, 0]
-        x, y, z = map(code.number, places[:3])
-        yield x, y, z
+    with code.when(code.number(within).equals(0)):
+        if isinstance(total, int) and total <= MOST_SHARES:
+            numbers: Iterable[Index] = [share]
+        else:
+            shares = lesser(total, MOST_SHARES)
+            numbers = code.range(share * total // shares, (share + 1) * total // shares)
+        for number in numbers:
+            places = [*reversed(unravel(number, grid[-2::-1])), 0, 0]
+            x, y, z = map(code.number, places[:3])
+            yield x, y, z
 
 
 def executable(routines: Mapping[str, Routine]) -> str:

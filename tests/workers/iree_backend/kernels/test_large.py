@@ -63,7 +63,7 @@ def test_more_groups_than_16_bits_count(family, depth, columns):
 
 def test_a_grid_that_is_longer_than_the_runtime_can_count():
     windows(c := Cases(0))
-    with mock.patch("workers.iree_backend.kernels.routine.MOST_WORKGROUPS", 5):
+    with mock.patch("workers.iree_backend.kernels.routine.MOST_SHARES", 5):
         code = assert_repeats(c, 40)
     assert re.search(r"arith\.constant 5 : index", code.mlir)
 
