@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from passes.ops.record.broadcasting import agree, broadcast
+from passes.ops.record.following import Followed, aligned
 from passes.ops.record.needs import Needs, broadcasts, equal, stretches
 from passes.ops.record.op import (
     MICROSOFT,
@@ -38,6 +39,12 @@ def _matmul_shape(view: NodeView) -> Output:
 def _matmul_needs(view: NodeView) -> Needs:
     """Equal inner dims, and batch dims that broadcast."""
     return multiplied(view[0], view[1])
+
+
+def _matmul_follows(view: NodeView, axis: int) -> Followed:
+    if min(len(view[0]), len(view[1])) < 2 or axis == len(view.result()) - 1:
+        return None
+    return {0: len(view[0]) - 2} if axis == len(view.result()) - 2 else aligned(view, axis)
 
 
 def multiplied(left: Shape, right: Shape) -> Needs:
@@ -155,7 +162,15 @@ def matrix_product(
 WEIGHT_AND_BIAS = {1: Kind.SUMMED, 2: Kind.BIAS}
 
 RECORDS = (
-    matrix_product("MatMul", _matmul_shape, _matmul_needs, T.PROJECTS, values=WEIGHT_AND_BIAS, factors=2),
+    matrix_product(
+        "MatMul",
+        _matmul_shape,
+        _matmul_needs,
+        T.PROJECTS,
+        values=WEIGHT_AND_BIAS,
+        factors=2,
+        follows=_matmul_follows,
+    ),
     matrix_product("Gemm", _gemm_shape, gemm_needs, T.PROJECTS, values=WEIGHT_AND_BIAS, factors=2),
     matrix_product("Einsum", _einsum_shape, _einsum_needs, factors=2),
     matrix_product(

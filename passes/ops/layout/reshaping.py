@@ -8,6 +8,7 @@ import numpy as np
 
 from passes.ops.record.broadcasting import agree
 from passes.ops.record.contents import flat, known_grid
+from passes.ops.record.following import Followed
 from passes.ops.record.needs import Needs, any_of, at_most, equal, excess, multiple, usually_zero
 from passes.ops.record.op import BY_ONNX, MICROSOFT, NOT_COMPILED, Op, nothing
 from passes.ops.record.roles import Kind, axes_of_data, drawn_by
@@ -75,6 +76,15 @@ def _reshape_needs(view: NodeView) -> Needs:
     yield from usually_zero(total(excess(1, size) for size in stated), "a computed size is 0 or -1")
     rest = count % product(stated) if len(stated) < len(target) else count - product(stated)
     yield from usually_zero(excess(rest, 0) + excess(0, rest), "the number of elements would change")
+
+
+def _reshape_follows(view: NodeView, axis: int) -> Followed:
+    """Only where the dims up to the axis stay, and the rest are numbers, so that a constant target will do."""
+    data, result = view[0], view.result()
+    is_plain = view.numbers(1) is not None and all(
+        dim.constant for dim in (*data[axis + 1 :], *result[axis + 1 :])
+    )
+    return {0: axis} if is_plain and data[: axis + 1] == result[: axis + 1] else None
 
 
 def _draw_target(view: NodeView, random: np.random.Generator, dims: Sequence[int], count: int) -> list[int]:
@@ -146,6 +156,10 @@ def _transpose_shape(view: NodeView) -> Output:
     return Output(view.dtype(), [shape[axis] for axis in order], elements)
 
 
+def _transpose_follows(view: NodeView, axis: int) -> Followed:
+    return {0: view.attribute("perm", range(len(view[0]))[::-1])[axis]}
+
+
 def _depth_to_space_shape(view: NodeView) -> Output:
     (batch, depth, *space), block = view.shape(min_rank=4), view.required("blocksize")
     return Output(view.dtype(), [batch, depth // block**2, *(dim * block for dim in space)])
@@ -180,6 +194,7 @@ RECORDS = (
         since=5,
         deciding=(1,),
         values={1: drawn_by(_draw_target)},
+        follows=_reshape_follows,
     ),
     Op("Flatten", _flatten_shape, nothing, _REGROUPS),
     Op("Squeeze", _squeeze_shape, _squeeze_needs, _REGROUPS, deciding=(1,), values={1: axes_of_data}),
@@ -191,7 +206,7 @@ RECORDS = (
         deciding=(1,),
         values={1: partial(axes_of_data, kind=Kind.NEW_AXES)},
     ),
-    Op("Transpose", _transpose_shape, nothing, _REARRANGES),
+    Op("Transpose", _transpose_shape, nothing, _REARRANGES, follows=_transpose_follows),
     Op("DepthToSpace", _depth_to_space_shape, _depth_to_space_needs, T.EXACT),
     Op("SpaceToDepth", _space_to_depth_shape, _space_to_depth_needs, T.EXACT),
     Op("ExpandDims", BY_ONNX, NOT_COMPILED, domain=MICROSOFT, deciding=(1,)),

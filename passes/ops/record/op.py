@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
+from passes.ops.record.following import Followed
 from passes.ops.record.needs import Need
 from passes.ops.record.roles import Kind, Role, RoleRule
 from passes.ops.record.signatures import UNQUANTISED, Signature
@@ -52,6 +53,8 @@ class Op:
     """What the check should draw at each place, where the needs do not say it."""
     thresholds: Callable[[NodeView], Iterable[float]] | None = None
     """The values of the first operand at which the op starts to behave differently, by its attributes."""
+    follows: Callable[[NodeView, int], Followed] | None = None
+    """Whether it treats each position along an axis of its result by itself. An elementwise op need not say so."""
     signature: Signature = UNQUANTISED
     """The places of its stored integers, their scales and their zero points."""
 

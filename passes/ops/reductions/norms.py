@@ -4,6 +4,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from passes.ops.record.following import before_its_axis
 from passes.ops.record.needs import Needs, any_of, at_most, equal, exactly, fits, multiple, stretches
 from passes.ops.record.op import BY_ONNX, MICROSOFT, NORM_COST, NOT_COMPILED, Op, like_first, nothing, takes
 from passes.ops.record.roles import Kind
@@ -77,22 +78,22 @@ def _group_needs(view: NodeView) -> Needs:
         yield from stretches(view[place], [Expr.of(groups) if view.opset < 21 else view[0][1]])
 
 
+_row_norm = partial(Op, cost=NORM_COST, follows=before_its_axis)
 _skip_norm = partial(Op, shape=_skip_shape, needs=_skip_needs, traits=T.TAKES_FLOAT32, domain=MICROSOFT)
 
 RECORDS = (
-    Op("Softmax", like_first, nothing, cost=NORM_COST),
+    _row_norm("Softmax", like_first, nothing),
     Op("Hardmax", like_first, nothing, T.EXACT),
     Op("LRN LogSoftmax LpNormalization", like_first, nothing),
     Op("MeanVarianceNormalization", like_first, nothing, T.ANY_OPSET),
-    Op("LayerNormalization", _layer_shape, _layer_needs, T.ANY_OPSET, cost=NORM_COST),
-    Op("RMSNormalization", BY_ONNX, _layer_needs, cost=NORM_COST),
-    Op(
+    _row_norm("LayerNormalization", _layer_shape, _layer_needs, T.ANY_OPSET),
+    _row_norm("RMSNormalization", BY_ONNX, _layer_needs),
+    _row_norm(
         "SimplifiedLayerNormalization",
         _simplified_shape,
         _layer_needs,
         T.ANY_OPSET | T.TAKES_FLOAT32,
         attributes=takes("axis", "epsilon", stash_type=[1]),
-        cost=NORM_COST,
     ),
     _skip_norm("SkipLayerNormalization", attributes=takes("epsilon"), cost=NORM_COST),
     _skip_norm("SkipSimplifiedLayerNormalization", attributes=takes("epsilon")),

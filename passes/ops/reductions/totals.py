@@ -5,6 +5,7 @@ from functools import partial
 from typing import Literal
 
 from passes.ops.elementwise.arithmetic import fit, survives_doubles
+from passes.ops.record.following import Followed
 from passes.ops.record.needs import Indices, Needs, any_of, at_most, fits, single
 from passes.ops.record.op import BY_ONNX, Op, ShapeRule, like_first
 from passes.ops.record.roles import axes_of_data
@@ -60,6 +61,12 @@ def _reduce_needs(view: NodeView) -> Needs:
         yield Indices(1, ((-rank, rank),), "axis")
 
 
+def _reduce_follows(view: NodeView, axis: int) -> Followed:
+    axes, rank = view.numbers(1) or view.attribute("axes", ()), len(view[0])
+    is_kept = axes and view.attribute("keepdims", 1) and all(each % rank != axis for each in axes)
+    return {0: axis} if is_kept else None
+
+
 def _arg_extreme_shape(view: NodeView) -> Output:
     shape = view.shape()
     axis = view.axis(view.attribute("axis"), len(shape))
@@ -87,7 +94,7 @@ def _loss_needs(view: NodeView) -> Needs:
 
 
 def _reduction(names: str, shape: ShapeRule = _reduce_shape, traits: Trait = NO_TRAITS) -> Op:
-    return Op(names, shape, _reduce_needs, T.REDUCES | traits, deciding=(1,))
+    return Op(names, shape, _reduce_needs, T.REDUCES | traits, deciding=(1,), follows=_reduce_follows)
 
 
 _EXTREME = T.SHAPE_ARITHMETIC | T.SUMMARISES | T.EXACT | T.WIDE_INTEGERS

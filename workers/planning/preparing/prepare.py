@@ -11,6 +11,7 @@ from farm_runtime.bundle.padding import Padding
 from farm_runtime.errors import UsageError, did_you_mean
 from passes.folding import fold_shapes
 from passes.folding.copies import copy_for_readers
+from passes.folding.picked import compute_only_picked
 from passes.graph.edges import GraphError
 from passes.needs.agreements import equalities
 from passes.opsets.widening import widen_float16
@@ -74,6 +75,8 @@ def prepare(
             _copy_constant_outputs(model.graph)
             shapes = fold_shapes(model)
             if widen_float16(model, shapes):  # Before the cuts, so that none of them rounds a value.
+                shapes = fold_shapes(model, shapes)
+            if compute_only_picked(model, shapes):
                 shapes = fold_shapes(model, shapes)
             if copy_for_readers(model):
                 shapes = fold_shapes(model, shapes)
