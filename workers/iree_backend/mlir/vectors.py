@@ -55,7 +55,7 @@ def shuffle(one: Value, other: Value, lanes: Sequence[int]) -> Value:
 
 def woven(vectors: Sequence[Value]) -> Value:
     """The first lane of each, then the second of each, and so on."""
-    lanes, whole = vectors[0].lanes, reduce(lambda a, b: shuffle(a, b, range(a.lanes + b.lanes)), vectors)
+    lanes, whole = vectors[0].lanes, _joined(vectors)
     return shuffle(whole, whole, [at for lane in range(lanes) for at in range(lane, whole.lanes, lanes)])
 
 
@@ -68,6 +68,19 @@ def over_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value
     while half := vector.lanes // 2:
         vector = combine(*(shuffle(vector, vector, range(at, at + half)) for at in (0, half)))
     return vector.made(f"vector.extract {vector}[0] : {type_of(vector.element)} from {vector.type}", lanes=0)
+
+
+def each_folded(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane n has vector n, folded. Their length is a power of two."""
+    count, lanes = len(vectors), vectors[0].lanes
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [combine(*(shuffle(*pair, range(at, 2 * lanes, 2)) for at in (0, 1))) for pair in pairs]
+    return shuffle(whole := _joined(vectors), whole, range(count))
+
+
+def _joined(vectors: Sequence[Value]) -> Value:
+    return reduce(lambda a, b: shuffle(a, b, range(a.lanes + b.lanes)), vectors)
 
 
 def reinterpret(vector: Value, element: Element) -> Value:

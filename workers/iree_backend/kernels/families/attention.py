@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,13 +16,14 @@ from workers.iree_backend.kernels.writing.evaluation import Frame
 from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import UnfitError, View
 from workers.iree_backend.mlir.elements import FLOAT
-from workers.iree_backend.mlir.fast_functions import above, exp_of_negative
+from workers.iree_backend.mlir.fast_functions import above, exp_of_negative, fma
 from workers.iree_backend.mlir.llvm import Pointer
 from workers.iree_backend.mlir.sizes import Index, lesser
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.mlir.vectors import Span, over_lanes
+from workers.iree_backend.mlir.vectors import Span, each_folded
 
-_MOST_QUERIES = 132
+_ENOUGH_QUERIES, _MOST_QUERIES = 24, 132
+"""In a workgroup, which packs each block of keys once for all of them."""
 LOWEST = -3.4028234663852886e38
 
 
@@ -87,7 +88,7 @@ class Attention(CpuKernel):
         rows = self.weighing.rows
         most = max(v for r, v in self.cpu.tiles if r >= rows and v != 3)
         tiles = [Tile(FLOATS, self.cpu.lanes, rows, v) for v in (most, 2, 1) if v <= most]
-        return next((tile for tile in tiles if self._block_for(tile)[0] >= rows), tiles[0])
+        return max(tiles, key=lambda tile: min(self._block_for(tile)[0], _ENOUGH_QUERIES))
 
     @property
     def pitch(self) -> int:
@@ -120,6 +121,8 @@ class Workgroup:
         self.length = kernel.length.constant
         most_rows, most_keys = kernel.block[0] + kernel.scoring.rows, kernel.block[1]
         self.greatest, self.norms = (code.scratch(FLOAT, most_rows) for _ in range(2))
+        self.unfolded = code.scratch(FLOAT, kernel.scoring.rows * self.lanes)
+        """A vector for each row of a tile."""
 
         def query(row: Index) -> Pointer:
             return frame.address(kernel.queries, batch, head, self.first + lesser(row, self.rows - 1))
@@ -137,6 +140,7 @@ class Workgroup:
             scores=code.scratch(FLOAT, most_keys * kernel.scoring.rows),
             sums=code.scratch(FLOAT, most_rows * kernel.pitch),
             pitch=kernel.pitch,
+            shrinking=code.scratch(FLOAT, kernel.scoring.rows),
         )
 
     def keys(self) -> tuple[Index, Index]:
@@ -165,6 +169,7 @@ class Workgroup:
             (self.norms + row).store(code.constant(0, FLOAT))
             for column in code.range(0, head.pitch, self.lanes):
                 (head.sums + (row * head.pitch + column)).store(code.constant(0, FLOAT, self.lanes))
+        code.fill(self.unfolded, height * self.lanes, code.constant(0, FLOAT, self.lanes))
         tiled, direct = Tiled(head, kernel.scoring, kernel.weighing), Direct(head, self.lanes, self.rows)
         queries = code.size(kernel.queries.shape[2])
         if not (kernel.may_be_a_step and head.query_stride == 1 and head.has_dense_keys(self.lanes)):
@@ -192,46 +197,45 @@ class Workgroup:
                 products.add_values(first, start, needed)
 
     def _weigh_scores(self, first: Index, start: Index, count: Index) -> None:
-        """Turns scores into weights, against the greatest score so far, and rescales the earlier sums to that."""
+        """Turns scores into weights, against the greatest score so far, and notes how the earlier sums must shrink.
+
+        A row has only a few vectors, so the tile's rows are folded and rescaled together, each in a lane.
+        """
         code, kernel, head, lanes, length = self.code, self.kernel, self.head, self.lanes, self.length
-        rows = lesser(self.rows - first, kernel.scoring.rows)
-        tops = code.scratch(FLOAT, kernel.scoring.rows)
+        height = kernel.scoring.rows
+        rows, greatest, norms = lesser(self.rows - first, height), self.greatest + first, self.norms + first
         for row in code.range(0, rows):
-            scores = head.scores + (row * head.most_keys - start)
-            greatest = [(self.greatest + (first + row)).load().spread(lanes)]
-            for span in code.spans(start, count, lanes, greatest, None if length is None else length % lanes):
+            scores, top = head.scores + (row * head.most_keys - start), [code.constant(LOWEST, FLOAT, lanes)]
+            for span in code.spans(start, count, lanes, top, None if length is None else length % lanes):
                 known = {kernel.product: (scores + span.start).load(span.lanes)}
                 value = head.at(self.first + first + row, span, known).vector(kernel.scores)
                 value = span.filled(self.masked(value, first + row, span), lanes, -math.inf)
                 (scores + span.start).store(value)
-                greatest[0] = above(greatest[0], value)
-            (tops + row).store(over_lanes(greatest[0], above))
+                top[0] = above(top[0], value)
+            (self.unfolded + row * lanes).store(top[0])
+        before = greatest.load(height)
+        greatest.store(now := above(before, self._folded(above)))
+        head.shrinking.store(shrinking := exp_of_negative(before - now))
         for row in code.range(0, rows):
-            top, total = (tops + row).load(), [code.constant(0, FLOAT, lanes)]
-            greatest_so_far, norm = self.greatest + (first + row), self.norms + (first + row)
+            own, total = (greatest + row).load(), [code.constant(0, FLOAT, lanes)]
             for key in code.range(0, count, lanes, total):
                 place = head.scores + (row * head.most_keys + key)
-                place.store(weights := exp_of_negative(place.load(lanes) - top))
+                place.store(weights := exp_of_negative(place.load(lanes) - own))
                 total[0] += weights
-            if length is not None and length <= head.most_keys:
-                norm.store(over_lanes(total[0], operator.add))
-                continue
-            shrinking = exp_of_negative(greatest_so_far.load() - top)
-            greatest_so_far.store(top)
-            norm.store(norm.load() * shrinking + over_lanes(total[0], operator.add))
-            self._scale(first + row, shrinking)
+            (self.unfolded + row * lanes).store(total[0])
+        norms.store(fma(norms.load(height), shrinking, self._folded(operator.add)))
 
-    def _scale(self, row: Index, factor: Value) -> None:
-        head, width = self.head, self.kernel.weighing.width
-        for column in self.code.range(0, head.pitch, width):
-            place = head.sums + (row * head.pitch + column)
-            place.store(place.load(width) * factor)
+    def _folded(self, combine: Callable[[Value, Value], Value]) -> Value:
+        rows = range(self.kernel.scoring.rows)
+        return each_folded([(self.unfolded + row * self.lanes).load(self.lanes) for row in rows], combine)
 
     def _normalise(self, row: Index) -> None:
         """With every key masked out, the norm is 0, and the result NaN as the softmax's is."""
         code, kernel, head = self.code, self.kernel, self.head
         norm = (self.norms + row).load()
-        self._scale(row, 1 / norm)
+        for column in code.range(0, head.pitch, kernel.weighing.width):
+            place = head.sums + (row * head.pitch + column)
+            place.store(place.load(kernel.weighing.width) * (1 / norm))
         if kernel.filler is None:
             return
         with code.when(norm.compared("ule" if kernel.filler.hides_nan else "ole", 0)):

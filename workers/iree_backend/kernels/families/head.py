@@ -1,5 +1,6 @@
 """Attention's two products, for a block of one head's keys: in tiles for many queries, and directly for a few."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from workers.iree_backend.mlir.fast_functions import fma
 from workers.iree_backend.mlir.llvm import Pointer
 from workers.iree_backend.mlir.sizes import Index, ceiling, leftover, lesser
 from workers.iree_backend.mlir.value import Value
-from workers.iree_backend.mlir.vectors import Span, shuffle
+from workers.iree_backend.mlir.vectors import Span, each_folded, shuffle
 
 _MOST_VECTORS = 8
 """Of one query's sums, in registers."""
@@ -37,6 +38,8 @@ class Head:
     """For one tile's rows, which are `most_keys` apart."""
     sums: Pointer
     pitch: int
+    shrinking: Pointer
+    """For each row of a tile, the factor that its sums take before a further block of keys is added."""
 
     @property
     def code(self) -> KernelCode:
@@ -95,7 +98,10 @@ class Tiled:
         rows = [head.scores + row * head.most_keys for row in range(tile.rows)]
         for column in self.code.range(0, head.pitch, tile.width):
             places = tile.places(head.sums + (first * head.pitch + column), tile.rows, head.pitch)
-            sums = [place.load(tile.lanes) for place in places]
+            sums = [
+                place.load(tile.lanes) * (head.shrinking + at // tile.vectors).load()
+                for at, place in enumerate(places)
+            ]
             tile.multiply(self.code, sums, rows, 1, self.values + column * head.most_keys, count)
             for place, total in zip(places, sums, strict=True):
                 place.store(total)
@@ -122,14 +128,14 @@ class Direct:
                     query = (head.query(row) + column).load(lanes)
                     lines = [head.at(each, Span(column, lanes)).vector(head.keys) for each in keys]
                     sums[:] = [fma(query, *pair) for pair in zip(lines, sums, strict=True)]
-                (head.scores + (row * head.most_keys + key)).store(_each_summed(sums))
+                (head.scores + (row * head.most_keys + key)).store(each_folded(sums, operator.add))
 
     def add_values(self, _first: Index, start: Index, count: Index) -> None:
         code, head = self.head.code, self.head
         for row in code.range(0, self.rows):
             for span in code.spans(0, head.width, _MOST_VECTORS * self.lanes):
                 place = head.sums + (row * head.pitch + span.start)
-                total = [place.load(span.lanes)]
+                total = [place.load(span.lanes) * (head.shrinking + row).load()]
                 for key in code.range(0, count, carried=total):
                     weight = (head.scores + (row * head.most_keys + key)).load()
                     line = head.at(start + key, span).vector(head.values)
@@ -151,11 +157,3 @@ def _transposed(square: list[Value]) -> list[Value]:
             _halves(square[row & ~bit], square[row | bit], bit)[bool(row & bit)] for row in range(len(square))
         ]
     return square
-
-
-def _each_summed(square: list[Value]) -> Value:
-    """Lane n has the sum of vector n."""
-    for bit in (1 << power for power in range(len(square).bit_length() - 1)):
-        pairs = [_halves(one, other, bit) for one, other in zip(square[::2], square[1::2], strict=True)]
-        square = [low + high for low, high in pairs]
-    return square[0]
