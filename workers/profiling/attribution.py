@@ -28,7 +28,9 @@ def by_cluster(
             return owners.get(executable) == piece
         return all(name in executables[executable] for name in kernels[piece] or ())
 
-    for executable, run in itertools.groupby(call, lambda each: each.executable):
+    # A guard's report waits for no other cluster, so it may start out of turn.
+    queued = sorted(call, key=lambda each: each.submission)
+    for executable, run in itertools.groupby(queued, lambda each: each.executable):
         piece, places = next((row for row in ahead if fits(row[0], executable)), ("", places))
         owners.setdefault(executable, piece)
         submissions = [list(each) for _, each in itertools.groupby(run, lambda each: each.submission)]

@@ -30,6 +30,12 @@ def test_a_piece_whose_kernels_did_not_run_gets_nothing():
     assert submissions([1, 3], "ABC", kernels) == [[0], [], [1]]
 
 
+def test_a_submission_that_started_early_stays_with_its_cluster():
+    call = [dispatch(2, 1), dispatch(1, 0), dispatch(3, 2)]
+    ran = by_cluster(call, "ABC", {"A": ["a"], "B": ["b"], "C": ["c"]}, EXECUTABLES)
+    assert ran == [[call[1]], [call[0]], [call[2]]]
+
+
 def test_a_bundle_that_lists_no_kernels_goes_by_order():
     assert submissions([1, 2, 1], "ABA", {"A": None, "B": None}) == [[0], [1], [2]]
 
