@@ -1,7 +1,7 @@
 """A kernel as MLIR: its function, and how many workgroups run it."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from passes.shapes import Expr, Symbol
@@ -15,7 +15,7 @@ from workers.iree_backend.mlir.dispatch import BINDING, WORKGROUP
 from workers.iree_backend.mlir.elements import ADDRESS, INDEX, INT64, stored
 from workers.iree_backend.mlir.listing import assigned, signature
 from workers.iree_backend.mlir.llvm import Pointer, hidden
-from workers.iree_backend.mlir.sizes import Index, greater, lesser, unravel
+from workers.iree_backend.mlir.sizes import Index, ceiling, greater, lesser, unravel
 from workers.iree_backend.mlir.value import Value
 
 EXECUTABLE = "kernels"
@@ -74,17 +74,18 @@ def _grid(block: Block, kernel: CpuKernel) -> list[Index]:
 def _workgroups(code: KernelCode, grid: Sequence[Index]) -> Iterator[tuple[Value, Value, Value]]:
     """The places in the grid that one of the runtime's workgroups takes.
 
-    Only the first workgroup of each claim takes any, so a thread that is free gets one share of the grid.
+    Only the first workgroup of a claim takes any, so a thread that is free gets one share of the grid. The claims
+    alternate between the grid's halves: two threads then each go on with what lies in their own cache.
     """
-    share, within = unravel(Value(code, code.add(WORKGROUP), INDEX).to(INT64), [_CLAIM])
+    turn, half, within = unravel(Value(code, code.add(WORKGROUP), INDEX).to(INT64), [2, _CLAIM])
     total = math.prod(grid)
+    shares = lesser(total, MOST_SHARES)
+    share = half * ceiling(shares, 2) + turn
     with code.when(code.number(within).equals(0)):
-        if isinstance(total, int) and total <= MOST_SHARES:
-            numbers: Iterable[Index] = [share]
-        else:
-            shares = lesser(total, MOST_SHARES)
-            numbers = code.range(share * total // shares, (share + 1) * total // shares)
-        for number in numbers:
+        is_one = isinstance(total, int) and total <= MOST_SHARES
+        for number in (
+            [share] if is_one else code.range(share * total // shares, (share + 1) * total // shares)
+        ):
             places = [*reversed(unravel(number, grid[-2::-1])), 0, 0]
             x, y, z = map(code.number, places[:3])
             yield x, y, z

@@ -61,7 +61,7 @@ def test_more_groups_than_16_bits_count(family, depth, columns):
     assert family in assert_repeats(c, ITEMS).families
 
 
-def test_a_grid_that_is_longer_than_the_runtime_can_count():
+def test_an_odd_number_of_shares_covers_a_longer_grid():
     windows(c := Cases(0))
     with mock.patch("workers.iree_backend.kernels.routine.MOST_SHARES", 5):
         code = assert_repeats(c, 40)

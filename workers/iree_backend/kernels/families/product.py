@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from passes.shapes import Expr
-from passes.symbolic.expr import ZERO, product
+from passes.symbolic.expr import ZERO, extremum, product
 from workers.iree_backend.kernels.families.joining import Joining
 from workers.iree_backend.kernels.families.kernel import STACK_BYTES, CpuKernel, Grid, ceil, loads, typical
 from workers.iree_backend.kernels.families.packing import Panels
@@ -26,7 +26,7 @@ from workers.iree_backend.mlir.vectors import listed, over_lanes
 
 _WORKGROUP_STEPS = 1 << 14
 """Steps of a tile's loop in one workgroup: about 30 microseconds, against a fraction of one to start it."""
-_LEAST_WORKGROUPS = 8
+_LEAST_WORKGROUPS, _LEAST_TILES = 8, 3
 _ADDRESSES = 4
 """In one vector. A load from the upper half of a wider store would wait until that has reached the cache."""
 _WEIGHTS_THAT_STAY_CACHED = 128 << 10
@@ -154,7 +154,13 @@ class Product(CpuKernel):
 
     @property
     def _blocks(self) -> Expr:
-        return ceil(self._places, self.blocking.tiles * self.panels.tile.rows)
+        """Dynamic rows may be far fewer than the blocking supposes, and must still make enough workgroups."""
+        height, across = self.panels.tile.rows, -(-self.panels.count // self.blocking.panels)
+        needed = ceil(self._places, self.blocking.tiles * height)
+        wanted = -(-_LEAST_WORKGROUPS // (across * self.panels.sections))
+        if self._places.constant or wanted == 1:
+            return needed
+        return extremum("max", [needed, extremum("min", [wanted, self._places // (_LEAST_TILES * height)])])
 
     @property
     def _padding_length(self) -> int:

@@ -143,7 +143,7 @@ class Window(CpuKernel):
         bands = product(
             [*(slide.places for slide in outer[:-1]), *(ceil(s.places, self.band) for s in outer[-1:])]
         )
-        return ceil(last.places, self.share.stretch), self.batch * bands, ceil(self.columns, self.share.slab)
+        return ceil(self.columns, self.share.slab), ceil(last.places, self.share.stretch), self.batch * bands
 
     def write(self, frame: Frame) -> None:
         _Workgroup(self, frame).write()
@@ -152,7 +152,7 @@ class Window(CpuKernel):
 class _Workgroup:
     def __init__(self, kernel: Window, frame: Frame) -> None:
         self.kernel, self.frame, self.code, self.stencil = kernel, frame, frame.code, kernel.share.stencil
-        code, share, (along, self.band, across) = frame.code, kernel.share, frame.workgroup
+        code, share, (across, along, self.band) = frame.code, kernel.share, frame.workgroup
         columns, last = typical(kernel.columns), kernel.slides[-1]
         self.start, self.first = across * share.slab, along * share.stretch
         self.count = share.slab if columns % share.slab == 0 else lesser(columns - self.start, share.slab)
