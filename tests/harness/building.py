@@ -62,7 +62,9 @@ class Built:
         assert self.report.ok, self.report.jobs[0].error
         session, reference = farm.load(self.bundle), Reference(str(self.model))
         for feeds in feed_sets:
-            for actual, expected in zip(session.run(None, feeds), reference.run(feeds), strict=True):
+            # The second call of one size may take the shortcut.
+            answers = [*session.run(None, feeds), *session.run(None, feeds)]
+            for actual, expected in zip(answers, [*reference.run(feeds)] * 2, strict=True):
                 if np.asarray(expected).dtype.kind == "f":
                     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, strict=True)
                 else:

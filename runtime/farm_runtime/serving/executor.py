@@ -30,7 +30,7 @@ from farm_runtime.serving.results import hand_over
 from farm_runtime.serving.shortcut import Shortcut, has_shortcut
 from farm_runtime.serving.walking import Walk, on_host
 
-_SHORTCUTS_KEPT = 256
+_GROUPS_KEPT = 256
 
 
 class RunOptions(Protocol):
@@ -153,7 +153,7 @@ class Executor:
     ) -> list[Any]:
         shapes = tuple((name, getattr(given, "shape", None)) for name, given in feeds.items())
         if (admitted := self._admitted_groups.get(shapes)) is None:
-            if len(self._admitted_groups) >= _SHORTCUTS_KEPT:
+            if len(self._admitted_groups) >= _GROUPS_KEPT:
                 self._admitted_groups.clear()
             admitted = self._admitted_groups[shapes] = self.admit(feeds)
         return self._run_plain(feeds, admitted, places, options, stay=False, in_place=False)
@@ -173,7 +173,7 @@ class Executor:
         if (
             admitted
             and not stay
-            and (shortcut := self._shortcut(feeds, admitted, lane))
+            and (shortcut := lane.shortcuts.get(admitted, lambda: self._shortcut(feeds, admitted, lane)))
             and shortcut.take(feeds)
         ):
             try:
@@ -225,16 +225,10 @@ class Executor:
         return {**feeds, self._seed: np.array(secrets.randbits(63) if fixed is None else fixed, np.int64)}
 
     def _shortcut(self, feeds: Mapping[str, Any], admitted: Admitted, lane: Lane) -> Shortcut | None:
-        if admitted not in lane.shortcuts:
-            if len(lane.shortcuts) >= _SHORTCUTS_KEPT:
-                lane.shortcuts.clear()
-            values, made = self.inputs_of(feeds), None
-            if self.variant.target.is_cpu and has_shortcut(self._program, values, admitted):
-                made = Shortcut(
-                    lane.context(self._resources.module(self.variant)), self._program, values, admitted
-                )
-            lane.shortcuts[admitted] = made
-        return lane.shortcuts[admitted]
+        values = self.inputs_of(feeds)
+        if not (self.variant.target.is_cpu and has_shortcut(self._program, values, admitted)):
+            return None
+        return Shortcut(lane.context(self._resources.module(self.variant)), self._program, values, admitted)
 
     def _begin(self, feeds: Mapping[str, Any], admitted: Admitted, lane: Lane) -> _Call:
         values = self.inputs_of(feeds)

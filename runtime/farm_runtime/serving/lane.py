@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from farm_runtime.engines.device import Device, advise, view_of
 from farm_runtime.engines.iree_module import Arena, Context, LoadedModule, View
-from farm_runtime.serving.guards import Admitted
-from farm_runtime.serving.shortcut import Shortcut
+from farm_runtime.serving.shortcut import Shortcuts
 
 _SECONDS_KEPT = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -58,7 +57,7 @@ class Lane:
         self._arena = Arena()
         self._contexts: dict[tuple[LoadedModule, bool], Context] = {}
         self._places: dict[str, _Place] = {}
-        self.shortcuts: dict[Admitted, Shortcut | None] = {}
+        self.shortcuts = Shortcuts()
         self._needed_at: dict[int | str, float] = {}
         self.next_look = 0.0
 

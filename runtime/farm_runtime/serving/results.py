@@ -34,7 +34,7 @@ def hand_over(results: list[Any], lent: Sequence[Any], given: Sequence[Any], *, 
             shared.append(place)
         else:
             results[place] = result.copy()
-    if shared:
+    if shared and (lent or len(shared) > 1):
         _part(results, shared, [each.shared() if type(each) is DeviceTensor else each for each in lent])
     return results
 

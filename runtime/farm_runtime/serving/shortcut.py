@@ -1,10 +1,10 @@
-"""The executor's way for a wholly compiled CPU variant with small inputs, with all that can be prepared.
+"""The executor's way for a wholly compiled CPU variant and sizes that recur, with all that can be prepared.
 
 The model's weights push the interpreter out of the CPU's caches, so around a short call each line of Python
 costs about ten times what it does in a loop.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -16,8 +16,25 @@ from farm_runtime.engines.iree_module import Context, list_of_views, views_in
 from farm_runtime.serving.guards import Admitted
 from farm_runtime.serving.results import WORTH_SHARING, hand_over
 
-_MOST_BYTES = 1 << 16
-"""Of all inputs together. It is below WORTH_SHARING, so a result that lies in an input is always copied."""
+_MOST_BYTES, _BYTES_KEPT, _SIZES_KEPT = 2 << 20, 8 << 20, 256
+"""The bytes are those of the inputs: of one call, and of all that a lane remembers."""
+
+
+class Shortcuts:
+    """A lane's. Sizes get one only when they come twice in a row, which a decoder's never do."""
+
+    def __init__(self) -> None:
+        self._last: Admitted | None = None
+        self._made: dict[Admitted, Shortcut | None] = {}
+
+    def get(self, admitted: Admitted, make: Callable[[], "Shortcut | None"]) -> "Shortcut | None":
+        if admitted is self._last and admitted not in self._made:
+            held = sum(each.nbytes for each in self._made.values() if each)
+            if len(self._made) >= _SIZES_KEPT or held + _MOST_BYTES > _BYTES_KEPT:
+                self._made.clear()
+            self._made[admitted] = make()
+        self._last = admitted
+        return self._made.get(admitted)
 
 
 def has_shortcut(program: Program, values: Mapping[int, Any], admitted: Admitted) -> bool:
@@ -52,6 +69,9 @@ class Shortcut:
             array[...] = given
             views.append(view_of(buffer, given))
         self._arguments = list_of_views(views)
+        self.nbytes = sum(array.nbytes for array in self._by_value.values())
+        # A result that lies in a smaller input is copied anyway.
+        self._lent = [array for array in self._by_value.values() if array.nbytes >= WORTH_SHARING]
 
     def take(self, feeds: Mapping[str, Any]) -> bool:
         """Raises InputError for contents that the guards refuse. False if they bar a body: `run` could enter it."""
@@ -69,4 +89,4 @@ class Shortcut:
             else:
                 results.append(DeviceTensor(self.context.device, view, self._dtypes[place]))
                 are_copies = False
-        return results if are_copies else hand_over(results, (), (), stay=False)
+        return results if are_copies else hand_over(results, self._lent, (), stay=False)

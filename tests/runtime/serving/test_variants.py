@@ -159,12 +159,25 @@ def test_small_results_belong_to_the_caller_and_defaults_come_back(shop):
         "g (float[2] x, float[2] w) => (float[2] y, float[2] x) <float[2] w = {10, 20}> { y = Add(x, w) }"
     )
     session, x = farm.load(built.bundle), np.array([1, 2], np.float32)
-    calls = [session.run(None, feeds) for feeds in ({"x": x}, {"x": x * 2, "w": x}, {"x": x * 3})]
-    assert np.array(calls).tolist() == [[[11, 22], [1, 2]], [[3, 6], [2, 4]], [[13, 26], [3, 6]]]
+    feeds = [{"x": x}, {"x": x * 2, "w": x}, {"x": x * 3}]
+    calls = [session.run(None, each) for each in feeds for _ in range(2)]
+    expected = [[[11, 22], [1, 2]], [[3, 6], [2, 4]], [[13, 26], [3, 6]]]
+    assert np.array(calls[::2]).tolist() == np.array(calls[1::2]).tolist() == expected
 
 
-def test_inputs_that_grow_and_shrink_past_the_shortcut_s_size(embedder):
-    embedder.assert_agrees(*({"ids": np.arange(n) % 100} for n in (9000, 3, 9001, 12000, 8500, 300)))
+def test_a_large_result_that_lies_in_an_input_outlives_the_next_call_of_that_size(shop):
+    built = shop.build(
+        "g (float[n] x) => (float[1,n] y, float[n] z) <int64[1] a = {0}> { y = Unsqueeze(x, a) z = Neg(x) }"
+    )
+    session = farm.load(built.bundle)
+    calls = [session.run(None, {"x": np.full(100_000, n, np.float32)}) for n in range(4)]
+    assert [[np.unique(each).tolist() for each in call] for call in calls] == [[[n], [-n]] for n in range(4)]
+
+
+def test_inputs_that_grow_and_shrink_past_the_shortcut_s_size(shop):
+    lengths = (600_000, 3, 600_001, 300, *range(500_000, 500_006), 3)
+    feeds = ({"x": np.arange(n, dtype=np.float32)[None]} for n in lengths)
+    shop.build(NEGATE).assert_agrees(*feeds)
 
 
 def test_threads_share_a_session(embedder):
