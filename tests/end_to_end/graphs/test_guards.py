@@ -143,6 +143,21 @@ def test_the_layer_that_refuses_is_named_although_the_layers_share_their_code(la
             built.run(**good | {f"ids{n}": np.int64([0, 9])})
 
 
+def test_one_shard_tests_more_tables_than_a_kernel_can_read_and_names_the_first_bad_index(lab):
+    fields = range(40)
+    inputs = ", ".join(f"int64[n] ids{n}" for n in fields)
+    picks = " ".join(f"[pick{n}] g{n} = Gather(t{n}, ids{n})" for n in fields)
+    joined = f"y = Concat<axis = 1>({', '.join(f'g{n}' for n in fields)})"
+    tables = {f"t{n}": floats(9 + n, 1) for n in fields}
+    built = lab.build(model_of(f"g ({inputs}) => (float[n, 40] y) {{ {picks} {joined} }}", **tables))
+    assert (built.variant.clusters, built.variant.fallback_nodes) == (1, 0)
+    good = {f"ids{n}": np.int64([0, 8 + n]) for n in fields}
+    built.assert_agrees(good)
+    for bad in ((0,), (17, 39), (39,)):
+        with pytest.raises(farm.InputError, match=f'node "pick{bad[0]}" the index 99'):
+            built.run(**good | {f"ids{n}": np.int64([0, 99]) for n in bad})
+
+
 def test_an_export_refuses_what_a_session_leaves_to_onnxruntime(lab):
     model = model_of(
         "g (float[n] a, float[n] b, float[m] c) => (float[?] y) { s = Add(a, b)  y = Mul(s, c) }"

@@ -15,6 +15,9 @@ from workers.iree_backend.mlir.sizes import Index, evaluated
 from workers.iree_backend.mlir.value import Value
 from workers.iree_backend.ways.procedures import NodeWriter
 
+_TESTS_OF_A_KERNEL = 6
+"""IREE's runtime gives a kernel at most 32 tensors and 32 sizes."""
+
 Ranges = Sequence[tuple[Value, Value]]
 
 
@@ -59,19 +62,29 @@ def report(w: NodeWriter, measures: Measures, tests: Sequence[ElementTest]) -> A
         size(test.is_used) * (w[place].count.minimum(1) if test.only_first else w[place].count)
         for place, test in enumerate(tests)
     ]
-    found = w.apart(w.result([REPORT_LENGTH]))
-    with w.kernel():
-        for field in range(REPORT_LENGTH):
-            found[field] = 0
-        for place, test in reversed(list(enumerate(tests))):
-            with w.loop(counts[place]) as left:
-                at = counts[place] - 1 - left
-                element, ends = w[place][at].to(INT64), _at(at % max(len(ranges[place]), 1), ranges[place])
-                fails = (element < ends[0]) | (element >= ends[1]) if ends else element.equals(0)
-                with w.when(fails if test.exempt is None else fails & ~element.equals(test.exempt)):
-                    for field, number in enumerate((w.number(place + 1), element, *ends)):
-                        found[field] = number
+    found: Array | None = None
+    for first in reversed(range(0, len(tests), _TESTS_OF_A_KERNEL)):
+        later = found
+        found = w.scratch(INT64, REPORT_LENGTH) if first else w.apart(w.result([REPORT_LENGTH]))
+        with w.kernel():
+            for field in range(REPORT_LENGTH):
+                found[field] = later[field] if later else 0
+            for place in reversed(range(len(tests))[first : first + _TESTS_OF_A_KERNEL]):
+                _note_failure(w, found, place, counts[place], ranges[place], tests[place].exempt)
+    assert found
     return found
+
+
+def _note_failure(
+    w: NodeWriter, found: Array, place: int, count: Value, ranges: Ranges, exempt: int | None
+) -> None:
+    with w.loop(count) as left:
+        at = count - 1 - left
+        element, ends = w[place][at].to(INT64), _at(at % max(len(ranges), 1), ranges)
+        fails = (element < ends[0]) | (element >= ends[1]) if ends else element.equals(0)
+        with w.when(fails if exempt is None else fails & ~element.equals(exempt)):
+            for field, number in enumerate((w.number(place + 1), element, *ends)):
+                found[field] = number
 
 
 def _at(place: Value, ranges: Ranges) -> tuple[Value, ...]:

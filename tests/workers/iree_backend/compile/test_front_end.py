@@ -101,7 +101,10 @@ def test_agrees_with_the_compilers_front_end_on_every_op():
     for case in by_op.values():
         if expected_of(case) is None or isinstance(model := prepared(case), str) or not model.graph.node:
             continue
-        text, flags, _ = imported(model)
+        try:
+            text, flags, _ = imported(model)
+        except NotImplementedError:  # It falls back, and never reaches the compiler.
+            continue
         if front_end.is_worth_trying(text, flags, all_kernels=False):
             short = Sandbox(Limits()).call(
                 lambda text=text: front_end.in_core_dialects(text, all_kernels=False)

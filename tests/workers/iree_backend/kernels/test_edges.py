@@ -9,6 +9,8 @@ from tests.workers.iree_backend.kernels.compiled import expected_of, lowered
 from workers.check.compare import difference
 
 LOWEST = np.finfo(np.float32).min
+WEIGHED_BY_ZERO = ("resize", "sliding")
+"""onnxruntime also multiplies neighbours by 0, on which these results do not depend."""
 both_ways = pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "iree"])
 
 
@@ -153,8 +155,15 @@ def test_a_nan_in_an_input_shows_wherever_it_does_in_onnxruntime(family):
         for array in (array for array in feeds.values() if array.dtype.kind == "f"):
             array.flat[c.random.permutation(array.size)[: int(array.size * share) + 1]] = np.nan
         actual, expected = answers(code, c, feeds)
+        low, high = (
+            expected_of(c.model(), {name: np.nan_to_num(array, nan=number) for name, array in feeds.items()})
+            for number in (-3, 3)
+        )
         for name, label in zip(c.outputs, c.labels, strict=True):
-            assert np.isnan(actual[name])[np.isnan(expected[name])].all(), label
+            is_reached = np.isnan(expected[name])
+            if family in WEIGHED_BY_ZERO:
+                is_reached &= low[name] != high[name]
+            assert np.isnan(actual[name])[is_reached].all(), label
 
 
 @both_ways
