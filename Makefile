@@ -157,7 +157,8 @@ bench-architectures: $(VENV)/.installed $(EXPORT_VENV)/.installed
 	$(EXPORT_VENV)/bin/python -m benchmarks.architectures.export -o $(MODELS)/architectures
 	$(BIN)/python -m benchmarks.architectures build time --models $(MODELS)/architectures
 
-bench-building: $(VENV)/.installed models
+bench-building: $(VENV)/.installed $(EXPORT_VENV)/.installed models
+	$(EXPORT_VENV)/bin/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks cold changes batch lengths footprint --models $(MODELS) --chart docs/reference/depth.svg
 
 bench-passes: $(VENV)/.installed models
