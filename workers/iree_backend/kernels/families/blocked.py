@@ -12,7 +12,7 @@ from workers.iree_backend.kernels.writing.terms import Term
 from workers.iree_backend.kernels.writing.views import View
 from workers.iree_backend.mlir.elements import FLOAT, UINT8
 from workers.iree_backend.mlir.llvm import Pointer
-from workers.iree_backend.mlir.sizes import Index, lesser
+from workers.iree_backend.mlir.sizes import Index, ceiling, lesser
 from workers.iree_backend.mlir.vectors import Span, first_lanes
 
 _ROWS = 16
@@ -67,11 +67,13 @@ class BlockedProduct(CpuKernel):
         panels = (across + 1) * self._panels // shares - first_panel
         rows = lesser(code.size(self.rows) - first_row, _ROWS)
         block_bytes = codes.block // codes.chunk * codes.chunk_bytes
-        slab = -(-self._blocks // -(-self._blocks // (_STAGED_BYTES // _ROWS // block_bytes)))
-        staged = code.scratch(UINT8, _ROWS * slab * block_bytes)
+        # Few rows take a deep slab, so that a decoder's step reads its weights straight through.
+        slabs = ceiling(self._blocks, _STAGED_BYTES // block_bytes // rows)
+        slab, staged = ceiling(self._blocks, slabs), code.scratch(UINT8, _STAGED_BYTES)
         sums = code.scratch(FLOAT, _ROWS * self._most_panels * width)
         code.fill(sums, panels * rows * width, code.constant(0, FLOAT, width))
-        for first in code.range(0, self._blocks, slab):
+        for turn in code.range(0, slabs):
+            first = turn * slab
             blocks = lesser(self._blocks - first, slab)
             for row in code.range(0, rows):
                 self._stage(frame, first_row + row, first, blocks, staged + row * slab * block_bytes)
