@@ -48,17 +48,7 @@ def _copied(nodes: Sequence[ir.Node], reader: ir.Node, place: int, editor: Edito
     new: dict[ir.Value | None, ir.Value] = {}
     copies = []
     for node in nodes:
-        new |= {value: ir.Value(name=value.name and editor.names.take(value.name)) for value in node.outputs}
-        copy = ir.Node(
-            node.domain,
-            node.op_type,
-            [new.get(value, value) for value in node.inputs],
-            node.attributes.values(),
-            outputs=[new[value] for value in node.outputs],
-            name=editor.node_names.take(node.name or node.op_type),
-            metadata_props=dict(node.metadata_props),
-        )
-        reader.prepend(copy)
-        copies.append(copy)
+        copies.append(copy := editor.copy(reader, node, [new.get(value, value) for value in node.inputs]))
+        new.update(zip(node.outputs, copy.outputs, strict=True))
     reader.replace_input_with(place, new[reader.inputs[place]])
     return copies

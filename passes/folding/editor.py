@@ -28,6 +28,20 @@ class Editor:
         before.prepend(ir.Node("", op, inputs, settings, outputs=[output], name=name))
         return output
 
+    def copy(self, before: ir.Node, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+        """Puts a twin of `node`, with other operands and new names, just ahead of `before`."""
+        twin = ir.Node(
+            node.domain,
+            node.op_type,
+            inputs,
+            node.attributes.values(),
+            outputs=[ir.Value(name=value.name and self.names.take(value.name)) for value in node.outputs],
+            name=self.node_names.take(node.name or node.op_type),
+            metadata_props=dict(node.metadata_props),
+        )
+        before.prepend(twin)
+        return twin
+
     def initializer(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         value = ir.Value(
             name=name,

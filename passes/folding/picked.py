@@ -109,15 +109,12 @@ def _projects(view: NodeView) -> bool:
 
 def _copy(view: NodeView, inputs: list[ir.Value | None], pick: _Pick, editor: Editor) -> ir.Value:
     """It takes the node's name. The node stays for as long as something reads its shape."""
-    node, attributes = view.node, dict(view.node.attributes)
+    node = view.node
+    copy = editor.copy(node, node, inputs)
+    copy.name, node.name = node.name, copy.name
     if node.op_type == "Reshape":
         target = [dim.constant or 0 for dim in view.result()]
         target[pick.axis] = len(pick.positions)
-        inputs[1] = editor.constant(node, target)
-        attributes.pop("allowzero", None)
-    result = ir.Value(name=editor.names.take("picked"))
-    copy = ir.Node(node.domain, node.op_type, inputs, attributes.values(), outputs=[result], name=node.name)
-    copy.metadata_props.update(node.metadata_props)
-    node.name = editor.node_names.take("unpicked")
-    node.prepend(copy)
-    return result
+        copy.replace_input_with(1, editor.constant(copy, target))
+        copy.attributes.pop("allowzero", None)
+    return copy.outputs[0]
