@@ -31,6 +31,8 @@ class _Wired:
     node: ir.Node
     operands: int
     rooms: Sequence[int]
+    shape: Sequence[Expr]
+    """Of its first result."""
 
 
 def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir.Value]]:
@@ -76,7 +78,7 @@ def wire(model: ir.Model, inputs: int, selected: Selected) -> tuple[str, list[ir
             node.replace_input_with(len(node.inputs) - 1, memory)
         graph.append(node)
         text = routine(kernel, reads, symbols, rooms)
-        wired.append(_Wired(kernel, text, node, len(operands), list(rooms)))
+        wired.append(_Wired(kernel, text, node, len(operands), list(rooms), dims[0]))
     for value, view in selected.handed_over.items():
         _hand_over(graph, value, values[view.buffer], _order(view))
     for node in unneeded:
@@ -101,8 +103,8 @@ def _named(wired: Sequence[_Wired], weights: Sequence[ir.Value]) -> str:
         digest = hashlib.sha256((each.text.export + each.text.function).encode()).hexdigest()
         node, signature, (result, *others) = each.node, each.kernel.signature, each.kernel.results
         if not others and each.operands == len(node.inputs) > 0 and known.keys() >= set(node.inputs):
-            name, dims = f"pack_{digest[:24]}", node.attributes["shapes"].as_strings()[0].split(";")
-            kind = tensor_type([int(dim) for dim in dims if dim], held_as(result.dtype))
+            name = f"pack_{digest[:24]}"
+            kind = tensor_type([dim.constant for dim in each.shape], held_as(result.dtype))
             preparation = Preparation(name, tuple(known[value] for value in node.inputs), kind)
             known[node.outputs[0]] = preparation
             node.resize_inputs(len(preparation.weights()))
