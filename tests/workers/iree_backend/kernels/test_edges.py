@@ -155,10 +155,9 @@ def test_a_nan_in_an_input_shows_wherever_it_does_in_onnxruntime(family):
         for array in (array for array in feeds.values() if array.dtype.kind == "f"):
             array.flat[c.random.permutation(array.size)[: int(array.size * share) + 1]] = np.nan
         actual, expected = answers(code, c, feeds)
-        low, high = (
-            expected_of(c.model(), {name: np.nan_to_num(array, nan=number) for name, array in feeds.items()})
-            for number in (-3, 3)
-        )
+        if family in WEIGHED_BY_ZERO:
+            filled = ({name: np.nan_to_num(each, nan=n) for name, each in feeds.items()} for n in (-3, 3))
+            low, high = (expected_of(c.model(), each) for each in filled)
         for name, label in zip(c.outputs, c.labels, strict=True):
             is_reached = np.isnan(expected[name])
             if family in WEIGHED_BY_ZERO:
